@@ -1,0 +1,67 @@
+use serde::Deserialize;
+
+use crate::{Draw, Pool, Result, Sampled, Step};
+
+/// The most that a backend is ever asked for. It allocates for these at load.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    /// Positions in a sequence.
+    pub context: usize,
+    /// Tokens in a step.
+    pub tokens: usize,
+    /// Picked rows in a step; no more than `tokens`.
+    pub picked: usize,
+    /// Spans in a step.
+    pub sequences: usize,
+    /// Pages in [`Pool::Full`].
+    pub pages: usize,
+    /// Pages in [`Pool::Windowed`].
+    pub windowed_pages: usize,
+    /// Recurrent slots.
+    pub slots: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Counted in bytes.
+    Upload,
+    /// Counted in kernels.
+    Compile,
+}
+
+/// Told `(stage, done, total)` during a load. Its error, as a rule `Cancelled`, ends the load.
+pub type Monitor<'a> = &'a (dyn Fn(Stage, u64, u64) -> Result<()> + Sync);
+
+/// A graph made ready on one device. It is built, used and dropped on one thread.
+///
+/// Calls take effect in order, but a GPU only queues them. To keep it busy while decoding, call
+/// `forward` for the next step (on [`Token::Sampled`](crate::Token)), then `collect`, then `sample`.
+pub trait Backend {
+    /// Runs the graph. `inputs` are the rows of [`Graph::inputs`](crate::Graph), in order.
+    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()>;
+
+    /// Waits for the latest `forward`, and gives the rows of `Graph::outputs[output]`.
+    fn read(&mut self, output: usize) -> Result<Vec<f32>>;
+
+    /// Waits until all that was queued has run.
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Draws a token from each picked row of the latest `forward`: one `Draw` a row. The previous
+    /// call's result must have been collected.
+    fn sample(&mut self, draws: &[Draw]) -> Result<()>;
+
+    /// Waits for the latest `sample`, but not for a `forward` queued since.
+    fn collect(&mut self) -> Result<Vec<Sampled>>;
+
+    /// Whether `forward` on sampled tokens returns before those are known, so that queueing a step
+    /// ahead pays. Every backend accepts such tokens.
+    fn queues_ahead(&self) -> bool {
+        false
+    }
+
+    /// Copies a page in every cache of a pool, so that a sequence can go on from a shared one.
+    fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()>;
+}

@@ -1,0 +1,19 @@
+//! What the engine and every backend share: the graph, the weight formats, the step and the trait.
+
+mod backend;
+mod error;
+pub mod format;
+mod graph;
+mod op;
+pub mod sampling;
+mod step;
+mod weight;
+
+pub use backend::{Backend, Limits, Monitor, Stage};
+pub use error::{Error, Result};
+pub use format::Format;
+pub use graph::*;
+pub use op::*;
+pub use sampling::{Draw, Sampled};
+pub use step::{PAGE, Pool, Slots, Span, Step, Token};
+pub use weight::{Bytes, RowSelection, Weight};

@@ -1,0 +1,74 @@
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use crate::Format;
+
+/// A range of shared, immutable bytes: as a rule, part of a mapped file.
+#[derive(Clone)]
+pub struct Bytes {
+    owner: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    pub fn new(owner: Arc<dyn AsRef<[u8]> + Send + Sync>, range: Range<usize>) -> Self {
+        Self { owner, range }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &(*self.owner).as_ref()[self.range.clone()]
+    }
+}
+
+/// Which rows of a tensor make a weight: from row `start` on, the first `run` of every `stride`.
+/// That cuts fused tensors apart, also where their parts alternate by head or by expert.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(deny_unknown_fields)]
+pub struct RowSelection {
+    pub start: usize,
+    pub run: usize,
+    pub stride: usize,
+}
+
+impl RowSelection {
+    pub fn tensor_row(&self, row: usize) -> usize {
+        self.start + row / self.run * self.stride + row % self.run
+    }
+}
+
+/// A matrix [rows, cols] as the file stores it. Experts are stacked along the rows.
+#[derive(Clone)]
+pub struct Weight {
+    pub name: String,
+    pub format: &'static Format,
+    pub rows: usize,
+    pub cols: usize,
+    /// The whole tensor.
+    pub bytes: Bytes,
+    pub selection: RowSelection,
+    /// [`Format::codebook_len`] values.
+    pub codebook: Arc<[i8]>,
+    /// An embedding table that a GPU leaves in the file; the host gathers its rows.
+    pub on_host: bool,
+}
+
+impl Weight {
+    pub fn row_bytes(&self) -> usize {
+        self.format.row_bytes(self.cols)
+    }
+
+    pub fn row(&self, row: usize) -> &[u8] {
+        let size = self.row_bytes();
+        &self.bytes[self.selection.tensor_row(row) * size..][..size]
+    }
+
+    pub fn dequantize_row(&self, row: usize, out: &mut [f32]) {
+        self.format.dequantize(self.row(row), &self.codebook, out);
+    }
+}
