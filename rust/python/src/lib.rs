@@ -1,1 +1,25 @@
+//! The Python extension: thin glue over the other crates, typed by `python/cuca/_native.pyi`.
 
+pub mod errors;
+
+use pyo3::prelude::*;
+
+/// Counts changes to the JSON that Python hands over. `_runtime.py` refuses a module with another.
+const GRAPH_SCHEMA: u32 = 1;
+
+const FEATURES: [(&str, bool); 4] = [
+    ("cuda", cfg!(feature = "cuda")),
+    ("metal", cfg!(feature = "metal")),
+    ("vulkan", cfg!(feature = "vulkan")),
+    ("rocm", cfg!(feature = "rocm")),
+];
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    errors::silence_panics();
+    let features: Vec<_> = FEATURES.iter().filter(|(_, on)| *on).map(|(name, _)| *name).collect();
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("GRAPH_SCHEMA", GRAPH_SCHEMA)?;
+    module.add("FEATURES", features)?;
+    Ok(())
+}

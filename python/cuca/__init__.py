@@ -1,0 +1,38 @@
+"""Run GGUF language models inside a Python process, on the CPU or any GPU."""
+
+import logging
+
+from cuca._runtime import VERSION
+from cuca.device import GpuAdapter, LocalDevice
+from cuca.errors import (
+    BusyError,
+    ClosedError,
+    ConfigError,
+    ContextLengthError,
+    CucaError,
+    DeviceError,
+    DownloadError,
+    ModelFileError,
+    OutOfMemoryError,
+    OutputError,
+    TemplateError,
+)
+
+__version__ = VERSION
+__all__ = [
+    "BusyError",
+    "ClosedError",
+    "ConfigError",
+    "ContextLengthError",
+    "CucaError",
+    "DeviceError",
+    "DownloadError",
+    "GpuAdapter",
+    "LocalDevice",
+    "ModelFileError",
+    "OutOfMemoryError",
+    "OutputError",
+    "TemplateError",
+]
+
+logging.getLogger("cuca").addHandler(logging.NullHandler())
