@@ -1,4 +1,4 @@
-# The types of the Rust extension, one section for each file of rust/python/src. Checked by stubtest.
+# The types of the Rust extension, a section for each file of rust/python/src. stubtest checks it.
 
 # lib.rs
 

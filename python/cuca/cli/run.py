@@ -1,0 +1,169 @@
+"""`cuca run`: one reply, or a chat."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import os
+import sys
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option, style
+
+import cuca
+from cuca.cli.flags import Json, ModelFlags, RequestFlags
+from cuca.cli.output import note, print_error, print_json, printable, progress_bars
+
+# With a PROMPT, stdin may be a pipe that the parent holds open and never writes to.
+_PIPE_PATIENCE_S = 3
+_HELP = "Ctrl-C ends a reply, /clear forgets the chat, /exit or Ctrl-D leaves. \\ continues a line."
+
+
+def command(
+    flags: ModelFlags,
+    request: RequestFlags,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="Piped input is appended to it.")
+    ] = None,
+    system: Annotated[
+        str | None, Option("--system", metavar="TEXT", help="The system message.")
+    ] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the prompt, with no chat template.")
+    ] = False,
+    wait: Annotated[
+        bool, Option("--stdin", help="With a PROMPT, wait for piped input however late it starts.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Answer a prompt, or chat where there is none."""
+    if flags.model is not None and prompt is None:
+        flags, prompt = dataclasses.replace(flags, source=None), flags.source
+    options = request.options()
+    flags.config()  # A wrong flag is reported before any wait for input.
+    if raw and system is not None:
+        raise cuca.ConfigError("--raw has no system message")
+    if sys.stdin is not None and not sys.stdin.isatty():
+        piped = _piped(None if wait or prompt is None else _PIPE_PATIENCE_S)
+        prompt = "\n\n".join(part for part in (prompt, piped) if part)
+    if prompt == "" or (prompt is None and (raw or as_json)):
+        raise cuca.ConfigError("give a prompt, as an argument or as piped input")
+
+    with progress_bars() as on_progress:
+        model = cuca.load(flags.config(on_progress=on_progress))
+    with model:
+        history = [] if system is None else [{"role": "system", "content": system}]
+        if prompt is None:
+            return _chat(model, history, options)
+        if raw:
+            stream = model.complete_stream(prompt, **options)
+        else:
+            stream = model.chat_stream([*history, {"role": "user", "content": prompt}], **options)
+        reply = _show(stream, quiet=as_json)
+    if as_json:
+        print_json(
+            {
+                "text": reply.text,
+                "thinking": reply.thinking,
+                "finish_reason": reply.finish_reason,
+                "usage": dataclasses.asdict(reply.usage),
+                "timings": dataclasses.asdict(reply.timings),
+            }
+        )
+    if reply.finish_reason == "cancelled":
+        raise Exit(130)
+    if "schema" in options:
+        _ = reply.parsed  # Raises where the JSON was cut short.
+
+
+def _chat(model: cuca.BlockingModel, start: list[Any], options: dict[str, Any]) -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # Gives `input` editing keys and history.
+    note(_HELP)
+    history = list(start)
+    while (line := _read_turn()) not in (None, "/exit"):
+        if line == "/clear":
+            history = list(start)
+            note("The chat is forgotten.")
+        elif line:
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                history = [*asked, _show(model.chat_stream(asked, **options)).message]
+            except cuca.ContextLengthError as error:
+                print_error(f"{error}: /clear starts afresh")
+            except (cuca.ConfigError, cuca.TemplateError, cuca.OutputError) as error:
+                print_error(error)
+
+
+def _read_turn() -> str | None:
+    """`None` at the end of input. Ctrl-C drops what was typed."""
+    try:
+        lines = [input(">>> ")]
+        while lines[-1].endswith("\\"):
+            lines[-1:] = [lines[-1][:-1], input("... ")]
+    except (KeyboardInterrupt, EOFError) as ending:
+        note("")
+        return None if isinstance(ending, EOFError) else ""
+    return "\n".join(lines).strip()
+
+
+def _show(stream: Any, quiet: bool = False) -> cuca.Reply:
+    """Prints a reply as it comes, with its thinking on stderr. Ctrl-C ends it."""
+    open_line = None
+    with contextlib.suppress(KeyboardInterrupt), stream:
+        for event in stream:
+            if quiet or not event.text:
+                continue
+            target = sys.stderr if isinstance(event, cuca.Thinking) else sys.stdout
+            if open_line not in (None, target):
+                print(file=open_line, flush=True)
+            text = printable(event.text) if target.isatty() else event.text
+            dim = target is sys.stderr and target.isatty()
+            print(style(text, dim=True) if dim else text, end="", file=target, flush=True)
+            open_line = None if text.endswith("\n") else target
+    if open_line:
+        print(file=open_line, flush=True)
+    reply: cuca.Reply = stream.reply
+    note(_summary(reply))
+    return reply
+
+
+def _summary(reply: cuca.Reply) -> str:
+    usage, timings = reply.usage, reply.timings
+
+    def speed(tokens: int, seconds: float) -> str:
+        return f" at {tokens / seconds:.1f}/s" if tokens > 0 and seconds > 0 else ""
+
+    cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
+    ending = {"length": ", cut at the length limit", "cancelled": ", interrupted"}
+    return (
+        f"[prompt: {usage.prompt_tokens} tokens{cached}"
+        f"{speed(usage.prompt_tokens - usage.cached_tokens, timings.prompt_s)}; "
+        f"reply: {usage.completion_tokens} tokens"
+        f"{speed(usage.completion_tokens - 1, timings.decode_s)}"
+        f"{ending.get(reply.finish_reason or '', '')}]"
+    )
+
+
+def _piped(patience: float | None) -> str:
+    """All of stdin, if it starts within `patience` seconds."""
+    first: SimpleQueue[bytes] = SimpleQueue()
+
+    def read_first() -> None:
+        try:
+            first.put(os.read(sys.stdin.fileno(), 1 << 16))
+        except OSError:  # Not open for reading, as under nohup.
+            first.put(b"")
+
+    Thread(target=read_first, daemon=True).start()
+    try:
+        data = first.get(timeout=patience)
+        return (data and data + sys.stdin.buffer.read()).decode().rstrip("\r\n")
+    except Empty:
+        note(f"warning: going on without piped input, as none came in {patience} s (see --stdin)")
+        return ""
+    except UnicodeDecodeError as error:
+        raise cuca.ConfigError(f"the piped input is not UTF-8 text: {error}") from None
