@@ -5,9 +5,11 @@ mod file;
 mod header;
 pub mod limits;
 mod mistakes;
+mod tokenizer;
 mod value;
 
 pub use file::{Gguf, Tensor};
+pub use tokenizer::{Kind, Tokenizer};
 pub use value::{Array, Metadata, Value};
 
 /// What is wrong with a file, worded to follow its name: "model.gguf is incomplete: ...".

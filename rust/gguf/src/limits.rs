@@ -21,3 +21,5 @@ pub const TOKENS: u64 = 1 << 22;
 pub const TOKEN_BYTES: u64 = 1 << 12;
 /// Bytes in all control and user-defined tokens together.
 pub const SPECIAL_TOKEN_BYTES: u64 = 1 << 22;
+/// Bytes in one text to encode.
+pub const TEXT_BYTES: usize = 1 << 28;

@@ -37,7 +37,7 @@ impl Array {
     }
 
     /// The exact bytes of each item, where they are strings.
-    pub fn strings(&self) -> Option<Vec<&[u8]>> {
+    fn strings(&self) -> Option<Vec<&[u8]>> {
         let mut cursor = Cursor::new(&self.bytes);
         (0..self.len).map(|_| cursor.string().ok().filter(|_| self.kind == STRING)).collect()
     }
@@ -120,6 +120,32 @@ impl Metadata {
     pub(crate) fn string(&self, key: &str) -> Checked<Option<&str>> {
         self.typed(key, "a string", |value| match value {
             Value::String(text) => Some(text.as_str()),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn flag(&self, key: &str) -> Checked<Option<bool>> {
+        self.typed(key, "true or false", |value| match value {
+            Value::Bool(flag) => Some(*flag),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn strings(&self, key: &str) -> Checked<Option<Vec<&[u8]>>> {
+        self.typed(key, "an array of strings", |value| match value {
+            Value::Array(array) => array.strings(),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn numbers(&self, key: &str) -> Checked<Option<Vec<f32>>> {
+        let number = |item| match item {
+            Value::Integer(number) => Some(number as f32),
+            Value::Float(number) => Some(number as f32),
+            _ => None,
+        };
+        self.typed(key, "an array of numbers", |value| match value {
+            Value::Array(array) => array.values().map(number).collect(),
             _ => None,
         })
     }

@@ -1,0 +1,115 @@
+"""A model's tokenizer: text to ids and back, as llama.cpp has them."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from cuca._runtime import native_for
+from cuca.errors import ConfigError
+
+if TYPE_CHECKING:
+    from cuca import _native
+
+log = logging.getLogger(__name__)
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL, and never adds BOS or EOS."""
+
+    def __init__(self, native: ModuleType, gguf: _native.Gguf) -> None:
+        """For a file that the module `native` has opened. Users call `from_gguf`."""
+        self.native: _native.Tokenizer = native.Tokenizer(gguf)
+        self.vocab_size = self.native.size
+        self.bos_id = self.native.bos
+        self.eos_id = self.native.eos
+        #: Whether the model wants a prompt to start with BOS, and an embedded text to end with EOS.
+        self.add_bos = self.native.adds_bos
+        self.add_eos = self.native.adds_eos
+        #: The ids that end a reply.
+        self.end_ids = frozenset(self.native.ends)
+        metadata = gguf.metadata()
+        if metadata["tokenizer.ggml.model"] == "gpt2" and not metadata.get("tokenizer.ggml.pre"):
+            log.warning("the file names no pre-tokenizer; replies may be worse than a new file's")
+
+    @classmethod
+    def from_gguf(cls, path: str | os.PathLike[str]) -> Tokenizer:
+        """The tokenizer of a model file, or of one that holds only a vocabulary."""
+        native = native_for()
+        return cls(native, native.Gguf(os.path.expanduser(path)))
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """With `special`, the names of control tokens in `text` become those tokens."""
+        with _naming_bad_text():
+            return self.native.encode(text, bool(special))
+
+    def encode_parts(self, parts: Iterable[tuple[str, bool]]) -> list[int]:
+        """Encode `(text, trusted)` parts as the one text that they make.
+
+        The ids are those of `encode(whole, special=True)`, except that one of the `markers` is
+        recognised only where all of it lies in trusted parts. Elsewhere it stays text.
+        """
+        parts = [(text, bool(trusted)) for text, trusted in parts]
+        with _naming_bad_text():
+            return self.native.encode_parts(parts)
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """`ids` as a prompt: with BOS put first where the model wants one and it is not there."""
+        if self.add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            return [self.bos_id, *ids]
+        return ids
+
+    def decode(self, ids: Iterable[int], special: bool = True) -> str:
+        """The text of `ids`, with the names of control tokens unless `special` is false.
+
+        Bytes that make no whole character become U+FFFD.
+        """
+        checked = [self._checked(token) for token in ids]
+        return self.native.decode(checked, bool(special)).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be part of a character."""
+        return self.native.bytes(self._checked(token))
+
+    def is_control(self, token: int) -> bool:
+        return self.native.is_control(self._checked(token))
+
+    @cached_property
+    def markers(self) -> dict[str, int]:
+        """The tokens that are structure, by name: control tokens, and tags such as `</think>`."""
+        ids = self.native.markers()
+        return {self.native.bytes(token).decode(errors="replace"): token for token in ids}
+
+    def __len__(self) -> int:
+        return self.vocab_size
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer of {self.vocab_size} tokens>"
+
+    def _checked(self, token: int) -> int:
+        try:
+            token = operator.index(token)
+        except TypeError:
+            raise ConfigError(f"a token id must be an integer, not {token!r}") from None
+        if not 0 <= token < self.vocab_size:
+            raise ConfigError(f"token id {token} is outside the vocabulary of {self.vocab_size}")
+        return token
+
+
+@contextmanager
+def _naming_bad_text() -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        raise ConfigError(
+            f"the text is not valid Unicode: it has the lone surrogate "
+            f"U+{ord(error.object[error.start]):04X} at index {error.start}"
+        ) from None
+    except TypeError as error:
+        raise ConfigError(f"only a str can be encoded: {error}") from None

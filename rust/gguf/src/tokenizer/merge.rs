@@ -1,0 +1,130 @@
+//! Byte-pair merging, which all three tokenizer models are. They differ in how pairs are ranked.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+pub type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+/// From a token's spelling to its id.
+pub type Ids = Map<Box<[u8]>, u32>;
+
+pub enum Ranks {
+    /// SentencePiece: any pair that spells a token merges. Each token's rank, by falling score.
+    Scores(Vec<u32>),
+    /// From the ids of a pair to its place in the file's list, and the id that it makes.
+    Merges(Map<(u32, u32), (u32, u32)>),
+}
+
+impl Ranks {
+    pub fn from_scores(scores: &[f32]) -> Self {
+        // Floats of one sign are ordered as their bits are. Adding zero turns -0 into 0.
+        let rank = |score: &f32| match (score + 0.0).to_bits() {
+            bits if bits >> 31 == 1 => bits,
+            bits => !bits & (u32::MAX >> 1),
+        };
+        Self::Scores(scores.iter().map(rank).collect())
+    }
+
+    /// Merges are written `left right`. One that names or makes no token can never apply.
+    pub fn from_merges(merges: &[&[u8]], ids: &Ids) -> Self {
+        let mut pairs = Map::with_capacity_and_hasher(merges.len(), Default::default());
+        let mut joined = Vec::new();
+        let mut resolve = |merge: &[u8]| {
+            let gap = 1 + merge.iter().skip(1).position(|&byte| byte == b' ')?;
+            let (left, right) = (&merge[..gap], &merge[gap + 1..]);
+            joined.clear();
+            joined.extend(left.iter().chain(right));
+            Some(((*ids.get(left)?, *ids.get(right)?), *ids.get(&joined[..])?))
+        };
+        for (rank, merge) in merges.iter().enumerate() {
+            if let Some((pair, id)) = resolve(merge) {
+                pairs.entry(pair).or_insert((rank as u32, id));
+            }
+        }
+        Self::Merges(pairs)
+    }
+}
+
+/// Bytes `start..end` of a word; empty once it has been merged into its left neighbour.
+#[derive(Clone, Copy)]
+struct Symbol {
+    start: u32,
+    end: u32,
+    previous: u32,
+    next: u32,
+    id: Option<u32>,
+}
+
+/// The least is merged first: the lowest rank, and of those the leftmost.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    rank: u32,
+    left: u32,
+    /// Where the pair ended when it was queued; if that has moved, the pair is gone.
+    end: u32,
+    id: u32,
+}
+
+/// Merges word after word in O(n log n), keeping its buffers between them.
+pub struct Merger<'a> {
+    ids: &'a Ids,
+    ranks: &'a Ranks,
+    symbols: Vec<Symbol>,
+    queue: BinaryHeap<Reverse<Candidate>>,
+}
+
+impl<'a> Merger<'a> {
+    pub fn new(ids: &'a Ids, ranks: &'a Ranks) -> Self {
+        Self { ids, ranks, symbols: Vec::new(), queue: BinaryHeap::new() }
+    }
+
+    /// Calls `emit` with each token of a spelled word, or with a character that has none.
+    pub fn merge(&mut self, word: &str, mut emit: impl FnMut(Result<u32, &[u8]>)) {
+        let bytes = word.as_bytes();
+        self.symbols.clear();
+        self.symbols.extend(word.char_indices().zip(0u32..).map(|((start, character), index)| {
+            let end = start + character.len_utf8();
+            let id = self.ids.get(&bytes[start..end]).copied();
+            let (previous, next) = (index.wrapping_sub(1), index + 1);
+            Symbol { start: start as u32, end: end as u32, previous, next, id }
+        }));
+        (0..self.symbols.len() as u32).for_each(|left| self.offer(left, bytes));
+
+        while let Some(Reverse(pair)) = self.queue.pop() {
+            let Some((left, right)) = self.pair(pair.left) else { continue };
+            if left.start == left.end || right.end != pair.end {
+                continue;
+            }
+            self.symbols[left.next as usize].end = right.start;
+            self.symbols[pair.left as usize] =
+                Symbol { end: right.end, next: right.next, id: Some(pair.id), ..left };
+            if let Some(after) = self.symbols.get_mut(right.next as usize) {
+                after.previous = pair.left;
+            }
+            self.offer(left.previous, bytes);
+            self.offer(pair.left, bytes);
+        }
+        for symbol in self.symbols.iter().filter(|symbol| symbol.start < symbol.end) {
+            emit(symbol.id.ok_or(&bytes[symbol.start as usize..symbol.end as usize]));
+        }
+    }
+
+    fn pair(&self, left: u32) -> Option<(Symbol, Symbol)> {
+        let left = *self.symbols.get(left as usize)?;
+        Some((left, *self.symbols.get(left.next as usize)?))
+    }
+
+    /// Queues the symbol at `index` with its right neighbour, if they can merge.
+    fn offer(&mut self, index: u32, word: &[u8]) {
+        let Some((left, right)) = self.pair(index) else { return };
+        let merged = match self.ranks {
+            Ranks::Scores(ranks) => {
+                let id = self.ids.get(&word[left.start as usize..right.end as usize]);
+                id.map(|&id| (ranks[id as usize], id))
+            }
+            Ranks::Merges(pairs) => left.id.zip(right.id).and_then(|p| pairs.get(&p).copied()),
+        };
+        if let Some((rank, id)) = merged {
+            self.queue.push(Reverse(Candidate { rank, left: index, end: right.end, id }));
+        }
+    }
+}

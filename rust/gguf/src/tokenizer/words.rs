@@ -1,0 +1,125 @@
+//! Pre-tokenizers, which cut text into the words that merges stay within: one table row each.
+
+use regex_automata::meta::Regex;
+
+use crate::{Checked, quoted};
+
+pub struct PreTokenizer {
+    names: &'static [&'static str],
+    /// Each cuts the pieces of the one before into its matches and the gaps between them.
+    patterns: &'static [&'static str],
+    /// Llama 3's manner: a word that is a token is taken as it is, and prompts start with BOS.
+    pub whole_words: bool,
+}
+
+/// A pattern's last choice. Published patterns write `\s+(?!\S)|\s+`: a run of spaces leaves its
+/// last one to the word after it. [`Words::cut`] does that by hand, since an automaton has no
+/// lookahead, and an engine that has one overflows on long runs.
+const SPACES: &str = r"|\s+";
+
+/// What the patterns' capitals in braces stand for.
+const PARTS: &[(&str, &str)] = &[
+    ("{SUFFIX}", r"(?-u:'(?i:[stmd]|re|ve|ll))"),
+    ("{LEAD}", r"[^\r\n\p{L}\p{N}]?"),
+    // llama.cpp tells case in ASCII alone.
+    ("{UPPER}", r"[\p{L}--a-z]"),
+    ("{LOWER}", r"[\p{L}--A-Z]"),
+    ("{OTHER}", r" ?[^\s\p{L}\p{N}]+"),
+    ("{BREAKS}", r"\s*[\r\n]+"),
+    // Its tables are of this version: characters added since belong to no class.
+    (r"\p{L}", r"[\p{L}&&\p{Age=15.1}]"),
+    (r"\p{M}", r"[\p{M}&&\p{Age=15.1}]"),
+    (r"\p{N}", r"[\p{N}&&\p{Age=15.1}]"),
+    (r"\p{P}", r"[\p{P}&&\p{Age=15.1}]"),
+    (r"\p{S}", r"[\p{S}&&\p{Age=15.1}]"),
+];
+
+const GPT_2: &str = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+|{OTHER}|\s+";
+const LLAMA_3: &str = r"{SUFFIX}|{LEAD}\p{L}+|\p{N}{1,3}|{OTHER}[\r\n]*|{BREAKS}|\s+";
+
+const fn row(names: &'static [&str], patterns: &'static [&str], whole: bool) -> PreTokenizer {
+    PreTokenizer { names, patterns, whole_words: whole }
+}
+
+#[rustfmt::skip]
+const TABLE: &[PreTokenizer] = &[
+    row(&["gpt-2", "olmo", "mpt", "phi-2"], &[GPT_2], false),
+    row(&["refact", "smollm", "starcoder", "command-r"], &[r"\p{N}", GPT_2], false),
+    row(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT_2, r"\p{N}+", "[0-9]{3}"], false),
+    row(&["llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"], &[LLAMA_3], true),
+    row(&["smaug-bpe", "dbrx"], &[LLAMA_3], false),
+    row(&["qwen2", "deepseek-r1-qwen", "stablelm2"],
+        &[r"{SUFFIX}|{LEAD}\p{L}+|\p{N}|{OTHER}[\r\n]*|{BREAKS}|\s+"], false),
+    row(&["qwen35"],
+        &[r"{SUFFIX}|{LEAD}[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|{BREAKS}|\s+"], false),
+    row(&["gpt-4o", "llama4"], &[concat!(
+        r"{LEAD}{UPPER}*{LOWER}+{SUFFIX}?|{LEAD}{UPPER}+{LOWER}*{SUFFIX}?",
+        r"|\p{N}{1,3}|{OTHER}[\r\n/]*|{BREAKS}|\s+")], false),
+    row(&["tekken"], &[concat!(
+        r"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*",
+        r"|\p{N}|{OTHER}[\r\n/]*|{BREAKS}|\s+")], true),
+    row(&["deepseek-v3"], &[r"\p{N}{1,3}", r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+", concat!(
+        r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+        r"| ?[\p{P}\p{S}]+[\r\n]*|{BREAKS}|\s+")], false),
+];
+
+/// For the `gemma4` model, whose merges span all but line breaks.
+pub const LINES: PreTokenizer = row(&[], &[r"\n+"], false);
+/// For SentencePiece, which merges over the whole text.
+pub const UNCUT: PreTokenizer = row(&[], &[], false);
+
+impl PreTokenizer {
+    pub fn named(name: &str) -> Checked<&'static Self> {
+        TABLE.iter().find(|row| row.names.contains(&name)).ok_or_else(|| {
+            let mut known: Vec<_> = TABLE.iter().flat_map(|row| row.names).copied().collect();
+            known.sort_unstable();
+            let (name, known) = (quoted(name), known.join(", "));
+            format!("has the unknown pre-tokenizer {name}; the supported ones are {known}")
+        })
+    }
+
+    pub fn compile(&self) -> Words {
+        let compile = |pattern: &&str| {
+            let pattern = PARTS.iter().fold(pattern.to_string(), |p, (a, b)| p.replace(a, b));
+            let choices = match pattern.strip_suffix(SPACES) {
+                Some(first) => vec![first, &SPACES[1..]],
+                None => vec![&pattern[..]],
+            };
+            // The default cache is too small for the Unicode classes of many scripts at once.
+            let config = Regex::config().hybrid_cache_capacity(16 << 20);
+            let regex = Regex::builder().configure(config).build_many(&choices);
+            regex.expect("the table's patterns are valid")
+        };
+        Words(self.patterns.iter().map(compile).collect())
+    }
+}
+
+pub struct Words(Vec<Regex>);
+
+impl Words {
+    /// Calls `each` with the words of `text`, which together are the text.
+    pub fn each(&self, text: &str, each: &mut impl FnMut(&str)) {
+        Self::cut(&self.0, text, each);
+    }
+
+    fn cut(passes: &[Regex], text: &str, each: &mut impl FnMut(&str)) {
+        let Some((regex, later)) = passes.split_first() else {
+            return each(text);
+        };
+        let mut rest = text;
+        while !rest.is_empty() {
+            let Some(found) = regex.find(rest) else {
+                return Self::cut(later, rest, each);
+            };
+            let (gap, mut word) = (&rest[..found.start()], &rest[found.range()]);
+            if found.pattern().as_u32() == 1 && found.end() < rest.len() {
+                let last = word.char_indices().next_back().filter(|(at, _)| *at > 0);
+                word = last.map_or(word, |(at, _)| &word[..at]);
+            }
+            for piece in [gap, word].into_iter().filter(|piece| !piece.is_empty()) {
+                Self::cut(later, piece, each);
+            }
+            rest = &rest[gap.len() + word.len()..];
+        }
+    }
+}
