@@ -17,6 +17,7 @@ from cuca.errors import (
     OutputError,
     TemplateError,
 )
+from cuca.tokenizer import Tokenizer
 
 __version__ = VERSION
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutputError",
     "TemplateError",
+    "Tokenizer",
 ]
 
 logging.getLogger("cuca").addHandler(logging.NullHandler())

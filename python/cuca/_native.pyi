@@ -1,5 +1,9 @@
 # The types of the Rust extension, a section for each file of rust/python/src. stubtest checks it.
 
+import builtins
+import os
+from typing import Any, final
+
 # lib.rs
 
 VERSION: str
@@ -7,6 +11,42 @@ GRAPH_SCHEMA: int
 FEATURES: list[str]
 
 # gguf.rs, tokenizer.rs
+
+@final
+class Gguf:
+    """A mapped file or shard set. It must be a LoRA adapter with `adapter`, and else must not."""
+
+    def __new__(cls, path: str | os.PathLike[str], *, adapter: bool = False) -> Gguf: ...
+    def metadata(self) -> dict[str, Any]:
+        """All keys but the arrays under `tokenizer.ggml.`."""
+
+    def tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """Each tensor's format and shape, columns last."""
+
+    def floats(self, name: str, codebook: bytes | None = None) -> bytes:
+        """A tensor as float32. The IQ1, IQ2 and IQ3 formats need their codebook, as int8."""
+
+@final
+class Tokenizer:
+    def __new__(cls, gguf: Gguf) -> Tokenizer: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def bos(self) -> int | None: ...
+    @property
+    def eos(self) -> int | None: ...
+    @property
+    def adds_bos(self) -> bool: ...
+    @property
+    def adds_eos(self) -> bool: ...
+    @property
+    def ends(self) -> list[int]: ...
+    def bytes(self, id: int) -> builtins.bytes: ...
+    def is_control(self, id: int) -> bool: ...
+    def markers(self) -> list[int]: ...
+    def encode(self, text: str, special: bool) -> list[int]: ...
+    def encode_parts(self, parts: list[tuple[str, bool]]) -> list[int]: ...
+    def decode(self, ids: list[int], special: bool) -> builtins.bytes: ...
 
 # graph.rs, runner.rs
 

@@ -11,7 +11,8 @@ pub struct Cursor<'a> {
 
 pub fn within(what: &str, count: u64, limit: u64) -> Checked<usize> {
     let fitting = usize::try_from(count).ok().filter(|_| count <= limit);
-    fitting.ok_or_else(|| format!("is damaged: it declares {count} {what}, over the limit of {limit}"))
+    fitting
+        .ok_or_else(|| format!("is damaged: it declares {count} {what}, over the limit of {limit}"))
 }
 
 impl<'a> Cursor<'a> {
@@ -24,7 +25,9 @@ impl<'a> Cursor<'a> {
         within("bytes of header", end as u64, limits::HEADER_BYTES)?;
         let taken = self.bytes.get(self.at..end).ok_or_else(|| {
             let (size, part) = (self.bytes.len(), self.part);
-            format!("is incomplete: it ends after {size} bytes, inside its {part}; download it again")
+            format!(
+                "is incomplete: it ends after {size} bytes, inside its {part}; download it again"
+            )
         })?;
         self.at = end;
         Ok(taken)

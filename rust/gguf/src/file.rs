@@ -131,7 +131,10 @@ impl Shard {
     fn open_member(path: &Path, index: usize, count: usize) -> Checked<Self> {
         let place = |index: usize, count| format!("shard {} of {count}", index + 1);
         if !path.exists() {
-            return Err(format!("is missing: the model is incomplete without {}", place(index, count)));
+            return Err(format!(
+                "is missing: the model is incomplete without {}",
+                place(index, count)
+            ));
         }
         let shard = Self::open(path)?;
         if (shard.index, shard.count) != (index, count) {

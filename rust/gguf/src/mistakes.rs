@@ -33,7 +33,9 @@ pub fn not_gguf(bytes: &[u8]) -> String {
 pub fn check_version(version: u32) -> Checked<()> {
     match (version, version.swap_bytes()) {
         (2 | 3, _) => Ok(()),
-        (_, 1..=3) => Err("is a big-endian GGUF file; only little-endian ones are supported".into()),
+        (_, 1..=3) => {
+            Err("is a big-endian GGUF file; only little-endian ones are supported".into())
+        }
         _ => Err(format!("has GGUF version {version}; versions 2 and 3 are supported")),
     }
 }

@@ -51,9 +51,8 @@ impl Gguf {
         codebook: Option<&[u8]>,
     ) -> PyResult<Bound<'py, PyBytes>> {
         let codebook: Vec<i8> = codebook.unwrap_or_default().iter().map(|&b| b as i8).collect();
-        let refuse = |why: String| {
-            raise(Error::ModelFile(format!("{} {why}", self.file.path().display())))
-        };
+        let refuse =
+            |why: String| raise(Error::ModelFile(format!("{} {why}", self.file.path().display())));
         let tensor = self.file.tensor(name).ok_or_else(|| refuse(format!("has no `{name}`")))?;
         let format = tensor.format;
         if codebook.len() != format.codebook_len() {

@@ -1,6 +1,8 @@
 //! The Python extension: thin glue over the other crates, typed by `python/cuca/_native.pyi`.
 
 pub mod errors;
+pub mod gguf;
+pub mod tokenizer;
 
 use pyo3::prelude::*;
 
@@ -21,5 +23,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("GRAPH_SCHEMA", GRAPH_SCHEMA)?;
     module.add("FEATURES", features)?;
+    gguf::register(module)?;
+    tokenizer::register(module)?;
     Ok(())
 }

@@ -53,7 +53,9 @@ impl Tokenizer {
 
     fn read(metadata: &Metadata) -> Checked<Self> {
         let name = metadata.string("tokenizer.ggml.model")?;
-        let (model, pre) = match name.ok_or("has no tokenizer: `tokenizer.ggml.model` is missing")? {
+        let (model, pre) = match name
+            .ok_or("has no tokenizer: `tokenizer.ggml.model` is missing")?
+        {
             "llama" => (Model::SentencePiece, &words::UNCUT),
             "gemma4" => (Model::CharacterBpe, &words::LINES),
             "gpt2" => {
@@ -71,7 +73,8 @@ impl Tokenizer {
         let spelling = if model == Model::ByteBpe { Spelling::Bytes } else { Spelling::Characters };
 
         let tokens = vocabulary::spellings(metadata)?;
-        let mut ids: Ids = tokens.iter().map(|&token| token.into()).zip(0..tokens.len() as u32).collect();
+        let mut ids: Ids =
+            tokens.iter().map(|&token| token.into()).zip(0..tokens.len() as u32).collect();
         let find = |token: &str| ids.get(token.as_bytes()).copied();
         let defaults = [0, 1, 2].map(|id| sentencepiece.then_some(id));
         let vocabulary = Vocabulary::read(metadata, &tokens, spelling, find, defaults)?;
@@ -91,7 +94,8 @@ impl Tokenizer {
         };
         // Files have no key for this habit of Phi-3, so llama.cpp goes by the model's name.
         let title = metadata.string("general.name")?.unwrap_or_default().to_ascii_lowercase();
-        let specials = Specials::new(&vocabulary, title.contains("phi-3") || title.contains("phi3"))?;
+        let specials =
+            Specials::new(&vocabulary, title.contains("phi-3") || title.contains("phi3"))?;
 
         let flag = |name: &str| metadata.flag(&format!("tokenizer.ggml.{name}"));
         let adds_bos = flag("add_bos_token")?.unwrap_or(sentencepiece || pre.whole_words);
@@ -178,7 +182,11 @@ impl Tokenizer {
         })
     }
 
-    fn encode_where(&self, text: &str, allowed: impl Fn(u32, Range<usize>) -> bool) -> Result<Vec<u32>> {
+    fn encode_where(
+        &self,
+        text: &str,
+        allowed: impl Fn(u32, Range<usize>) -> bool,
+    ) -> Result<Vec<u32>> {
         if text.len() > limits::TEXT_BYTES {
             let (size, most) = (text.len(), limits::TEXT_BYTES);
             return Err(Error::Config(format!("the text has {size} bytes; the limit is {most}")));
@@ -213,8 +221,10 @@ impl Tokenizer {
     /// The bytes of a whole text: without the space that encoding put before it, and without
     /// control tokens unless `special` is set.
     pub fn decode(&self, ids: &[u32], special: bool) -> Vec<u8> {
-        let mut shown = ids.iter().filter(|&&id| special || self.kind(id) != Kind::Control).peekable();
-        let prefixed = self.space_prefix && shown.peek().is_some_and(|&&id| self.kind(id) == Kind::Normal);
+        let mut shown =
+            ids.iter().filter(|&&id| special || self.kind(id) != Kind::Control).peekable();
+        let prefixed =
+            self.space_prefix && shown.peek().is_some_and(|&&id| self.kind(id) == Kind::Normal);
         let mut bytes = shown.flat_map(|&id| self.bytes(id)).copied().peekable();
         bytes.next_if(|&byte| prefixed && byte == b' ');
         bytes.collect()

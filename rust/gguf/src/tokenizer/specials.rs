@@ -43,10 +43,17 @@ impl Specials {
         within("bytes of special tokens", total, limits::SPECIAL_TOKEN_BYTES)?;
         let group = |ids: Vec<u32>| {
             let tokens = ids.iter().map(|&id| vocabulary.bytes(id));
-            let finder = AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(tokens);
-            Ok(Group { finder: finder.map_err(|e| format!("has too many special tokens: {e}"))?, ids })
+            let finder =
+                AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(tokens);
+            Ok(Group {
+                finder: finder.map_err(|e| format!("has too many special tokens: {e}"))?,
+                ids,
+            })
         };
-        Ok(Self { groups: by_length.into_values().rev().map(group).collect::<Checked<_>>()?, strips })
+        Ok(Self {
+            groups: by_length.into_values().rev().map(group).collect::<Checked<_>>()?,
+            strips,
+        })
     }
 
     /// `allowed` says whether the token may be cut out at that place. No text piece is empty.
@@ -61,7 +68,8 @@ impl Specials {
                 };
                 let mut from = start;
                 while let Some(found) = finder.find(&text.as_bytes()[from..end]) {
-                    let (id, place) = (ids[found.pattern()], from + found.start()..from + found.end());
+                    let (id, place) =
+                        (ids[found.pattern()], from + found.start()..from + found.end());
                     if !allowed(id, place.clone()) {
                         from = place.start + 1;
                         continue;

@@ -31,7 +31,8 @@ const PARTS: &[(&str, &str)] = &[
     (r"\p{M}", r"[\p{M}&&\p{Age=15.1}]"),
     (r"\p{N}", r"[\p{N}&&\p{Age=15.1}]"),
     (r"\p{P}", r"[\p{P}&&\p{Age=15.1}]"),
-    (r"\p{S}", r"[\p{S}&&\p{Age=15.1}]"),
+    // It leaves the tilde out of the symbols.
+    (r"\p{S}", r"[\p{S}&&\p{Age=15.1}--~]"),
 ];
 
 const GPT_2: &str = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+|{OTHER}|\s+";
