@@ -3,6 +3,7 @@
 import logging
 
 from cuca._runtime import VERSION
+from cuca.chat import Capabilities, Text, Thinking, ToolCall, ToolCallDelta
 from cuca.device import GpuAdapter, LocalDevice
 from cuca.errors import (
     BusyError,
@@ -22,6 +23,7 @@ from cuca.tokenizer import Tokenizer
 __version__ = VERSION
 __all__ = [
     "BusyError",
+    "Capabilities",
     "ClosedError",
     "ConfigError",
     "ContextLengthError",
@@ -34,7 +36,11 @@ __all__ = [
     "OutOfMemoryError",
     "OutputError",
     "TemplateError",
+    "Text",
+    "Thinking",
     "Tokenizer",
+    "ToolCall",
+    "ToolCallDelta",
 ]
 
 logging.getLogger("cuca").addHandler(logging.NullHandler())

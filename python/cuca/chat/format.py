@@ -1,0 +1,306 @@
+"""A model's chat template and tokenizer, which together make a conversation into a `Prompt`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cuca.chat.guard import Guard
+from cuca.chat.lark import Lark
+from cuca.chat.messages import ROLES, Message, Messages, json_copy, normalized
+from cuca.chat.options import LEVEL_BUDGETS, ChatOptions
+from cuca.chat.parser import OutputParser
+from cuca.chat.schema import as_schema
+from cuca.chat.shape import Shape
+from cuca.chat.syntax import Syntax, syntax_of, thought_of
+from cuca.chat.template import Template
+from cuca.chat.tools import Toolbox
+from cuca.errors import ConfigError, TemplateError
+from cuca.tokenizer import Tokenizer
+
+_PROBE = "cuca_probe"
+_QUESTION = {"role": "user", "content": "Hello"}
+_OWN_VARIABLES = ("messages", "tools", "bos_token", "eos_token", "add_generation_prompt")
+_COMPLETION_OPTIONS = ("schema", "regex", "grammar")
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    tools: bool = False
+    reasoning: bool = False
+    can_disable_thinking: bool = False
+    embeddings: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """All that the engine needs for one request."""
+
+    tokens: list[int]
+    grammar: str | None  # llguidance's Lark; any of `end_tokens` may follow a whole match
+    end_tokens: frozenset[int]  # they end the reply, and the parser is not given them
+    marker_tokens: frozenset[int]  # control tokens whose names the parser must be given
+    shape: Shape
+
+    def parser(self) -> OutputParser:
+        return OutputParser(self.shape)
+
+
+class ChatFormat:
+    """Safe to share between threads. A template that is missing or broken raises only in `chat`."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str | None, tools_template: str = ""):
+        """`tools_template` is the one that some files keep apart, for requests with tools."""
+        self._tokenizer = tokenizer
+        self._source = template or ""
+        self._with_tools = ChatFormat(tokenizer, tools_template) if tools_template else None
+        self._syntax = syntax_of(self._source)
+        self._thought = thought_of(self._source)
+
+    @classmethod
+    def of(
+        cls, tokenizer: Tokenizer, metadata: Mapping[str, Any], template: str | None = None
+    ) -> ChatFormat:
+        """For a file's metadata, or for the `chat_template` of a config if there is one."""
+        if template is not None:
+            return cls(tokenizer, template)
+        key = "tokenizer.chat_template"
+        return cls(tokenizer, str(metadata.get(key, "")), str(metadata.get(f"{key}.tool_use", "")))
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        reasoning = self._thought is not None and (
+            self._switch is not None
+            or self._ends_in_thought(self._probe([_QUESTION]))
+            # One that only tidies old thinking away may belong to a model that does not think.
+            or "reasoning_content" not in self._source
+        )
+        tools = self._has_tools or (self._with_tools is not None and self._with_tools._has_tools)
+        return Capabilities(tools, reasoning, self._switch is not None)
+
+    def completion(self, tokens: list[int], options: ChatOptions) -> Prompt:
+        """A prompt that no template made, whose output is plain text."""
+        for name, value in vars(options).items():
+            if value is not None and name not in _COMPLETION_OPTIONS:
+                raise ConfigError(f"`{name}` is an option of chat, not of a completion")
+        shape = Shape(Syntax(), options, Toolbox())
+        ends = self._tokenizer.end_ids
+        return Prompt(tokens, shape.grammar(Lark({}, ends)), ends, frozenset(), shape)
+
+    def chat(self, messages: Messages, options: ChatOptions) -> Prompt:
+        if options.tools and self._with_tools is not None:
+            return self._with_tools.chat(messages, options)
+        history, toolbox = normalized(messages), Toolbox.of(options)
+        self._check(history, toolbox)
+        variables = dict(json_copy(options.template_args or {}, "`template_args`"))
+        for name in _OWN_VARIABLES:
+            if name in variables:
+                raise ConfigError(f"`template_args` cannot set `{name}`")
+        thinks, budget = self._set_thinking(options, variables)
+        begun = self._take_beginning(history, options) if options.continue_final_message else ""
+        if options.schema is not None and options.show_schema is not False:
+            _show_schema(history, options, toolbox)
+        parts = self._render(history, toolbox, variables, begun)
+        tokens = self._tokenizer.with_bos(self._tokenizer.encode_parts(parts))
+        if not tokens:
+            raise TemplateError("the chat template made an empty prompt")
+
+        thought, (tail, _) = self._thought, parts[-1]
+        # Granite's template drops its request to think if there are tools or a system message.
+        unasked = thinks and self._switch == "thinking" and not _holds(parts, "<think>")
+        in_thought = not begun and self._ends_in_thought(tail)
+        shape = Shape(
+            Syntax() if begun else self._syntax,
+            options,
+            toolbox,
+            None if begun else thought,
+            may_think=(thinks or in_thought) and not begun,
+            must_think=unasked and not begun,
+            starts_in_thought=in_thought,
+            budget=budget,
+        )
+        markers, ends = self._markers, self._end_tokens
+        shown = frozenset(markers.values() if (toolbox.tools or thought) and not begun else ())
+        return Prompt(tokens, shape.grammar(Lark(markers, ends)), ends, shown, shape)
+
+    def _check(self, history: list[Message], toolbox: Toolbox) -> None:
+        """Refuses what the template would leave out without a word."""
+        self._template  # noqa: B018
+        if not self._has_tools and (toolbox.tools or any("tool_calls" in m for m in history)):
+            raise TemplateError("the model's chat template does not support tools")
+        for index, message in enumerate(history):
+            role = message["role"]
+            if role == "developer" and "developer" not in self._source:
+                message["role"] = role = "system"
+            if role not in ROLES and not any(q + role + q in self._source for q in "'\""):
+                raise ConfigError(f"messages[{index}] has the unknown role {role!r}")
+            if role == "tool" and not self._has_tools and self._drops_results:
+                raise TemplateError("the model's chat template does not support tool results")
+            if role in ("system", "developer") and index and self._drops_later_system:
+                raise TemplateError("the model's chat template takes one system message, first")
+
+    def _set_thinking(
+        self, options: ChatOptions, variables: dict[str, Any]
+    ) -> tuple[bool, int | None]:
+        """Sets the template's variables. Gives whether the model may think, and how long."""
+        wanted, budget, switch = options.thinking, options.thinking_budget, self._switch
+        if wanted is None and budget:
+            wanted = True
+        if switch in variables:
+            if wanted is not None and bool(wanted) != bool(variables[switch]):
+                raise ConfigError(f"`thinking` contradicts `{switch}` in `template_args`")
+            wanted = wanted or bool(variables[switch])
+        if not self.capabilities.reasoning:
+            if wanted:
+                raise ConfigError("`thinking` was asked for, but the model's template has none")
+            return False, None
+        if switch is not None:
+            variables[switch] = bool(wanted)
+        elif wanted is False:
+            raise ConfigError("this model always thinks; `thinking_budget` can limit how long")
+        if isinstance(wanted, str):
+            if "reasoning_effort" not in self._source:
+                budget = LEVEL_BUDGETS[wanted] if budget is None else budget
+            elif variables.setdefault("reasoning_effort", wanted) != wanted:
+                raise ConfigError("`thinking` contradicts `reasoning_effort` in `template_args`")
+        thinks = bool(wanted) or switch is None
+        return thinks, budget if thinks else None
+
+    @staticmethod
+    def _take_beginning(history: list[Message], options: ChatOptions) -> str:
+        if len(history) < 2 or history[-1]["role"] != "assistant" or "tool_calls" in history[-1]:
+            raise ConfigError("`continue_final_message` needs an assistant's text as last message")
+        if (
+            options.constrains_answer
+            or options.thinking
+            or options.thinking_budget
+            or options.tools
+        ):
+            raise ConfigError(
+                "a final message cannot be continued with thinking, tools, a schema or a grammar"
+            )
+        return str(history.pop()["content"])
+
+    def _render(
+        self, history: list[Message], toolbox: Toolbox, variables: dict[str, Any], begun: str
+    ) -> list[tuple[str, bool]]:
+        """The prompt's text in parts, each with whether it may hold control tokens."""
+        guard, thought = self._guard, self._thought
+        tools = [tool.definition for tool in toolbox.tools] or None
+        mark = guard.free_mark([history, tools, variables, begun, self._source])
+
+        def render(kept_tags: tuple[str, ...] = ()) -> tuple[str, list[tuple[int, int]]]:
+            messages = guard.marked(history, mark)
+            for message in messages:
+                for tag in kept_tags if message["role"] == "assistant" else ():
+                    message["content"] = message["content"].replace(guard.marked(tag, mark), tag)
+            marked_tools = guard.marked(tools, mark, names=True)
+            text = self._run(messages, marked_tools, guard.marked(variables, mark))
+            if begun:
+                text += self._closing_of_thought(text) + self._syntax.answer_opening
+            return guard.resolve(text + guard.marked(begun, mark), mark)
+
+        text, literal = render()
+        if thought is not None and not self._syntax.answer_opening:
+            # Some templates cut thinking out of an earlier answer, and must see its tags for that.
+            tags = (thought.opener.rstrip(), thought.closer)
+            if any(m["role"] == "assistant" and thought.closer in m["content"] for m in history):
+                cut = render(tags)
+                text, literal = (text, literal) if cut[0] == text else cut
+        edges = [0, *(edge for span in literal for edge in span), len(text)]
+        return [(text[edges[i] : edges[i + 1]], i % 2 == 0) for i in range(len(edges) - 1)]
+
+    def _run(self, messages: list[Message], tools: Any, variables: Mapping[str, Any]) -> str:
+        tokenizer = self._tokenizer
+        special = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        names = {
+            name: "" if token is None else tokenizer.token_bytes(token).decode(errors="replace")
+            for name, token in special.items()
+        }
+        given = self._syntax.variables(messages, tools)
+        return self._template.render(
+            {"documents": None, **variables, **names, **given, "add_generation_prompt": True}
+        )
+
+    def _ends_in_thought(self, text: str) -> bool:
+        return self._thought is not None and text.rstrip().endswith(self._thought.opener.rstrip())
+
+    def _closing_of_thought(self, text: str) -> str:
+        thought = self._thought
+        return thought.closer + thought.gap if thought and self._ends_in_thought(text) else ""
+
+    def _probe(self, messages: list[Message], tools: Any = None, **variables: Any) -> str:
+        """What the template makes of a made-up conversation, or "" if it refuses it."""
+        try:
+            return self._run([dict(message) for message in messages], tools, variables)
+        except TemplateError:
+            return ""
+
+    @cached_property
+    def _template(self) -> Template:
+        if not self._source:
+            raise TemplateError(
+                "the model has no chat template: give one as `chat_template`, or use `complete`"
+            )
+        return Template(self._source)
+
+    @cached_property
+    def _guard(self) -> Guard:
+        return Guard([name for name in self._tokenizer.markers if name])
+
+    @cached_property
+    def _markers(self) -> dict[str, int]:
+        """The tokens that this family's output is built with."""
+        syntax, thought = self._syntax, self._thought
+        pieces = [syntax.opener, syntax.closer, *syntax.markers]
+        if thought is not None:
+            pieces += [thought.opener, thought.closer, thought.gap, *(thought.answer_tags or ())]
+        whole = " ".join(pieces)
+        return {name: i for name, i in self._tokenizer.markers.items() if name and name in whole}
+
+    @cached_property
+    def _end_tokens(self) -> frozenset[int]:
+        known = self._tokenizer.markers
+        own = {known[name] for name in self._syntax.end_markers if name in known}
+        return (self._tokenizer.end_ids | own) - set(self._markers.values())
+
+    @cached_property
+    def _has_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}}
+        function = {"name": _PROBE, "description": "A", "parameters": parameters}
+        tools = [{"type": "function", "function": function}]
+        return bool(self._syntax.opener) and _PROBE in self._probe([_QUESTION], tools)
+
+    @cached_property
+    def _switch(self) -> str | None:
+        """The variable that turns thinking on and off."""
+        for name in ("enable_thinking", "thinking") if self._thought else ():
+            on, off = (self._probe([_QUESTION], None, **{name: value}) for value in (True, False))
+            if on != off:
+                return name
+        return None
+
+    @cached_property
+    def _drops_results(self) -> bool:
+        answer, result = {"role": "assistant", "content": "A"}, {"role": "tool", "content": _PROBE}
+        return _PROBE not in self._probe([_QUESTION, answer, result])
+
+    @cached_property
+    def _drops_later_system(self) -> bool:
+        system = {"role": "system", "content": _PROBE}
+        return self._probe([system, _QUESTION, system, _QUESTION]).count(_PROBE) < 2
+
+
+def _holds(parts: list[tuple[str, bool]], marker: str) -> bool:
+    return any(trusted and marker in text for text, trusted in parts)
+
+
+def _show_schema(history: list[Message], options: ChatOptions, toolbox: Toolbox) -> None:
+    """In the last question, since not every template has a system message."""
+    schema = json.dumps(as_schema(options.schema), ensure_ascii=False)
+    lead = "When you answer without calling a tool, answer" if toolbox.allowed else "Answer"
+    asked = next((m for m in reversed(history) if m["role"] == "user"), history[-1])
+    asked["content"] += f"\n\n{lead} with JSON that follows this schema:\n{schema}"

@@ -1,0 +1,133 @@
+"""The tools of a request, and what `tool_choice` lets the model do with them."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from cuca.chat.messages import json_copy
+from cuca.chat.options import ChatOptions
+from cuca.chat.schema import Schema, inlined, of_type, rewritten
+from cuca.errors import ConfigError
+
+_NAME = re.compile(r"\w[\w.:/-]*")
+_SECTION = re.compile(r"^(?:(?:Args|Arguments|Parameters|Returns|Raises):\s*$|:param )", re.M)
+
+
+@dataclass(frozen=True)
+class Tool:
+    definition: dict[str, Any]  # {"type": "function", "function": {...}}, as templates read it
+
+    @property
+    def name(self) -> str:
+        return str(self.definition["function"]["name"])
+
+    @property
+    def parameters(self) -> Schema:
+        given = self.definition["function"].get("parameters")
+        return {"type": "object", **(given or {"properties": {}})}
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    tools: tuple[Tool, ...] = ()
+    allowed: tuple[Tool, ...] = ()  # those that this reply may call
+    mode: Literal["none", "auto", "required"] = "none"
+    several: bool = True  # calls in one reply
+
+    @classmethod
+    def of(cls, options: ChatOptions) -> Toolbox:
+        tools: dict[str, Tool] = {}
+        for index, given in enumerate(options.tools or ()):
+            tool = _tool(given, f"tools[{index}]")
+            if tools.setdefault(tool.name, tool) is not tool:
+                raise ConfigError(f"two tools are named `{tool.name}`")
+        every, choice = tuple(tools.values()), options.tool_choice
+        several = options.parallel_tool_calls is not False
+        if choice == "none" or (not every and choice in (None, "auto")):
+            return cls(every)
+        if not every:
+            raise ConfigError(f"`tool_choice` is {choice!r}, but there are no `tools`")
+        if choice in (None, "auto", "required"):
+            return cls(every, every, "required" if choice == "required" else "auto", several)
+        name = _chosen_name(choice)
+        if not isinstance(name, str) or name not in tools:
+            raise ConfigError(
+                f'`tool_choice` must be "auto", "none", "required" or one of the tools '
+                f"({', '.join(tools)}), not {choice!r}"
+            )
+        return cls(every, (tools[name],), "required", options.parallel_tool_calls is True)
+
+    @property
+    def strict(self) -> bool:
+        return any(tool.definition["function"].get("strict") for tool in self.allowed)
+
+
+def _chosen_name(choice: Any) -> Any:
+    if isinstance(choice, Mapping):
+        function = choice.get("function", choice)
+        return function.get("name") if isinstance(function, Mapping) else None
+    return getattr(choice, "__name__", choice)
+
+
+def _tool(given: Any, where: str) -> Tool:
+    definition = json_copy(_describe(given) if callable(given) else given, where)
+    if not isinstance(definition, dict):
+        raise ConfigError(f"{where} must be an OpenAI-style dict or a typed function")
+    kind = definition.get("type", "function")
+    if kind != "function":
+        raise ConfigError(f"{where} has the type `{kind}`, but only functions are supported")
+    if "function" not in definition:
+        definition.pop("type", None)
+        definition = {"type": "function", "function": definition}
+    function = definition["function"]
+    name = function.get("name") if isinstance(function, dict) else None
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ConfigError(f"{where} needs a `name` of letters, digits and `_.:/-`, not {name!r}")
+    definition["function"] = function = {k: v for k, v in function.items() if v is not None}
+    if not isinstance(function.get("description", ""), str):
+        raise ConfigError(f"the description of the tool `{name}` must be a string")
+    parameters = function.get("parameters", {})
+    if not (
+        isinstance(parameters, dict)
+        and parameters.get("type", "object") == "object"
+        and isinstance(parameters.get("properties", {}), dict)
+        and isinstance(parameters.get("required", []), list)
+    ):
+        raise ConfigError(f"the parameters of the tool `{name}` must be the schema of an object")
+    return Tool(definition)
+
+
+def _describe(function: Callable[..., Any]) -> dict[str, Any]:
+    """A definition from a function's signature and its Google- or Sphinx-style docstring."""
+    name = getattr(function, "__name__", repr(function))
+    try:
+        declared = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        raise ConfigError(f"the tool `{name}` has no signature") from None
+    for parameter in declared:
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise ConfigError(f"the tool `{name}` must take `{parameter.name}` by keyword")
+        if parameter.annotation is parameter.empty:
+            raise ConfigError(f"the parameter `{parameter.name}` of the tool `{name}` has no type")
+    parameters = rewritten(inlined(of_type(function)), _untitled)
+    doc = inspect.cleandoc(function.__doc__ or "")
+    for key, schema in parameters.get("properties", {}).items():
+        head = rf"(?::param (?:\S+ )?|(?<= )){re.escape(key)}(?: \(.*\))?:"
+        if found := re.search(rf"^( *){head}(.*(?:\n\1 +\S.*)*)", doc, re.M):
+            schema["description"] = " ".join(found[2].split())
+    parameters.pop("additionalProperties", None)
+    parameters.pop("description", None)
+    return {
+        "name": name,
+        "description": _SECTION.split(doc)[0].strip(),
+        "parameters": {"type": "object", **parameters},
+    }
+
+
+def _untitled(node: Schema) -> Schema:
+    """Titles repeat the names, at a cost in tokens."""
+    return {key: value for key, value in node.items() if key != "title"}
