@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from typing import Any, final
+from typing import Any, Literal, TypedDict, final, type_check_only
 
 # lib.rs
 
@@ -53,3 +53,25 @@ class Tokenizer:
 # engine.rs
 
 # devices.rs
+
+@type_check_only
+class Card(TypedDict):
+    device: str  # As str(LocalDevice).
+    name: str
+    kind: Literal["cpu", "discrete", "integrated", "software"]
+    id: str
+    driver: str
+    total_memory: int | None
+    free_memory: int | None
+    shared_memory: bool  # Whether that memory is the host's.
+    compute_capability: list[int] | None  # [major, minor], on CUDA.
+    problem: str | None  # Why this card cannot be used.
+
+@type_check_only
+class Survey(TypedDict):
+    devices: list[Card]
+    default: str | None  # The device that the backend's bare name stands for.
+    cuda_version: list[int] | None  # The driver's [major, minor]. Asking does not load NVRTC.
+    problem: str | None  # Why none of the devices can be used.
+
+def devices(backend: str) -> Survey: ...

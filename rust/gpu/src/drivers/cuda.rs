@@ -1,0 +1,148 @@
+//! NVIDIA's cards and compiler. cudarc loads the same libraries for us as for CubeCL.
+
+use std::sync::LazyLock;
+
+use cudarc::driver::result::{self, DriverError, device, primary_ctx};
+use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
+use cudarc::nvrtc::sys as nvrtc;
+use nvml_wrapper::Nvml;
+
+use super::{Answer, Card, Kind, Survey, uuid};
+
+/// The first cards with `dp4a`.
+const OLDEST_CARD: (i32, i32) = (6, 1);
+const OLDEST_DRIVER: (i32, i32) = (12, 0);
+
+/// The driver's management library, which reads a card's memory without making a context on it.
+static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
+
+pub fn survey() -> Answer<Survey> {
+    // SAFETY: this loads NVIDIA's library, whose initialisers are sound.
+    if !unsafe { sys::is_culib_present() } {
+        return Err("the NVIDIA driver (libcuda) was not found: install it, and in a container \
+                    pass the GPU through, as with `docker run --gpus all`"
+            .into());
+    }
+    let mut version = 0;
+    // SAFETY: it writes one integer, and may be called before `cuInit`.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(explain)?;
+    let version @ (major, minor) = (version / 1000, version % 1000 / 10);
+    let mut survey = Survey { cuda_version: Some(version), ..Survey::default() };
+    let count = match result::init().and_then(|()| device::get_count()) {
+        Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => return Ok(survey),
+        count => count.map_err(explain)?,
+    };
+    if version < OLDEST_DRIVER {
+        return Err(format!(
+            "the NVIDIA driver runs CUDA {major}.{minor}: install one for CUDA 12 or later"
+        ));
+    }
+    let driver = match NVML.as_ref().and_then(|nvml| nvml.sys_driver_version().ok()) {
+        Some(release) => format!("NVIDIA {release}, CUDA {major}.{minor}"),
+        None => format!("CUDA {major}.{minor}"),
+    };
+    for index in 0..count {
+        survey.devices.push(Card { driver: driver.clone(), ..card(index).map_err(explain)? });
+    }
+    Ok(survey)
+}
+
+fn explain(error: DriverError) -> String {
+    let name = error.error_name().map_or("an unknown error".into(), |name| name.to_string_lossy());
+    format!(
+        "the NVIDIA driver answered {name}: check that `nvidia-smi` works, and reboot if the \
+         driver was just updated"
+    )
+}
+
+fn card(index: i32) -> Result<Card, DriverError> {
+    let handle = device::get(index)?;
+    // SAFETY: `handle` comes from the driver, here and below.
+    let attribute = |which| unsafe { device::get_attribute(handle, which) };
+    let total = unsafe { device::total_mem(handle) }?;
+    let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let integrated = attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+    let id = uuid(bytemuck::cast(device::get_uuid(handle)?.bytes));
+    Ok(Card {
+        device: format!("cuda:{index}"),
+        name: device::get_name(handle)?,
+        kind: if integrated { Kind::Integrated } else { Kind::Discrete },
+        index: index as usize,
+        total_memory: Some(total as u64),
+        free_memory: free_by_nvml(&id).or_else(|| free_by_context(handle).ok()),
+        id,
+        shared_memory: integrated,
+        compute_capability: Some((major, minor)),
+        problem: ((major, minor) < OLDEST_CARD)
+            .then(|| format!("its compute capability is {major}.{minor}, and 6.1 is needed")),
+        ..Card::default()
+    })
+}
+
+/// NVML numbers cards in its own way, so it is asked by UUID: a whole card's, or a MIG slice's.
+fn free_by_nvml(id: &str) -> Option<u64> {
+    let nvml = NVML.as_ref()?;
+    let card =
+        ["GPU", "MIG"].iter().find_map(|kind| nvml.device_by_uuid(format!("{kind}-{id}")).ok());
+    Some(card?.memory_info().ok()?.free)
+}
+
+/// Borrows the card's primary context, which ends again unless the process has another use for it.
+fn free_by_context(handle: CUdevice) -> Result<u64, DriverError> {
+    // SAFETY: the context is current only while it is retained, and the thread's own is restored.
+    unsafe {
+        let mut context = primary_ctx::retain(handle)?;
+        let memory = sys::cuCtxPushCurrent_v2(context).result().and_then(|()| {
+            let memory = result::mem_get_info();
+            sys::cuCtxPopCurrent_v2(&mut context).result().and(memory)
+        });
+        primary_ctx::release(handle)?;
+        Ok(memory?.0 as u64)
+    }
+}
+
+/// Checks that NVRTC can compile for this card and driver, and names its version.
+pub fn compiler(survey: &Survey, card: &Card) -> Answer<String> {
+    const CURE: &str = "reinstall cuca-cuda with its dependencies, or install a CUDA toolkit";
+    // SAFETY: this loads NVIDIA's library, whose initialisers are sound.
+    if !unsafe { nvrtc::is_culib_present() } {
+        return Err(format!("NVIDIA's compiler (libnvrtc) was not found: {CURE}"));
+    }
+    let headers = cubecl::cuda::install::cuda_path().map(|root| root.join("include"));
+    if !headers.is_some_and(|headers| headers.join("cuda_fp16.h").exists()) {
+        return Err(format!("CUDA's headers are not under $CUDA_PATH/include: {CURE}"));
+    }
+    let (mut major, mut minor, mut count) = (0, 0, 0);
+    // SAFETY: each call writes single integers, but the last, which writes `count` of them.
+    let targets = unsafe {
+        nvrtc::nvrtcVersion(&mut major, &mut minor);
+        nvrtc::nvrtcGetNumSupportedArchs(&mut count);
+        let mut targets = vec![0; count as usize];
+        if count > 0 {
+            nvrtc::nvrtcGetSupportedArchs(targets.as_mut_ptr());
+        }
+        targets
+    };
+    let driver = survey.cuda_version.unwrap_or_default();
+    if (major, minor) > driver {
+        return Err(format!(
+            "the driver runs CUDA {0}.{1}, which is older than NVRTC {major}.{minor}: update the \
+             driver, or install an NVRTC no newer than {0}.{1} (for CUDA 12, the extra `cuda12`)",
+            driver.0, driver.1
+        ));
+    }
+    let capability = card.compute_capability.unwrap_or_default();
+    let target = capability.0 * 10 + capability.1;
+    if !targets.contains(&target) {
+        let too_old = targets.iter().all(|&known| known > target);
+        return Err(format!(
+            "NVRTC {major}.{minor} cannot compile for {} (compute capability {}.{}): install {}",
+            card.name,
+            capability.0,
+            capability.1,
+            if too_old { "the extra `cuda12`" } else { "a newer NVRTC" },
+        ));
+    }
+    Ok(format!("nvrtc{major}_{minor}"))
+}

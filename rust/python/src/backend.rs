@@ -1,0 +1,62 @@
+//! Where a graph runs, and the backend that runs it there.
+
+use std::path::PathBuf;
+
+use cuca_graph::{Backend, Error, Graph, Limits, Monitor, Result};
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Target {
+    /// As `str(LocalDevice)`.
+    pub device: String,
+    #[serde(default)]
+    pub kernels: Kernels,
+    /// For the CPU. By default, its physical cores.
+    pub threads: Option<usize>,
+    /// A GPU's compiled kernels are kept under it; without one, only in memory.
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
+    pub cache_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Kernels {
+    #[default]
+    Tuned,
+    Burn,
+}
+
+impl Target {
+    /// Call it on the thread that will use the backend.
+    pub fn open(&self, graph: Graph, limits: Limits, monitor: Monitor) -> Result<Box<dyn Backend>> {
+        if self.device != "cpu" {
+            return self.open_gpu(graph, limits, monitor);
+        }
+        if self.kernels == Kernels::Burn {
+            return Err(Error::Config(
+                "kernels=\"burn\" is for GPUs: the CPU has one set of kernels".into(),
+            ));
+        }
+        let threads = self.threads.unwrap_or_else(cuca_cpu::default_threads);
+        Ok(Box::new(cuca_cpu::Cpu::new(graph, limits, threads)?))
+    }
+
+    #[cfg(feature = "gpu")]
+    fn open_gpu(&self, graph: Graph, limits: Limits, monitor: Monitor) -> Result<Box<dyn Backend>> {
+        let options = cuca_gpu::Options {
+            device: self.device.clone(),
+            eager: self.kernels == Kernels::Burn,
+            cache_dir: self.cache_dir.clone(),
+        };
+        cuca_gpu::load(graph, limits, &options, monitor)
+    }
+
+    #[cfg(not(feature = "gpu"))]
+    fn open_gpu(&self, _: Graph, _: Limits, _: Monitor) -> Result<Box<dyn Backend>> {
+        Err(Error::Device(format!(
+            "device `{}` cannot be used: this build of the engine has no GPU feature",
+            self.device
+        )))
+    }
+}

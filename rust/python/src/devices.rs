@@ -1,0 +1,45 @@
+//! `_native.devices`: what a backend finds on this machine.
+
+mod host;
+
+use pyo3::prelude::*;
+use serde_json::{Value, json};
+
+/// A backend's devices, or why it has none that work. It never raises for a missing driver.
+#[pyfunction]
+fn devices<'py>(py: Python<'py>, backend: &str) -> PyResult<Bound<'py, PyAny>> {
+    let survey = py.detach(|| if backend == "cpu" { cpu() } else { gpu(backend) });
+    py.import("json")?.call_method1("loads", (survey.to_string(),))
+}
+
+fn cpu() -> Value {
+    let host = host::describe();
+    let device = json!({
+        "device": "cpu",
+        "name": host.name.as_deref().unwrap_or(std::env::consts::ARCH),
+        "kind": "cpu",
+        "id": "cpu",
+        "driver": cuca_cpu::simd_level(),
+        "total_memory": host.total_memory,
+        "free_memory": host.free_memory,
+        "shared_memory": true,
+        "compute_capability": null,
+        "problem": null,
+    });
+    json!({"devices": [device], "default": "cpu", "cuda_version": null, "problem": null})
+}
+
+#[cfg(feature = "gpu")]
+fn gpu(backend: &str) -> Value {
+    json!(cuca_gpu::survey(backend))
+}
+
+#[cfg(not(feature = "gpu"))]
+fn gpu(backend: &str) -> Value {
+    let problem = format!("this build of the engine lacks the `{backend}` feature");
+    json!({"devices": [], "default": null, "cuda_version": null, "problem": problem})
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(devices, module)?)
+}
