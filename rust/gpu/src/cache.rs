@@ -134,7 +134,7 @@ struct Entry {
 /// `None` where some entries cannot be read.
 fn unsealed(database: &Database) -> Option<Vec<Entry>> {
     let mut seals = HashSet::new();
-    database.scan(SEALS, &mut |key, _| drop(seals.insert(key.to_vec())));
+    database.scan(SEALS, &mut |key, _| seals.extend([key.to_vec()]));
     let (mut entries, summaries) = (Vec::new(), database.summary());
     for summary in summaries.iter().filter(|summary| summary.namespace != SEALS) {
         let (namespace, mut read) = (&summary.namespace, 0);
