@@ -18,10 +18,12 @@ from cuca.errors import (
     OutputError,
     TemplateError,
 )
+from cuca.hardware import BackendInfo, DeviceInfo, backends, best_device, devices
 from cuca.tokenizer import Tokenizer
 
 __version__ = VERSION
 __all__ = [
+    "BackendInfo",
     "BusyError",
     "Capabilities",
     "ClosedError",
@@ -29,6 +31,7 @@ __all__ = [
     "ContextLengthError",
     "CucaError",
     "DeviceError",
+    "DeviceInfo",
     "DownloadError",
     "GpuAdapter",
     "LocalDevice",
@@ -41,6 +44,9 @@ __all__ = [
     "Tokenizer",
     "ToolCall",
     "ToolCallDelta",
+    "backends",
+    "best_device",
+    "devices",
 ]
 
 logging.getLogger("cuca").addHandler(logging.NullHandler())

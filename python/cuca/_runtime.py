@@ -6,12 +6,19 @@ holds another build of the same crate, as `cuca_BACKEND._native`. Their objects 
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
+import json
+from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from cuca.device import LocalDevice
 from cuca.errors import CucaError, DeviceError
+
+if TYPE_CHECKING:
+    from cuca._native import Card, Survey
 
 # Both are tested against the Rust side. The schema counts changes to the graph's JSON.
 VERSION = "0.1.0"
@@ -19,23 +26,68 @@ GRAPH_SCHEMA = 1
 
 
 def native_for(device: LocalDevice | None = None) -> ModuleType:
-    """The native module that runs `device`, by default the CPU."""
-    feature = device.required_feature if device else None
+    """The native module that runs `device`, by default the CPU, with all that it needs loaded."""
+    device = device or LocalDevice.cpu()
+    try:
+        module = module_with(device.backend)
+        if device.backend == "cuda":
+            survey = module.devices("cuda")
+            for card in survey["devices"]:
+                if card["device"] == str(device):
+                    prepare_compiler(survey, card)
+    except DeviceError as error:
+        raise DeviceError(f"device `{device}` cannot be used: {error}") from error.__cause__
+    return module
+
+
+def module_with(backend: str) -> ModuleType:
+    """The first module that was built with this backend."""
     base = _checked("cuca", CucaError)
-    if feature is None or feature in base.FEATURES:
+    if backend == "cpu" or backend in base.FEATURES:
         return base
-    if not is_installed(feature):
+    if not is_installed(backend):
         raise DeviceError(
-            f"device `{device}` needs the `{feature}` feature, which is not installed: "
-            f"in a clone of cuca, run `pip install . ./rust/wheels/{feature}`"
+            f"the `{backend}` feature is not installed: run `{install_command(backend)}`"
         )
-    return _checked(f"cuca_{feature}", DeviceError)
+    return _checked(f"cuca_{backend}", DeviceError)
 
 
-def is_installed(feature: str) -> bool:
-    return (
-        feature in native_for().FEATURES or importlib.util.find_spec(f"cuca_{feature}") is not None
-    )
+def is_installed(backend: str) -> bool:
+    built_in = backend in module_with("cpu").FEATURES
+    return built_in or importlib.util.find_spec(f"cuca_{backend}") is not None
+
+
+def prepare_compiler(survey: Survey, card: Card) -> None:
+    """Loads the NVRTC that a usable CUDA card needs. Other cards need nothing."""
+    driver, capability = survey["cuda_version"], card["compute_capability"]
+    if driver and capability and not card["problem"]:
+        from cuca import _nvrtc
+
+        _nvrtc.prepare((driver[0], driver[1]), (capability[0], capability[1]))
+
+
+def install_command(backend: str) -> str:
+    """Takes the backend from wherever cuca came from: an index may hold a stranger's package."""
+    from importlib import metadata
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
+
+    origin = {}
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        origin = json.loads(metadata.distribution("cuca").read_text("direct_url.json") or "{}")
+    url, folder = origin.get("url", ""), f"rust/wheels/{backend}"
+    if "vcs_info" in origin:
+        # Old versions of pip want a host even in a file URL.
+        url = url.replace("file:///", "file://localhost/")
+        commit = origin["vcs_info"]["commit_id"]
+        return f'pip install "cuca-{backend} @ git+{url}@{commit}#subdirectory={folder}"'
+    if url.startswith("file:"):
+        path = Path(url2pathname(urlsplit(url).path))
+        wheels = path.parent.glob(f"cuca_{backend}-{VERSION}-*.whl") if path.is_file() else ()
+        for source in (path / folder, *wheels):
+            if source.exists():
+                return f'pip install "{source}"'
+    return f"cd CLONE_OF_CUCA && pip install . ./{folder}"
 
 
 def _checked(package: str, error: type[CucaError]) -> ModuleType:

@@ -10,12 +10,15 @@ from typing import Annotated, NoReturn
 import typer
 
 import cuca
+from cuca._runtime import is_installed
 from cuca.cli.flags import expand_groups, respell
 from cuca.cli.output import print_error
+from cuca.device import GPU_BACKENDS
 
 COMMANDS: tuple[str, ...] = (
     # One a line, in the order of `cuca --help`.
     "run",
+    "devices",
 )
 
 
@@ -50,7 +53,8 @@ def _app() -> typer.Typer:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"cuca {cuca.__version__}")
+        installed = ["cpu", *filter(is_installed, GPU_BACKENDS)]
+        print(f"cuca {cuca.__version__} (backends: {', '.join(installed)})")
         raise typer.Exit
 
 

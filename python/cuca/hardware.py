@@ -1,0 +1,112 @@
+"""What this machine has: devices, backends, and the best device among them."""
+
+from __future__ import annotations
+
+import glob
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from cuca import _runtime
+from cuca.device import GPU_BACKENDS, LocalDevice
+from cuca.errors import ConfigError, DeviceError
+
+_log = logging.getLogger("cuca")
+# Files that betray a GPU even where no backend is installed to ask.
+_SIGNS = {
+    "cuda": ("/dev/nvidia[0-9]*", os.path.expandvars("%SystemRoot%/System32/nvcuda.dll")),
+    "rocm": ("/dev/kfd",),
+    "vulkan": ("/dev/dri/renderD*", os.path.expandvars("%SystemRoot%/System32/vulkan-1.dll")),
+}
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    device: LocalDevice
+    name: str
+    kind: str  # cpu, discrete, integrated or software
+    id: str  # the same for one card under two backends
+    driver: str  # for the CPU, its SIMD level
+    total_memory: int | None  # in bytes, as is free_memory
+    free_memory: int | None
+    shared_memory: bool  # whether that memory is the host's
+    problem: str | None = None  # why it cannot be used
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    installed: bool
+    problem: str | None  # why it cannot be used
+
+
+def devices() -> list[DeviceInfo]:
+    """The CPU, then every device that an installed backend sees."""
+    return [info for name in ("cpu", *GPU_BACKENDS) for info in _survey(name)[1]]
+
+
+def backends() -> list[BackendInfo]:
+    """Every backend, installed or not."""
+    return [_survey(name)[0] for name in ("cpu", *GPU_BACKENDS)]
+
+
+def best_device(backends: Sequence[str] = GPU_BACKENDS) -> LocalDevice:
+    """The best usable GPU of those backends, or else the CPU. This is what "auto" calls.
+
+    Discrete comes before integrated, then the order of `backends` counts, then free memory.
+    """
+    if isinstance(backends, str) or not set(backends) <= set(GPU_BACKENDS):
+        raise ConfigError(f"backends must be a list among {GPU_BACKENDS}, not {backends!r}")
+    surveys = [_survey(name) for name in backends]
+    gpus = [info for _, found in surveys for info in found if info.kind != "software"]
+    best = min(
+        (gpu for gpu in gpus if gpu.problem is None),
+        key=lambda gpu: (
+            gpu.kind != "discrete",
+            backends.index(gpu.device.backend),
+            -(gpu.free_memory or 0),
+        ),
+        default=None,
+    )
+    for gpu in gpus:
+        if gpu.problem:
+            _log.warning("passed over `%s` (%s): %s", gpu.device, gpu.name, gpu.problem)
+    for backend, found in surveys:
+        if not found and (backend.installed or best is None) and _seems_present(backend.name):
+            _log.warning("passed over a GPU that %s may run: %s", backend.name, backend.problem)
+    if best is None:
+        _log.info("chose `cpu`: no GPU is usable through %s", ", ".join(backends) or "no backend")
+        return LocalDevice.cpu()
+    _log.info(
+        "chose `%s` (%s, %s): first by kind, then by backend (%s), then by free memory",
+        *(best.device, best.name, best.kind, ", ".join(backends)),
+    )
+    return best.device
+
+
+def _survey(backend: str) -> tuple[BackendInfo, list[DeviceInfo]]:
+    installed = backend == "cpu" or _runtime.is_installed(backend)
+    try:
+        survey = _runtime.module_with(backend).devices(backend)
+    except DeviceError as error:
+        return BackendInfo(backend, installed, str(error)), []
+    found = []
+    for card in survey["devices"]:
+        facts = {field.name: card[field.name] for field in fields(DeviceInfo)}
+        facts["device"] = LocalDevice.parse(card["device"])
+        try:
+            _runtime.prepare_compiler(survey, card)
+        except DeviceError as error:
+            facts["problem"] = str(error)
+        found.append(DeviceInfo(**facts))
+    hopeless = found and all(info.problem for info in found)
+    problem = survey["problem"] or (found[0].problem if hopeless else None)
+    return BackendInfo(backend, installed, problem), found
+
+
+def _seems_present(backend: str) -> bool:
+    if backend == "metal":
+        return sys.platform == "darwin"
+    return any(map(glob.glob, _SIGNS[backend]))

@@ -1,0 +1,1 @@
+"""The CUDA engine of cuca. Import `cuca`, which finds it."""

@@ -1,0 +1,1 @@
+"""The Metal engine of cuca. Import `cuca`, which finds it."""

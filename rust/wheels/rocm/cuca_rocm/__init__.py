@@ -1,0 +1,1 @@
+"""The ROCm engine of cuca. Import `cuca`, which finds it."""

@@ -1,0 +1,1 @@
+"""The Vulkan engine of cuca. Import `cuca`, which finds it."""
