@@ -1,0 +1,122 @@
+"""The choice of NVIDIA's compiler and headers. None of it needs a GPU."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from cuca import DeviceError, _nvrtc
+
+HOPPER, VOLTA, BLACKWELL = (9, 0), (7, 0), (12, 0)
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="lays files out as on Linux")
+
+
+def lay_out(library, runtime, crt, version):
+    files = {
+        library / "lib/libnvrtc-builtins.so.{}.{}".format(*version): "",
+        library / f"lib/libnvrtc.so.{version[0]}": "",
+        runtime / "include/cuda_runtime_api.h": "#define CUDART_VERSION  {}0{}0".format(*version),
+        crt / "include/crt/mma.h": "",
+    }
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """PyPI's CUDA 13.0 and 12.4, and a loader that records instead of loading."""
+    nvidia = tmp_path / "site/nvidia"
+    lay_out(*[nvidia / "cu13"] * 3, (13, 0))
+    lay_out(nvidia / "cuda_nvrtc", nvidia / "cuda_runtime", nvidia / "cuda_nvcc", (12, 4))
+    state = SimpleNamespace(root=tmp_path, loaded=[], on_path=None)
+
+    def in_use():
+        preloaded = (c.version for c in _nvrtc.compilers() if str(c.files[1]) in state.loaded)
+        return state.on_path or next(preloaded, None)
+
+    environment = {"CUCA_CACHE_DIR": str(tmp_path / "cache")}
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(_nvrtc, "_TOOLKITS", [tmp_path / "toolkit"])
+    monkeypatch.setattr(_nvrtc, "_version_in_use", in_use)
+    monkeypatch.setattr(_nvrtc, "ctypes", SimpleNamespace(CDLL=state.loaded.append))
+    system = SimpleNamespace(path=[nvidia.parent], prefix=tmp_path, platform="linux")
+    monkeypatch.setattr(_nvrtc, "sys", system)
+    return state
+
+
+prepare = _nvrtc.prepare.__wrapped__
+
+
+def test_a_current_driver_gets_cuda_13(machine):
+    assert prepare((13, 1), HOPPER) == (13, 0)
+    assert Path(os.environ["CUDA_PATH"]) == machine.root / "site/nvidia/cu13"
+
+
+@pytest.mark.parametrize(("driver", "card"), [((12, 6), HOPPER), ((13, 0), VOLTA)])
+def test_an_old_driver_or_card_gets_cuda_12_with_its_headers_in_one_folder(machine, driver, card):
+    assert prepare(driver, card) == (12, 4)
+    include = Path(os.environ["CUDA_PATH"], "include")
+    assert (include / "cuda_runtime_api.h").exists() and (include / "crt/mma.h").exists()
+
+
+def test_a_toolkit_serves_where_the_packages_do_not(machine):
+    lay_out(*[machine.root / "toolkit"] * 3, (12, 2))
+    assert prepare((12, 2), HOPPER) == (12, 2)
+    assert Path(os.environ["CUDA_PATH"]) == machine.root / "toolkit"
+
+
+def test_the_toolkit_that_the_user_named_is_kept(machine):
+    lay_out(*[machine.root / "mine"] * 3, (12, 9))
+    os.environ["CUDA_PATH"] = str(machine.root / "mine")
+    assert prepare((13, 0), HOPPER) == (12, 9)
+    assert Path(os.environ["CUDA_PATH"]) == machine.root / "mine"
+
+
+@pytest.mark.parametrize(
+    ("driver", "card", "message"),
+    [
+        ((12, 2), HOPPER, r'CUDA 12.2, which is older than NVRTC 13.0.*nvrtc-cu12==12.2.\*"'),
+        ((12, 8), BLACKWELL, r'nvrtc-cu12==12.8.\*"'),
+        ((11, 8), HOPPER, "update the driver"),
+    ],
+)
+def test_a_driver_older_than_nvrtc_is_told_what_to_install(machine, driver, card, message):
+    with pytest.raises(DeviceError, match=message):
+        prepare(driver, card)
+    assert not machine.loaded
+
+
+def test_a_newer_nvrtc_on_the_library_path_is_named(machine):
+    machine.on_path = (13, 2)
+    with pytest.raises(DeviceError, match=r"NVRTC 13.2: take it off the library path"):
+        prepare((13, 0), HOPPER)
+
+
+COMPILE = """
+import ctypes, os, sys
+from cuca import _nvrtc
+_nvrtc.prepare((int(sys.argv[1]), 9), (8, 0))
+nvrtc, program = ctypes.CDLL(f"libnvrtc.so.{sys.argv[1]}"), ctypes.c_void_p()
+source = b'''#include <cuda_runtime.h>
+#include <cuda_bf16.h>
+#include <mma.h>
+#include <cuda/barrier>
+__global__ void twice(__half* x) { *x = *x + *x; }'''
+nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, None, 0, None, None)
+include = b"-I" + os.environb[b"CUDA_PATH"] + b"/include"
+options = (ctypes.c_char_p * 3)(b"-arch=sm_80", include, include + b"/cccl")
+sys.exit(nvrtc.nvrtcCompileProgram(program, 3, options))
+"""
+
+
+@pytest.mark.parametrize(("package", "major"), [("nvrtc", "13"), ("nvrtc-cu12", "12")])
+def test_the_real_packages_compile_a_kernel(package, major, tmp_path):
+    if not list(importlib.metadata.distributions(name=f"nvidia-cuda-{package}")):
+        pytest.skip(f"nvidia-cuda-{package} is not installed")
+    environment = {**os.environ, "CUCA_CACHE_DIR": str(tmp_path)}
+    assert subprocess.run([sys.executable, "-c", COMPILE, major], env=environment).returncode == 0
