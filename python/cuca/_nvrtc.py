@@ -147,10 +147,12 @@ def _one_root(roots: tuple[Path, ...]) -> Path:
     """CUDA 12's packages each have a folder, and the engine reads one: merge them in the cache."""
     if len(roots) == 1:
         return roots[0]
-    from cuca.sources import cache_folder
+    from cuca.config import LocalModelConfig
+    from cuca.sources import cache_dir
 
     stamps = repr([(root, (root / "include").stat().st_mtime_ns) for root in roots])
-    merged = cache_folder() / "cuda-headers" / hashlib.sha256(stamps.encode()).hexdigest()[:16]
+    name = hashlib.sha256(stamps.encode()).hexdigest()[:16]
+    merged = cache_dir(LocalModelConfig()) / "cuda-headers" / name
     try:
         if not merged.exists():
             merged.parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from cuca.device import GPU_BACKENDS, LocalDevice
 from cuca.errors import ConfigError, DeviceError
 
 _log = logging.getLogger("cuca")
+_BACKENDS = ("cpu", *GPU_BACKENDS)
 # Files that betray a GPU even where no backend is installed to ask.
 _SIGNS = {
     "cuda": ("/dev/nvidia[0-9]*", os.path.expandvars("%SystemRoot%/System32/nvcuda.dll")),
@@ -42,14 +43,16 @@ class BackendInfo:
     problem: str | None  # why it cannot be used
 
 
-def devices() -> list[DeviceInfo]:
-    """The CPU, then every device that an installed backend sees."""
-    return [info for name in ("cpu", *GPU_BACKENDS) for info in _survey(name)[1]]
+def devices(backend: str | None = None) -> list[DeviceInfo]:
+    """The CPU, then every device that an installed backend sees; or those of one backend."""
+    if backend not in (None, *_BACKENDS):
+        raise ConfigError(f"backend must be one of {_BACKENDS}, not {backend!r}")
+    return [info for name in ([backend] if backend else _BACKENDS) for info in _survey(name)[1]]
 
 
 def backends() -> list[BackendInfo]:
     """Every backend, installed or not."""
-    return [_survey(name)[0] for name in ("cpu", *GPU_BACKENDS)]
+    return [_survey(name)[0] for name in _BACKENDS]
 
 
 def best_device(backends: Sequence[str] = GPU_BACKENDS) -> LocalDevice:
