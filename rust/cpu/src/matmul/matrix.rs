@@ -1,0 +1,167 @@
+//! A weight with the reader and the kernel that its format takes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cuca_graph::format::{CHUNK, Encoding, Float};
+use cuca_graph::{Error, Result, Weight};
+
+use super::float::{self, Right};
+use super::integer::{self, Chunk, Kernel};
+use super::panel::Panel;
+use super::plan::Plan;
+use super::rounding::{Rounding, WORDS};
+use super::tuned::Tuned;
+use super::{Inputs, PANELS, generic};
+use crate::memory::{Buffer, PanelScratch, pieces};
+use crate::simd::Simd;
+
+/// Bytes of unpacked weights at a time: they stay in the first-level cache while tokens pass by.
+const UNPACKED: usize = 16 << 10;
+
+enum Method<S: Simd> {
+    Float(Float),
+    Quantized { plan: Arc<Plan>, tuned: Option<Tuned<S>>, kernel: Kernel<S> },
+}
+
+pub struct Matrix<S: Simd> {
+    simd: S,
+    pub weight: Weight,
+    method: Method<S>,
+}
+
+impl<S: Simd> Matrix<S> {
+    /// Shares the plan of one of `others`, where it can.
+    pub fn new(simd: S, weight: Weight, others: &[Self]) -> Result<Self> {
+        let format = weight.format;
+        let method = match &format.encoding {
+            Encoding::Float(kind) => Method::Float(*kind),
+            Encoding::Quantized(parts) => {
+                let alike = |other: &&Self| {
+                    other.weight.format == format && other.weight.codebook == weight.codebook
+                };
+                let plan = match others.iter().find(alike).map(|other| &other.method) {
+                    Some(Method::Quantized { plan, .. }) => Some(Arc::clone(plan)),
+                    _ => Plan::new(
+                        (format.block, format.bytes),
+                        parts,
+                        &weight.codebook,
+                        S::UNSIGNED,
+                    )
+                    .map(Arc::new),
+                };
+                let plan = plan.ok_or_else(|| {
+                    Error::ModelFile(format!(
+                        "the CPU cannot read the layout or the codebook of {}, the format of {}",
+                        format.name, weight.name
+                    ))
+                })?;
+                let kernel = integer::kernel(plan.bits, plan.rounding);
+                Method::Quantized { plan, tuned: Tuned::find(format), kernel }
+            }
+        };
+        Ok(Self { simd, weight, method })
+    }
+
+    /// How it wants its activations; `None` is as f32.
+    pub fn rounding(&self) -> Option<Rounding> {
+        match &self.method {
+            Method::Float(_) => None,
+            Method::Quantized { plan, .. } => Some(plan.rounding),
+        }
+    }
+
+    /// Sets `sums[token * stride + row - rows.start]`. `stride` is a whole number of tiles, and
+    /// what lies between the rows' end and it holds anything.
+    pub fn multiply(
+        &self,
+        rows: Range<usize>,
+        x: Inputs,
+        sums: &mut [f32],
+        stride: usize,
+        scratch: &mut PanelScratch,
+    ) {
+        if x.count() == 1 && self.single(rows.clone(), x.row(0), sums, &mut scratch.copied) {
+            return;
+        }
+        let (simd, weight, tile) = (self.simd, &self.weight, PANELS * S::LANES);
+        let depth = match self.method {
+            Method::Float(_) => UNPACKED / (4 * tile),
+            Method::Quantized { .. } => (UNPACKED / tile).next_multiple_of(weight.format.block),
+        };
+        sums.fill(0.0);
+        for columns in pieces(0..weight.cols, depth) {
+            let bytes =
+                weight.format.row_bytes(columns.start)..weight.format.row_bytes(columns.end);
+            for tile_rows in pieces(rows.clone(), tile) {
+                let sums = &mut sums[tile_rows.start - rows.start..];
+                let PanelScratch { copied, unpacked } = scratch;
+                let mut panels = |unpack: &mut dyn FnMut(Panel<S>, usize)| {
+                    for (lane, row) in tile_rows.clone().step_by(S::LANES).enumerate() {
+                        unpack(
+                            Panel::new(simd, weight, row, bytes.clone(), rows.len(), copied),
+                            lane,
+                        );
+                    }
+                };
+                match &self.method {
+                    Method::Float(kind) => {
+                        let data =
+                            unpacked.room(columns.len().next_multiple_of(float::COLUMNS) * tile);
+                        panels(&mut |panel, lane| float::unpack(*kind, panel, data, lane));
+                        let width = tile_rows.len().next_multiple_of(S::LANES);
+                        let right = Right { data, stride: tile, columns: width, ahead: 0 };
+                        float::product(
+                            simd,
+                            x.columns(columns.start, columns.len()),
+                            right,
+                            sums,
+                            stride,
+                        );
+                    }
+                    Method::Quantized { plan, tuned, kernel } => {
+                        let chunks = chunks(simd, unpacked, columns.len() / CHUNK);
+                        panels(&mut |panel, lane| match tuned {
+                            Some(tuned) => (tuned.unpack)(panel, chunks, lane),
+                            None => generic::unpack(plan, panel, chunks, lane),
+                        });
+                        let x = x.columns(columns.start / CHUNK * WORDS, chunks.len() * WORDS);
+                        kernel(simd, chunks, x, sums, stride);
+                    }
+                }
+            }
+        }
+    }
+
+    /// One token, with nothing unpacked to memory. False where the format has no such path.
+    fn single(
+        &self,
+        rows: Range<usize>,
+        x: &[f32],
+        sums: &mut [f32],
+        copied: &mut Buffer<u8>,
+    ) -> bool {
+        let (simd, weight) = (self.simd, &self.weight);
+        let dot: &dyn Fn(Panel<S>) -> S::Floats = match &self.method {
+            Method::Float(kind) if weight.cols.is_multiple_of(float::COLUMNS) => {
+                &|panel| float::single(*kind, panel, x)
+            }
+            Method::Quantized { tuned: Some(tuned), .. } => {
+                &|panel| (tuned.single)(panel, bytemuck::cast_slice(x))
+            }
+            _ => return false,
+        };
+        for (row, sums) in rows.step_by(S::LANES).zip(sums.chunks_exact_mut(S::LANES)) {
+            let sum = dot(Panel::new(simd, weight, row, 0..weight.row_bytes(), S::LANES, copied));
+            // SAFETY: `sums` has just that many values.
+            unsafe { simd.store(sums.as_mut_ptr(), sum) };
+        }
+        true
+    }
+}
+
+fn chunks<S: Simd>(_: S, buffer: &mut Buffer, count: usize) -> &mut [[Chunk<S>; PANELS]] {
+    let room = buffer.room(count * PANELS * size_of::<Chunk<S>>() / 4);
+    // SAFETY: a buffer is aligned for any vector, and any bits are valid vectors of a level at hand.
+    unsafe { std::slice::from_raw_parts_mut(room.as_mut_ptr().cast(), count) }
+}

@@ -1,0 +1,294 @@
+//! Attention, a page at a time.
+//!
+//! Each page gives a query a partial result of its own, and these are merged in the order of their
+//! positions. So pages may be spread over threads, or not, and the bits come out the same.
+
+use std::ops::Range;
+
+use cuca_graph::{Activation, Attention, PAGE, Result};
+
+use super::cache::Cache;
+use super::rope::Heads;
+use super::{Context, State};
+use crate::math::{activate, exp, reduce, update};
+use crate::matmul::float::{Right, product};
+use crate::matmul::{Inputs, RowList};
+use crate::memory::{Buffer, Parts, Table, pieces};
+use crate::pool::Pool;
+use crate::simd::{Simd, WIDEST, vectorized};
+
+/// About how many queries share one pass over a page.
+const TILE_QUERIES: usize = 48;
+/// The most floats of partial results that spreading pages over threads may take.
+const SPREAD_FLOATS: usize = 16 << 20;
+
+/// Consecutive tokens of a sequence, with the query heads of one K/V head: [tokens, group].
+struct Tile<'a> {
+    pages: &'a [u32],
+    head: usize,
+    positions: Range<usize>,
+    first_row: usize,
+}
+
+/// One node's attention. A partial result is the weighted values, padded, then the largest score
+/// and the sum of the weights, in `stride` floats.
+struct Pass<'a, S: Simd> {
+    context: &'a Context<'a, S>,
+    op: &'a Attention,
+    cache: &'a Cache,
+    queries: Heads<'a>,
+    /// Query heads to a K/V head.
+    group: usize,
+    stride: usize,
+}
+
+impl<S: Simd> Context<'_, S> {
+    pub(super) fn attention(
+        &self,
+        op: &Attention,
+        state: &mut State,
+        pool: &mut Pool,
+    ) -> Result<()> {
+        let State { caches, angles, shared, .. } = state;
+        let rope = op.rope.map(|rope| {
+            (rope, angles.table(self.constant(rope.frequencies), self.step, self.rows, pool))
+        });
+        let heads = |view, norm, rope| Heads { x: self.table(view), norm: self.norm(norm), rope };
+        let cache = &mut caches[op.cache];
+        if let Some(new) = op.write {
+            let (keys, values) = (heads(new.k, new.k_norm, rope), heads(new.v, new.v_norm, None));
+            cache.write(self.simd, self.step, keys, values, pool);
+        }
+
+        let (shape, queries) = (cache.shape, heads(op.q, op.q_norm, rope));
+        let group = op.q.width / shape.head_size / shape.heads;
+        let mut tiles = vec![];
+        for head in 0..shape.heads {
+            let mut first_row = 0;
+            for span in &self.step.spans {
+                for positions in pieces(span.positions(self.rows), (TILE_QUERIES / group).max(1)) {
+                    let (pages, len) = (span.table(shape.pool()), positions.len());
+                    tiles.push(Tile { pages, head, positions, first_row });
+                    first_row += len;
+                }
+            }
+        }
+        let pass = Pass { context: self, op, cache, queries, group, stride: cache.padded + WIDEST };
+        let pages: usize = tiles.iter().map(|tile| pass.pages(tile).len()).sum();
+        let floats: usize =
+            tiles.iter().map(|tile| pass.pages(tile).len() * pass.floats(tile)).sum();
+        let few_tiles = pool.threads() > 1 && tiles.len() < 2 * pool.threads();
+        if few_tiles && pages >= 2 * tiles.len() && floats <= SPREAD_FLOATS {
+            pass.by_page(&tiles, shared[0].try_room(floats)?, pool);
+        } else {
+            pass.by_tile(&tiles, pool);
+        }
+        Ok(())
+    }
+}
+
+impl<S: Simd> Pass<'_, S> {
+    fn by_tile(&self, tiles: &[Tile], pool: &mut Pool) {
+        pool.each(tiles.len(), |task, scratch| {
+            let (tile, [queries, scores, partials, totals]) = (&tiles[task], &mut scratch.floats);
+            let (partials, totals) =
+                (partials.room(self.floats(tile)), totals.room(self.floats(tile)));
+            self.read_queries(tile, queries);
+            for (query, total) in totals.chunks_mut(self.stride).enumerate() {
+                self.begin(tile, query, total);
+            }
+            for page in self.pages(tile) {
+                self.attend(tile, page, queries, scores, partials);
+                vectorized!(self.context.simd, {
+                    for (total, partial) in
+                        totals.chunks_mut(self.stride).zip(partials.chunks(self.stride))
+                    {
+                        self.merge(total, partial);
+                    }
+                });
+            }
+            for (query, total) in totals.chunks_mut(self.stride).enumerate() {
+                self.finish(tile, query, total);
+            }
+        });
+    }
+
+    /// For decoding, where there are too few tiles for the threads.
+    fn by_page(&self, tiles: &[Tile], partials: &mut [f32], pool: &mut Pool) {
+        // (tile, page, where its partial results start), and (tile, query, where its first starts).
+        let (mut visits, mut merges, mut start) = (vec![], vec![], 0);
+        for (index, tile) in tiles.iter().enumerate() {
+            merges.extend(
+                (0..self.queries(tile)).map(|query| (tile, query, start + query * self.stride)),
+            );
+            for page in self.pages(tile) {
+                visits.push((index, page, start));
+                start += self.floats(tile);
+            }
+        }
+        let parts = Parts::new(partials, start);
+        pool.run(visits.len(), &|tasks, scratch| {
+            let ([queries, scores, ..], mut read) = (&mut scratch.floats, None);
+            for (index, page, start) in tasks.map(|task| visits[task]) {
+                let tile = &tiles[index];
+                if read.replace(index) != Some(index) {
+                    self.read_queries(tile, queries);
+                }
+                // SAFETY: a visit has its own range.
+                let partials = unsafe { parts.part(0, start..start + self.floats(tile)) };
+                self.attend(tile, page, queries, scores, partials);
+            }
+        });
+        let partials = &*partials;
+        pool.each(merges.len(), |task, scratch| {
+            let ((tile, query, start), total) = (merges[task], scratch.floats[0].room(self.stride));
+            self.begin(tile, query, total);
+            vectorized!(self.context.simd, {
+                for partial in
+                    partials[start..].chunks(self.floats(tile)).take(self.pages(tile).len())
+                {
+                    self.merge(total, partial);
+                }
+            });
+            self.finish(tile, query, total);
+        });
+    }
+
+    fn queries(&self, tile: &Tile) -> usize {
+        tile.positions.len() * self.group
+    }
+
+    /// In one partial result for each query.
+    fn floats(&self, tile: &Tile) -> usize {
+        self.queries(tile) * self.stride
+    }
+
+    /// The positions that any of these sees.
+    #[inline(always)]
+    fn seen(&self, positions: &Range<usize>) -> Range<usize> {
+        let window = self.cache.shape.window.unwrap_or(usize::MAX);
+        (positions.start + 1).saturating_sub(window)..positions.end
+    }
+
+    /// Those of them that lie in a page, counted from its start.
+    #[inline(always)]
+    fn seen_in(&self, positions: &Range<usize>, page: usize) -> Range<usize> {
+        let (seen, first) = (self.seen(positions), page * PAGE);
+        seen.start.saturating_sub(first).min(PAGE)..seen.end.saturating_sub(first).min(PAGE)
+    }
+
+    fn pages(&self, tile: &Tile) -> Range<usize> {
+        let seen = self.seen(&tile.positions);
+        seen.start / PAGE..seen.end.div_ceil(PAGE)
+    }
+
+    /// Leaves them ready for the keys, `stride` apart.
+    fn read_queries(&self, tile: &Tile, out: &mut Buffer) {
+        let tokens = out.room(self.floats(tile)).chunks_mut(self.group * self.stride);
+        for (token, out) in tokens.enumerate() {
+            let stretch = self.op.position_scale.map_or(1.0, |by| {
+                1.0 + by.beta * (((tile.positions.start + token) / by.period) as f32).ln_1p()
+            });
+            vectorized!(self.context.simd, {
+                for (head, out) in (tile.head * self.group..).zip(out.chunks_mut(self.stride)) {
+                    let out = &mut out[..self.cache.shape.head_size];
+                    self.queries.read(tile.first_row + token, head, out);
+                    update!(x in out => x * (stretch * self.op.scale));
+                }
+            });
+        }
+    }
+
+    /// Fills `partials` with each query's result for one page.
+    fn attend(
+        &self,
+        tile: &Tile,
+        page: usize,
+        queries: &[f32],
+        scores: &mut Buffer,
+        partials: &mut [f32],
+    ) {
+        let (simd, size, padded) =
+            (self.context.simd, self.cache.shape.head_size, self.cache.padded);
+        let (keys, values) = self.cache.page(tile.head, tile.pages[page]);
+        let (seen, rows) =
+            (self.seen_in(&tile.positions, page), RowList::Run(0..self.queries(tile)));
+        let scores = scores.room(self.queries(tile) * PAGE);
+        scores.fill(0.0);
+        partials.fill(0.0);
+
+        let first = seen.start - seen.start % S::LANES;
+        let columns = (seen.end - first).next_multiple_of(S::LANES);
+        let table = Table { data: queries, stride: self.stride, width: size };
+        let keys = Right { data: &keys[first..], stride: PAGE, columns, ahead: keys.len() };
+        product(simd, Inputs { table, rows: rows.clone() }, keys, &mut scores[first..], PAGE);
+
+        vectorized!(simd, {
+            activate(self.op.softcap.map(Activation::Softcap), scores);
+            let mut queries =
+                scores.as_chunks_mut().0.iter_mut().zip(partials.chunks_mut(self.stride));
+            for position in tile.positions.clone() {
+                let own = self.seen_in(&(position..position + 1), page);
+                for (scores, partial) in queries.by_ref().take(self.group) {
+                    [partial[padded], partial[padded + 1]] = weigh(scores, &own);
+                }
+            }
+        });
+
+        // Only positions that this sequence wrote: what an earlier one left may be NaN.
+        let table = Table { data: &scores[seen.start..], stride: PAGE, width: seen.len() };
+        let data = &values[seen.start * padded..];
+        let values = Right { data, stride: padded, columns: padded, ahead: values.len() };
+        product(simd, Inputs { table, rows }, values, partials, self.stride);
+    }
+
+    /// The result before any page, which holds the sink if there is one.
+    fn begin(&self, tile: &Tile, query: usize, total: &mut [f32]) {
+        let (head, padded) = (tile.head * self.group + query % self.group, self.cache.padded);
+        total.fill(0.0);
+        [total[padded], total[padded + 1]] = match self.op.sinks {
+            Some(sinks) => [self.context.constant(sinks)[head], 1.0],
+            None => [f32::NEG_INFINITY, 0.0],
+        };
+    }
+
+    #[inline(always)]
+    fn merge(&self, total: &mut [f32], partial: &[f32]) {
+        let padded = self.cache.padded;
+        let (peak, new_peak, new_sum) = (total[padded], partial[padded], partial[padded + 1]);
+        if new_sum == 0.0 {
+            return;
+        }
+        let lesser = exp(-(peak - new_peak).abs());
+        let (peak, old, new) =
+            if new_peak > peak { (new_peak, lesser, 1.0) } else { (peak, 1.0, lesser) };
+        [total[padded], total[padded + 1]] = [peak, total[padded + 1] * old + new_sum * new];
+        update!(sum, value in total[..padded], partial => sum * old + value * new);
+    }
+
+    fn finish(&self, tile: &Tile, query: usize, total: &mut [f32]) {
+        let (size, scale) = (self.cache.shape.head_size, total[self.cache.padded + 1].recip());
+        let (row, head) =
+            (tile.first_row + query / self.group, tile.head * self.group + query % self.group);
+        update!(x in total[..size] => x * scale);
+        // SAFETY: each query is finished once, and has its own head of its own row.
+        unsafe { self.context.out.write(self.context.simd, row, head * size, &mut total[..size]) };
+    }
+}
+
+/// Turns the `seen` scores into weights relative to the largest, and the others into zeros. Gives
+/// that largest score and the sum of the weights.
+#[inline(always)]
+fn weigh(scores: &mut [f32; PAGE], seen: &Range<usize>) -> [f32; 2] {
+    if seen.is_empty() {
+        *scores = [0.0; PAGE];
+        return [f32::NEG_INFINITY, 0.0];
+    }
+    if seen.len() < PAGE {
+        scores[..seen.start].fill(f32::NEG_INFINITY);
+        scores[seen.end..].fill(f32::NEG_INFINITY);
+    }
+    let peak = reduce(*scores, |a, b| if a > b { a } else { b });
+    update!(score in scores => exp(score - peak));
+    [peak, reduce(*scores, |a, b| a + b)]
+}

@@ -1,0 +1,99 @@
+//! Paged keys and values.
+
+use cuca_graph::{Limits, PAGE, Result, Step};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::rope::Heads;
+use crate::math::update;
+use crate::memory::{Buffer, Parts};
+use crate::pool::Pool;
+use crate::simd::{Simd, WIDEST, vectorized};
+
+/// [heads, pages, block]. A block has the keys as [head size, positions], so that scores need no
+/// horizontal sum, and then the values as [positions, padded head size].
+pub struct Cache {
+    pub shape: cuca_graph::Cache,
+    /// The head size, in whole vectors.
+    pub padded: usize,
+    pages: usize,
+    block: usize,
+    data: Buffer<f16>,
+}
+
+impl Cache {
+    pub fn new(shape: cuca_graph::Cache, limits: &Limits) -> Result<Self> {
+        let pages = if shape.window.is_some() { limits.windowed_pages } else { limits.pages };
+        let padded = shape.head_size.next_multiple_of(WIDEST);
+        let block = PAGE * (shape.head_size + padded);
+        let data = Buffer::new(&[shape.heads, pages, block], "the K/V cache")?;
+        Ok(Self { shape, padded, pages, block, data })
+    }
+
+    /// The keys and the values.
+    #[inline(always)]
+    pub fn page(&self, head: usize, page: u32) -> (&[f16], &[f16]) {
+        let block = &self.data[(head * self.pages + page as usize) * self.block..][..self.block];
+        block.split_at(PAGE * self.shape.head_size)
+    }
+
+    pub fn copy_page(&mut self, from: usize, to: usize) {
+        for head in self.data.chunks_mut(self.pages * self.block) {
+            head.copy_within(from * self.block..(from + 1) * self.block, to * self.block);
+        }
+    }
+
+    /// Stores the step's keys and values.
+    pub fn write<S: Simd>(
+        &mut self,
+        simd: S,
+        step: &Step,
+        keys: Heads,
+        values: Heads,
+        pool: &mut Pool,
+    ) {
+        // (page, row, position in the page) of every token, by page.
+        let places = step.spans.iter().flat_map(|span| {
+            let table = span.table(self.shape.pool());
+            (span.position..span.position + span.len)
+                .map(|at| (table[at / PAGE] as usize, at % PAGE))
+        });
+        let mut places: Vec<_> =
+            places.enumerate().map(|(row, (page, at))| (page, row, at)).collect();
+        places.sort_unstable();
+        let runs: Vec<_> = places.chunk_by(|a, b| a.0 == b.0).collect();
+
+        let (size, padded, pages, block) =
+            (self.shape.head_size, self.padded, self.pages, self.block);
+        let blocks = Parts::new(&mut self.data, block);
+        pool.each(self.shape.heads * runs.len(), |task, scratch| {
+            let (head, run) = (task / runs.len(), runs[task % runs.len()]);
+            // SAFETY: a task has its own head of its own page.
+            let block = unsafe { blocks.part(head * pages + run[0].0, 0..block) };
+            let (key_block, value_block) = block.split_at_mut(PAGE * size);
+            let floats = scratch.floats[0].room(size);
+            for &(_, row, at) in run {
+                // The key passes through the value's place on its way to being transposed.
+                let halves = &mut value_block[at * padded..][..size];
+                narrow(simd, &keys, (row, head), floats, halves);
+                key_block.chunks_mut(PAGE).zip(&*halves).for_each(|(keys, &key)| keys[at] = key);
+                narrow(simd, &values, (row, head), floats, halves);
+            }
+        });
+    }
+}
+
+/// One head as f16. What is too large for that saturates, but an infinity or a NaN becomes a NaN.
+fn narrow<S: Simd>(
+    simd: S,
+    heads: &Heads,
+    (row, head): (usize, usize),
+    floats: &mut [f32],
+    out: &mut [f16],
+) {
+    vectorized!(simd, {
+        heads.read(row, head, floats);
+        update!(x in floats => x.clamp(-65504.0, 65504.0) + x * 0.0);
+    });
+    out.convert_from_f32_slice(floats);
+}

@@ -1,0 +1,115 @@
+//! Mixtures of experts. Tokens are grouped by expert, so each expert's weights are read once.
+
+use cuca_graph::{Experts, Projection, Result};
+
+use super::Context;
+use crate::math::update;
+use crate::matmul::{self, Product, RowList, Side};
+use crate::memory::{Buffer, Parts, Table, piece};
+use crate::output::Output;
+use crate::pool::Pool;
+use crate::simd::{Simd, vectorized};
+
+/// Tokens that one task routes.
+const ROUTED: usize = 16;
+
+#[derive(Clone, Copy, Default)]
+struct Choice {
+    expert: usize,
+    share: f32,
+}
+
+/// Fills `chosen`, the largest logit first.
+fn route(logits: &[f32], renormalise: bool, scales: Option<&[f32]>, chosen: &mut [Choice]) {
+    let mut filled = 0;
+    for (expert, &logit) in logits.iter().enumerate() {
+        let place = chosen[..filled].iter().rposition(|choice| choice.share >= logit);
+        let place = place.map_or(0, |above| above + 1);
+        if place < chosen.len() {
+            filled = chosen.len().min(filled + 1);
+            chosen.copy_within(place..filled - 1, place + 1);
+            chosen[place] = Choice { expert, share: logit };
+        }
+    }
+    // A NaN among the logits must show, whether or not it was chosen.
+    let peak = if logits.iter().any(|logit| logit.is_nan()) { f32::NAN } else { chosen[0].share };
+    let total: f32 = match renormalise {
+        true => chosen.iter().map(|choice| (choice.share - peak).exp()).sum(),
+        false => logits.iter().map(|logit| (logit - peak).exp()).sum(),
+    };
+    for choice in chosen {
+        let scale = scales.map_or(1.0, |scales| scales[choice.expert]);
+        choice.share = (choice.share - peak).exp() / total * scale;
+    }
+}
+
+impl<S: Simd> Context<'_, S> {
+    pub(super) fn experts(
+        &self,
+        op: &Experts,
+        shared: &mut [Buffer; 3],
+        pool: &mut Pool,
+    ) -> Result<()> {
+        let (logits, used, width) = (self.table(op.logits), op.used, self.out.width);
+        let mut choices = vec![Choice::default(); self.count * used];
+        let (parts, scales) =
+            (Parts::new(&mut choices, used), op.scales.map(|id| self.constant(id)));
+        pool.each(self.count.div_ceil(ROUTED), |task, _| {
+            for row in piece(task, ROUTED, self.count) {
+                // SAFETY: a task has its own rows.
+                route(logits.row(row), op.renormalise, scales, unsafe { parts.part(row, 0..used) });
+            }
+        });
+
+        // Each choice gets a row of the intermediate results, and an expert's rows are adjacent.
+        let mut order: Vec<_> = (0..choices.len()).collect();
+        order.sort_by_key(|&choice| choices[choice].expert);
+        let tokens: Vec<_> = order.iter().map(|choice| choice / used).collect();
+        let mut rows = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(row, &choice)| rows[choice] = row);
+
+        let hidden_width = self.matrices[op.down.weight].weight.cols;
+        let (mut inward, mut outward) = (vec![], vec![]);
+        for group in order.chunk_by(|&a, &b| choices[a].expert == choices[b].expert) {
+            let (expert, first) = (choices[group[0]].expert, rows[group[0]]);
+            let side = |projection: Projection, width: usize| Side {
+                matrix: &self.matrices[projection.weight],
+                first_row: expert * width,
+                bias: projection.bias.map(|bias| &self.constant(bias)[expert * width..]),
+            };
+            let (run, place) = (first..first + group.len(), (first, 0));
+            inward.push(Product {
+                main: side(op.gate, hidden_width),
+                up: Some((side(op.up, hidden_width), op.join)),
+                width: hidden_width,
+                tokens: RowList::Listed(&tokens[run.clone()]),
+                place,
+            });
+            let (main, tokens) = (side(op.down, width), RowList::Run(run));
+            outward.push(Product { main, up: None, width, tokens, place });
+        }
+
+        let [prepared, hidden, results] = shared;
+        let hidden = hidden.try_room(order.len() * hidden_width)?;
+        let results = results.try_room(order.len() * width)?;
+        let (x, out) = ((self.table(op.x), self.count), Output::without_tail(hidden, hidden_width));
+        matmul::run(self.simd, (pool, prepared), x, self.norm(op.norm), &inward, &out)?;
+        let hidden = Table { data: hidden, stride: hidden_width, width: hidden_width };
+        let out = Output::without_tail(results, width);
+        matmul::run(self.simd, (pool, prepared), (hidden, order.len()), None, &outward, &out)?;
+
+        let results = Table { data: results, stride: width, width };
+        let columns = if self.count < pool.threads() { 256 } else { width };
+        self.fill((1, columns), pool, &|token, column, y| {
+            y.fill(0.0);
+            vectorized!(self.simd, {
+                for choice in token * used..(token + 1) * used {
+                    let (result, share) =
+                        (&results.row(rows[choice])[column..], choices[choice].share);
+                    update!(sum, value in y, result => sum + share * value);
+                }
+            })
+        });
+        Ok(())
+    }
+}

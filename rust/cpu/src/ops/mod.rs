@@ -1,0 +1,232 @@
+//! Runs a graph's nodes.
+
+mod attention;
+mod cache;
+mod experts;
+mod recurrent;
+mod rope;
+
+use cuca_graph::{
+    ConstantId, Error, Graph, Limits, Matmul, Node, Op, Pool as PagePool, Result, Rows, Step, View,
+};
+
+use crate::math::{Norm, normed};
+use crate::matmul::{self, Matrix, Product, RowList, Side};
+use crate::memory::{Buffer, Parts, Table, piece};
+use crate::output::Output;
+use crate::pool::Pool;
+use crate::simd::{Simd, vectorized};
+use crate::values::Values;
+
+/// About how many values an elementwise task takes.
+const TASK_VALUES: usize = 8 << 10;
+
+/// A [`Runner`] of any level.
+pub trait Run {
+    /// `tokens` are the step's, with the sampled ones filled in.
+    fn forward(
+        &mut self,
+        graph: &Graph,
+        step: &Step,
+        tokens: &[u32],
+        values: &mut Values,
+        pool: &mut Pool,
+    ) -> Result<()>;
+
+    fn copy_page(&mut self, pool: PagePool, from: usize, to: usize);
+}
+
+pub struct Runner<S: Simd> {
+    simd: S,
+    matrices: Vec<Matrix<S>>,
+    state: State,
+}
+
+/// What nodes write, but for their values.
+struct State {
+    caches: Vec<cache::Cache>,
+    /// For each recurrence, [slots, floats].
+    slots: Vec<Buffer>,
+    angles: rope::Angles,
+    /// What one phase of a node leaves for the next.
+    shared: [Buffer; 3],
+}
+
+/// What a node reads, and where it writes.
+struct Context<'a, S: Simd> {
+    simd: S,
+    graph: &'a Graph,
+    matrices: &'a [Matrix<S>],
+    values: &'a Values,
+    step: &'a Step,
+    rows: Rows,
+    /// How many of those rows the step has.
+    count: usize,
+    out: Output<'a>,
+}
+
+impl<S: Simd> Runner<S> {
+    pub fn boxed(simd: S, graph: &Graph, limits: &Limits) -> Result<Box<dyn Run>> {
+        let mut matrices = vec![];
+        for weight in &graph.weights {
+            matrices.push(Matrix::new(simd, weight.clone(), &matrices)?);
+        }
+        let caches = graph.caches.iter().map(|&shape| cache::Cache::new(shape, limits));
+        let slots = graph.recurrences.iter();
+        let slots = slots.map(|&size| Buffer::new(&[limits.slots, size], "recurrent state"));
+        let state = State {
+            caches: caches.collect::<Result<_>>()?,
+            slots: slots.collect::<Result<_>>()?,
+            angles: rope::Angles::default(),
+            shared: Default::default(),
+        };
+        Ok(Box::new(Self { simd, matrices, state }))
+    }
+}
+
+impl<S: Simd> Run for Runner<S> {
+    fn forward(
+        &mut self,
+        graph: &Graph,
+        step: &Step,
+        tokens: &[u32],
+        values: &mut Values,
+        pool: &mut Pool,
+    ) -> Result<()> {
+        let (simd, matrices, state) = (self.simd, &self.matrices[..], &mut self.state);
+        let picked = step.count(Rows::Picked);
+        state.angles.forget();
+        for node in &graph.nodes {
+            let cuca_graph::Value { rows, width } = graph.values[node.out];
+            let count = if rows == Rows::Picked { picked } else { tokens.len() };
+            if count == 0 {
+                continue;
+            }
+            let (mut buffer, stride) = values.take(node.out);
+            let failed =
+                |panic| Error::Internal(format!("{} failed on the CPU: {panic}", node.name));
+            let result = Error::catch(failed, || {
+                let out = Output {
+                    parts: Parts::new(&mut buffer, stride),
+                    width,
+                    tail: node.tail,
+                    factor: node.tail.factor.map(|factor| values.table(factor.x)),
+                    residual: node.tail.residual.map(|view| values.table(view)),
+                };
+                let context = Context { simd, graph, matrices, values, step, rows, count, out };
+                context.run(node, tokens, state, pool)
+            });
+            values.put_back(node.out, buffer);
+            result?;
+        }
+        Ok(())
+    }
+
+    fn copy_page(&mut self, pool: PagePool, from: usize, to: usize) {
+        let caches = self.state.caches.iter_mut().filter(|cache| cache.shape.pool() == pool);
+        caches.for_each(|cache| cache.copy_page(from, to));
+    }
+}
+
+impl<'a, S: Simd> Context<'a, S> {
+    fn run(&self, node: &Node, tokens: &[u32], state: &mut State, pool: &mut Pool) -> Result<()> {
+        match &node.op {
+            Op::Embed { table } => self.embed(&self.matrices[*table].weight, tokens, pool),
+            Op::Map { x } => self.copy(self.table(*x), None, &|row| row, pool),
+            Op::Pick { x } => {
+                let picked: Vec<_> = self.step.picked_rows().collect();
+                self.copy(self.table(*x), None, &|row| picked[row], pool);
+            }
+            Op::Norm { x, norm } => {
+                self.copy(self.table(*x), self.norm(Some(*norm)), &|row| row, pool)
+            }
+            Op::Matmul(op) => self.matmul(op, &mut state.shared[0], pool)?,
+            Op::Attention(op) => self.attention(op, state, pool)?,
+            Op::Experts(op) => self.experts(op, &mut state.shared, pool)?,
+            Op::Conv { x, kernel, taps, state: id } => {
+                let slots = Parts::new(&mut state.slots[*id], self.graph.recurrences[*id]);
+                self.conv(self.table(*x), self.constant(*kernel), *taps, &slots, pool);
+            }
+            Op::Delta(op) => {
+                let slots =
+                    Parts::new(&mut state.slots[op.state], self.graph.recurrences[op.state]);
+                self.delta(op, &slots, pool);
+            }
+        }
+        Ok(())
+    }
+
+    fn table(&self, view: View) -> Table<'a> {
+        self.values.table(view)
+    }
+
+    fn constant(&self, id: ConstantId) -> &'a [f32] {
+        &self.graph.constants[id]
+    }
+
+    fn norm(&self, norm: Option<cuca_graph::Norm>) -> Option<Norm<'a>> {
+        let cuca_graph::Norm { group, gain, epsilon } = norm?;
+        Some(Norm { group, gain: gain.map(|id| self.constant(id)), epsilon })
+    }
+
+    /// Has `fill(row, first column, y)` make the output, in pieces of `rows` by `columns`.
+    fn fill(
+        &self,
+        (rows, columns): (usize, usize),
+        pool: &mut Pool,
+        fill: &(dyn Fn(usize, usize, &mut [f32]) + Sync),
+    ) {
+        let across = self.out.width.div_ceil(columns);
+        pool.each(self.count.div_ceil(rows) * across, |task, scratch| {
+            let columns = piece(task % across, columns, self.out.width);
+            let y = scratch.floats[0].room(columns.len());
+            for row in piece(task / across, rows, self.count) {
+                fill(row, columns.start, y);
+                // SAFETY: the pieces are disjoint.
+                unsafe { self.out.write(self.simd, row, columns.start, y) };
+            }
+        });
+    }
+
+    /// Row `source(row)` of `x` for each row, normed if there is a norm.
+    fn copy(
+        &self,
+        x: Table,
+        norm: Option<Norm>,
+        source: &(dyn Fn(usize) -> usize + Sync),
+        pool: &mut Pool,
+    ) {
+        let columns = TASK_VALUES.next_multiple_of(norm.map_or(1, |norm| norm.group));
+        self.fill((TASK_VALUES.div_ceil(x.width), columns), pool, &|row, column, y| {
+            vectorized!(self.simd, normed(norm, &x.row(source(row))[column..][..y.len()], y));
+        });
+    }
+
+    fn embed(&self, table: &cuca_graph::Weight, tokens: &[u32], pool: &mut Pool) {
+        let picked: Vec<_> = self.step.picked_rows().collect();
+        let format = table.format;
+        self.fill((1, 256usize.next_multiple_of(format.block)), pool, &|row, column, y| {
+            let token = tokens[if self.rows == Rows::Picked { picked[row] } else { row }];
+            let bytes = &table.row(token as usize)[format.row_bytes(column)..];
+            format.dequantize(bytes, &table.codebook, y);
+        });
+    }
+
+    fn matmul(&self, op: &Matmul, shared: &mut Buffer, pool: &mut Pool) -> Result<()> {
+        let (mut products, mut column) = (Vec::<Product<S>>::new(), 0);
+        for &weight in &op.weights {
+            let matrix = &self.matrices[weight];
+            let bias = op.bias.map(|bias| &self.constant(bias)[column..]);
+            let (main, width) = (Side { matrix, first_row: 0, bias }, matrix.weight.rows);
+            if let Some((gate, product)) = op.gate.zip(products.first_mut()) {
+                product.up = Some((main, gate));
+            } else {
+                let tokens = RowList::Run(0..self.count);
+                products.push(Product { main, up: None, width, tokens, place: (0, column) });
+            }
+            column += width;
+        }
+        let x = (self.table(op.x), self.count);
+        matmul::run(self.simd, (pool, shared), x, self.norm(op.norm), &products, &self.out)
+    }
+}
