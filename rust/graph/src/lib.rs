@@ -1,6 +1,7 @@
 //! What the engine and every backend share: the graph, the weight formats, the step and the trait.
 
 mod backend;
+mod check;
 mod error;
 pub mod format;
 mod graph;

@@ -2,6 +2,7 @@
 
 pub mod errors;
 pub mod gguf;
+pub mod graph;
 pub mod tokenizer;
 
 use pyo3::prelude::*;
@@ -24,6 +25,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("GRAPH_SCHEMA", GRAPH_SCHEMA)?;
     module.add("FEATURES", features)?;
     gguf::register(module)?;
+    graph::register(module)?;
     tokenizer::register(module)?;
     Ok(())
 }

@@ -1,0 +1,7 @@
+"""The graph of operations that a model family is traced into."""
+
+from cuca.graph.builder import Builder, Layer
+from cuca.graph.ops import Value
+from cuca.graph.program import Graph, Source
+
+__all__ = ["Builder", "Graph", "Layer", "Source", "Value"]

@@ -1,0 +1,203 @@
+"""What a family's function is traced with: the file's metadata and tensors, by their GGUF names."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cuca.errors import ModelFileError
+from cuca.graph.ops import (
+    Constant,
+    Embed,
+    Matmul,
+    Norm,
+    Normalize,
+    Op,
+    Projection,
+    Value,
+    Weight,
+    emit,
+    find,
+)
+from cuca.graph.program import Source
+
+
+class Scope:
+    """The model as a whole, or one layer. A tensor's name leaves out `blk.N.` and `.weight`."""
+
+    model: Builder
+    index: int
+    prefix: str
+
+    def key(self, name: str, default: Any = None) -> Any:
+        """The metadata `<architecture>.<name>`. Without a default, it must be there."""
+        model = self.model
+        model.keys_read.add(name)
+        value = model.metadata.get(f"{model.architecture}.{name}", default)
+        if value is None:
+            raise ModelFileError(f"the file lacks the key `{model.architecture}.{name}`")
+        return value
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        """A count. It may be 0 only where that is the default."""
+        value = self.key(name, default)
+        if not isinstance(value, int) or not (default != 0) <= value < 2**31:
+            raise self.invalid(name, value)
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.key(name, default)
+        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise self.invalid(name, value)
+        return float(value)
+
+    def invalid(self, name: str, value: object) -> ModelFileError:
+        return ModelFileError(f"the key `{self.model.architecture}.{name}` cannot be {value!r}")
+
+    def has(self, name: str, suffix: str = ".weight") -> bool:
+        return self.prefix + name + suffix in self.model.tensors
+
+    def ignore(self, *prefixes: str) -> None:
+        """Allows the tensors whose names start so to go unused."""
+        self.model.ignored.update(self.prefix + prefix for prefix in prefixes)
+
+    def tensor(self, name: str) -> tuple[str, str, tuple[int, ...]]:
+        """The full name, format and shape of a tensor, named with its suffix."""
+        name = self.prefix + name
+        if name not in self.model.tensors:
+            raise ModelFileError(f"the file lacks the tensor `{name}`")
+        self.model.tensors_read.add(name)
+        format_name, shape = self.model.tensors[name]
+        return name, format_name, tuple(shape)
+
+    def constant(self, name: str, size: int) -> Constant:
+        """A small tensor, named with its suffix, as `size` floats."""
+        name, _, shape = self.tensor(name)
+        if math.prod(shape) != size:
+            raise ModelFileError(f"tensor `{name}` has the shape {shape}, not {size} values")
+        source = self.model.source
+        return Constant(size, lambda: np.frombuffer(source.floats(name), np.float32))
+
+    def optional_constant(self, name: str, size: int) -> Constant | None:
+        return self.constant(name, size) if self.has(name, "") else None
+
+    def weight(self, name: str) -> Weight:
+        name, format_name, shape = self.tensor(f"{name}.weight")
+        if not shape or 0 in shape:
+            raise ModelFileError(f"tensor `{name}` is empty")
+        return Weight(name, format_name, math.prod(shape[:-1]), shape[-1])
+
+    def projection(self, name: str, rows: int | None = None) -> Projection:
+        """A matrix, with its bias if the file has one."""
+        weight = self.weight(name)
+        if rows not in (None, weight.rows):
+            raise ModelFileError(
+                f"tensor `{weight.tensor}` has {weight.rows} rows, but the metadata means {rows}"
+            )
+        return Projection(weight, self.optional_constant(f"{name}.bias", weight.rows))
+
+    def linear(self, name: str | Projection, x: Value) -> Value:
+        """`x · Wᵀ + bias`."""
+        projection = self.projection(name) if isinstance(name, str) else name
+        weight = projection.weight
+        if weight.cols != x.width:
+            raise ModelFileError(
+                f"tensor `{weight.tensor}` has {weight.cols} columns, but its input has {x.width}"
+            )
+        product = Matmul(x, (weight,), bias=projection.bias)
+        return emit(
+            weight.tensor.removesuffix(".weight"), product, weight.rows, self._layer(product)
+        )
+
+    def norm(self, gain: str | Constant | None, x: Value, group: int | None = None) -> Value:
+        """The RMS norm of the whole row, or of each `group` columns."""
+        group, name = group or x.width, gain if isinstance(gain, str) else "norm"
+        if isinstance(gain, str):
+            gain = self.constant(f"{gain}.weight", group)
+        return self.emit(name, Normalize(x, Norm(group, gain, self.model.epsilon)), x.width)
+
+    def emit(self, name: str, op: Op, width: int) -> Value:
+        """Adds any operation of `cuca.graph.ops`."""
+        return emit(self.prefix + name, op, width, self._layer(op))
+
+    def _layer(self, op: Op) -> int:
+        return self.index
+
+
+class Layer(Scope):
+    def __init__(self, model: Builder, index: int) -> None:
+        self.model, self.index, self.prefix = model, index, f"blk.{index}."
+
+    def key(self, name: str, default: Any = None) -> Any:
+        """Where the file has a list, this layer's entry."""
+        value = super().key(name, default)
+        if not isinstance(value, list | tuple):
+            return value
+        if len(value) <= self.index:
+            raise self.invalid(name, value)
+        return value[self.index]
+
+    def is_last_of(self, period: int) -> bool:
+        """Whether this is layer `period`, `2 * period` and so on, counting from 1."""
+        return (self.index + 1) % period == 0
+
+
+class Builder(Scope):
+    """A model file, as a family's function sees it."""
+
+    def __init__(self, source: Source) -> None:
+        self.model, self.index, self.prefix = self, -1, ""
+        self.source, self.metadata, self.tensors = source, source.metadata(), source.tensors()
+        self.architecture = architecture_of(self.metadata)
+        self.keys_read: set[str] = set()
+        self.tensors_read: set[str] = set()
+        self.ignored: set[str] = set()
+        self.trained_context = self.integer("context_length")
+        # Planning settles this after the trace, so only a constant's `compute` may read it.
+        self.context_length = self.trained_context
+        self.width = self.integer("embedding_length")
+        self.hidden: Value | None = None  # the head's input
+
+        blocks = self.integer("block_count")
+        trunk = blocks - self.integer("nextn_predict_layers", 0)  # the rest only draft tokens
+        if trunk < 1 or blocks > len(self.tensors):
+            raise self.invalid("block_count", blocks)
+        self.layers = [Layer(self, index) for index in range(trunk)]
+        self.ignore(*(f"blk.{index}." for index in range(trunk, blocks)))
+
+    @property
+    def epsilon(self) -> float:
+        return self.number("attention.layer_norm_rms_epsilon")
+
+    def _layer(self, op: Op) -> int:
+        """Work outside the layers comes before them all, or after them all."""
+        early = all(value.node.layer < 0 for value in find(op, Value))
+        return -1 if early else len(self.layers)
+
+    def embed(self, name: str = "token_embd") -> Value:
+        table = self.weight(name)
+        return emit(name, Embed(table), table.cols, -1)
+
+    def head(self, x: Value) -> Value:
+        """The logits: by the `output` matrix, or by the embedding table where there is none."""
+        self.hidden = x
+        vocabulary = self.weight("token_embd").rows
+        if self.has("output"):
+            return self.linear(self.projection("output", vocabulary), x)
+        bias = self.optional_constant("output.bias", vocabulary)
+        logits = self.linear(Projection(self.weight("token_embd"), bias), x)
+        logits.node.name = "output"
+        return logits
+
+    def unused_tensors(self) -> list[str]:
+        ignored = tuple(self.ignored)
+        return [n for n in self.tensors if n not in self.tensors_read and not n.startswith(ignored)]
+
+
+def architecture_of(metadata: Any) -> str:
+    name = metadata.get("general.architecture")
+    if not isinstance(name, str):
+        raise ModelFileError("the file lacks the key `general.architecture`")
+    return name

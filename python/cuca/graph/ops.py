@@ -1,0 +1,360 @@
+"""The operations and what they refer to. `rust/graph/src/op.rs` gives their mathematics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, count
+from typing import Any, ClassVar, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuca.errors import ModelFileError
+
+T = TypeVar("T")
+Floats = NDArray[np.float32]
+Activation = Literal["silu", "gelu", "sigmoid"] | dict[str, float]
+Gate = Literal["silu", "gelu"] | dict[str, dict[str, float]]
+Pairs = Literal["adjacent", "halves"]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A short f32 vector. It is computed at load, so a plan reads nothing but the header."""
+
+    size: int
+    compute: Callable[[], NDArray[Any]]
+
+    def values(self) -> Floats:
+        return np.ascontiguousarray(self.compute(), np.float32).reshape(self.size)
+
+    def __mul__(self, factor: float) -> Constant:
+        return Constant(self.size, lambda: self.values() * factor)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """`rows` rows of a tensor: from `start` on, the first `run` of every `stride`."""
+
+    tensor: str
+    format: str
+    rows: int
+    cols: int
+    start: int = 0
+    run: int = 1
+    stride: int = 1
+
+    def tensor_rows(self) -> NDArray[np.intp]:
+        row = np.arange(self.rows)
+        return self.start + row // self.run * self.stride + row % self.run
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    heads: int
+    head_size: int
+    window: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    size: int  # floats in a slot
+
+
+class Record:
+    """An operation or a part of one, whose fields `find` and `rewrite` look into."""
+
+
+class Op(Record):
+    kind: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Projection(Record):
+    """A matrix and its bias."""
+
+    weight: Weight
+    bias: Constant | None = None
+
+    def select(self, start: int, rows: int, run: int = 1, stride: int = 1) -> Projection:
+        """`rows` rows: from `start` on, the first `run` of every `stride`."""
+        whole, bias = self.weight, self.bias
+        if whole.run != whole.stride:
+            raise ValueError(f"the rows of `{whole.tensor}` are already interleaved")
+        part = replace(whole, rows=rows, start=start, run=run, stride=stride)
+        chosen = bias and Constant(rows, lambda: bias.values()[part.tensor_rows()])
+        return Projection(replace(part, start=whole.start + start), chosen)
+
+    def halves(self, groups: int = 1) -> tuple[Projection, Projection]:
+        """The two projections that are fused in each of `groups` heads or experts."""
+        rows = self.weight.rows
+        if rows % (2 * groups):
+            raise ModelFileError(f"tensor `{self.weight.tensor}` does not hold {groups} pairs")
+        half = rows // (2 * groups)
+        pattern = (half, 2 * half) if groups > 1 else (1, 1)
+        return self.select(0, rows // 2, *pattern), self.select(half, rows // 2, *pattern)
+
+
+@dataclass(frozen=True)
+class Norm(Record):
+    group: int
+    gain: Constant | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rope(Record):
+    frequencies: Constant
+    pairs: Pairs
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class PositionScale(Record):
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
+class CacheWrite(Record):
+    k: Value
+    v: Value
+    k_norm: Norm | None = None
+    v_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Factor(Record):
+    x: Value
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True)
+class Tail(Record):
+    """`out = (activation(y) * factor * scale + residual) * total_scale`."""
+
+    activation: Activation | None = None
+    factor: Factor | None = None
+    scale: float = 1.0
+    residual: Value | None = None
+    total_scale: float | Constant = 1.0  # a constant of one value
+
+
+NO_TAIL = Tail()
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    """Rows that the host supplies. It has no node in the native graph."""
+
+    kind = "input"
+
+
+@dataclass(frozen=True)
+class Embed(Op):
+    kind = "embed"
+    table: Weight
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    kind = "map"
+    x: Value
+
+
+@dataclass(frozen=True)
+class Pick(Op):
+    kind = "pick"
+    x: Value
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    kind = "norm"
+    x: Value
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    kind = "matmul"
+    x: Value
+    weights: tuple[Weight, ...]
+    norm: Norm | None = None
+    bias: Constant | None = None
+    gate: Gate | None = None
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    kind = "attention"
+    q: Value
+    cache: Cache
+    write: CacheWrite | None
+    scale: float
+    rope: Rope | None = None
+    q_norm: Norm | None = None
+    position_scale: PositionScale | None = None
+    softcap: float | None = None
+    sinks: Constant | None = None
+
+
+@dataclass(frozen=True)
+class Experts(Op):
+    kind = "experts"
+    x: Value
+    logits: Value
+    used: int
+    gate: Projection
+    up: Projection
+    down: Projection
+    join: Gate = "silu"
+    renormalise: bool = True
+    norm: Norm | None = None
+    scales: Constant | None = None
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    kind = "conv"
+    x: Value
+    kernel: Constant
+    taps: int
+    state: Recurrence
+
+
+@dataclass(frozen=True)
+class Delta(Op):
+    kind = "delta"
+    qkv: Value
+    beta: Value
+    alpha: Value
+    alpha_bias: Constant
+    decay: Constant
+    key_heads: int
+    head_size: int
+    epsilon: float
+    state: Recurrence
+
+
+_serials = count()
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """An operation and the matrix [rows, width] that it gives."""
+
+    name: str
+    op: Op
+    width: int
+    layer: int  # -1 before the first layer, and the layer count after the last
+    tail: Tail = NO_TAIL
+    picked: bool = False  # has only the rows whose output is wanted
+    serial: int = field(default_factory=_serials.__next__)  # the order of tracing
+
+    def __repr__(self) -> str:
+        return f"<{self.op.kind} {self.name}>"
+
+    @property
+    def value(self) -> Value:
+        return Value(self, 0, self.width)
+
+    @property
+    def writes_state(self) -> bool:
+        op = self.op
+        return isinstance(op, Conv | Delta) or (isinstance(op, Attention) and op.write is not None)
+
+    def uses(self, kind: type[T]) -> Iterator[T]:
+        """Its operands, weights, constants or states."""
+        return find((self.op, self.tail), kind)
+
+    def rewrite(self, kind: type[T], change: Callable[[T], T]) -> None:
+        self.op, self.tail = rewrite((self.op, self.tail), kind, change)
+
+
+@dataclass(frozen=True)
+class Value:
+    """Columns of a node's result, with a row for each token. `+`, `*` and slices work on it."""
+
+    node: Node
+    start: int
+    width: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.width == self.node.width
+
+    def __getitem__(self, columns: slice) -> Value:
+        start, stop = columns.start or 0, self.width if columns.stop is None else columns.stop
+        if columns.step is not None or not 0 <= start < stop <= self.width:
+            raise ModelFileError(f"`{self.node.name}` has no columns {start} to {stop}")
+        return Value(self.node, self.start + start, stop - start)
+
+    def split(self, widths: Sequence[int]) -> list[Value]:
+        ends = accumulate(widths)
+        return [self[end - width : end] for width, end in zip(widths, ends, strict=True)]
+
+    def map(self, tail: Tail) -> Value:
+        if tail == NO_TAIL:
+            return self
+        latest = max(find((self, tail), Value), key=lambda value: value.node.serial)
+        return emit(latest.node.name, Map(self), self.width, tail=tail)
+
+    def __add__(self, other: Value) -> Value:
+        self._check_width(other, self.width)
+        return self.map(Tail(residual=other))
+
+    def __mul__(self, other: Value | Constant | float) -> Value:
+        """A value of one column, or a constant of one number, multiplies the whole row."""
+        if isinstance(other, Value):
+            self._check_width(other, self.width, 1)
+            return self.map(Tail(factor=Factor(other)))
+        return self.map(
+            Tail(total_scale=other) if isinstance(other, Constant) else Tail(scale=other)
+        )
+
+    def activate(self, activation: Activation) -> Value:
+        return self.map(Tail(activation))
+
+    def softcap(self, cap: float) -> Value:
+        """`cap * tanh(x / cap)`, or `x` where `cap` is 0."""
+        return self.activate({"softcap": cap}) if cap else self
+
+    def _check_width(self, other: Value, *widths: int) -> None:
+        if other.width not in widths:
+            raise ModelFileError(
+                f"`{other.node.name}` gives {other.width} columns, "
+                f"but `{self.node.name}` gives {self.width}"
+            )
+
+
+def emit(name: str, op: Op, width: int, layer: int | None = None, tail: Tail = NO_TAIL) -> Value:
+    """A new node's value. By default it belongs to the latest layer among its operands'."""
+    operands = [value.node for value in find((op, tail), Value)]
+    if layer is None:
+        layer = max((node.layer for node in operands), default=-1)
+    picked = isinstance(op, Pick) or any(node.picked for node in operands)
+    return Node(name, op, width, layer, tail, picked).value
+
+
+def find(item: object, kind: type[T]) -> Iterator[T]:
+    pending = [item]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, kind):
+            yield item
+        elif isinstance(item, Record):
+            pending += vars(item).values()
+        elif isinstance(item, tuple):
+            pending += item
+
+
+def rewrite(item: Any, kind: type[T], change: Callable[[T], T]) -> Any:
+    if isinstance(item, kind):
+        return change(item)
+    if isinstance(item, Record):
+        return type(item)(**{k: rewrite(v, kind, change) for k, v in vars(item).items()})
+    if isinstance(item, tuple):
+        return tuple(rewrite(part, kind, change) for part in item)
+    return item

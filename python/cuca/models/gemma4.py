@@ -1,0 +1,78 @@
+"""Gemma 4: shared K/V, an embedding for each layer, and experts beside the dense block."""
+
+from cuca.errors import ModelFileError
+from cuca.graph import Builder, Layer, Value
+from cuca.graph.ops import Attention, Cache, CacheWrite, Rope
+from cuca.models.blocks import (
+    experts,
+    gated_ffn,
+    kv_heads,
+    qkv,
+    window,
+)
+from cuca.models.gemma2 import gemma_ffn
+from cuca.models.registry import family
+from cuca.models.rotary import head_size, heads, rope
+
+
+@family("gemma4")
+def gemma4(m: Builder) -> Value:
+    x, far = m.embed() * m.width**0.5, rope(m, "halves")
+    columns = m.integer("rope.dimension_count_swa", 2 * far.frequencies.size)
+    near = rope(
+        m, "halves", base=m.number("rope.freq_base_swa", 1e4), columns=columns, scaled=False
+    )
+    embeddings = _layer_embeddings(m, x)
+    caches: dict[int | None, Cache] = {}  # the latest for each window
+    for layer in m.layers:
+        mixed = _attention(layer, layer.norm("attn_norm", x), near, far, caches)
+        x += layer.norm("post_attention_norm", mixed)
+        x += _with_experts(layer, x) if layer.has("ffn_gate_inp") else gemma_ffn(layer, x)
+        if embeddings:
+            gated = layer.linear("inp_gate", x).activate("gelu") * embeddings[layer.index]
+            x += layer.norm("post_norm", layer.linear("proj", gated))
+        x *= layer.optional_constant("layer_output_scale.weight", 1) or 1.0
+    return m.head(m.norm("output_norm", x)).softcap(m.number("final_logit_softcapping", 30.0))
+
+
+def _layer_embeddings(m: Builder, x: Value) -> list[Value]:
+    size = m.integer("embedding_length_per_layer_input", 0)
+    if not size:
+        return []
+    looked_up = m.embed("per_layer_token_embd") * size**0.5
+    projected = m.linear("per_layer_model_proj", x) * m.width**-0.5
+    both = (m.norm("per_layer_proj_norm", projected, size) + looked_up) * 0.5**0.5
+    return both.split([size] * len(m.layers))
+
+
+def _attention(
+    layer: Layer, x: Value, near: Rope, far: Rope, caches: dict[int | None, Cache]
+) -> Value:
+    reach = window(layer, period=6)
+    size = head_size(layer, "_swa" if reach else "")
+    q_rows, kv_rows = heads(layer) * size, kv_heads(layer) * size
+    shares = len(layer.model.layers) - layer.index <= layer.integer("attention.shared_kv_layers", 0)
+    if layer.has("attn_qkv") or (layer.has("attn_v") and not shares):
+        q, k, v = (layer.linear(to, x) for to in qkv(layer, q_rows, kv_rows))
+    else:
+        q = layer.linear(layer.projection("attn_q", q_rows), x)
+        k = v = q if shares else layer.linear(layer.projection("attn_k", kv_rows), x)
+    if shares:
+        layer.ignore("attn_k", "attn_v")  # some files keep them
+        if reach not in caches:
+            raise ModelFileError(f"layer {layer.index} has no earlier layer to share K/V with")
+        write = None
+    else:
+        caches[reach] = Cache(kv_heads(layer), size, reach)
+        write = CacheWrite(layer.norm("attn_k_norm", k, size), layer.norm(None, v, size))
+    op = Attention(
+        layer.norm("attn_q_norm", q, size), caches[reach], write, 1.0, near if reach else far
+    )
+    return layer.linear("attn_output", layer.emit("attention", op, q_rows))
+
+
+def _with_experts(layer: Layer, x: Value) -> Value:
+    dense = layer.norm("post_ffw_norm_1", gated_ffn(layer, layer.norm("ffn_norm", x), "gelu"))
+    router_input = layer.norm(layer.constant("ffn_gate_inp.scale", x.width) * x.width**-0.5, x)
+    routed = experts(layer, layer.norm("pre_ffw_norm_2", x), "gelu", router_input=router_input)
+    return layer.norm("post_ffw_norm", dense + layer.norm("post_ffw_norm_2", routed))

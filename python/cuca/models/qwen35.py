@@ -1,0 +1,24 @@
+"""Qwen 3.5 and 3.6: delta nets, with gated attention in every fourth layer."""
+
+from cuca.graph import Builder, Value
+from cuca.models.blocks import (
+    attention,
+    delta_net,
+    feed_forward,
+)
+from cuca.models.registry import family
+from cuca.models.rotary import on_text, rope
+
+
+@family("qwen35", "qwen35moe")
+def qwen35(m: Builder) -> Value:
+    x, rotation = m.embed(), on_text(m, rope(m, "halves"))
+    period = m.integer("full_attention_interval", 4)
+    for layer in m.layers:
+        normed = layer.norm("attn_norm", x)
+        if layer.key("attention.recurrent_layers", not layer.is_last_of(period)):
+            x += delta_net(layer, normed)
+        else:
+            x += attention(layer, normed, rotation, qk_norm="head", gated=True)
+        x += feed_forward(layer, layer.norm("post_attention_norm", x))
+    return m.head(m.norm("output_norm", x))

@@ -1,0 +1,79 @@
+"""From a file and a config to the graphs that each device runs."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from cuca.config import LocalModelConfig
+from cuca.device import LocalDevice
+from cuca.errors import ConfigError
+from cuca.graph import Source
+from cuca.models import Pooling, trace
+from cuca.placement.budget import gpu_budget, host_budget, target
+from cuca.placement.limits import Limits
+from cuca.placement.planner import Planner
+from cuca.placement.report import Part, Placement
+
+__all__ = ["Limits", "Part", "Placement", "Prepared", "place", "prepare", "target"]
+
+_log = logging.getLogger("cuca")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that the engine needs to load a model.
+
+    `runs` are a `_native.Graph` and a target's JSON each. One's outputs are the next one's inputs.
+    The last one gives the logits and, where there is `pooling`, the rows to pool.
+    """
+
+    runs: list[tuple[Any, str]]
+    limits: Limits
+    context_length: int
+    vocabulary: int
+    placement: Placement
+    pooling: Pooling | None
+
+
+def place(native: Any, gguf: Source, config: LocalModelConfig) -> Placement:
+    """What `prepare` would choose, from the file's header alone."""
+    planner = _planner(native, gguf, config)
+    return planner.placement(planner.plan())
+
+
+def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
+    """`config.device` must not be "auto". A model that does not fit raises `OutOfMemoryError`."""
+    planner = _planner(native, gguf, config)
+    plan, model = planner.plan(), planner.model
+    placement, context = planner.placement(plan), plan.limits.context
+    if not placement.fits:
+        raise planner.refusal(plan)
+    if context > model.builder.trained_context:
+        _log.warning(
+            "context_length=%d is past the %d tokens that the model was trained on",
+            *(context, model.builder.trained_context),
+        )
+    model.builder.context_length = context
+    runs = []
+    for where, run, footprint in plan.layout.runs:
+        on_host = footprint.tables.keys() - plan.uploaded
+        device = planner.budgets[where].device
+        runs.append((run.to_native(native, gguf, on_host), target(device, config)))
+    return Prepared(runs, plan.limits, context, model.vocabulary, placement, model.pooling)
+
+
+def _planner(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:
+    if config.kv_type != "f16":
+        raise ConfigError(f'kv_type="{config.kv_type}" is not supported yet: use "f16"')
+    gpus = [device for device in config.devices if device != LocalDevice.cpu()]
+    if config.split_mode == "none":
+        if len(gpus) > 1 and config.tensor_split:
+            raise ConfigError('tensor_split has no meaning with split_mode="none"')
+        gpus = gpus[:1]
+    if config.split_mode == "row" and len(gpus) > 1:
+        raise ConfigError('split_mode="row" is not supported yet: use "layer"')
+    limit = config.memory_limit if isinstance(config.memory_limit, int) else None
+    budgets = [*(gpu_budget(native, gpu, limit) for gpu in gpus), host_budget(native)]
+    return Planner(trace(gguf), config, budgets, native.formats())

@@ -1,0 +1,73 @@
+"""How much memory each device has to give."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from cuca.config import LocalModelConfig
+from cuca.device import LocalDevice
+from cuca.errors import ConfigError, DeviceError
+
+HEADROOM = 768 * 2**20
+"""Left free on a GPU: for the driver's own allocations, compiled kernels and a desktop."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Sizes are in bytes, and `None` where the driver does not say."""
+
+    device: LocalDevice
+    card: str  # the same for one card that is listed twice
+    most: int | None  # more than this does not fit
+    free: int | None  # what optional pools are sized by
+    shares_host_memory: bool = False
+    software: bool = False
+
+
+def find_card(native: Any, device: LocalDevice) -> dict[str, Any]:
+    """The driver's facts about a usable device."""
+    if device.required_feature not in (None, *native.FEATURES):
+        raise ConfigError(
+            f"`{device}` is in another wheel than the main device: list GPUs of one backend"
+        )
+    survey = native.devices(device.backend)
+    name = survey["default"] if str(device) == device.backend else str(device)
+    cards: dict[str, dict[str, Any]] = {card["device"]: card for card in survey["devices"]}
+    card = cards.get(name)
+    if card and not card["problem"]:
+        return card
+    seen = f"there is no such device (found: {', '.join(cards) or 'none'}); see `cuca devices`"
+    problem = card["problem"] if card else survey["problem"] or seen
+    raise DeviceError(f"device `{device}` cannot be used: {problem}")
+
+
+def gpu_budget(native: Any, device: LocalDevice, memory_limit: int | None) -> Budget:
+    card = find_card(native, device)
+    free = card["total_memory"] if card["free_memory"] is None else card["free_memory"]
+    usable = None if free is None else max(free - HEADROOM, free // 2)
+    most = min((size for size in (usable, memory_limit) if size is not None), default=None)
+    return Budget(device, card["id"], most, most, card["shared_memory"], card["kind"] == "software")
+
+
+def host_budget(native: Any) -> Budget:
+    """The system can page out other programs and the mapped file, so all of its memory counts."""
+    card = find_card(native, LocalDevice.cpu())
+    return Budget(LocalDevice.cpu(), "host", card["total_memory"], card["free_memory"])
+
+
+def target(device: LocalDevice, config: LocalModelConfig) -> str:
+    """The JSON that opens a backend on `device`."""
+    from cuca.sources import cache_dir
+
+    hosts_a_part = device != config.devices[0] and device.required_feature is None
+    return json.dumps(
+        {
+            "device": str(device),
+            "kernels": "tuned" if hosts_a_part else config.kernels,
+            "threads": config.threads,
+            "cache_dir": os.fspath(cache_dir(config)),
+        }
+    )

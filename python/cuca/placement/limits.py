@@ -1,0 +1,21 @@
+"""The most that a backend is asked for, as `rust/graph/src/backend.rs` has it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int  # positions in a sequence
+    tokens: int  # in a step, as are the next two
+    picked: int
+    sequences: int
+    pages: int
+    windowed_pages: int
+    slots: int
+
+    @property
+    def json(self) -> str:
+        return json.dumps(asdict(self))

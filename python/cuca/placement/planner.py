@@ -1,0 +1,246 @@
+"""Chooses the split, the context and the pools that a config asks for and memory allows."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from cuca import pools
+from cuca.config import LocalModelConfig
+from cuca.errors import OutOfMemoryError
+from cuca.graph import Graph
+from cuca.graph.ops import Cache, Experts, Recurrence, Weight
+from cuca.models import Traced
+from cuca.placement.budget import Budget
+from cuca.placement.limits import Limits
+from cuca.placement.memory import Footprint, Formats
+from cuca.placement.report import Part, Placement, in_units
+from cuca.placement.split import HOST, Split, boundaries, cut, layer_places
+
+DEFAULT_CONTEXT = 8192
+SMALL_BATCH = 512  # tokens a step on a CPU, and on a GPU that is short of memory
+PICKED_ROWS = 192
+POOL_CONTEXTS = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A split, cut into runs."""
+
+    split: Split
+    runs: list[tuple[int, Graph, Footprint]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    limits: Limits
+    uploaded: frozenset[Weight]  # the embedding tables that go to a GPU
+
+
+def _most(count: int, holds: Callable[[int], bool]) -> int:
+    """The largest of 1 to `count` that holds, or 0. Whatever is below one that holds does too."""
+    return bisect_left(range(1, count + 1), True, key=lambda number: not holds(number))
+
+
+class Planner:
+    def __init__(
+        self,
+        model: Traced,
+        config: LocalModelConfig,
+        budgets: Sequence[Budget],
+        formats: Formats,
+    ) -> None:
+        """`budgets` are those of the GPUs, then the host's, so that a place indexes them."""
+        self.model, self.config, self.budgets, self.formats = model, config, budgets, formats
+        trained_context = model.builder.trained_context
+        self.longest = min(trained_context, config.kv_tokens or trained_context)
+        asked = config.context_length
+        self.context = asked if isinstance(asked, int) else min(DEFAULT_CONTEXT, self.longest)
+        graph, gpus = model.graph, budgets[:-1]
+        self.window = max((cache.window or 0 for cache in graph.uses(Cache)), default=0)
+        self.recurrent = bool(graph.uses(Recurrence))
+        self.expert_layers = sorted({n.layer for n in graph.nodes if isinstance(n.op, Experts)})
+        self.starts = boundaries(model)
+        known = all(gpu.most for gpu in gpus)
+        self.shares = config.tensor_split or [(known and gpu.most) or 1 for gpu in gpus]
+
+    def plan(self) -> Plan:
+        config, layers = self.config, self.model.layers
+        if config.gpu_layers == "fit":
+            layout = self._fastest_that_fits()
+        else:
+            count = layers if config.gpu_layers is None else config.gpu_layers
+            layout = self._layout(count, layers * config.cpu_experts)
+        context = self.context
+        if config.context_length == "fit":
+            context = self.max_context(layout) or context
+        plan = Plan(layout, self._least(context), frozenset())
+        return self._upload_tables(self._grow_pools(self._grow_steps(plan)))
+
+    def max_context(self, layout: Layout) -> int:
+        pages = _most(
+            pools.pages_for(self.longest),
+            lambda pages: self._fits(layout, min(pages * pools.PAGE, self.longest)),
+        )
+        return min(pages * pools.PAGE, self.longest)
+
+    def placement(self, plan: Plan) -> Placement:
+        split, limits = plan.layout.split, plan.limits
+        return Placement(
+            fits=not self._shortfalls(plan),
+            gpu_layers=split.gpu_layers,
+            max_context=self.max_context(plan.layout),
+            parts=self._parts(plan),
+            context_length=limits.context,
+            kv_tokens=limits.pages * pools.PAGE,
+            batch_tokens=limits.tokens,
+            cpu_expert_layers=len(split.host_experts),
+        )
+
+    def refusal(self, plan: Plan) -> OutOfMemoryError:
+        """For a plan that does not fit: the sizes, and the settings that would."""
+        budget, needed, available = self._shortfalls(plan)[0]
+        parts = "; ".join(str(p) for p in self._parts(plan) if p.total_bytes)
+        cures = ", or ".join(self._cures(plan)) or "a smaller model or quantization"
+        return OutOfMemoryError(
+            f"the model needs {in_units(needed)} on `{budget.device}`, which has "
+            f"{in_units(available)} to give ({parts}). What would fit: {cures}",
+            needed,
+            available,
+        )
+
+    def _cures(self, plan: Plan) -> Iterator[str]:
+        layers = self.model.layers
+        if context := self.max_context(plan.layout):
+            yield f"context_length={context}"
+        if not self.budgets[:-1]:
+            return
+        if self.expert_layers and self._fits(self._layout(layers, layers), self.context):
+            yield "cpu_experts=True"
+        experts = layers * self.config.cpu_experts
+        count = _most(layers, lambda count: self._fits(self._layout(count, experts), self.context))
+        if self._fits(layout := self._layout(count, experts), self.context):
+            yield f'gpu_layers={layout.split.gpu_layers}, or gpu_layers="fit"'
+
+    def _layout(self, gpu_layers: int, host_experts: int) -> Layout:
+        """The first `host_experts` layers with experts leave them on the host."""
+        places = layer_places(self.starts, gpu_layers if self.shares else 0, self.shares)
+        moved = frozenset(n for n in self.expert_layers[:host_experts] if places[n] != HOST)
+        split, graph = Split(places, moved), self.model.graph
+        runs = cut(graph, [split.place(node) for node in graph.nodes])
+        return Layout(split, [(place, run, Footprint.of(run, self.formats)) for place, run in runs])
+
+    def _fastest_that_fits(self) -> Layout:
+        """Experts move to the host first, since a token reads few of them; then whole layers do."""
+        layers, experts = self.model.layers, len(self.expert_layers)
+        ladder = [(count, experts) for count in range(layers + 1)]
+        if not self.config.cpu_experts:
+            ladder += [(layers, moved) for moved in reversed(range(experts))]
+        if self._fits(best := self._layout(*ladder[-1]), self.context):
+            return best
+        rung = _most(len(ladder) - 1, lambda n: self._fits(self._layout(*ladder[n]), self.context))
+        return self._layout(*ladder[rung])
+
+    def _least(self, context: int, tokens: int = SMALL_BATCH) -> Limits:
+        """The smallest limits that honour the config."""
+        config = self.config
+        pages = pools.pages_for(max(context, config.kv_tokens or 0))
+        tokens = config.batch_tokens or min(tokens, POOL_CONTEXTS * pages * pools.PAGE)
+        drafts = config.draft_tokens if config.drafter else 0
+        limits = Limits(
+            context=context,
+            tokens=tokens,
+            picked=min(tokens, pools.picked_rows(config.max_sequences, drafts).wanted),
+            sequences=config.max_sequences,
+            pages=pages,
+            windowed_pages=0,
+            slots=pools.slots(config.max_sequences).least * self.recurrent,
+        )
+        return replace(limits, windowed_pages=self._windowed_pages(limits).least)
+
+    def _windowed_pages(self, limits: Limits) -> pools.Need:
+        sizes = limits.context, limits.pages, limits.tokens, limits.sequences
+        return pools.windowed_pages(self.window, *sizes) if self.window else pools.Need(0, 0)
+
+    def _grow_steps(self, plan: Plan) -> Plan:
+        """The largest step that takes at most half of the memory that is left."""
+        places = {place for place, _, _ in plan.layout.runs}
+        slow = any(place == HOST or self.budgets[place].software for place in places)
+        for tokens in (SMALL_BATCH,) if slow else (4096, 2048, 1024, SMALL_BATCH):
+            limits = self._least(plan.limits.context, tokens)
+            picked = max(limits.picked, min(limits.tokens, PICKED_ROWS))
+            grown = replace(plan, limits=replace(limits, picked=picked))
+            if self._affords(plan, grown, 1 / 2 if tokens < 4096 else 1 / 4):
+                return grown
+        return plan
+
+    def _grow_pools(self, plan: Plan) -> Plan:
+        """All pools grow towards what the scheduler wants, within half of the memory left."""
+        least, steps = plan.limits, 48
+        more_pages = 0 if self.config.kv_tokens else (POOL_CONTEXTS - 1) * least.pages
+        more_slots = pools.slots(least.sequences).wanted * self.recurrent - least.slots
+
+        def grown(step: int) -> Plan:
+            pages, slots = least.pages + more_pages * step // steps, more_slots * step // steps
+            limits = replace(least, pages=pages, slots=least.slots + slots)
+            need = self._windowed_pages(limits)
+            windowed = need.least + (need.wanted - need.least) * step // steps
+            return replace(plan, limits=replace(limits, windowed_pages=windowed))
+
+        return grown(_most(steps, lambda step: self._affords(plan, grown(step), 1 / 2)))
+
+    def _upload_tables(self, plan: Plan) -> Plan:
+        """A table that takes under a tenth of the memory left spares the host a read each token."""
+        for place, _, footprint in plan.layout.runs:
+            for table in footprint.tables if place != HOST else ():
+                grown = replace(plan, uploaded=plan.uploaded | {table})
+                plan = grown if self._affords(plan, grown, 1 / 10) else plan
+        return plan
+
+    def _parts(self, plan: Plan) -> tuple[Part, ...]:
+        sizes = [[0, 0, 0] for _ in self.budgets]
+        for place, _, footprint in plan.layout.runs:
+            sizes[place][0] += footprint.weights
+            sizes[place][1] += footprint.state(plan.limits)
+            sizes[place][2] += footprint.scratch(plan.limits)
+            for table, size in footprint.tables.items():
+                sizes[place if table in plan.uploaded else HOST][0] += size
+        layers = Counter(place % len(sizes) for place in plan.layout.split.places)
+        return tuple(
+            Part(budget.device, layers[place], weights, state, scratch, budget.most)
+            for place, (budget, (weights, state, scratch)) in enumerate(
+                zip(self.budgets, sizes, strict=True)
+            )
+        )
+
+    def _loads(self, plan: Plan) -> list[int]:
+        """What each budget has to cover: all the parts that lie in its memory."""
+        pairs = list(zip(self.budgets, self._parts(plan), strict=True))
+        return [
+            sum(
+                part.total_bytes
+                for other, part in pairs
+                if other.card == budget.card
+                or (budget is self.budgets[HOST] and other.shares_host_memory)
+            )
+            for budget in self.budgets
+        ]
+
+    def _shortfalls(self, plan: Plan) -> list[tuple[Budget, int, int]]:
+        pairs = zip(self.budgets, self._loads(plan), strict=True)
+        return [(b, load, b.most) for b, load in pairs if b.most is not None and load > b.most]
+
+    def _fits(self, layout: Layout, context: int) -> bool:
+        return not self._shortfalls(Plan(layout, self._least(context), frozenset()))
+
+    def _affords(self, plan: Plan, grown: Plan, share: float) -> bool:
+        """Whether growing takes at most `share` of what `plan` leaves free, everywhere."""
+        return all(
+            budget.free is None or after - before <= share * max(budget.free - before, 0)
+            for budget, before, after in zip(
+                self.budgets, self._loads(plan), self._loads(grown), strict=True
+            )
+        )

@@ -1,0 +1,52 @@
+"""Where a model goes, and what it takes there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from cuca.device import LocalDevice
+
+
+def in_units(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one device, or the host, holds."""
+
+    device: LocalDevice
+    layers: int
+    weights_bytes: int
+    kv_bytes: int  # K/V pages and recurrent state
+    scratch_bytes: int
+    available_bytes: int | None = field(default=None, compare=False)  # None where unknown
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.kv_bytes + self.scratch_bytes
+
+    def __str__(self) -> str:
+        sizes = map(in_units, (self.weights_bytes, self.kv_bytes, self.scratch_bytes))
+        return "{}: {} layers, {} of weights, {} of K/V, {} of scratch".format(
+            self.device, self.layers, *sizes
+        )
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`parts` has each GPU in the order given, then the host."""
+
+    fits: bool
+    gpu_layers: int
+    max_context: int  # the longest that would fit with these layers; 0 where none would
+    parts: tuple[Part, ...]
+    context_length: int
+    kv_tokens: int
+    batch_tokens: int
+    cpu_expert_layers: int  # GPU layers whose experts stay on the host
+
+    def __str__(self) -> str:
+        parts = "; ".join(str(part) for part in self.parts if part.total_bytes)
+        experts = f"; the experts of {self.cpu_expert_layers} layers run on the CPU"
+        return f"{parts}{experts * bool(self.cpu_expert_layers)}; context {self.context_length}"

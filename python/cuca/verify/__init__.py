@@ -1,0 +1,1 @@
+"""Checks a device against the CPU engine."""

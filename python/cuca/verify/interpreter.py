@@ -1,0 +1,236 @@
+"""The graph's mathematics in float64 NumPy: slow, plain, and the judge of every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cuca.graph import Graph, Source, ops
+from cuca.pools import PAGE
+from cuca.verify.steps import Span
+from cuca.verify.tensors import Array
+
+
+def _sigmoid(x: Array) -> Any:
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+def _activate(x: Array, activation: ops.Activation | None) -> Any:
+    match activation:
+        case "silu":
+            return x * _sigmoid(x)
+        case "gelu":
+            return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+        case "sigmoid":
+            return _sigmoid(x)
+        case {"softcap": cap}:
+            return cap * np.tanh(x / cap)
+    return x
+
+
+def _join(gate: Array, up: Array, kind: ops.Gate) -> Any:
+    if isinstance(kind, str):
+        return _activate(gate, kind) * up
+    alpha, limit = (kind["clamped_silu"][name] for name in ("alpha", "limit"))
+    gate = np.minimum(gate, limit)
+    return gate * _sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1)
+
+
+def _values(constant: ops.Constant | None, otherwise: float) -> Any:
+    return constant.values().astype(np.float64) if constant else otherwise
+
+
+def _norm(x: Array, norm: ops.Norm | None) -> Any:
+    if norm is None:
+        return x
+    groups = x.reshape(-1, norm.group)
+    size = np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + norm.epsilon)
+    return (groups / size * _values(norm.gain, 1.0)).reshape(x.shape)
+
+
+def _rotate(x: Array, positions: Array, rope: ops.Rope | None) -> Array:
+    """`x` is [rows, heads, head size]."""
+    if rope is None:
+        return x
+    angles = positions.astype(np.float32)[:, None, None] * rope.frequencies.values()
+    pair = np.arange(rope.frequencies.size)
+    first, second = (
+        (2 * pair, 2 * pair + 1) if rope.pairs == "adjacent" else (pair, pair + len(pair))
+    )
+    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles.astype(np.float64))
+    x = x.copy()
+    x[..., first], x[..., second] = rope.magnitude * turned.real, rope.magnitude * turned.imag
+    return x
+
+
+def _softmax(scores: Array) -> Any:
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+class Interpreter:
+    """Keeps K/V pages and recurrent slots between steps, as a backend does."""
+
+    def __init__(self, source: Source, graph: Graph) -> None:
+        self._source, self._graph, self._inputs = source, graph, graph.inputs
+        self._matrices: dict[ops.Weight, Array] = {}
+        self._pages: dict[tuple[ops.Cache, int], Array] = {}  # [PAGE, K or V, heads, head size]
+        self._slots: dict[tuple[ops.Recurrence, int], Array] = {}
+        self._results: dict[ops.Node, Array] = {}
+        self._spans: Sequence[Span] = ()
+
+    def run(self, spans: Sequence[Span], inputs: Sequence[Array] = ()) -> list[Array]:
+        self._spans = spans
+        self._results = {n: x.astype(np.float64) for n, x in zip(self._inputs, inputs, strict=True)}
+        for node in self._graph.nodes:
+            if node.picked and not any(span.picked for span in spans):
+                self._results[node] = np.zeros((0, node.width))
+            else:
+                self._results[node] = self._tail(self._op(node), node.tail)
+        return [self._results[node] for node in self._graph.outputs]
+
+    def _read(self, value: ops.Value) -> Array:
+        return self._results[value.node][:, value.start : value.start + value.width]
+
+    def _by_span(self, x: Array, picked: bool = False) -> list[tuple[Span, Array]]:
+        ends = np.cumsum([len(span.positions(picked)) for span in self._spans])
+        return list(zip(self._spans, np.split(x, ends[:-1]), strict=True))
+
+    def _matrix(self, weight: ops.Weight) -> Array:
+        if weight not in self._matrices:
+            tensor = np.frombuffer(self._source.floats(weight.tensor), np.float32)
+            rows = tensor.reshape(-1, weight.cols)[weight.tensor_rows()]
+            self._matrices[weight] = rows.astype(np.float64)
+        return self._matrices[weight]
+
+    def _tail(self, y: Array, tail: ops.Tail) -> Any:
+        y = _activate(y, tail.activation) * tail.scale
+        if tail.factor:
+            y = y * _activate(self._read(tail.factor.x), tail.factor.activation)
+        if tail.residual:
+            y = y + self._read(tail.residual)
+        total = tail.total_scale
+        return y * (total.values() if isinstance(total, ops.Constant) else total)
+
+    def _op(self, node: ops.Node) -> Any:
+        match op := node.op:
+            case ops.Embed():
+                return self._matrix(op.table)[[t for span in self._spans for t in span.tokens]]
+            case ops.Map():
+                return self._read(op.x)
+            case ops.Pick():
+                parts = self._by_span(self._read(op.x))
+                return np.concatenate([x[len(x) - span.picked :] for span, x in parts])
+            case ops.Normalize():
+                return _norm(self._read(op.x), op.norm)
+            case ops.Matmul():
+                x = _norm(self._read(op.x), op.norm)
+                y = np.hstack([x @ self._matrix(w).T for w in op.weights]) + _values(op.bias, 0.0)
+                return _join(y[:, : node.width], y[:, node.width :], op.gate) if op.gate else y
+            case ops.Attention():
+                return self._attention(op, node.picked)
+            case ops.Experts():
+                return self._experts(op)
+            case ops.Conv():
+                return self._conv(op)
+            case ops.Delta():
+                return self._delta(op)
+        raise NotImplementedError(op.kind)
+
+    def _page(self, cache: ops.Cache, span: Span, position: int) -> Array:
+        table = span.windowed_pages if cache.window else span.pages
+        key = cache, table[position // PAGE]
+        if key not in self._pages:
+            self._pages[key] = np.zeros((PAGE, 2, cache.heads, cache.head_size), np.float16)
+        return self._pages[key]
+
+    def _attention(self, op: ops.Attention, picked: bool) -> Array:
+        cache = op.cache
+        positions = np.array([p for span in self._spans for p in span.positions(picked)])
+
+        def heads(value: ops.Value, norm: ops.Norm | None) -> Any:
+            return _norm(self._read(value), norm).reshape(len(positions), -1, cache.head_size)
+
+        if write := op.write:
+            k = _rotate(heads(write.k, write.k_norm), positions, op.rope)
+            for span, rows in self._by_span(np.stack([k, heads(write.v, write.v_norm)], axis=1)):
+                for position, row in zip(span.positions(False), rows, strict=True):
+                    self._page(cache, span, position)[position % PAGE] = row
+        q = _rotate(heads(op.q, op.q_norm), positions, op.rope)
+        if growth := op.position_scale:
+            q = q * (1 + growth.beta * np.log1p(positions // growth.period))[:, None, None]
+        spans = [(span, queries) for span, queries in self._by_span(q, picked) if len(queries)]
+        return np.concatenate([self._attend(op, span, queries) for span, queries in spans])
+
+    def _attend(self, op: ops.Attention, span: Span, q: Array) -> Any:
+        cache, end = op.cache, span.positions(False).stop
+        stored = np.concatenate([self._page(cache, span, at) for at in range(0, end, PAGE)])[:end]
+        stored = stored.astype(np.float64).repeat(q.shape[1] // cache.heads, axis=2)
+        k, v = stored.transpose(1, 2, 0, 3)  # [heads, positions, head size]
+        scores = op.scale * q.transpose(1, 0, 2) @ k.transpose(0, 2, 1)
+        if op.softcap:
+            scores = _activate(scores, {"softcap": op.softcap})
+        ago = np.arange(end - len(q), end)[:, None] - np.arange(end)
+        scores[:, (ago < 0) | (ago >= (cache.window or end))] = -np.inf
+        sinks = np.zeros_like(scores[..., :1]) + np.reshape(_values(op.sinks, -np.inf), (-1, 1, 1))
+        shares = _softmax(np.concatenate([scores, sinks], axis=2))[..., :-1]
+        return (shares @ v).transpose(1, 0, 2).reshape(len(q), -1)
+
+    def _experts(self, op: ops.Experts) -> Array:
+        x, logits = _norm(self._read(op.x), op.norm), self._read(op.logits)
+        count = logits.shape[1]
+        chosen = np.argsort(np.argsort(-logits, axis=1, kind="stable"), axis=1) < op.used
+        shares = _softmax(np.where(chosen, logits, -np.inf) if op.renormalise else logits)
+        shares = shares * _values(op.scales, 1.0)
+
+        def project(projection: ops.Projection, expert: int, x: Array) -> Any:
+            bias = np.zeros(projection.weight.rows) + _values(projection.bias, 0.0)
+            matrix = self._matrix(projection.weight).reshape(count, -1, x.shape[1])[expert]
+            return x @ matrix.T + bias.reshape(count, -1)[expert]
+
+        out = np.zeros((len(x), op.down.weight.rows // count))
+        for expert in range(count):
+            rows = chosen[:, expert]
+            gate, up = project(op.gate, expert, x[rows]), project(op.up, expert, x[rows])
+            inner = _join(gate, up, op.join)
+            out[rows] += shares[rows, expert, None] * project(op.down, expert, inner)
+        return out
+
+    def _state(self, state: ops.Recurrence, span: Span) -> Array:
+        return (
+            np.zeros(state.size) if span.slot_from is None else self._slots[state, span.slot_from]
+        )
+
+    def _conv(self, op: ops.Conv) -> Array:
+        kernel, out = op.kernel.values().reshape(-1, op.taps), []
+        for span, x in self._by_span(self._read(op.x)):
+            rows = np.concatenate([self._state(op.state, span).reshape(op.taps - 1, -1), x])
+            out.append(sum(kernel[:, tap] * rows[tap : tap + len(x)] for tap in range(op.taps)))
+            self._slots[op.state, span.slot_to] = rows[len(x) :]
+        return np.concatenate(out)
+
+    def _delta(self, op: ops.Delta) -> Array:
+        count, size = op.beta.width, op.head_size
+        heads = self._read(op.qkv).reshape(-1, 2 * op.key_heads + count, size)
+        units = heads / np.maximum(np.linalg.norm(heads, axis=2, keepdims=True), op.epsilon)
+        key_head = np.arange(count) % op.key_heads
+        q, k, v = (
+            units[:, key_head] / size**0.5,
+            units[:, op.key_heads + key_head],
+            heads[:, -count:],
+        )
+        kept = np.exp(
+            op.decay.values() * np.logaddexp(0, self._read(op.alpha) + op.alpha_bias.values())
+        )
+        rate, out = _sigmoid(self._read(op.beta)), np.zeros_like(v)
+        for span, rows in self._by_span(np.arange(len(v))):
+            state = self._state(op.state, span).reshape(count, size, size)
+            for t in rows:
+                state = state * kept[t, :, None, None]
+                change = (v[t] - np.einsum("hk,hkv->hv", k[t], state)) * rate[t, :, None]
+                state = state + k[t, :, :, None] * change[:, None, :]
+                out[t] = np.einsum("hk,hkv->hv", q[t], state)
+            self._slots[op.state, span.slot_to] = state
+        return out.reshape(len(v), -1)

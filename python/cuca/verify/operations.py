@@ -1,0 +1,296 @@
+"""One small graph for each operation, option, tail and format, at awkward sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from cuca.graph import Graph, Value, ops
+from cuca.graph.ops import Constant, Factor, Node, Projection, Tail, Weight
+from cuca.verify.steps import Rows, Schedule, Span, steps
+from cuca.verify.tensors import FORMATS, InMemory
+
+VOCABULARY = 301
+
+# Steps of 150, 1, 33, 3 and 8 rows, then one that picks nothing, then one that depends on it.
+MIXED: Schedule = (
+    [(0, 150, 2)],
+    [(0, 1, 1)],
+    [(1, 30, 9), (0, 1, 1), (2, 2, 0)],
+    [(2, 1, 1), (0, 1, 1), (1, 1, 1)],
+    [(0, 5, 5), (1, 3, 1)],
+    [(1, 61, 0), (0, 40, 0)],
+    [(1, 1, 1)],
+)
+# Decoding at 1,200 positions, beside a sequence that has just begun.
+LONG: Schedule = (
+    *[[(0, 150, 1)]] * 8,
+    [(0, 1, 1)],
+    [(1, 1, 1), (0, 1, 1)],
+    [(0, 4, 4), (1, 29, 1)],
+)
+
+# The worst row's relative error, by what a backend may round the operands to.
+F32, F16, BF16, INT8 = 1e-4, 4e-3, 1e-2, 2e-2
+
+CLAMPED: ops.Gate = {"clamped_silu": {"alpha": 1.702, "limit": 1.5}}
+
+
+class Kit:
+    """Makes a case's random operands, and then its steps."""
+
+    def __init__(self) -> None:
+        self.source = InMemory()
+        self.on_host: list[Weight] = []
+        self._random = np.random.default_rng(1)
+        self._shapes: dict[Node, Callable[[Rows], Rows]] = {}
+
+    def input(
+        self,
+        width: int,
+        offset: int = 0,
+        shape: Callable[[Rows], Rows] = np.asarray,
+        picked: bool = False,
+    ) -> Value:
+        """Normal noise, through `shape`. With an offset, a view into a wider value."""
+        node = Node("input", ops.Input(), width + 2 * offset, -1, picked=picked)
+        self._shapes[node] = shape
+        return node.value[offset : offset + width]
+
+    def weight(self, format_name: str, rows: int, cols: int) -> Weight:
+        name = f"{format_name}.{len(self.source.table)}"
+        self.source.add(name, (rows, cols), "matrix", Type[format_name])
+        return Weight(name, format_name, rows, cols)
+
+    def constant(self, size: int, low: float = -0.5, high: float = 0.5) -> Constant:
+        values = self._random.uniform(low, high, size)
+        return Constant(size, lambda: values)
+
+    def norm(self, group: int, gain: bool = True) -> ops.Norm:
+        return ops.Norm(group, self.constant(group, 0.7, 1.3) if gain else None, 1e-3)
+
+    def tail(self, width: int, picked: bool = False) -> Tail:
+        factor = Factor(self.input(width, 4, picked=picked), "sigmoid")
+        return Tail("gelu", factor, 1.7, self.input(width, 1, picked=picked), 0.6)
+
+    def steps(self, graph: Graph, schedule: Schedule) -> Iterator[tuple[list[Span], list[Rows]]]:
+        random = np.random.default_rng(2)
+        for spans in steps(schedule, graph, VOCABULARY):
+            inputs = []
+            for node in graph.inputs:
+                rows = sum(len(span.positions(node.picked)) for span in spans)
+                noise = random.standard_normal((rows, node.width), np.float32)
+                inputs.append(self._shapes[node](noise).astype(np.float32))
+            yield spans, inputs
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable[[Kit], Value]
+    tolerance: float
+    schedule: Schedule = MIXED
+
+
+def _emit(op: ops.Op, width: int, tail: Tail = ops.NO_TAIL) -> Value:
+    return ops.emit(op.kind, op, width, tail=tail)
+
+
+def _huge(x: Rows) -> Rows:
+    """Past f16's range in every row but each third, which is tiny instead."""
+    return x * np.where(np.arange(len(x)) % 3 == 2, 1e-3, 1e5)[:, None]
+
+
+def _embed(kit: Kit, format_name: str, on_host: bool = False) -> Value:
+    table = kit.weight(format_name, VOCABULARY, 512 if "K" in format_name else 96)
+    kit.on_host += [table] * on_host
+    return _emit(ops.Embed(table), table.cols, Tail(scale=12.0))
+
+
+def _tied(kit: Kit) -> Value:
+    table = kit.weight("Q6_K", VOCABULARY, 256)
+    picked = _emit(ops.Pick(_emit(ops.Embed(table), 256)), 256)
+    return _emit(ops.Matmul(picked, (table,), kit.norm(256)), VOCABULARY, Tail({"softcap": 2.0}))
+
+
+def _map(kit: Kit, activation: ops.Activation | None) -> Value:
+    x = kit.input(77, 3, lambda x: np.where(x > 2, 60 * x, 3 * x) * np.sign(np.roll(x, 1)))
+    return x.map(Tail(activation, Factor(kit.input(1, 5), activation)))
+
+
+def _norm(kit: Kit, width: int, group: int, gain: bool = True, **given: Any) -> Value:
+    op = ops.Normalize(kit.input(width, 4, **given), kit.norm(group, gain))
+    return _emit(op, width, kit.tail(width) if gain else ops.NO_TAIL)
+
+
+def _matmul(
+    kit: Kit,
+    parts: list[tuple[str, int]],
+    cols: int,
+    gate: ops.Gate | None = None,
+    extras: bool = False,
+    **given: Any,
+) -> Value:
+    """`extras` are a norm, a bias and a tail."""
+    weights = tuple(kit.weight(format_name, rows, cols) for format_name, rows in parts)
+    rows = sum(weight.rows for weight in weights)
+    op, width = (
+        ops.Matmul(kit.input(cols, **given), weights, gate=gate),
+        rows // 2 if gate else rows,
+    )
+    if not extras:
+        return _emit(op, width)
+    op = replace(op, norm=kit.norm(cols), bias=kit.constant(rows))
+    return _emit(op, width, kit.tail(width, op.x.node.picked))
+
+
+def _selection(kit: Kit) -> Value:
+    first, second = Projection(kit.weight("Q4_K", 120, 256)).halves(3)
+    return _emit(ops.Matmul(kit.input(256), (second.weight, first.weight)), 120)
+
+
+def _attention(
+    kit: Kit,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    pairs: ops.Pairs | None = "halves",
+    turned: int | None = None,
+    window: int | None = None,
+    extras: bool = False,
+    shared: bool = False,
+) -> Value:
+    """`extras` are all the options. If `shared`, a second node reads the cache for picked rows."""
+    q, k, v = kit.input((heads + 2 * kv_heads) * size, 4 * extras).split(
+        [heads * size, kv_heads * size, kv_heads * size]
+    )
+    count = (turned or size) // 2
+    frequencies = Constant(count, lambda: 1e4 ** -(np.arange(count) / count))
+    rope = pairs and ops.Rope(frequencies, pairs, 1.2 if extras else 1.0)
+    op = ops.Attention(q, ops.Cache(kv_heads, size, window), ops.CacheWrite(k, v), size**-0.5, rope)
+    if extras:
+        op = replace(
+            op,
+            write=ops.CacheWrite(k, v, kit.norm(size), kit.norm(size, gain=False)),
+            q_norm=kit.norm(size),
+            position_scale=ops.PositionScale(0.3, 50),
+            softcap=3.0,
+            sinks=kit.constant(heads, 1.0, 4.0),
+        )
+    gate = Tail(factor=Factor(kit.input(q.width), "sigmoid")) if extras else ops.NO_TAIL
+    out = _emit(op, q.width, gate)
+    if not shared:
+        return out
+    picked = _emit(ops.Pick(out), q.width, Tail(scale=4.0))
+    return _emit(replace(op, q=picked, write=None), q.width)
+
+
+def _experts(
+    kit: Kit,
+    formats: tuple[str, str],
+    sizes: tuple[int, int, int, int],
+    join: ops.Gate = "silu",
+    extras: bool = False,
+    **given: Any,
+) -> Value:
+    """`extras` are a fused tensor, biases, scales, a tail, and shares that are not renormalised."""
+    count, used, width, inner = sizes
+
+    def projection(format_name: str, rows: int, cols: int) -> Projection:
+        weight = kit.weight(format_name, count * rows, cols)
+        return Projection(weight, kit.constant(count * rows) if extras else None)
+
+    if extras:
+        gate, up = projection(formats[0], 2 * inner, width).halves(count)
+    else:
+        gate, up = (projection(formats[0], inner, width) for _ in range(2))
+    x = kit.input(width, **given)
+    with_ties = kit.input(count, 1, lambda x: np.round(2 * x) / 2, x.node.picked)
+    op = ops.Experts(x, with_ties, used, gate, up, projection(formats[1], width, inner), join)
+    if not extras:
+        return _emit(replace(op, norm=None if given else kit.norm(width)), width)
+    op = replace(op, renormalise=False, scales=kit.constant(count, 1.0, 3.0))
+    return _emit(op, width, Tail(scale=2.0, residual=kit.input(width) * 0.1))
+
+
+def _conv(kit: Kit, width: int, taps: int) -> Value:
+    state = ops.Recurrence((taps - 1) * width)
+    op = ops.Conv(kit.input(width, 3), kit.constant(width * taps), taps, state)
+    return _emit(op, width, Tail("silu"))
+
+
+def _delta(kit: Kit, key_heads: int, heads: int, size: int) -> Value:
+    width = (2 * key_heads + heads) * size
+    qkv, beta, alpha = kit.input(width + 2 * heads).split([width, heads, heads])
+    bias, decay = kit.constant(heads), kit.constant(heads, -0.4, -0.01)
+    state = ops.Recurrence(heads * size * size)
+    op = ops.Delta(qkv, beta, alpha, bias, decay, key_heads, size, 1e-6, state)
+    return _emit(op, heads * size, Tail(scale=3.0))
+
+
+def _case(tolerance: float, build: Callable[..., Value], *args: Any, **options: Any) -> Case:
+    return Case(lambda kit: build(kit, *args, **options), tolerance)
+
+
+def _format_case(name: str) -> Case:
+    block = GGML_QUANT_SIZES[Type[name]][0]
+    tolerance = {"F32": F16, "F16": F16, "BF16": BF16}.get(name, INT8)
+    return _case(tolerance, _matmul, [(name, 75)], 768 if block == 256 else 608)
+
+
+CASES: dict[str, Case] = {
+    "embed-F16": _case(F32, _embed, "F16"),
+    "embed-Q4_K": _case(F32, _embed, "Q4_K"),
+    "embed-Q8_0-host": _case(F32, _embed, "Q8_0", on_host=True),
+    "embed-tied": Case(_tied, INT8),
+    "map-silu": _case(F32, _map, "silu"),
+    "map-gelu": _case(F32, _map, "gelu"),
+    "map-sigmoid": _case(F32, _map, "sigmoid"),
+    "map-softcap": _case(F32, _map, {"softcap": 2.5}),
+    "map-tail": Case(lambda kit: kit.input(577).map(kit.tail(577)), F32),
+    "pick": Case(lambda kit: _emit(ops.Pick(kit.input(90, 7)), 90, kit.tail(90, True)), F32),
+    "norm-row": _case(F32, _norm, 2880, 2880),
+    "norm-groups": _case(F32, _norm, 7 * 80, 80),
+    "norm-huge": _case(F32, _norm, 576, 576, gain=False, shape=_huge),
+    **{f"format-{name}": _format_case(name) for name in FORMATS},
+    "matmul-mixed": _case(
+        INT8, _matmul, [("Q4_K", 132), ("Q6_K", 36), ("F32", 5)], 512, extras=True
+    ),
+    "matmul-silu": _case(INT8, _matmul, [("Q4_K", 164)] * 2, 256, "silu"),
+    "matmul-gelu": _case(INT8, _matmul, [("Q4_0", 100), ("Q8_0", 100)], 96, "gelu", extras=True),
+    "matmul-clamped": _case(F16, _matmul, [("F16", 68)] * 2, 160, CLAMPED, offset=4),
+    "matmul-odd": _case(F16, _matmul, [("F32", 61)], 90, extras=True, offset=3),
+    "matmul-deep": _case(INT8, _matmul, [("Q6_K", 40)], 14336),
+    "matmul-picked": _case(INT8, _matmul, [("Q8_0", 4099)], 64, extras=True, picked=True),
+    "matmul-selection": Case(_selection, INT8),
+    "matmul-huge-Q4_K": _case(INT8, _matmul, [("Q4_K", 75)], 768, shape=_huge),
+    "matmul-huge-F16": _case(F16, _matmul, [("F16", 75)], 608, shape=_huge),
+    "attention-64": _case(F16, _attention, 9, 3, 64, "adjacent"),
+    "attention-128": _case(F16, _attention, 8, 2, 128),
+    "attention-80-plain": _case(F16, _attention, 3, 3, 80, None),
+    "attention-96-partial": _case(F16, _attention, 7, 1, 96, turned=48),
+    "attention-256-options": _case(F16, _attention, 4, 2, 256, turned=64, extras=True),
+    "attention-window": _case(F16, _attention, 16, 1, 64, window=19, extras=True),
+    "attention-512-shared": _case(F16, _attention, 8, 1, 512, shared=True),
+    "attention-window-shared": _case(F16, _attention, 4, 2, 64, window=70, shared=True),
+    "attention-long": Case(partial(_attention, heads=8, kv_heads=2, size=128), F16, LONG),
+    "attention-long-window": Case(
+        partial(_attention, heads=4, kv_heads=2, size=64, window=700), F16, LONG
+    ),
+    "experts-Q4_K": _case(1.5 * INT8, _experts, ("Q4_K", "Q6_K"), (12, 4, 512, 256)),
+    "experts-60": _case(1.5 * INT8, _experts, ("Q4_0", "Q8_0"), (60, 7, 96, 160), "gelu"),
+    "experts-options": _case(
+        1.5 * INT8, _experts, ("MXFP4", "MXFP4"), (5, 2, 160, 96), CLAMPED, True
+    ),
+    "experts-256-picked": _case(F16, _experts, ("F16", "F32"), (256, 8, 64, 32), picked=True),
+    "experts-huge": _case(2 * INT8, _experts, ("Q4_0", "Q8_0"), (4, 2, 96, 160), shape=_huge),
+    "conv-4": _case(F32, _conv, 333, 4),
+    "conv-2": _case(F32, _conv, 64, 2),
+    "delta-128": _case(F16, _delta, 2, 4, 128),
+    "delta-48": _case(F16, _delta, 1, 3, 48),
+}

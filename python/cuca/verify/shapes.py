@@ -1,0 +1,210 @@
+"""The sizes and metadata of stand-in models: five real ones, and a tiny one for each family."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Shape:
+    arch: str
+    width: int = 256
+    ffn: int = 512
+    layers: int = 4
+    heads: int = 4
+    kv_heads: int = 2
+    head: int = 64
+    vocab: int = 512
+    context: int = 4096
+    tied: bool = False
+    experts: int = 0
+    type: str = "F32"
+    keys: dict[str, Any] = field(default_factory=dict)  # metadata under "<arch>."
+
+
+def gemma4(
+    layers: int, period: int, shared: int, head: int, window: int, per_layer: int, cap: float
+) -> dict[str, Any]:
+    return {
+        "attention.sliding_window": window,
+        "attention.sliding_window_pattern": [(i + 1) % period != 0 for i in range(layers)],
+        "attention.shared_kv_layers": shared,
+        "attention.key_length_swa": head // 2,
+        "attention.value_length_swa": head // 2,
+        "rope.dimension_count_swa": head // 2,
+        "rope.freq_base": 1e6,
+        "rope.freq_base_swa": 1e4,
+        "embedding_length_per_layer_input": per_layer,
+        "final_logit_softcapping": cap,
+    }
+
+
+DELTA_NET = {
+    "rope.dimension_count": 16,
+    "rope.dimension_sections": [3, 3, 2, 0],
+    "full_attention_interval": 4,
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 64,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 4,
+    "ssm.inner_size": 256,
+}
+GRANITE = {
+    "attention.scale": 0.2,
+    "embedding_scale": 12.0,
+    "residual_scale": 0.22,
+    "logit_scale": 8.0,
+}
+YARN = {
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 4.0,
+    "rope.scaling.original_context_length": 1024,
+}
+LONGROPE = {"rope.scaling.original_context_length": 4096, "rope.scaling.attn_factor": 1.19}
+
+SHAPES = {
+    "llama-8b": Shape(
+        "llama",
+        4096,
+        14336,
+        32,
+        32,
+        8,
+        128,
+        128256,
+        131072,
+        type="Q4_K_M",
+        keys={"rope.freq_base": 5e5},
+    ),
+    "llama-1b": Shape(
+        "llama",
+        2048,
+        8192,
+        16,
+        32,
+        8,
+        64,
+        128256,
+        131072,
+        True,
+        type="Q4_K_M",
+        keys={"rope.freq_base": 5e5},
+    ),
+    "phi4-mini": Shape(
+        "phi3",
+        3072,
+        8192,
+        32,
+        24,
+        8,
+        128,
+        200064,
+        131072,
+        True,
+        type="Q4_K_M",
+        keys={"rope.dimension_count": 96, **LONGROPE},
+    ),
+    "gemma4-e2b": Shape(
+        "gemma4",
+        1536,
+        6144,
+        35,
+        8,
+        1,
+        512,
+        262144,
+        131072,
+        True,
+        type="Q4_0",
+        keys=gemma4(35, 5, 20, 512, 512, 256, 30.0),
+    ),
+    "qwen3-30b-a3b": Shape(
+        "qwen3moe",
+        2048,
+        768,
+        48,
+        32,
+        4,
+        128,
+        151936,
+        40960,
+        experts=128,
+        type="Q4_K_M",
+        keys={"expert_used_count": 8, "rope.freq_base": 1e6},
+    ),
+    # Tiny shapes set each quirk so that ignoring it moves the logits far past the tolerance.
+    "tiny-llama": Shape("llama", tied=True, keys={"rope.freq_base": 5e5}),
+    "tiny-mixtral": Shape("llama", ffn=256, experts=8, keys={"expert_used_count": 2}),
+    "tiny-mistral3": Shape(
+        "mistral3",
+        head=128,
+        keys={
+            **YARN,
+            "rope.scaling.original_context_length": 32,
+            "rope.scaling.yarn_log_multiplier": 1.0,
+            "attention.temperature_scale": 0.5,
+        },
+    ),
+    "tiny-qwen2": Shape("qwen2"),
+    "tiny-qwen3": Shape("qwen3", head=128, keys=YARN),
+    "tiny-phi3": Shape("phi3", keys={"rope.dimension_count": 48, **LONGROPE}),
+    "tiny-smollm3": Shape("smollm3", tied=True),
+    "tiny-granite": Shape("granite", tied=True, keys=GRANITE),
+    "tiny-ernie4_5": Shape("ernie4_5", head=128, tied=True),
+    "tiny-olmo2": Shape("olmo2"),
+    "tiny-gemma2": Shape(
+        "gemma2",
+        tied=True,
+        keys={
+            "attention.sliding_window": 16,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 4.0,
+        },
+    ),
+    "tiny-gemma3": Shape(
+        "gemma3",
+        layers=6,
+        tied=True,
+        keys={
+            "attention.sliding_window": 16,
+            "rope.freq_base": 1e6,
+            "rope.scaling.type": "linear",
+            "rope.scaling.factor": 8.0,
+        },
+    ),
+    "tiny-gemma4": Shape(
+        "gemma4", layers=6, kv_heads=1, head=128, tied=True, keys=gemma4(6, 3, 3, 128, 16, 256, 4.0)
+    ),
+    "tiny-qwen3moe": Shape("qwen3moe", ffn=256, experts=8, keys={"expert_used_count": 2}),
+    "tiny-olmoe": Shape("olmoe", ffn=256, kv_heads=4, experts=8, keys={"expert_used_count": 2}),
+    "tiny-qwen35": Shape("qwen35", keys=DELTA_NET),
+    "tiny-qwen35moe": Shape(
+        "qwen35moe",
+        ffn=256,
+        experts=8,
+        keys={"expert_used_count": 2, "expert_shared_feed_forward_length": 256, **DELTA_NET},
+    ),
+    "tiny-granitemoe": Shape(
+        "granitemoe", ffn=256, tied=True, experts=8, keys={"expert_used_count": 2, **GRANITE}
+    ),
+    "tiny-gemma4moe": Shape(
+        "gemma4",
+        ffn=256,
+        layers=6,
+        head=128,
+        tied=True,
+        experts=8,
+        keys={
+            "expert_used_count": 2,
+            "attention.head_count_kv": [2, 2, 1] * 2,
+            **gemma4(6, 3, 0, 128, 16, 0, 4.0),
+        },
+    ),
+    "tiny-gpt-oss": Shape(
+        "gpt-oss",
+        ffn=256,
+        experts=8,
+        keys={"expert_used_count": 2, "attention.sliding_window": 16, **YARN},
+    ),
+}

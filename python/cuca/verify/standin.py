@@ -1,0 +1,250 @@
+"""Stand-in models: the tensors and metadata of a real family, filled with seeded random weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from cuca.verify.shapes import Shape
+from cuca.verify.tensors import InMemory, fill
+
+# A tensor is (name, numpy shape, role); the role says how it is filled.
+Tensor = tuple[str, tuple[int, ...], str]
+
+
+def shares_kv(s: Shape, layer: int) -> bool:
+    return layer >= s.layers - s.keys.get("attention.shared_kv_layers", 0)
+
+
+def ffn_width(s: Shape, layer: int) -> int:
+    """Gemma 4 doubles the feed-forward width in the layers that share a K/V cache."""
+    return s.ffn * (2 if shares_kv(s, layer) else 1)
+
+
+def delta_net_tensors(s: Shape) -> Iterator[Tensor]:
+    state, v_heads = s.keys["ssm.state_size"], s.keys["ssm.time_step_rank"]
+    mixed = state * (2 * s.keys["ssm.group_count"] + v_heads)
+    yield "attn_qkv.weight", (mixed, s.width), "matrix"
+    yield "attn_gate.weight", (state * v_heads, s.width), "matrix"
+    yield "ssm_conv1d.weight", (mixed, s.keys["ssm.conv_kernel"]), "f32-matrix"
+    yield "ssm_dt.bias", (v_heads,), "bias"
+    yield "ssm_a", (v_heads,), "decay"
+    yield "ssm_beta.weight", (v_heads, s.width), "matrix"
+    yield "ssm_alpha.weight", (v_heads, s.width), "matrix"
+    yield "ssm_norm.weight", (state,), "gain"
+    yield "ssm_out.weight", (s.width, state * v_heads), "matrix"
+
+
+def attention_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
+    sliding = s.arch == "gemma4" and s.keys["attention.sliding_window_pattern"][layer]
+    head = s.keys["attention.key_length_swa"] if sliding else s.head
+    q = s.heads * head
+    kv = s.keys.get("attention.head_count_kv", [s.kv_heads] * s.layers)[layer] * head
+    parts = {"q": 2 * q if s.arch.startswith("qwen35") else q, "k": kv, "v": kv}
+    if s.arch == "phi3":
+        parts = {"qkv": q + 2 * kv}
+    elif shares_kv(s, layer) and s.type != "Q8_0":  # published Q8_0 files keep the unused K and V
+        parts = {"q": q}
+    elif s.arch == "gemma4" and s.experts and not sliding:  # V is the K projection
+        del parts["v"]
+    for part, rows in parts.items():
+        yield f"attn_{part}.weight", (rows, s.width), "matrix"
+        if s.arch in ("qwen2", "gpt-oss"):
+            yield f"attn_{part}.bias", (rows,), "bias"
+    yield "attn_output.weight", (s.width, q), "matrix"
+    if s.arch == "gpt-oss":
+        yield "attn_output.bias", (s.width,), "bias"
+        yield "attn_sinks.weight", (s.heads,), "about-2"
+    elif s.arch in ("olmo2", "olmoe"):
+        yield "attn_q_norm.weight", (q,), "gain"
+        yield "attn_k_norm.weight", (kv,), "gain"
+    elif s.arch.startswith(("qwen3", "gemma3", "gemma4")):
+        yield "attn_q_norm.weight", (head,), "gain"
+        if "k" in parts:  # Gemma 4 does not scale its scores: the key gain does that work
+            yield "attn_k_norm.weight", (head,), "small-gain" if s.arch == "gemma4" else "gain"
+
+
+def expert_tensors(s: Shape) -> Iterator[Tensor]:
+    yield "ffn_gate_inp.weight", (s.experts, s.width), "f32-matrix"
+    for part, rows in (
+        {"gate_up": 2 * s.ffn} if s.arch == "gemma4" else {"gate": s.ffn, "up": s.ffn}
+    ).items():
+        yield f"ffn_{part}_exps.weight", (s.experts, rows, s.width), "matrix"
+    yield "ffn_down_exps.weight", (s.experts, s.width, s.ffn), "matrix"
+    if s.arch == "gemma4":
+        yield "ffn_gate_inp.scale", (s.width,), "big-gain"
+        yield "ffn_down_exps.scale", (s.experts,), "gain"
+        for norm in ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"):
+            yield f"{norm}.weight", (s.width,), "gain"
+    if s.arch == "gpt-oss":
+        yield "ffn_gate_inp.bias", (s.experts,), "bias"
+        for part, rows in (("gate", s.ffn), ("up", s.ffn), ("down", s.width)):
+            yield f"ffn_{part}_exps.bias", (s.experts, rows), "bias"
+    if shared := s.keys.get("expert_shared_feed_forward_length"):
+        yield "ffn_gate_inp_shexp.weight", (s.width,), "f32-matrix"
+        yield "ffn_gate_shexp.weight", (shared, s.width), "matrix"
+        yield "ffn_up_shexp.weight", (shared, s.width), "matrix"
+        yield "ffn_down_shexp.weight", (s.width, shared), "matrix"
+
+
+def layer_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
+    sandwich = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
+    norms = sandwich if s.arch.startswith("gemma") else sandwich[::2]
+    if s.arch == "olmo2":
+        norms = sandwich[1::2]
+    elif s.arch.startswith(("qwen35", "gpt-oss")):
+        norms = sandwich[:2]
+    for norm in norms:
+        yield f"{norm}.weight", (s.width,), "gain"
+    if s.arch.startswith("qwen35") and (layer + 1) % s.keys["full_attention_interval"]:
+        yield from delta_net_tensors(s)
+    else:
+        yield from attention_tensors(s, layer)
+    ffn = ffn_width(s, layer)
+    if s.experts:
+        yield from expert_tensors(s)
+    if not s.experts or s.arch == "gemma4":
+        if s.arch != "phi3":
+            yield "ffn_gate.weight", (ffn, s.width), "matrix"
+        yield "ffn_up.weight", (2 * ffn if s.arch == "phi3" else ffn, s.width), "matrix"
+        yield "ffn_down.weight", (s.width, ffn), "matrix"
+    if per_layer := s.keys.get("embedding_length_per_layer_input"):
+        yield "inp_gate.weight", (per_layer, s.width), "matrix"
+        yield "proj.weight", (s.width, per_layer), "matrix"
+        yield "post_norm.weight", (s.width,), "gain"
+    if s.arch == "gemma4":
+        yield "layer_output_scale.weight", (1,), "gain"
+
+
+def tensors(s: Shape) -> Iterator[Tensor]:
+    pairs = s.keys.get("rope.dimension_count", s.head) // 2
+    yield "token_embd.weight", (s.vocab, s.width), "matrix"
+    yield "output_norm.weight", (s.width,), "gain"
+    if not s.tied:
+        yield "output.weight", (s.vocab, s.width), "matrix"
+    if s.arch == "llama":
+        yield "rope_freqs.weight", (pairs,), "about-2"
+    if s.arch == "phi3":
+        yield "rope_factors_long.weight", (pairs,), "about-2"
+        yield "rope_factors_short.weight", (pairs,), "about-2"
+    if s.arch == "gemma4":
+        yield "rope_freqs.weight", (pairs,), "rope-quarter"
+    if per_layer := s.keys.get("embedding_length_per_layer_input"):
+        yield "per_layer_token_embd.weight", (s.vocab, per_layer * s.layers), "matrix"
+        yield "per_layer_model_proj.weight", (per_layer * s.layers, s.width), "matrix"
+        yield "per_layer_proj_norm.weight", (per_layer,), "gain"
+    for layer in range(s.layers):
+        for name, shape, role in layer_tensors(s, layer):
+            yield f"blk.{layer}.{name}", shape, role
+
+
+def matrix_type(s: Shape, name: str) -> Type:
+    """The type of one matrix; Q4_K_M and Q4_0 are mixes, as in published files."""
+    if s.type not in ("Q4_K_M", "Q4_0"):
+        return Type[s.type]
+    if name == ("token_embd.weight" if s.tied else "output.weight"):
+        return Type.Q8_0 if (s.arch, s.type) == ("gemma4", "Q4_0") else Type.Q6_K
+    if name == "per_layer_model_proj.weight":
+        return Type.BF16
+    if s.type == "Q4_0":
+        return Type.Q4_0
+    if "attn_qkv" in name:
+        return Type.Q5_K
+    if "attn_v" in name or "ffn_down" in name:
+        layer, eighth = int(name.split(".")[1]), s.layers // 8
+        if layer < eighth or layer >= 7 * s.layers // 8 or (layer - eighth) % 3 == 2:
+            return Type.Q6_K
+    return Type.Q4_K
+
+
+def metadata(s: Shape) -> dict[str, Any]:
+    ffn = [ffn_width(s, layer) for layer in range(s.layers)]
+    keys = {
+        "context_length": s.context,
+        "embedding_length": s.width,
+        "block_count": s.layers,
+        "feed_forward_length": ffn if len(set(ffn)) > 1 else s.ffn,
+        "attention.head_count": s.heads,
+        "attention.head_count_kv": s.kv_heads,
+        "attention.key_length": s.head,
+        "attention.value_length": s.head,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.dimension_count": s.head,
+        "rope.freq_base": 1e4,
+        **({"expert_count": s.experts, "expert_feed_forward_length": s.ffn} if s.experts else {}),
+        **s.keys,
+    }
+    return {f"{s.arch}.{key}": value for key, value in keys.items()}
+
+
+def add_metadata(out: gguf.GGUFWriter, s: Shape) -> None:
+    add: dict[type, Any] = {
+        bool: out.add_bool,
+        int: out.add_uint32,
+        float: out.add_float32,
+        str: out.add_string,
+        list: out.add_array,
+    }
+    for key, value in metadata(s).items():
+        add[type(value)](key, value)
+
+    words = ["\u2581", *(f"\u2581w{i}" for i in range(s.vocab - 260))]
+    out.add_tokenizer_model("llama")
+    out.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *words])
+    out.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(words))
+    out.add_token_scores([0.0] * 259 + [-float(i) for i in range(len(words))])
+    out.add_unk_token_id(0)
+    out.add_bos_token_id(1)
+    out.add_eos_token_id(2)
+    out.add_chat_template(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+
+
+def typed_tensors(s: Shape) -> Iterator[tuple[str, tuple[int, ...], str, Type]]:
+    for name, shape, role in tensors(s):
+        yield name, shape, role, matrix_type(s, name) if role == "matrix" else Type.F32
+
+
+def in_memory(s: Shape, seed: int = 0) -> InMemory:
+    model = InMemory({"general.architecture": s.arch, **metadata(s)})
+    for tensor in typed_tensors(s):
+        model.add(*tensor, seed)
+    return model
+
+
+def write(s: Shape, path: Path, seed: int = 0, dequantized: bool = False) -> Path:
+    """Write the model; `dequantized` stores the same values as F32, for a reference run."""
+    plan = list(typed_tensors(s))
+    out = gguf.GGUFWriter(path, s.arch)
+    add_metadata(out, s)
+    for name, shape, _, kind in plan:
+        stored = Type.F32 if dequantized else kind
+        row = gguf.quant_shape_to_byte_shape(shape, stored)
+        out.add_tensor_info(name, row, np.dtype(np.uint8), prod(row), raw_dtype=stored)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_ti_data_to_file()
+    for name, shape, role, kind in plan:
+        data = fill(name, shape, role, kind, seed)
+        out.write_tensor_data(gguf.dequantize(data, kind) if dequantized else data)
+    out.close()
+    return path
+
+
+def bytes_per_token(s: Shape) -> int:
+    """Weight bytes that one decode step must read: over memory bandwidth, its least time."""
+    total = 0.0
+    for name, shape, _, kind in typed_tensors(s):
+        if name == "per_layer_token_embd.weight" or (name == "token_embd.weight" and not s.tied):
+            continue
+        used = s.keys["expert_used_count"] / s.experts if "_exps" in name else 1
+        total += used * prod(gguf.quant_shape_to_byte_shape(shape, kind))
+    return int(total)

@@ -1,0 +1,163 @@
+"""Steps for a backend, and the means to run them on one without the scheduler."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuca.graph import Graph, Source
+from cuca.graph.ops import Cache, Weight
+from cuca.placement.limits import Limits
+from cuca.pools import PAGE, pages_for
+
+Rows = NDArray[np.floating[Any]]
+Choice = tuple[int | None, list[tuple[int, float]]]  # a token, and the log-probabilities asked for
+
+# For each step and each of its spans: the sequence, its new tokens, and how many of them are picked.
+Schedule = Sequence[Sequence[tuple[int, int, int]]]
+
+
+@dataclass
+class Span:
+    """As `rust/graph/src/step.rs` has it. The token `-1 - n` is what draw `n` last chose."""
+
+    tokens: list[int]
+    position: int = 0
+    picked: int = 1
+    pages: list[int] = field(default_factory=list)
+    windowed_pages: list[int] = field(default_factory=list)
+    slot_from: int | None = None
+    slot_to: int = 0
+
+    def positions(self, picked: bool) -> range:
+        end = self.position + len(self.tokens)
+        return range(end - self.picked if picked else self.position, end)
+
+
+@dataclass
+class Draw:
+    """As `rust/graph/src/sampling.rs` has it."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    key: tuple[int, int] = (0, 0)
+    adjustments: Sequence[tuple[int, float, float]] = ()  # token, penalty, bias
+    allowed: Sequence[int] | None = None
+    logprobs: int | None = None
+
+
+def to_json(items: Sequence[Span] | Sequence[Draw]) -> str:
+    return json.dumps([asdict(item) for item in items])
+
+
+class Machine(Protocol):
+    """A backend, or the interpreter."""
+
+    def run(self, spans: Sequence[Span], inputs: Sequence[Rows] = ()) -> list[Rows]:
+        """Runs one step, and gives the graph's outputs."""
+
+
+class Runner:
+    """A graph on a device. `target` is the JSON of `cuca.placement.target`."""
+
+    def __init__(
+        self,
+        native: Any,
+        target: str,
+        source: Source,
+        graph: Graph,
+        limits: Limits,
+        on_host: Sequence[Weight] = (),
+    ) -> None:
+        self._widths = [node.width for node in graph.outputs]
+        self._native = native.Runner(graph.to_native(native, source, on_host), limits.json, target)
+
+    def __enter__(self) -> Runner:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._native.close()
+
+    def forward(self, spans: Sequence[Span], inputs: Sequence[Rows] = ()) -> None:
+        self._native.forward(to_json(spans), [x.astype(np.float32).tobytes() for x in inputs])
+
+    def read(self, output: int = 0) -> Rows:
+        return np.frombuffer(self._native.read(output), np.float32).reshape(
+            -1, self._widths[output]
+        )
+
+    def run(self, spans: Sequence[Span], inputs: Sequence[Rows] = ()) -> list[Rows]:
+        self.forward(spans, inputs)
+        return [self.read(output) for output in range(len(self._widths))]
+
+    def sample(self, draws: Sequence[Draw]) -> None:
+        self._native.sample(to_json(draws))
+
+    def collect(self) -> list[Choice]:
+        choices: list[Choice] = self._native.collect()
+        return choices
+
+    def copy_page(self, source: int, to: int, windowed: bool = False) -> None:
+        self._native.copy_page(windowed, source, to)
+
+
+def limits_for(schedule: Schedule) -> Limits:
+    """Room for `steps(schedule, ...)`."""
+    lengths: dict[int, int] = {}
+    for sequence, count, _ in (span for step in schedule for span in step):
+        lengths[sequence] = lengths.get(sequence, 0) + count
+    pages = sum(map(pages_for, lengths.values())) + 1
+    return Limits(
+        context=max(lengths.values()),
+        tokens=max(sum(count for _, count, _ in step) for step in schedule),
+        picked=max(sum(picked for _, _, picked in step) for step in schedule),
+        sequences=max(map(len, schedule)),
+        pages=pages,
+        windowed_pages=pages,
+        slots=2 * max(lengths) + 2,
+    )
+
+
+def steps(schedule: Schedule, graph: Graph, vocabulary: int) -> Iterator[list[Span]]:
+    """The spans of each step, with shuffled pages and with slots that change every other step.
+
+    A token depends only on its sequence and position. Pages behind every window are swapped for
+    another, as the scheduler may.
+    """
+    random, limits = np.random.default_rng(0), limits_for(schedule)
+    windows = [cache.window for cache in graph.uses(Cache)]
+    widest = max(filter(None, windows), default=0)
+    free = [random.permutation(limits.pages).tolist() for _ in range(2)]
+    latest: dict[int, Span] = {}
+    for number, step in enumerate(schedule):
+        for sequence, count, picked in step:
+            before = latest.get(sequence)
+            start = before.positions(False).stop if before else 0
+            tables = [[*before.pages], [*before.windowed_pages]] if before else [[], []]
+            for table, pool, used in zip(tables, free, (None in windows, widest), strict=True):
+                while used and len(table) < pages_for(start + count):
+                    table.append(pool.pop())
+            behind = max(0, start + 1 - widest) // PAGE if widest else 0
+            tables[1][:behind] = [free[1][0]] * behind
+            text = np.random.PCG64(sequence).random_raw(start + count)[start:] % vocabulary
+            slots = before and before.slot_to, 2 * sequence + number // 2 % 2
+            latest[sequence] = Span(text.tolist(), start, picked, tables[0], tables[1], *slots)
+        yield [latest[sequence] for sequence, _, _ in step]
+
+
+def row_errors(found: Rows, expected: Rows) -> Rows:
+    """`|found - expected| / |expected|` for each row; infinite where `found` is not finite."""
+    if found.shape != expected.shape:
+        return np.full(max(len(expected), 1), np.inf)
+    expected = expected.astype(np.float64)
+    sizes = np.linalg.norm(expected, axis=1)
+    floor = 0.1 * sizes.mean() + 1e-30 if len(sizes) else 1.0  # a row may cancel to nearly nothing
+    errors: Rows = np.linalg.norm(found - expected, axis=1) / np.maximum(sizes, floor)
+    return np.where(np.isfinite(errors), errors, np.inf)

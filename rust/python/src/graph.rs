@@ -1,0 +1,116 @@
+//! `_native.Graph`: Python's description of a graph, joined to its tensors and checked.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cuca_graph::{Bytes, Cache, Error, Format, Node, RowSelection, Value, ValueId, Weight};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::errors::{guard, raise};
+use crate::gguf::Gguf;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Description {
+    values: Vec<Value>,
+    weights: Vec<WeightDescription>,
+    /// By the format's name.
+    codebooks: HashMap<String, Vec<i8>>,
+    caches: Vec<Cache>,
+    recurrences: Vec<usize>,
+    nodes: Vec<Node>,
+    inputs: Vec<ValueId>,
+    outputs: Vec<ValueId>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WeightDescription {
+    tensor: String,
+    format: String,
+    rows: usize,
+    cols: usize,
+    selection: RowSelection,
+    on_host: bool,
+}
+
+#[pyclass(frozen)]
+pub struct Graph {
+    pub graph: cuca_graph::Graph,
+}
+
+#[pymethods]
+impl Graph {
+    /// `source` is a `Gguf`, or any object whose `raw(name)` gives a tensor's bytes.
+    #[new]
+    fn new(source: &Bound<'_, PyAny>, json: &str, constants: Vec<PyBackedBytes>) -> PyResult<Self> {
+        let Description { values, weights, codebooks, caches, recurrences, nodes, inputs, outputs } =
+            parse(json)?;
+        let codebooks: HashMap<_, Arc<[i8]>> =
+            codebooks.into_iter().map(|(name, entries)| (name, entries.into())).collect();
+        let weights = weights.into_iter().map(|weight| {
+            Ok(Weight {
+                format: format(&weight.format)?,
+                bytes: tensor_bytes(source, &weight.tensor)?,
+                codebook: codebooks.get(&weight.format).cloned().unwrap_or_default(),
+                name: weight.tensor,
+                rows: weight.rows,
+                cols: weight.cols,
+                selection: weight.selection,
+                on_host: weight.on_host,
+            })
+        });
+        let weights = weights.collect::<PyResult<_>>()?;
+        let constants = constants.iter().map(|bytes| floats(bytes)).collect();
+        let graph = cuca_graph::Graph {
+            values,
+            weights,
+            constants,
+            caches,
+            recurrences,
+            nodes,
+            inputs,
+            outputs,
+        };
+        guard(|| graph.check())?;
+        Ok(Self { graph })
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
+    serde_json::from_str(json)
+        .map_err(|why| raise(Error::Config(format!("bad description: {why}"))))
+}
+
+pub fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|&word| f32::from_ne_bytes(word)).collect()
+}
+
+fn format(name: &str) -> PyResult<&'static Format> {
+    Format::by_name(name).ok_or_else(|| raise(Error::ModelFile(format!("unknown format `{name}`"))))
+}
+
+fn tensor_bytes(source: &Bound<'_, PyAny>, name: &str) -> PyResult<Bytes> {
+    if let Ok(gguf) = source.cast::<Gguf>() {
+        let bytes = gguf.get().file.tensor(name).map(|tensor| tensor.bytes.clone());
+        return bytes.ok_or_else(|| raise(Error::ModelFile(format!("no tensor `{name}`"))));
+    }
+    let bytes = source.call_method1("raw", (name,))?.extract::<PyBackedBytes>()?.to_vec();
+    let range = 0..bytes.len();
+    Ok(Bytes::new(Arc::new(bytes), range))
+}
+
+/// Each weight format's weights in a block, bytes in a block and codebook length, by name.
+#[pyfunction]
+fn formats() -> HashMap<&'static str, (usize, usize, usize)> {
+    let rows = cuca_graph::format::FORMATS.iter();
+    rows.map(|format| (format.name, (format.block, format.bytes, format.codebook_len()))).collect()
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(formats, module)?)?;
+    module.add_class::<Graph>()
+}

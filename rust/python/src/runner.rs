@@ -1,0 +1,235 @@
+//! `_native.Runner`: one backend, driven call by call. Tests and `cuca verify` compare them with it.
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+
+use cuca_graph::sampling::Adjustment;
+use cuca_graph::{
+    Backend, Draw, Error, Limits, Pool, Result, Rows, Sampled, Slots, Span, Step, Token,
+};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyBytes;
+use serde::Deserialize;
+
+use crate::backend::Target;
+use crate::errors::{guard, raise};
+use crate::graph::{Graph, floats, parse};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SpanDescription {
+    /// `-1 - n` stands for what draw `n` of the latest `sample` chose.
+    tokens: Vec<i32>,
+    position: usize,
+    picked: usize,
+    pages: Vec<u32>,
+    windowed_pages: Vec<u32>,
+    slot_from: Option<u32>,
+    slot_to: u32,
+}
+
+fn step(spans: Vec<SpanDescription>) -> Step {
+    let token = |&id: &i32| if id < 0 { Token::Sampled(!id as u32) } else { Token::Id(id as u32) };
+    let tokens = spans.iter().flat_map(|span| &span.tokens).map(token).collect();
+    let spans = spans.into_iter().map(|span| Span {
+        position: span.position,
+        len: span.tokens.len(),
+        picked: span.picked,
+        pages: span.pages,
+        windowed_pages: span.windowed_pages,
+        slots: Slots { from: span.slot_from, to: span.slot_to },
+    });
+    Step { tokens, spans: spans.collect() }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DrawDescription {
+    temperature: f32,
+    top_k: u32,
+    top_p: f32,
+    min_p: f32,
+    key: [u32; 2],
+    /// Token, penalty and bias.
+    adjustments: Vec<(u32, f32, f32)>,
+    allowed: Option<Vec<u32>>,
+    logprobs: Option<usize>,
+}
+
+impl DrawDescription {
+    fn draw(self, vocabulary: usize) -> Result<Draw> {
+        let Self { temperature, top_k, top_p, min_p, key, adjustments, allowed, logprobs } = self;
+        let mut tokens = adjustments.iter().map(|entry| &entry.0).chain(allowed.iter().flatten());
+        if let Some(token) = tokens.find(|&&token| token as usize >= vocabulary) {
+            return Err(Error::Config(format!("a draw names the token {token}")));
+        }
+        let adjustments = adjustments.into_iter();
+        let adjustments =
+            adjustments.map(|(token, penalty, bias)| Adjustment { token, penalty, bias }).collect();
+        let mask = allowed.map(|allowed| {
+            let mut words = vec![0u32; vocabulary.div_ceil(32)];
+            allowed.iter().for_each(|&token| words[token as usize / 32] |= 1 << (token % 32));
+            Arc::from(words)
+        });
+        Ok(Draw { temperature, top_k, top_p, min_p, key, adjustments, mask, logprobs })
+    }
+}
+
+fn draws(json: &str, vocabulary: usize) -> PyResult<Vec<Draw>> {
+    let descriptions = parse::<Vec<DrawDescription>>(json)?.into_iter();
+    descriptions.map(|draw| draw.draw(vocabulary).map_err(raise)).collect()
+}
+
+/// The token, and the log-probabilities that were asked for.
+type Choice = (Option<u32>, Vec<(u32, f32)>);
+
+fn choice(sampled: Sampled) -> Choice {
+    (sampled.token, sampled.logprobs)
+}
+
+/// What lives on the runner's thread.
+struct Loaded {
+    backend: Box<dyn Backend>,
+    /// Rows that the latest step picked.
+    picked: usize,
+}
+
+type Job = Box<dyn FnOnce(&mut Loaded) + Send>;
+
+#[pyclass(frozen)]
+pub struct Runner {
+    graph: cuca_graph::Graph,
+    limits: Limits,
+    worker: Mutex<Option<(mpsc::Sender<Job>, JoinHandle<()>)>>,
+}
+
+fn closed() -> Error {
+    Error::Closed("the runner is closed".into())
+}
+
+impl Runner {
+    /// Does `work` on the backend's thread, and waits without the GIL.
+    fn call<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Loaded) -> Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        let wait = || {
+            let (reply, answer) = mpsc::channel();
+            let job: Job = Box::new(move |loaded| {
+                let _ = reply.send(Error::catch(Error::Internal, || work(loaded)));
+            });
+            let worker = self.worker.lock().map_err(|_| closed())?;
+            worker.as_ref().and_then(|worker| worker.0.send(job).ok()).ok_or_else(closed)?;
+            answer.recv().map_err(|_| closed())?
+        };
+        py.detach(wait).map_err(raise)
+    }
+
+    fn output_width(&self, output: usize) -> PyResult<usize> {
+        let width = self.graph.outputs.get(output).map(|&value| self.graph.values[value].width);
+        width.ok_or_else(|| raise(Error::Config(format!("the graph has no output {output}"))))
+    }
+
+    fn stop(&self) {
+        if let Some((jobs, thread)) = self.worker.lock().ok().and_then(|mut worker| worker.take()) {
+            drop(jobs);
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+#[pymethods]
+impl Runner {
+    #[new]
+    fn new(py: Python<'_>, graph: &Graph, limits: &str, target: &str) -> PyResult<Self> {
+        let (limits, target): (Limits, Target) = (parse(limits)?, parse(target)?);
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let (report, opened) = mpsc::channel();
+        let own = graph.graph.clone();
+        let serve = move || match Error::catch(Error::Device, || {
+            target.open(own, limits, &|_, _, _| Ok(()))
+        }) {
+            Ok(backend) => {
+                let _ = report.send(Ok(()));
+                let mut loaded = Loaded { backend, picked: 0 };
+                queue.into_iter().for_each(|job| job(&mut loaded));
+            }
+            Err(error) => drop(report.send(Err(error))),
+        };
+        // Kernel compilers recurse deeply.
+        let builder = thread::Builder::new().name("cuca-runner".into()).stack_size(64 << 20);
+        let worker = Mutex::new(Some((jobs, builder.spawn(serve)?)));
+        let runner = Self { graph: graph.graph.clone(), limits, worker };
+        py.detach(move || opened.recv().map_err(|_| closed())?).map_err(raise)?;
+        Ok(runner)
+    }
+
+    fn forward(&self, py: Python<'_>, spans: &str, inputs: Vec<PyBackedBytes>) -> PyResult<()> {
+        let step = step(parse(spans)?);
+        let inputs: Vec<_> = inputs.iter().map(|bytes| floats(bytes)).collect();
+        guard(|| step.check(&self.graph, &self.limits, &inputs))?;
+        self.call(py, move |loaded| {
+            loaded.picked = step.count(Rows::Picked);
+            loaded.backend.forward(&step, &inputs)
+        })
+    }
+
+    fn read<'py>(&self, py: Python<'py>, output: usize) -> PyResult<Bound<'py, PyBytes>> {
+        self.output_width(output)?;
+        let rows = self.call(py, move |loaded| loaded.backend.read(output))?;
+        let bytes: Vec<u8> = rows.iter().flat_map(|float| float.to_ne_bytes()).collect();
+        Ok(PyBytes::new(py, &bytes))
+    }
+
+    fn sample(&self, py: Python<'_>, draws: &str) -> PyResult<()> {
+        let draws = self::draws(draws, self.output_width(0)?)?;
+        self.call(py, move |loaded| {
+            if draws.len() != loaded.picked {
+                return Err(Error::Config("each picked row needs one draw".into()));
+            }
+            loaded.backend.sample(&draws)
+        })
+    }
+
+    fn collect(&self, py: Python<'_>) -> PyResult<Vec<Choice>> {
+        Ok(self.call(py, |loaded| loaded.backend.collect())?.into_iter().map(choice).collect())
+    }
+
+    fn copy_page(&self, py: Python<'_>, windowed: bool, source: u32, to: u32) -> PyResult<()> {
+        let (pool, pages) = match windowed {
+            true => (Pool::Windowed, self.limits.windowed_pages),
+            false => (Pool::Full, self.limits.pages),
+        };
+        if source.max(to) as usize >= pages {
+            return Err(raise(Error::Config(format!("the pool has only {pages} pages"))));
+        }
+        self.call(py, move |loaded| loaded.backend.copy_page(pool, source, to))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.stop());
+    }
+}
+
+/// The host's own sampler, on one row of `vocabulary` logits for each draw.
+#[pyfunction]
+fn sample_on_host(logits: &[u8], vocabulary: usize, draws: &str) -> PyResult<Vec<Choice>> {
+    let (logits, draws) = (floats(logits), self::draws(draws, vocabulary)?);
+    guard(|| {
+        let rows = logits.chunks_exact(vocabulary).zip(&draws);
+        Ok(rows.map(|(row, draw)| choice(draw.run(row))).collect())
+    })
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(sample_on_host, module)?)?;
+    module.add_class::<Runner>()
+}

@@ -1,0 +1,161 @@
+#!/usr/bin/env python3
+"""Time cuca from outside, through its public interface, as a multiple of llama.cpp's speed.
+
+    speed.py --device cuda llama-8b llama-1b                 # against the H100 figures in peer.md
+    speed.py --tests batch4,batch8,batch32 llama-8b          # batches run only when named
+    speed.py --device cpu --peer bin/llama-bench llama-1b    # against a run beside it
+
+Each figure is a median over fresh random prompts, so no cache helps. Decoding is the time for 129
+tokens less that for 1, with the default sampling; the peer's figures include no sampling.
+"drift" guards against fast and wrong: see parity.py. Stand-in files are kept in --folder.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import parity
+import standin
+
+import cuca
+
+MODELS = [name for name in standin.SHAPES if not name.startswith("tiny")]
+# name: (prompt tokens, decoded tokens, sequences)
+TESTS = {
+    "tg128": (1, 128, 1),
+    "tg128@8k": (8192, 128, 1),
+    "pp512": (512, 0, 1),
+    "pp4096": (4096, 0, 1),
+    "batch4": (128, 128, 4),
+    "batch8": (128, 128, 8),
+    "batch32": (128, 128, 32),
+}
+MOST_DRIFT = 0.25
+
+
+def recorded(model: str, device: str) -> dict[str, float]:
+    backend, found = device.split(":")[0], {}
+    for line in Path(__file__).with_name("peer.md").read_text().splitlines():
+        cells = [cell.strip().replace(",", "") for cell in line.strip("|").split("|")]
+        if cells[0] == model and len(cells) == 10 and cells[1].lower() == backend:
+            found.update(zip(list(TESTS)[:4], map(float, cells[2:6])))
+        elif cells[0] == model and len(cells) == 4 and "%" not in line and backend == "cuda":
+            found.update(zip(list(TESTS)[4:], map(float, cells[1:])))
+    return found
+
+
+def beside(bench: Path, path: Path, threads: int) -> dict[str, float]:
+    command = [
+        bench,
+        "-m",
+        path,
+        "-t",
+        str(threads),
+        "-p",
+        "512",
+        "-n",
+        "128",
+        "-r",
+        "3",
+        "-o",
+        "json",
+    ]
+    rows = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return {"tg128" if row["n_gen"] else "pp512": row["avg_ts"] for row in rows}
+
+
+async def seconds(
+    model: cuca.LocalModel, vocab: int, length: int, count: int, sequences: int
+) -> float:
+    prompts = [random.choices(range(3, vocab), k=length) for _ in range(sequences)]
+    start = time.perf_counter()
+    replies = await asyncio.gather(
+        *(model.complete(p, max_tokens=count, ignore_eos=True) for p in prompts)
+    )
+    elapsed = time.perf_counter() - start
+    assert all(len(reply.tokens) == count for reply in replies), "a reply has the wrong length"
+    return elapsed
+
+
+async def rate(model: cuca.LocalModel, vocab: int, test: str, runs: int) -> float:
+    length, decoded, sequences = TESTS[test]
+    samples = []
+    for _ in range(runs + 1):  # the first run warms up
+        first = await seconds(model, vocab, length, 1, sequences)
+        rest = (
+            await seconds(model, vocab, length, decoded + 1, sequences) - first
+            if decoded
+            else first
+        )
+        samples.append(sequences * (decoded or length) / rest)
+    return statistics.median(samples[1:])
+
+
+async def measure(name: str, path: Path, args: argparse.Namespace) -> dict[str, object]:
+    on_cpu, vocab = args.device == "cpu", standin.SHAPES[name].vocab
+    peer = beside(args.peer, path, args.threads) if args.peer else recorded(name, args.device)
+    fields = (
+        {"context_length": 1024, "threads": args.threads} if on_cpu else {"context_length": 16384}
+    )
+    start = time.perf_counter()
+    config = cuca.LocalModelConfig(source=path, device=args.device, **{**fields, **args.config})
+    async with await cuca.LocalModel.load(config) as model:
+        await seconds(model, vocab, 16, 1, 1)
+        row = {
+            "model": name,
+            "device": args.device,
+            "start_s": round(time.perf_counter() - start, 2),
+            "drift": 0.0,
+        }
+        for test in args.tests or (["tg128", "pp512"] if on_cpu else list(TESTS)[:4]):
+            length, _, sequences = TESTS[test]
+            drifts = await asyncio.gather(
+                *(
+                    parity.drift(model, random.choices(range(3, vocab), k=length), 12)
+                    for _ in range(sequences)
+                )
+            )
+            row["drift"] = round(float(np.max([row["drift"], *drifts])), 3)
+            ours = await rate(model, vocab, test, 3 if on_cpu else 5)
+            row[test] = {
+                "rate": round(ours, 1),
+                "ratio": round(ours / peer[test], 2) if test in peer else None,
+            }
+    return row
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--tests", type=lambda text: text.split(","), help=",".join(TESTS))
+    parser.add_argument("--peer", type=Path, help="a native build of llama-bench")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--config", type=json.loads, default={}, help="more config fields, as JSON")
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()))
+    args = parser.parse_args()
+    sound = True
+    for name in args.models:
+        path = args.folder / f"{name}.gguf"
+        if not path.exists():
+            standin.write(standin.SHAPES[name], path.with_suffix(".part")).rename(path)
+        row = asyncio.run(measure(name, path, args))
+        sound &= row["drift"] <= MOST_DRIFT
+        print(json.dumps(row), flush=True)
+    return 0 if sound else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
