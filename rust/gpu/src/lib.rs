@@ -2,6 +2,7 @@
 
 mod cache;
 mod drivers;
+mod eager;
 mod session;
 
 use std::path::PathBuf;
@@ -28,8 +29,10 @@ pub fn load(
     options: &Options,
     monitor: Monitor,
 ) -> Result<Box<dyn Backend>> {
-    Session::start(options, |_device| {
-        let _ = (graph, limits, monitor);
-        Err(Error::Device("this build has no GPU kernels".into()))
+    Session::start(options, |device| {
+        if options.eager {
+            return Ok(Box::new(eager::Eager::new(device, graph, limits, monitor)?));
+        }
+        Err(Error::Device("this build has no tuned kernels: pass kernels=\"burn\"".into()))
     })
 }
