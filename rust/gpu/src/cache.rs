@@ -65,7 +65,7 @@ pub fn seal() {
 }
 
 /// Set in code, so that CubeCL reads no `cubecl.toml` and writes no log.
-fn configure() {
+pub fn configure() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         let mut config = CubeClRuntimeConfig::default();

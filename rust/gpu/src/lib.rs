@@ -4,6 +4,7 @@ mod cache;
 mod drivers;
 mod eager;
 mod session;
+mod source;
 
 use std::path::PathBuf;
 

@@ -102,8 +102,8 @@ fn free_by_context(handle: CUdevice) -> Result<u64, DriverError> {
     }
 }
 
-/// Checks that NVRTC can compile for this card and driver, and names its version.
-pub fn compiler(survey: &Survey, card: &Card) -> Answer<String> {
+/// Names the NVRTC in use. The Python package has loaded one that suits the driver and the card.
+pub fn compiler() -> Answer<String> {
     const CURE: &str = "reinstall cuca-cuda with its dependencies, or install a CUDA toolkit";
     // SAFETY: this loads NVIDIA's library, whose initialisers are sound.
     if !unsafe { nvrtc::is_culib_present() } {
@@ -113,36 +113,8 @@ pub fn compiler(survey: &Survey, card: &Card) -> Answer<String> {
     if !headers.is_some_and(|headers| headers.join("cuda_fp16.h").exists()) {
         return Err(format!("CUDA's headers are not under $CUDA_PATH/include: {CURE}"));
     }
-    let (mut major, mut minor, mut count) = (0, 0, 0);
-    // SAFETY: each call writes single integers, but the last, which writes `count` of them.
-    let targets = unsafe {
-        nvrtc::nvrtcVersion(&mut major, &mut minor);
-        nvrtc::nvrtcGetNumSupportedArchs(&mut count);
-        let mut targets = vec![0; count as usize];
-        if count > 0 {
-            nvrtc::nvrtcGetSupportedArchs(targets.as_mut_ptr());
-        }
-        targets
-    };
-    let driver = survey.cuda_version.unwrap_or_default();
-    if (major, minor) > driver {
-        return Err(format!(
-            "the driver runs CUDA {0}.{1}, which is older than NVRTC {major}.{minor}: update the \
-             driver, or install an NVRTC no newer than {0}.{1} (for CUDA 12, the extra `cuda12`)",
-            driver.0, driver.1
-        ));
-    }
-    let capability = card.compute_capability.unwrap_or_default();
-    let target = capability.0 * 10 + capability.1;
-    if !targets.contains(&target) {
-        let too_old = targets.iter().all(|&known| known > target);
-        return Err(format!(
-            "NVRTC {major}.{minor} cannot compile for {} (compute capability {}.{}): install {}",
-            card.name,
-            capability.0,
-            capability.1,
-            if too_old { "the extra `cuda12`" } else { "a newer NVRTC" },
-        ));
-    }
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: it writes two integers.
+    unsafe { nvrtc::nvrtcVersion(&mut major, &mut minor) };
     Ok(format!("nvrtc{major}_{minor}"))
 }

@@ -139,7 +139,7 @@ pub fn choose(name: &str) -> Result<Choice> {
     let card = find(&survey, backend, name).map_err(refuse)?.clone();
     let compiler = match backend {
         #[cfg(feature = "cuda")]
-        "cuda" => Some(cuda::compiler(&survey, &card).map_err(refuse)?),
+        "cuda" => Some(cuda::compiler().map_err(refuse)?),
         _ => None,
     };
     let adapter = WgpuDevice::new(match card.kind {
