@@ -8,7 +8,8 @@ mod source;
 
 use std::path::PathBuf;
 
-use cuca_graph::{Backend, Error, Graph, Limits, Monitor, Result};
+use cubecl::prelude::Client;
+use cuca_graph::{Backend, Graph, Limits, Monitor, Result};
 
 pub use drivers::{Card, Kind, Survey, survey};
 use session::Session;
@@ -30,10 +31,15 @@ pub fn load(
     options: &Options,
     monitor: Monitor,
 ) -> Result<Box<dyn Backend>> {
-    Session::start(options, |device| {
-        if options.eager {
-            return Ok(Box::new(eager::Eager::new(device, graph, limits, monitor)?));
-        }
-        Err(Error::Device("this build has no tuned kernels: pass kernels=\"burn\"".into()))
+    if let Some(card) = options.device.strip_prefix("source:") {
+        return tuned(source::client(card, options.cache_dir.as_deref())?, graph, limits, monitor);
+    }
+    Session::start(options, |device| match options.eager {
+        true => Ok(Box::new(eager::Eager::new(device, graph, limits, monitor)?)),
+        false => tuned(device.client(), graph, limits, monitor),
     })
+}
+
+fn tuned(_: Client, _: Graph, _: Limits, _: Monitor) -> Result<Box<dyn Backend>> {
+    Err(cuca_graph::Error::Device("this build has no tuned kernels: pass kernels=\"burn\"".into()))
 }

@@ -1,8 +1,11 @@
 //! The Python extension: thin glue over the other crates, typed by `python/cuca/_native.pyi`.
 
+pub mod backend;
+pub mod devices;
 pub mod errors;
 pub mod gguf;
 pub mod graph;
+pub mod runner;
 pub mod tokenizer;
 
 use pyo3::prelude::*;
@@ -24,8 +27,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("GRAPH_SCHEMA", GRAPH_SCHEMA)?;
     module.add("FEATURES", features)?;
+    devices::register(module)?;
     gguf::register(module)?;
     graph::register(module)?;
+    runner::register(module)?;
     tokenizer::register(module)?;
     Ok(())
 }
