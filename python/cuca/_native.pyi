@@ -26,6 +26,11 @@ class Gguf:
     def floats(self, name: str, codebook: bytes | None = None) -> bytes:
         """A tensor as float32. The IQ1, IQ2 and IQ3 formats need their codebook, as int8."""
 
+def read_header(
+    name: str, start: bytes, size: int
+) -> tuple[dict[str, Any], dict[str, tuple[str, tuple[int, ...]]]] | None:
+    """`metadata()` and `tensors()` of a file of `size` bytes, if its `start` holds them."""
+
 @final
 class Tokenizer:
     def __new__(cls, gguf: Gguf) -> Tokenizer: ...

@@ -2,6 +2,9 @@
 
 use crate::{Checked, limits};
 
+/// How the problem starts where the bytes ran out.
+pub const INCOMPLETE: &str = "is incomplete";
+
 pub struct Cursor<'a> {
     bytes: &'a [u8],
     pub at: usize,
@@ -26,7 +29,7 @@ impl<'a> Cursor<'a> {
         let taken = self.bytes.get(self.at..end).ok_or_else(|| {
             let (size, part) = (self.bytes.len(), self.part);
             format!(
-                "is incomplete: it ends after {size} bytes, inside its {part}; download it again"
+                "{INCOMPLETE}: it ends after {size} bytes, inside its {part}; download it again"
             )
         })?;
         self.at = end;

@@ -1,12 +1,14 @@
 //! One file's metadata and tensor table, checked against each other and the file's size.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
-use cuca_graph::Format;
 use cuca_graph::format::FORMATS;
+use cuca_graph::{Format, Result};
 
-use crate::cursor::{Cursor, within};
+use crate::cursor::{Cursor, INCOMPLETE, within};
+use crate::file::blame;
 use crate::{Checked, Metadata, limits, mistakes, quoted};
 
 pub type Source = Arc<dyn AsRef<[u8]> + Send + Sync>;
@@ -29,7 +31,19 @@ pub struct Header {
 }
 
 impl Header {
-    pub fn read(source: &Source) -> Checked<Self> {
+    /// The header of a model's file of `size` bytes, from its `start` alone: `None` if that is too
+    /// short to hold it.
+    pub fn from_start(name: &Path, start: Vec<u8>, size: u64) -> Result<Option<Self>> {
+        let is_part = (start.len() as u64) < size;
+        let header = match Self::read(&(Arc::new(start) as Source)) {
+            Err(problem) if is_part && problem.starts_with(INCOMPLETE) => return Ok(None),
+            header => header.map_err(blame(name))?,
+        };
+        let sound = header.check_size(size).and(mistakes::check_role(&header.metadata, false));
+        sound.map(|()| Some(header)).map_err(blame(name))
+    }
+
+    pub(crate) fn read(source: &Source) -> Checked<Self> {
         let bytes = (**source).as_ref();
         if !bytes.starts_with(b"GGUF") {
             return Err(mistakes::not_gguf(bytes));
@@ -63,7 +77,7 @@ impl Header {
     }
 
     /// Writers pad the last tensor wholly or not at all, so a size between the two was cut.
-    pub fn check_size(&self, size: u64) -> Checked<()> {
+    pub(crate) fn check_size(&self, size: u64) -> Checked<()> {
         let Some(last) = self.entries.last() else { return Ok(()) };
         let end = self.data_start + last.range.end;
         let padded = end.next_multiple_of(self.alignment);

@@ -9,6 +9,7 @@ mod tokenizer;
 mod value;
 
 pub use file::{Gguf, Tensor};
+pub use header::{Entry, Header};
 pub use tokenizer::{Kind, Tokenizer};
 pub use value::{Array, Metadata, Value};
 

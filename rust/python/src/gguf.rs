@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cuca_gguf::Value;
-use cuca_graph::Error;
+use cuca_gguf::{Header, Metadata, Value};
+use cuca_graph::{Error, Format};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
@@ -26,21 +26,11 @@ impl Gguf {
     }
 
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let entries = PyDict::new(py);
-        for (key, value) in self.file.metadata().iter() {
-            if !(key.starts_with("tokenizer.ggml.") && matches!(value, Value::Array(_))) {
-                entries.set_item(key, to_python(py, value)?)?;
-            }
-        }
-        Ok(entries)
+        metadata(py, self.file.metadata())
     }
 
     fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let entries = PyDict::new(py);
-        for (name, tensor) in self.file.tensors() {
-            entries.set_item(name, (tensor.format.name, PyTuple::new(py, &tensor.shape)?))?;
-        }
-        Ok(entries)
+        table(py, self.file.tensors().map(|(name, t)| (name, t.format, &t.shape[..])))
     }
 
     #[pyo3(signature = (name, codebook = None))]
@@ -80,6 +70,41 @@ impl Gguf {
     }
 }
 
+/// The metadata and the tensor table of a file that is elsewhere, if `start` holds all of them.
+#[pyfunction]
+fn read_header<'py>(
+    py: Python<'py>,
+    name: PathBuf,
+    start: &[u8],
+    size: u64,
+) -> PyResult<Option<(Bound<'py, PyDict>, Bound<'py, PyDict>)>> {
+    let read = || guard(|| Header::from_start(&name, start.to_vec(), size));
+    let Some(header) = py.detach(read)? else { return Ok(None) };
+    let tensors = header.entries.iter().map(|e| (&e.name[..], e.format, &e.shape[..]));
+    Ok(Some((metadata(py, &header.metadata)?, table(py, tensors)?)))
+}
+
+fn metadata<'py>(py: Python<'py>, metadata: &Metadata) -> PyResult<Bound<'py, PyDict>> {
+    let entries = PyDict::new(py);
+    for (key, value) in metadata.iter() {
+        if !(key.starts_with("tokenizer.ggml.") && matches!(value, Value::Array(_))) {
+            entries.set_item(key, to_python(py, value)?)?;
+        }
+    }
+    Ok(entries)
+}
+
+fn table<'a, 'py>(
+    py: Python<'py>,
+    tensors: impl Iterator<Item = (&'a str, &'static Format, &'a [usize])>,
+) -> PyResult<Bound<'py, PyDict>> {
+    let entries = PyDict::new(py);
+    for (name, format, shape) in tensors {
+        entries.set_item(name, (format.name, PyTuple::new(py, shape)?))?;
+    }
+    Ok(entries)
+}
+
 fn to_python<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
     match value {
         Value::Integer(number) => number.into_bound_py_any(py),
@@ -95,5 +120,6 @@ fn to_python<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>>
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(read_header, module)?)?;
     module.add_class::<Gguf>()
 }

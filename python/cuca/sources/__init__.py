@@ -1,0 +1,104 @@
+"""From a config's `source` to a GGUF file on disk: paths, presets, the Hub and checkpoints.
+
+What is slow to import (`gguf`, `huggingface_hub`) is imported only for a source that needs it.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cuca._runtime import native_for
+from cuca.config import LocalModelConfig, Progress
+from cuca.errors import ConfigError
+from cuca.sources.cache import cache_dir
+from cuca.sources.files import Folder, Outline, Watch
+from cuca.sources.names import HubName, parse
+
+if TYPE_CHECKING:
+    from cuca import _native
+    from cuca.sources.hub import Selection
+
+__all__ = ["cache_dir", "convert", "header", "resolve"]
+
+OnProgress = Callable[[Progress], object] | None
+Cancelled = Callable[[], bool] | None
+
+
+def resolve(
+    config: LocalModelConfig, progress: OnProgress = None, cancelled: Cancelled = None
+) -> Path:
+    """The GGUF file for `config.source`, downloaded and converted where it must be.
+
+    This blocks, and calls both functions on its own thread. Once `cancelled()` is true it raises
+    `ClosedError`, and leaves nothing that looks complete.
+    """
+    watch = Watch(progress, cancelled)
+    path, origin = _fetch(config, watch)
+    if not path.is_dir():
+        return path
+    from cuca.sources import converted
+
+    return converted.obtain(Folder(path), origin, _format(config), cache_dir(config), watch)
+
+
+def convert(
+    config: LocalModelConfig, out: Path, progress: OnProgress = None, cancelled: Cancelled = None
+) -> None:
+    """Writes the checkpoint `config.source` to `out`, which is replaced only by a whole file."""
+    from cuca.sources.checkpoint import Conversion
+
+    watch = Watch(progress, cancelled)
+    path, origin = _fetch(config, watch, checkpoint_only=True)
+    Conversion(Folder(path), _format(config)).write(out, origin, watch)
+
+
+def header(config: LocalModelConfig) -> _native.Gguf | Outline:
+    """The metadata and tensor table that `resolve` would lead to, with no weights fetched."""
+    found, _ = _locate(config, Watch())
+    if not isinstance(found, Path) and not found.is_checkpoint:
+        return Outline.of_gguf(found.repository, found.names)
+    if isinstance(found, Path) and not found.is_dir():
+        file: _native.Gguf = native_for().Gguf(found)
+        return file
+    from cuca.sources.checkpoint import Conversion
+
+    files = Folder(found) if isinstance(found, Path) else found.repository
+    return Conversion(files, _format(config)).outline()
+
+
+def _fetch(
+    config: LocalModelConfig, watch: Watch, checkpoint_only: bool = False
+) -> tuple[Path, str]:
+    found, origin = _locate(config, watch, checkpoint_only)
+    return found if isinstance(found, Path) else found.download(), origin
+
+
+def _locate(
+    config: LocalModelConfig, watch: Watch, checkpoint_only: bool = False
+) -> tuple[Path | Selection, str]:
+    """A file, a checkpoint folder or files of the Hub, and a name for it that holds anywhere."""
+    name = parse(config.source)
+    found: Path | Selection
+    if isinstance(name, HubName):
+        from cuca.sources import hub
+
+        found = hub.find(name, config.hf_token, watch)
+        origin = str(name)
+    else:
+        found, origin = name, os.path.abspath(name)
+    is_checkpoint = found.is_dir() if isinstance(found, Path) else found.is_checkpoint
+    if not is_checkpoint and checkpoint_only:
+        raise ConfigError(f"`{config.source}` is GGUF already; only a checkpoint can be converted")
+    if not is_checkpoint and config.quantize is not None:
+        raise ConfigError(
+            f"quantize={config.quantize!r} is for checkpoints, but `{config.source}` is GGUF, "
+            "which is run as it is"
+        )
+    return found, origin
+
+
+def _format(config: LocalModelConfig) -> str:
+    return config.quantize or "q8_0"

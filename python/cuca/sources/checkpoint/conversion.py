@@ -1,0 +1,161 @@
+"""The plan of a conversion, from the checkpoint's headers alone, and the writing of it."""
+
+from __future__ import annotations
+
+import math
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Format
+
+from cuca.errors import ModelFileError
+from cuca.sources.cache import replacing
+from cuca.sources.checkpoint.families import Rows, Settings, recipe
+from cuca.sources.checkpoint.reader import Stored, read_json, read_tensors
+from cuca.sources.checkpoint.vocabulary import vocabulary_keys
+from cuca.sources.files import Files, Outline, Watch
+
+_UNWANTED = re.compile(r"rotary_emb\.inv_freq$|vision_tower\.|multi_modal_projector\.")
+_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?(?=embed|layers|norm)")
+_CHUNK = 2**20  # weights converted at once
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    shape: tuple[int, ...]
+    format: Format
+    rows: Callable[[int, int], Rows]  # (first, count) -> [count, columns]
+
+    @property
+    def byte_shape(self) -> tuple[int, ...]:
+        return gguf.quant_shape_to_byte_shape(self.shape, self.format)
+
+
+class Conversion:
+    def __init__(self, files: Files, format: str) -> None:
+        if "config.json" not in files.names:
+            raise ModelFileError(
+                f"{files} holds neither a GGUF file nor a checkpoint's config.json"
+            )
+        self.files, self.format = files, format.upper()
+        self.config = read_json(files, "config.json")
+        self.recipe = recipe(Settings(f"{files}/config.json", self.config))
+        self.tensors = {
+            name: _Tensor(name, values.shape, Format.F32, _constant(values))
+            for name, values in self.recipe.computed.items()
+        }
+        for name, stored in self._renamed(read_tensors(files, _UNWANTED)):
+            self.tensors[name] = self._plan(name, stored)
+        for name in ["token_embd.weight", *([] if self.recipe.tied else ["output.weight"])]:
+            if name not in self.tensors:
+                raise ModelFileError(f"{files} is incomplete: it has nothing for `{name}`")
+
+    def _renamed(self, tensors: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
+        layers = self.recipe.keys["block_count"]
+        if layers > min(len(tensors), 2**10):
+            raise ModelFileError(f"{self.files} has {len(tensors)} tensors for {layers} layers")
+        architectures = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+        names = gguf.get_tensor_name_map(architectures[self.recipe.architecture], layers)
+        for old, stored in tensors.items():
+            short = _TEXT_PREFIX.sub("model.", old).removeprefix("language_model.")
+            name = names.get_name(short, try_suffixes=(".weight", ".bias"))
+            if name is None or name in self.tensors:
+                family = self.recipe.architecture
+                raise ModelFileError(f"{self.files}: {family} has no place for the tensor {old!r}")
+            if not (self.recipe.tied and name == "output.weight"):
+                yield name, stored
+
+    def _plan(self, name: str, stored: Stored) -> _Tensor:
+        edit = next((edit for end, edit in self.recipe.edits.items() if name.endswith(end)), None)
+        if re.search(r"attn_[qk]\.", name) and stored.shape[0] % self.recipe.head:
+            raise ModelFileError(
+                f"{self.files}: `{name}` is not made of heads of {self.recipe.head}"
+            )
+        format = Format[self.format]
+        if len(stored.shape) == 1:
+            format = Format.F32
+        elif stored.shape[-1] % 32:
+            format = Format.F16
+        elif format == Format.Q4_0 and not name.startswith("blk."):
+            format = Format.Q8_0  # the embeddings and the head suffer most from 4 bits
+        rows = (lambda first, count: edit(stored.rows(first, count))) if edit else stored.rows
+        return _Tensor(name, stored.shape, format, rows)
+
+    def outline(self) -> Outline:
+        architecture = self.recipe.architecture
+        keys = {f"{architecture}.{name}": value for name, value in self.recipe.keys.items()}
+        table = {name: (tensor.format.name, tensor.shape) for name, tensor in self.tensors.items()}
+        return Outline({"general.architecture": architecture} | keys, table)
+
+    def write(self, path: Path, source: str, watch: Watch) -> None:
+        """Progress counts the bytes of the new file's tensors."""
+        total, done = sum(math.prod(tensor.byte_shape) for tensor in self.tensors.values()), 0
+        watch.report("convert", done, total)
+        writer = self._header(source)
+        with replacing(path) as partial:
+            if (free := shutil.disk_usage(path.parent).free) < total:
+                raise ModelFileError(f"{path} needs {total} bytes, but its disk has {free} free")
+            try:
+                writer.write_header_to_file(partial)
+                writer.write_kv_data_to_file()
+                writer.write_ti_data_to_file()
+            finally:
+                writer.close()
+            with open(partial, "ab") as out:
+                for tensor in self.tensors.values():
+                    writer.write_padding(out, out.tell())
+                    for data in self._encode(tensor):
+                        done += out.write(data)
+                        watch.report("convert", done, total)
+                writer.write_padding(out, out.tell())
+
+    def _header(self, source: str) -> gguf.GGUFWriter:
+        keys = self.outline().keys
+        writer = gguf.GGUFWriter(None, keys.pop("general.architecture"))
+        name = Path(source).name.encode(errors="replace").decode()
+        keys["general.name"] = name
+        keys["general.file_type"] = gguf.LlamaFileType[f"MOSTLY_{self.format}"].value
+        keys["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+        keys |= vocabulary_keys(self.files, self.config, self.tensors["token_embd.weight"].shape[0])
+        add: dict[type, Callable[[str, Any], None]] = {
+            bool: writer.add_bool,
+            int: writer.add_uint32,
+            float: writer.add_float32,
+            str: writer.add_string,
+            list: writer.add_array,
+        }
+        for key, value in keys.items():
+            (writer.add_int32 if key.endswith(".top_k") else add[type(value)])(key, value)
+        for tensor in self.tensors.values():
+            shape = tensor.byte_shape
+            writer.add_tensor_info(
+                tensor.name, shape, np.dtype(np.uint8), math.prod(shape), tensor.format
+            )
+        return writer
+
+    def _encode(self, tensor: _Tensor) -> Iterator[bytes]:
+        height, head = math.prod(tensor.shape[:-1]), self.recipe.head
+        step = max(1, _CHUNK // (tensor.shape[-1] * head)) * head
+        # Every format but F32 holds its values or its scales as f16.
+        largest = np.finfo(np.float32 if tensor.format == Format.F32 else np.float16).max
+        for first in range(0, height, step):
+            with np.errstate(all="ignore"):
+                rows = tensor.rows(first, min(step, height - first))
+                if not np.abs(rows).max() <= largest:
+                    raise ModelFileError(
+                        f"{self.files}: `{tensor.name}` holds a NaN, or a value that "
+                        f"{tensor.format.name} cannot"
+                    )
+                data = gguf.quantize(rows, tensor.format).tobytes()
+            yield data
+
+
+def _constant(values: Rows) -> Callable[[int, int], Rows]:
+    return lambda first, count: values[None]

@@ -1,0 +1,182 @@
+"""A checkpoint's tokenizer, chat template and sampling defaults, as GGUF keys."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from cuca.errors import ModelFileError
+from cuca.sources.checkpoint.reader import read_json, read_text
+from cuca.sources.files import Files
+
+TOKENS = 2**22
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _plain(digits: str) -> str:
+    return rf"{_SUFFIX}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased(suffix: str, digits: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+# From the cuts that tokenizer.json lists to GGUF's name for them.
+_PRE_TOKENIZERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_plain(r"\p{N}{1,3}"),): "smaug-bpe",
+    (_plain(r"\p{N}"),): "qwen2",
+    (_cased(f"{_SUFFIX}?", r"\p{N}{1,3}"),): "gpt-4o",
+    (_cased("", r"\p{N}"),): "tekken",
+}
+
+
+def vocabulary_keys(files: Files, config: dict[str, Any], rows: int) -> dict[str, Any]:
+    """`rows` is the height of the embedding table, which the vocabulary is padded to."""
+    if "tokenizer.json" not in files.names:
+        raise ModelFileError(f"{files} has no tokenizer.json; save it again with transformers")
+    if rows > TOKENS:
+        raise ModelFileError(f"{files} has {rows} tokens, over the limit of {TOKENS}")
+    tokenizer, generation = (
+        read_json(files, f"{n}.json") for n in ("tokenizer", "generation_config")
+    )
+    settings = read_json(files, "special_tokens_map.json") | read_json(
+        files, "tokenizer_config.json"
+    )
+    try:
+        keys = _tokens(str(files), tokenizer, settings, rows)
+        keys |= _special_ids(keys["tokens"], tokenizer, settings, [generation, config])
+        keys = {f"tokenizer.ggml.{name}": value for name, value in keys.items()}
+        keys |= _templates(files, settings) | _sampling(generation)
+        for value in keys.values():
+            for text in value if isinstance(value, list) else [value]:
+                if isinstance(text, str):
+                    text.encode()  # JSON can spell a lone surrogate
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise ModelFileError(f"the tokenizer files of {files} are damaged: {error!r}") from error
+    return keys
+
+
+def _tokens(label: str, tokenizer: Any, settings: Any, rows: int) -> dict[str, Any]:
+    model = tokenizer["model"]
+    if model.get("type", "BPE") != "BPE":
+        raise ModelFileError(f"{label} has a {model['type']!r} tokenizer; only BPE is supported")
+    pieces = bool(model.get("byte_fallback"))
+    tokens, types = [f"[PAD{index}]" for index in range(rows)], [UNUSED] * rows
+    for text, index in model["vocab"].items():
+        if not 0 <= index < rows:
+            raise ModelFileError(f"{label} has the token id {index}, but {rows} embeddings")
+        is_byte = pieces and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
+        tokens[index], types[index] = text, BYTE if is_byte else NORMAL
+    added = {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
+    added |= {token["id"]: token for token in tokenizer.get("added_tokens", [])}
+    for index, token in added.items():
+        if 0 <= index < rows:  # Gemma 3 names an image token that its text models lack
+            text = token["content"]
+            if token.get("special") or (text.startswith("<|") and text.endswith("|>")):
+                tokens[index], types[index] = str(text), CONTROL
+            else:
+                tokens[index], types[index] = (
+                    text.replace("▁", " ") if pieces else text,
+                    USER_DEFINED,
+                )
+
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    keys: dict[str, Any] = {"tokens": tokens, "token_type": types}
+    cuts = list(_steps(tokenizer.get("pre_tokenizer"), "pretokenizers"))
+    changes = list(_steps(tokenizer.get("normalizer"), "normalizers"))
+    for change in changes:
+        if change["type"] not in (("Prepend", "Replace") if pieces else ("NFC",)):
+            raise ModelFileError(f"{label} has the unsupported normalizer {change['type']!r}")
+    if not pieces:
+        pre = _pre_tokenizer(label, cuts, bool(model.get("ignore_merges")))
+        return keys | {"model": "gpt2", "pre": pre, "merges": [f"{a} {b}" for a, b in merges]}
+
+    # SentencePiece merges by the score of the result, which the order of the merges gives back.
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+    prefix = any(change["type"] == "Prepend" for change in changes)
+    for cut in cuts:
+        if cut["type"] == "Metaspace":
+            prefix |= cut.get("add_prefix_space", True) and cut.get("prepend_scheme") != "never"
+        elif cut.get("pattern") != {"String": " "}:  # which is gone by then
+            raise ModelFileError(f"{label} has the unsupported pre-tokenizer {cut['type']!r}")
+    return keys | {"model": "llama", "scores": scores, "add_space_prefix": prefix}
+
+
+def _steps(step: Any, members: str) -> Iterator[Any]:
+    if step and step["type"] == "Sequence":
+        for member in step[members]:
+            yield from _steps(member, members)
+    elif step:
+        yield step
+
+
+def _pre_tokenizer(label: str, steps: list[Any], whole_words: bool) -> str:
+    cuts = []
+    for step in steps:
+        if step.get("add_prefix_space") or step.get("individual_digits") is False:
+            cuts.append(repr(step))
+        elif step["type"] == "Split":
+            cuts.append(step["pattern"].get("Regex", repr(step)))
+        elif step["type"] != "ByteLevel" or step.get("use_regex", True):
+            cuts.append(step["type"])
+    if (name := _PRE_TOKENIZERS.get(tuple(cuts))) is None:
+        raise ModelFileError(
+            f"{label} has the unknown pre-tokenizer {cuts!r:.400}; those of llama-bpe, "
+            f"{', '.join(_PRE_TOKENIZERS.values())} can be converted"
+        )
+    return "llama-bpe" if name == "smaug-bpe" and whole_words else name
+
+
+def _special_ids(tokens: list[str], tokenizer: Any, settings: Any, configs: Any) -> dict[str, Any]:
+    def candidates(role: str) -> list[int]:
+        named = settings.get(f"{role}_token")
+        named = named["content"] if isinstance(named, dict) else named
+        found = [tokens.index(named)] if named in tokens else []
+        for config in configs:
+            listed = config.get(f"{role}_token_id")
+            found += listed if isinstance(listed, list) else [listed]
+        return list(dict.fromkeys(i for i in found if type(i) is int and 0 <= i < len(tokens)))
+
+    keys: dict[str, Any] = {}
+    for role, names in ("bos", ["bos"]), ("unk", ["unknown"]), ("eos", ["eos", "eot", "eom"]):
+        keys |= {f"{name}_token_id": i for name, i in zip(names, candidates(role), strict=False)}
+    # What frames a text: the post-processor's template, unless the settings say otherwise.
+    processors = _steps(tokenizer.get("post_processor"), "processors")
+    frame = next((step["single"] for step in processors if "single" in step), [{}])
+    for role, piece in ("bos", frame[0]), ("eos", frame[-1]):
+        wanted = settings.get(f"add_{role}_token")
+        keys[f"add_{role}_token"] = "SpecialToken" in piece if wanted is None else bool(wanted)
+    return keys
+
+
+def _templates(files: Files, settings: Any) -> dict[str, Any]:
+    if "chat_template.jinja" in files.names:
+        return {"tokenizer.chat_template": read_text(files, "chat_template.jinja")}
+    found = (read_json(files, "chat_template.json") | settings).get("chat_template") or []
+    named = [{"name": "default", "template": found}] if isinstance(found, str) else found
+    suffixes = (
+        "" if t["name"] == "default" else "." + re.sub(r"\W", "_", t["name"]) for t in named
+    )
+    return {
+        f"tokenizer.chat_template{suffix}": str(each["template"])
+        for suffix, each in zip(suffixes, named, strict=True)
+    }
+
+
+def _sampling(generation: Any) -> dict[str, Any]:
+    names = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+    return {
+        f"general.sampling.{key}": (int if name == "top_k" else float)(generation[name])
+        for name, key in names.items()
+        if generation.get(name) is not None and 0 <= generation[name] < 2**31
+    }

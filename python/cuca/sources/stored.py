@@ -1,0 +1,123 @@
+"""The models in the Hub's cache and in cuca's own, and their removal."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cuca.config import LocalModelConfig
+from cuca.errors import ConfigError, CucaError, DownloadError
+from cuca.sources import converted, hub, names
+from cuca.sources.cache import cache_dir
+from cuca.sources.checkpoint import is_checkpoint, needed_files
+from cuca.sources.checkpoint.families import FAMILIES
+from cuca.sources.checkpoint.reader import read_json
+from cuca.sources.files import Folder
+from cuca.sources.presets import PRESETS
+
+CHECKPOINT = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str  # a source that loads it
+    kind: str  # `gguf`, `incomplete gguf`, `checkpoint`, or `converted` and the format
+    path: Path
+    size: int
+    # For a download: its repository, its name there, and its files in every cached commit.
+    repository: str = ""
+    file: str = ""
+    links: tuple[Path, ...] = ()
+
+    def summary(self) -> dict[str, Any]:
+        return {"name": self.name, "kind": self.kind, "size": self.size, "path": str(self.path)}
+
+    def remove(self) -> None:
+        if self.repository:
+            _remove_download(hub.cached_repositories()[self.repository], self.links)
+        else:
+            converted.remove(self.path)
+
+
+def models(config: LocalModelConfig) -> list[Stored]:
+    found = [
+        Stored(record.source, f"converted {record.format}", path, path.stat().st_size)
+        for path, record in converted.entries(cache_dir(config))
+    ]
+    for repository, folder in hub.cached_repositories().items():
+        found += _downloads(repository, folder)
+    return sorted(found, key=lambda model: (model.name.lower(), model.kind))
+
+
+def matching(config: LocalModelConfig, checkpoint: bool) -> list[Stored]:
+    """What `config.source` names. A checkpoint, which others may need, is included only if asked."""
+    text, everything = os.fspath(config.source), models(config)
+    own_names = (text, os.path.abspath(os.path.expanduser(text)))
+    found = [model for model in everything if model.name in own_names]
+    if not found and (name := names.hub_name(text)):
+        files = {m.file: m for m in everything if m.repository == name.repository}
+        with suppress(DownloadError):
+            file = names.gguf_sets([name.file])[0] if name.file else names.choose(name, files)
+            found = [files[file]] if file in files else []
+    if config.quantize:
+        found = [m for m in found if m.kind in (f"converted {config.quantize}", CHECKPOINT)]
+    if not found:
+        hint = names.suggest(text, {model.name for model in everything} - {text})
+        raise ConfigError(f"`{text}` is not among the models that `cuca list` shows{hint}")
+    if not (found := [model for model in found if checkpoint or model.kind != CHECKPOINT]):
+        raise ConfigError(
+            f"`{text}` has no such conversion; --checkpoint removes its download, which other "
+            "programs share"
+        )
+    return found
+
+
+def _downloads(repository: str, folder: Path) -> Iterator[Stored]:
+    commits = list(hub.snapshots(folder))
+    presets = {place: name for name, place in PRESETS.items()}
+
+    def stored(name: str, kind: str, path: Path, file: str, links: list[Path]) -> Stored:
+        size = sum(blob.stat().st_size for blob in {link.resolve() for link in links})
+        return Stored(name, kind, path, size, repository, file, tuple(links))
+
+    for first in names.gguf_sets(file for _, files in commits for file in files):
+        shards = names.shards(first)
+        links = [commit / shard for commit, files in commits for shard in shards if shard in files]
+        whole = next((commit for commit, files in commits if set(shards) <= set(files)), None)
+        name = presets.get((repository, first), f"{repository}:main:{first}")
+        kind, path = ("gguf", whole / first) if whole else ("incomplete gguf", links[0])
+        yield stored(name, kind, path, first, links)
+    for commit, files in commits:
+        if is_checkpoint(files) and _is_convertible(commit):
+            links = [commit / file for commit, files in commits for file in needed_files(files)]
+            yield stored(repository, CHECKPOINT, commit, "", links)
+            break
+
+
+def _is_convertible(snapshot: Path) -> bool:
+    try:
+        return str(read_json(Folder(snapshot), "config.json").get("model_type")) in FAMILIES
+    except CucaError:
+        return False
+
+
+def _remove_download(folder: Path, links: tuple[Path, ...]) -> None:
+    """A commit's files are links to blobs, which other commits and names may share."""
+    import huggingface_hub
+
+    def blob(link: Path) -> Path:
+        return folder / "blobs" / (link.readlink().name if link.is_symlink() else "")
+
+    kept = [c / file for c, files in hub.snapshots(folder) for file in files if c / file not in links]
+    for unused in {blob(link) for link in links} - {blob(link) for link in kept}:
+        if unused.is_file():
+            unused.unlink()
+    for link in links:
+        link.unlink(missing_ok=True)
+    if not kept:
+        shutil.rmtree(folder)
