@@ -94,12 +94,12 @@ class Tokenizer:
 
     def _checked(self, token: int) -> int:
         try:
-            token = operator.index(token)
+            index = operator.index(token)
         except TypeError:
             raise ConfigError(f"a token id must be an integer, not {token!r}") from None
-        if not 0 <= token < self.vocab_size:
-            raise ConfigError(f"token id {token} is outside the vocabulary of {self.vocab_size}")
-        return token
+        if not 0 <= index < self.vocab_size:
+            raise ConfigError(f"token id {index} is outside the vocabulary of {self.vocab_size}")
+        return index
 
 
 @contextmanager

@@ -19,6 +19,10 @@ COMMANDS: tuple[str, ...] = (
     # One a line, in the order of `cuca --help`.
     "run",
     "devices",
+    "pull",
+    "list",
+    "rm",
+    "convert",
 )
 
 

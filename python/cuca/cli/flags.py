@@ -46,6 +46,12 @@ DeviceFlag = Annotated[
         "By default $CUCA_LOCAL_DEVICE, or else cpu.",
     ),
 ]
+QuantizeFlag = Annotated[
+    str | None, _flag("--quantize", metavar="FORMAT", help="For a checkpoint: q8_0, q4_0 or f16.")
+]
+HfTokenFlag = Annotated[
+    str | None, _flag("--hf-token", metavar="TOKEN", help="By default the Hub's login.")
+]
 CacheDirFlag = Annotated[
     Path | None, _flag("--cache-dir", metavar="DIR", help="For converted models and kernels.")
 ]
@@ -70,10 +76,7 @@ class ModelFlags:
         str | None,
         _number("--context-length", "--ctx-size", "-c", help="Prompt and reply together, or fit."),
     ] = None
-    quantize: Annotated[
-        str | None,
-        _flag("--quantize", metavar="FORMAT", help="For a checkpoint: q8_0, q4_0 or f16."),
-    ] = None
+    quantize: QuantizeFlag = None
     gpu_layers: Annotated[
         str | None,
         _number("--gpu-layers", "--n-gpu-layers", "-ngl", help="Layers on the GPU, or fit."),
@@ -122,9 +125,7 @@ class ModelFlags:
         str | None, _flag("--chat-template", metavar="JINJA", help="The template's text, or @FILE.")
     ] = None
     cache_dir: CacheDirFlag = None
-    hf_token: Annotated[
-        str | None, _flag("--hf-token", metavar="TOKEN", help="By default the Hub's login.")
-    ] = None
+    hf_token: HfTokenFlag = None
     flash_attn: Annotated[bool, _flag("--flash-attn", "-fa", help="Always on.")] = False
     mmap: Annotated[bool, _flag("--mmap", help="Always on.")] = False
 

@@ -37,22 +37,19 @@ def resolve(
     """
     watch = Watch(progress, cancelled)
     path, origin = _fetch(config, watch)
-    if not path.is_dir():
-        return path
-    from cuca.sources import converted
-
-    return converted.obtain(Folder(path), origin, _format(config), cache_dir(config), watch)
+    return _cached_conversion(config, path, origin, watch) if path.is_dir() else path
 
 
-def convert(
-    config: LocalModelConfig, out: Path, progress: OnProgress = None, cancelled: Cancelled = None
-) -> None:
-    """Writes the checkpoint `config.source` to `out`, which is replaced only by a whole file."""
+def convert(config: LocalModelConfig, out: Path | None, progress: OnProgress = None) -> Path:
+    """Writes the checkpoint `config.source` to `out`, or else to the cache."""
     from cuca.sources.checkpoint import Conversion
 
-    watch = Watch(progress, cancelled)
-    path, origin = _fetch(config, watch, checkpoint_only=True)
-    Conversion(Folder(path), _format(config)).write(out, origin, watch)
+    watch = Watch(progress)
+    folder, origin = _fetch(config, watch, checkpoint_only=True)
+    if out is None:
+        return _cached_conversion(config, folder, origin, watch)
+    Conversion(Folder(folder), _format(config)).write(out, origin, watch)
+    return out
 
 
 def header(config: LocalModelConfig) -> _native.Gguf | Outline:
@@ -98,6 +95,12 @@ def _locate(
             "which is run as it is"
         )
     return found, origin
+
+
+def _cached_conversion(config: LocalModelConfig, folder: Path, origin: str, watch: Watch) -> Path:
+    from cuca.sources import converted
+
+    return converted.obtain(Folder(folder), origin, _format(config), cache_dir(config), watch)
 
 
 def _format(config: LocalModelConfig) -> str:

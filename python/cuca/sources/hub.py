@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from cuca.errors import ClosedError, CucaError, DownloadError
 from cuca.sources import names
@@ -179,8 +179,7 @@ class Repository:
             known = {*(repository for repository, _ in PRESETS.values()), *cached_repositories()}
             raise _Unavailable(
                 f"`{self}` is neither a path nor a repository of the Hub "
-                f"(if it is private, {login})"
-                + names.suggest(str(self), known - {str(self)})
+                f"(if it is private, {login})" + names.suggest(str(self), known - {str(self)})
             ) from error
         except errors.RevisionNotFoundError as error:
             raise DownloadError(f"{self} has no revision `{self.name.revision}`") from error

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import scan_cache_dir
 
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, CucaError, DownloadError
@@ -26,7 +27,7 @@ CHECKPOINT = "checkpoint"
 @dataclass(frozen=True)
 class Stored:
     name: str  # a source that loads it
-    kind: str  # `gguf`, `incomplete gguf`, `checkpoint`, or `converted` and the format
+    kind: str  # `gguf`, `checkpoint`, `incomplete`, or `converted` and the format
     path: Path
     size: int
     # For a download: its repository, its name there, and its files in every cached commit.
@@ -39,7 +40,7 @@ class Stored:
 
     def remove(self) -> None:
         if self.repository:
-            _remove_download(hub.cached_repositories()[self.repository], self.links)
+            _remove_download(self.links)
         else:
             converted.remove(self.path)
 
@@ -55,7 +56,7 @@ def models(config: LocalModelConfig) -> list[Stored]:
 
 
 def matching(config: LocalModelConfig, checkpoint: bool) -> list[Stored]:
-    """What `config.source` names. A checkpoint, which others may need, is included only if asked."""
+    """What `config.source` names. A checkpoint, which others may need, counts only if asked."""
     text, everything = os.fspath(config.source), models(config)
     own_names = (text, os.path.abspath(os.path.expanduser(text)))
     found = [model for model in everything if model.name in own_names]
@@ -90,8 +91,10 @@ def _downloads(repository: str, folder: Path) -> Iterator[Stored]:
         links = [commit / shard for commit, files in commits for shard in shards if shard in files]
         whole = next((commit for commit, files in commits if set(shards) <= set(files)), None)
         name = presets.get((repository, first), f"{repository}:main:{first}")
-        kind, path = ("gguf", whole / first) if whole else ("incomplete gguf", links[0])
+        kind, path = ("gguf", whole / first) if whole else ("incomplete", links[0])
         yield stored(name, kind, path, first, links)
+    if unfinished := sorted(folder.glob("blobs/*.incomplete")):
+        yield stored(repository, "incomplete", folder / "blobs", "", unfinished)
     for commit, files in commits:
         if is_checkpoint(files) and _is_convertible(commit):
             links = [commit / file for commit, files in commits for file in needed_files(files)]
@@ -106,18 +109,11 @@ def _is_convertible(snapshot: Path) -> bool:
         return False
 
 
-def _remove_download(folder: Path, links: tuple[Path, ...]) -> None:
-    """A commit's files are links to blobs, which other commits and names may share."""
-    import huggingface_hub
-
-    def blob(link: Path) -> Path:
-        return folder / "blobs" / (link.readlink().name if link.is_symlink() else "")
-
-    kept = [c / file for c, files in hub.snapshots(folder) for file in files if c / file not in links]
-    for unused in {blob(link) for link in links} - {blob(link) for link in kept}:
-        if unused.is_file():
-            unused.unlink()
-    for link in links:
-        link.unlink(missing_ok=True)
-    if not kept:
-        shutil.rmtree(folder)
+def _remove_download(paths: tuple[Path, ...]) -> None:
+    """A commit's files are links to blobs, which `huggingface_hub` frees once none is left."""
+    cache = scan_cache_dir()
+    wanted = {path.parent.resolve() / path.name for path in paths}
+    commits = (commit for repository in cache.repos for commit in repository.revisions)
+    cache.delete_files(*(f for c in commits for f in c.files if f.file_path in wanted)).execute()
+    for path in paths:  # unfinished downloads, and what a damaged cache kept from the scan
+        path.unlink(missing_ok=True)

@@ -152,7 +152,7 @@ def _special_ids(tokens: list[str], tokenizer: Any, settings: Any, configs: Any)
         keys |= {f"{name}_token_id": i for name, i in zip(names, candidates(role), strict=False)}
     # What frames a text: the post-processor's template, unless the settings say otherwise.
     processors = _steps(tokenizer.get("post_processor"), "processors")
-    frame = next((step["single"] for step in processors if "single" in step), [{}])
+    frame: Any = next((step["single"] for step in processors if "single" in step), [{}])
     for role, piece in ("bos", frame[0]), ("eos", frame[-1]):
         wanted = settings.get(f"add_{role}_token")
         keys[f"add_{role}_token"] = "SpecialToken" in piece if wanted is None else bool(wanted)
