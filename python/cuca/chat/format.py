@@ -131,6 +131,12 @@ class ChatFormat:
         self._template  # noqa: B018
         if not self._has_tools and (toolbox.tools or any("tool_calls" in m for m in history)):
             raise TemplateError("the model's chat template does not support tools")
+        while (
+            len(history) > 1
+            and {history[0]["role"], history[1]["role"]} <= {"system", "developer"}
+            and self._drops_later_system
+        ):
+            history[0]["content"] += "\n\n" + history.pop(1)["content"]
         for index, message in enumerate(history):
             role = message["role"]
             if role == "developer" and "developer" not in self._source:

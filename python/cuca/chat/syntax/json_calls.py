@@ -23,8 +23,11 @@ def arguments_grammar(lark: Lark, tool: Tool) -> str:
     return lark.json(schema)
 
 
-def _object_grammar(lark: Lark, tool: Tool, key: str = "arguments") -> str:
-    head = quoted(f'{{"name": "{tool.name}", "{key}": ')
+def _object_grammar(lark: Lark, tool: Tool, key: str = "arguments", cut: bool = True) -> str:
+    """The lexer cannot go back, so the head must be cut as a rival that starts alike is: in
+    pieces beside a JSON answer, and whole beside free text."""
+    lexemes = ("{", '"name"', ": ", f'"{tool.name}"', ", ", f'"{key}"', ": ")
+    head = " ".join(map(quoted, lexemes)) if cut else quoted("".join(lexemes))
     return f'{head} {arguments_grammar(lark, tool)} "}}"'
 
 
@@ -172,7 +175,8 @@ class Llama(Syntax):
     def text_or_calls(self, lark: Lark, toolbox: Toolbox) -> str:
         head = r'/\s*(<\|python_tag\|>|\{\s*"(name|type)")/'
         text = lark.terminal(f"{ANY_TEXT} & ~({head} {ANY_TEXT})")
-        return either([text, self.calls(lark, toolbox)]) if toolbox.allowed else text
+        calls = (_object_grammar(lark, tool, "parameters", cut=False) for tool in toolbox.allowed)
+        return either([text, *calls])
 
     def at_call(self, reader: Reader, output: Output) -> Step[bool]:
         reader.taken = []
