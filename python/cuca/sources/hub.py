@@ -77,7 +77,7 @@ class Repository:
 
     @cached_property
     def names(self) -> list[str]:
-        ask = partial(hf.model_info, str(self), revision=self.name.revision, token=self.token)
+        ask = partial(hf.HfApi(token=self.token).model_info, str(self), revision=self.name.revision)
         info = self._call(partial(ask, files_metadata=True, timeout=_TIMEOUT_S))
         files = [file for file in info.siblings or [] if names.is_relative(file.rfilename)]
         self._sizes |= {file.rfilename: file.size for file in files if file.size is not None}

@@ -120,10 +120,12 @@ class Conversion:
         keys = self.outline().keys
         writer = gguf.GGUFWriter(None, keys.pop("general.architecture"))
         name = Path(source).name.encode(errors="replace").decode()
-        keys["general.name"] = name
+        keys |= vocabulary_keys(self.files, self.config, self.tensors["token_embd.weight"].shape[0])
+        # Readers know by the name alone that Phi-3's special tokens swallow the space after them.
+        is_phi3 = (self.recipe.architecture, keys["tokenizer.ggml.model"]) == ("phi3", "llama")
+        keys["general.name"] = f"{name} (Phi-3)" if is_phi3 else name
         keys["general.file_type"] = gguf.LlamaFileType[f"MOSTLY_{self.format}"].value
         keys["general.quantization_version"] = gguf.GGML_QUANT_VERSION
-        keys |= vocabulary_keys(self.files, self.config, self.tensors["token_embd.weight"].shape[0])
         add: dict[type, Callable[[str, Any], None]] = {
             bool: writer.add_bool,
             int: writer.add_uint32,
