@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 
 import checkpoints
-import cuca
 from checkpoints import config_of, weights, write_checkpoint
 from cuca import ClosedError, ConfigError, ModelFileError, Tokenizer, sources
 from cuca._native import Gguf
 from cuca.config import LocalModelConfig
+from cuca.models import trace
+from cuca.verify.interpreter import Interpreter
+from cuca.verify.steps import Span
 
 
 @pytest.fixture(autouse=True)
@@ -53,10 +55,12 @@ def floats(file):
 
 @pytest.mark.parametrize("case", checkpoints.CONFIGS)
 def test_converted_logits_are_those_of_transformers(tmp_path, case):
-    with cuca.load(write_checkpoint(tmp_path / "m", case, shards=3), quantize="f16") as model:
-        found = model.logits(checkpoints.PROMPT, last=2)
+    file = Gguf(resolve(write_checkpoint(tmp_path / "m", case, shards=3), quantize="f16"))
+    prompt = Span(checkpoints.PROMPT, picked=2, pages=[0, 1, 2], windowed_pages=[0, 1, 2])
+    (found,) = Interpreter(file, trace(file).graph).run([prompt])
     expected = np.load(checkpoints.RECORD)[case]
-    assert np.abs(found - expected).max() < 0.02 * expected.std()
+    # The weights are exact in f16: what is left is the rounding of K and V.
+    assert np.abs(found - expected).max() < 0.01 * expected.std()
 
 
 def test_shards_and_float_types_do_not_matter(tmp_path):
@@ -131,6 +135,8 @@ def test_tokenizer_template_and_sampling_are_carried_over(tmp_path, case, pieces
         ({"num_attention_heads": 0}, "`num_attention_heads` = 0"),
         ({"num_hidden_layers": 10**9}, "for 1000000000 layers"),
         ({"num_hidden_layers": 1}, "no place for the tensor 'model.layers.1"),
+        ({"num_hidden_layers": 3}, "does not fit its config.json: .* lacks the tensor `blk.2"),
+        ({"num_key_value_heads": 4}, "does not fit its config.json: .* has 64 rows"),
         ({"head_dim": 48}, "not made of heads of 48"),
     ],
 )

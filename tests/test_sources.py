@@ -12,6 +12,7 @@ from checkpoints import checkpoint_files, write_checkpoint
 from cuca import ClosedError, ConfigError, DownloadError, ModelFileError, cli, sources
 from cuca._native import Gguf
 from cuca.config import LocalModelConfig
+from cuca.sources.hub import cached_repositories
 from cuca.sources.names import HubName, choose
 from gguf_files import some_tensors, write_gguf
 from mock_hub import TOKEN, MockHub
@@ -244,7 +245,7 @@ def test_the_header_comes_without_the_download(hub, capsys, source, most):
     assert sources.header(LocalModelConfig(source)).tensors() == file.tensors() and hub.sent == 0
 
 
-def test_pull_list_and_rm(capsys, tmp_path):
+def test_pull_list_and_rm(capsys):
     for source in (PRESET, "me/many:Q8_0", "me/many:Q4_K_M", "me/checkpoint"):
         assert Path(run(capsys, "pull", source).strip()).is_file()
     run(capsys, "pull", "me/checkpoint", "--quantize", "f16")
@@ -270,7 +271,7 @@ def test_pull_list_and_rm(capsys, tmp_path):
     ]:
         assert "removed" in run(capsys, "rm", *arguments)
         assert listed(capsys) == left[:index]
-    assert not list(tmp_path.glob("hub/*/blobs/*"))
+    assert [list(folder.glob("blobs/*")) for folder in cached_repositories().values()] == [[]] * 3
     assert PRESET in run(capsys, "list", "--presets")
 
 

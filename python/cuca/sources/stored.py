@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import scan_cache_dir
+from huggingface_hub import constants, scan_cache_dir
 
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, CucaError, DownloadError
@@ -111,7 +111,7 @@ def _is_convertible(snapshot: Path) -> bool:
 
 def _remove_download(paths: tuple[Path, ...]) -> None:
     """A commit's files are links to blobs, which `huggingface_hub` frees once none is left."""
-    cache = scan_cache_dir()
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
     wanted = {path.parent.resolve() / path.name for path in paths}
     commits = (commit for repository in cache.repos for commit in repository.revisions)
     cache.delete_files(*(f for c in commits for f in c.files if f.file_path in wanted)).execute()

@@ -15,6 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Format
 
 from cuca.errors import ModelFileError
+from cuca.models import trace
 from cuca.sources.cache import replacing
 from cuca.sources.checkpoint.families import Rows, Settings, recipe
 from cuca.sources.checkpoint.reader import Stored, read_json, read_tensors
@@ -56,6 +57,10 @@ class Conversion:
         for name in ["token_embd.weight", *([] if self.recipe.tied else ["output.weight"])]:
             if name not in self.tensors:
                 raise ModelFileError(f"{files} is incomplete: it has nothing for `{name}`")
+        try:
+            trace(self.outline())
+        except ModelFileError as error:
+            raise ModelFileError(f"{files} does not fit its config.json: {error}") from None
 
     def _renamed(self, tensors: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
         layers = self.recipe.keys["block_count"]
