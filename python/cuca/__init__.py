@@ -19,6 +19,7 @@ from cuca.errors import (
     TemplateError,
 )
 from cuca.hardware import BackendInfo, DeviceInfo, backends, best_device, devices
+from cuca.placement import Placement, plan
 from cuca.tokenizer import Tokenizer
 
 __version__ = VERSION
@@ -38,6 +39,7 @@ __all__ = [
     "ModelFileError",
     "OutOfMemoryError",
     "OutputError",
+    "Placement",
     "TemplateError",
     "Text",
     "Thinking",
@@ -47,6 +49,7 @@ __all__ = [
     "backends",
     "best_device",
     "devices",
+    "plan",
 ]
 
 logging.getLogger("cuca").addHandler(logging.NullHandler())

@@ -63,7 +63,7 @@ async def drift(model: Any, tokens: list[int], steps: int = 24) -> float:
         np.median(
             [
                 abs(row[token] - value) / row.std()
-                for row, step in zip(rows, reply.logprobs)
+                for row, step in zip(rows, reply.logprobs, strict=False)
                 for token, value in step.items()
             ]
         )

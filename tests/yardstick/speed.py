@@ -48,9 +48,9 @@ def recorded(model: str, device: str) -> dict[str, float]:
     for line in Path(__file__).with_name("peer.md").read_text().splitlines():
         cells = [cell.strip().replace(",", "") for cell in line.strip("|").split("|")]
         if cells[0] == model and len(cells) == 10 and cells[1].lower() == backend:
-            found.update(zip(list(TESTS)[:4], map(float, cells[2:6])))
+            found.update(zip(list(TESTS)[:4], map(float, cells[2:6]), strict=False))
         elif cells[0] == model and len(cells) == 4 and "%" not in line and backend == "cuda":
-            found.update(zip(list(TESTS)[4:], map(float, cells[1:])))
+            found.update(zip(list(TESTS)[4:], map(float, cells[1:]), strict=False))
     return found
 
 

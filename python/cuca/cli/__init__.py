@@ -19,6 +19,8 @@ COMMANDS: tuple[str, ...] = (
     # One a line, in the order of `cuca --help`.
     "run",
     "devices",
+    "plan",
+    "verify",
     "pull",
     "list",
     "rm",

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from cuca.errors import ModelFileError
 from cuca.graph.ops import (
     Constant,
@@ -21,7 +19,7 @@ from cuca.graph.ops import (
     emit,
     find,
 )
-from cuca.graph.program import Source
+from cuca.graph.program import Source, floats
 
 
 class Scope:
@@ -74,11 +72,11 @@ class Scope:
 
     def constant(self, name: str, size: int) -> Constant:
         """A small tensor, named with its suffix, as `size` floats."""
-        name, _, shape = self.tensor(name)
+        name, format_name, shape = self.tensor(name)
         if math.prod(shape) != size:
             raise ModelFileError(f"tensor `{name}` has the shape {shape}, not {size} values")
         source = self.model.source
-        return Constant(size, lambda: np.frombuffer(source.floats(name), np.float32))
+        return Constant(size, lambda: floats(source, name, format_name))
 
     def optional_constant(self, name: str, size: int) -> Constant | None:
         return self.constant(name, size) if self.has(name, "") else None

@@ -10,11 +10,14 @@ from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from cuca._runtime import native_for
 from cuca.errors import ModelFileError
 from cuca.graph.ops import (
     Cache,
     Constant,
+    Floats,
     Input,
     Map,
     Node,
@@ -79,14 +82,16 @@ class Graph:
         """The checked `_native.Graph`. `on_host` are the tables that a GPU leaves in the file."""
         encoder = _Encoder([*self.inputs, *self.nodes])
         nodes = [encoder.node(node) for node in self.nodes]
-        formats, table = {weight.format for weight in encoder.weights}, native.formats()
+        codebooks = {weight.format: _codebook(weight.format) for weight in encoder.weights}
         description = {
             "values": [
                 {"rows": "picked" if node.picked else "tokens", "width": node.width}
                 for node in encoder.values
             ],
             "weights": [_describe(weight, weight in on_host) for weight in encoder.weights],
-            "codebooks": {name: _codebook(name) for name in formats if table[name][2]},
+            "codebooks": {
+                name: book.tolist() for name, book in codebooks.items() if book is not None
+            },
             "caches": [asdict(cache) for cache in encoder.caches],
             "recurrences": [state.size for state in encoder.recurrences],
             "nodes": nodes,
@@ -118,13 +123,21 @@ def _describe(weight: Weight, on_host: bool) -> dict[str, Any]:
 
 
 @cache
-def _codebook(format_name: str) -> list[int]:
+def _codebook(format_name: str) -> NDArray[np.int8] | None:
+    if not native_for().formats()[format_name][2]:
+        return None
     import gguf.quants  # slow to import, and only the IQ formats need it
 
     kind = getattr(gguf.quants, format_name)
     kind.init_grid()
-    entries: list[int] = np.asarray(kind.grid, np.int8).ravel().tolist()
-    return entries
+    return np.asarray(kind.grid, np.int8).ravel()
+
+
+def floats(source: Source, name: str, format_name: str) -> Floats:
+    """A whole tensor, flat."""
+    codebook = _codebook(format_name)
+    extra = () if codebook is None else (codebook.tobytes(),)
+    return np.frombuffer(source.floats(name, *extra), np.float32)
 
 
 def _number(table: dict[T, int], key: T) -> int:

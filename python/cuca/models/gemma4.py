@@ -1,5 +1,7 @@
 """Gemma 4: shared K/V, an embedding for each layer, and experts beside the dense block."""
 
+import math
+
 from cuca.errors import ModelFileError
 from cuca.graph import Builder, Layer, Value
 from cuca.graph.ops import Attention, Cache, CacheWrite, Rope
@@ -39,9 +41,9 @@ def _layer_embeddings(m: Builder, x: Value) -> list[Value]:
     size = m.integer("embedding_length_per_layer_input", 0)
     if not size:
         return []
-    looked_up = m.embed("per_layer_token_embd") * size**0.5
-    projected = m.linear("per_layer_model_proj", x) * m.width**-0.5
-    both = (m.norm("per_layer_proj_norm", projected, size) + looked_up) * 0.5**0.5
+    looked_up = m.embed("per_layer_token_embd") * math.sqrt(size)
+    projected = m.linear("per_layer_model_proj", x) * (1 / math.sqrt(m.width))
+    both = (m.norm("per_layer_proj_norm", projected, size) + looked_up) * math.sqrt(0.5)
     return both.split([size] * len(m.layers))
 
 

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from cuca import sources
+from cuca._runtime import native_for
 from cuca.config import LocalModelConfig
+from cuca.config import Source as ConfigSource
 from cuca.device import LocalDevice
 from cuca.errors import ConfigError
 from cuca.graph import Source
+from cuca.hardware import best_device
 from cuca.models import Pooling, trace
 from cuca.placement.budget import gpu_budget, host_budget, target
 from cuca.placement.limits import Limits
 from cuca.placement.planner import Planner
 from cuca.placement.report import Part, Placement
 
-__all__ = ["Limits", "Part", "Placement", "Prepared", "place", "prepare", "target"]
+__all__ = ["Limits", "Part", "Placement", "Prepared", "plan", "prepare", "target"]
 
 _log = logging.getLogger("cuca")
 
@@ -37,19 +41,22 @@ class Prepared:
     pooling: Pooling | None
 
 
-def place(native: Any, gguf: Source, config: LocalModelConfig) -> Placement:
-    """What `prepare` would choose, from the file's header alone."""
-    planner = _planner(native, gguf, config)
+def plan(source: ConfigSource | None = None, /, **fields: Any) -> Placement:
+    """The placement that `load` would choose with these arguments. It reads only the header."""
+    config = LocalModelConfig.of(source, **fields)
+    if config.device == "auto":
+        config = replace(config, device=best_device())
+    planner = _planner(native_for(config.devices[0]), sources.header(config), config)
     return planner.placement(planner.plan())
 
 
 def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
     """`config.device` must not be "auto". A model that does not fit raises `OutOfMemoryError`."""
     planner = _planner(native, gguf, config)
-    plan, model = planner.plan(), planner.model
-    placement, context = planner.placement(plan), plan.limits.context
+    chosen, model = planner.plan(), planner.model
+    placement, context = planner.placement(chosen), chosen.limits.context
     if not placement.fits:
-        raise planner.refusal(plan)
+        raise planner.refusal(chosen)
     if context > model.builder.trained_context:
         _log.warning(
             "context_length=%d is past the %d tokens that the model was trained on",
@@ -57,11 +64,11 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
         )
     model.builder.context_length = context
     runs = []
-    for where, run, footprint in plan.layout.runs:
-        on_host = footprint.tables.keys() - plan.uploaded
+    for where, run, footprint in chosen.layout.runs:
+        on_host = footprint.tables.keys() - chosen.uploaded
         device = planner.budgets[where].device
         runs.append((run.to_native(native, gguf, on_host), target(device, config)))
-    return Prepared(runs, plan.limits, context, model.vocabulary, placement, model.pooling)
+    return Prepared(runs, chosen.limits, context, model.vocabulary, placement, model.pooling)
 
 
 def _planner(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:

@@ -10,6 +10,7 @@ from typing import Any
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import ConfigError, DeviceError
+from cuca.sources import cache_dir
 
 HEADROOM = 768 * 2**20
 """Left free on a GPU: for the driver's own allocations, compiled kernels and a desktop."""
@@ -60,8 +61,6 @@ def host_budget(native: Any) -> Budget:
 
 def target(device: LocalDevice, config: LocalModelConfig) -> str:
     """The JSON that opens a backend on `device`."""
-    from cuca.sources import cache_dir
-
     hosts_a_part = device != config.devices[0] and device.required_feature is None
     return json.dumps(
         {

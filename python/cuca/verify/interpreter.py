@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cuca.graph import Graph, Source, ops
+from cuca.graph.program import floats
 from cuca.pools import PAGE
 from cuca.verify.steps import Span
 from cuca.verify.tensors import Array
@@ -100,7 +101,7 @@ class Interpreter:
 
     def _matrix(self, weight: ops.Weight) -> Array:
         if weight not in self._matrices:
-            tensor = np.frombuffer(self._source.floats(weight.tensor), np.float32)
+            tensor = floats(self._source, weight.tensor, weight.format)
             rows = tensor.reshape(-1, weight.cols)[weight.tensor_rows()]
             self._matrices[weight] = rows.astype(np.float64)
         return self._matrices[weight]

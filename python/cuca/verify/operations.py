@@ -81,7 +81,7 @@ class Kit:
 
     def steps(self, graph: Graph, schedule: Schedule) -> Iterator[tuple[list[Span], list[Rows]]]:
         random = np.random.default_rng(2)
-        for spans in steps(schedule, graph, VOCABULARY):
+        for spans in steps(schedule, graph, random.permutation(VOCABULARY).tolist()):
             inputs = []
             for node in graph.inputs:
                 rows = sum(len(span.positions(node.picked)) for span in spans)

@@ -19,7 +19,7 @@ Tensor = tuple[str, tuple[int, ...], str]
 
 
 def shares_kv(s: Shape, layer: int) -> bool:
-    return layer >= s.layers - s.keys.get("attention.shared_kv_layers", 0)
+    return layer >= s.layers - int(s.keys.get("attention.shared_kv_layers", 0))
 
 
 def ffn_width(s: Shape, layer: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +18,7 @@ from cuca.pools import PAGE, pages_for
 Rows = NDArray[np.floating[Any]]
 Choice = tuple[int | None, list[tuple[int, float]]]  # a token, and the log-probabilities asked for
 
-# For each step and each of its spans: the sequence, its new tokens, and how many of them are picked.
+# For each step and each of its spans: the sequence, its new tokens, and how many are picked.
 Schedule = Sequence[Sequence[tuple[int, int, int]]]
 
 
@@ -54,7 +54,7 @@ class Draw:
 
 
 def to_json(items: Sequence[Span] | Sequence[Draw]) -> str:
-    return json.dumps([asdict(item) for item in items])
+    return json.dumps([vars(item) for item in items], default=list)
 
 
 class Machine(Protocol):
@@ -125,11 +125,11 @@ def limits_for(schedule: Schedule) -> Limits:
     )
 
 
-def steps(schedule: Schedule, graph: Graph, vocabulary: int) -> Iterator[list[Span]]:
+def steps(schedule: Schedule, graph: Graph, text: Sequence[int]) -> Iterator[list[Span]]:
     """The spans of each step, with shuffled pages and with slots that change every other step.
 
-    A token depends only on its sequence and position. Pages behind every window are swapped for
-    another, as the scheduler may.
+    Each sequence reads `text` round and round, from its own start. Pages behind every window are
+    swapped for another, as the scheduler may.
     """
     random, limits = np.random.default_rng(0), limits_for(schedule)
     windows = [cache.window for cache in graph.uses(Cache)]
@@ -146,9 +146,9 @@ def steps(schedule: Schedule, graph: Graph, vocabulary: int) -> Iterator[list[Sp
                     table.append(pool.pop())
             behind = max(0, start + 1 - widest) // PAGE if widest else 0
             tables[1][:behind] = [free[1][0]] * behind
-            text = np.random.PCG64(sequence).random_raw(start + count)[start:] % vocabulary
-            slots = before and before.slot_to, 2 * sequence + number // 2 % 2
-            latest[sequence] = Span(text.tolist(), start, picked, tables[0], tables[1], *slots)
+            tokens = [text[(29 * sequence + at) % len(text)] for at in range(start, start + count)]
+            slots = before.slot_to if before else None, 2 * sequence + number // 2 % 2
+            latest[sequence] = Span(tokens, start, picked, tables[0], tables[1], *slots)
         yield [latest[sequence] for sequence, _, _ in step]
 
 

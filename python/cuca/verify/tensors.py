@@ -113,6 +113,6 @@ class InMemory:
     def raw(self, name: str) -> bytes:
         return self.data[name].tobytes()
 
-    def floats(self, name: str) -> bytes:
+    def floats(self, name: str, codebook: bytes | None = None) -> bytes:
         """By the `gguf` package, and so independent of the engine's format table."""
         return gguf.dequantize(self.data[name], Type[self.table[name][0]]).tobytes()

@@ -1,0 +1,184 @@
+"""Runs one graph on a device and on its judge, and measures how far apart they come out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cuca.config import LocalModelConfig
+from cuca.device import LocalDevice
+from cuca.graph import Graph, Source
+from cuca.graph.ops import Weight
+from cuca.placement.budget import target
+from cuca.placement.memory import Footprint
+from cuca.verify.interpreter import Interpreter
+from cuca.verify.operations import Case, Kit
+from cuca.verify.steps import (
+    Draw,
+    Machine,
+    Rows,
+    Runner,
+    Schedule,
+    Span,
+    limits_for,
+    row_errors,
+    steps,
+    to_json,
+)
+
+Inputs = Iterable[tuple[list[Span], list[Rows]]]
+
+# A prompt, single tokens, a second prompt beside them, and a batch.
+CONVERSATION: Schedule = (
+    [(0, 70, 24)],
+    *[[(0, 1, 1)]] * 4,
+    [(1, 21, 4), (0, 1, 1)],
+    *[[(0, 1, 1), (1, 1, 1)]] * 3,
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    """`error` is relative: the worst row's for an operation, and the median row's for logits."""
+
+    name: str
+    kind: str  # operation, sampler or model
+    passed: bool
+    error: float | None  # None where the device gave no finite result
+    tolerance: float
+    top1_agreement: float | None = None
+    difference: str | None = None  # the first place that differs
+
+
+class Comparison:
+    """The config's device against the CPU engine; the CPU itself against the interpreter."""
+
+    def __init__(self, native: Any, config: LocalModelConfig) -> None:
+        self.native, self.config, self.device = native, config, config.devices[0]
+        self.on_gpu = self.device != LocalDevice.cpu()
+
+    def open(
+        self, source: Source, graph: Graph, schedule: Schedule, on_host: Sequence[Weight] = ()
+    ) -> Runner:
+        """The graph on the device under test."""
+        where = target(self.device, self.config)
+        return Runner(self.native, where, source, graph, limits_for(schedule), on_host)
+
+    @contextmanager
+    def _judge(self, source: Source, graph: Graph, schedule: Schedule) -> Iterator[Machine]:
+        if not self.on_gpu:
+            yield Interpreter(source, graph)
+            return
+        where = target(LocalDevice.cpu(), self.config)
+        with Runner(self.native, where, source, graph, limits_for(schedule)) as runner:
+            yield runner
+
+    def _both(
+        self,
+        source: Source,
+        graph: Graph,
+        schedule: Schedule,
+        inputs: Inputs,
+        on_host: Sequence[Weight],
+    ) -> list[list[tuple[Rows, Rows]]]:
+        """For each output and each step, the device's rows and the judge's."""
+        with (
+            self.open(source, graph, schedule, on_host) as ours,
+            self._judge(source, graph, schedule) as judge,
+        ):
+            results = [zip(ours.run(*step), judge.run(*step), strict=True) for step in inputs]
+        return [list(output) for output in zip(*results, strict=True)]
+
+    def operations(self, cases: dict[str, Case], schedule: Schedule) -> list[Check]:
+        """All the cases, as one graph."""
+        kit = Kit()
+        graph = Graph.of(*(case.build(kit) for case in cases.values()))
+        results = self._both(kit.source, graph, schedule, kit.steps(graph, schedule), kit.on_host)
+        checks = []
+        for (name, case), result in zip(cases.items(), results, strict=True):
+            tolerance = case.tolerance * (1.5 if self.on_gpu else 1)  # both sides round
+            errors = [row_errors(*pair) for pair in result]
+            wrong = (
+                f"row {rows.argmax()} of {len(rows)}, in step {step}"
+                for step, rows in enumerate(errors)
+                if rows.max(initial=0) > tolerance
+            )
+            place, worst = next(wrong, None), float(np.concatenate(errors).max())
+            checks.append(
+                Check(name, "operation", not place, _finite(worst), tolerance, None, place)
+            )
+        return checks
+
+    def sampler(self) -> Check:
+        """`error` is the share of draws that differ from the host's on the same logits."""
+        kinds = [
+            Draw(),
+            Draw(1.0, 64, 0.95),
+            Draw(2.0, min_p=0.1),
+            Draw(1.0, allowed=range(0, 3001, 7)),
+        ]
+        draws = [replace(draw, key=(row, 7)) for row, draw in enumerate(kinds * 2)]
+        kit, schedule = Kit(), [[(0, len(draws), len(draws))]]
+        graph = Graph.of(kit.input(3001, picked=True) * 3.0)
+        with self.open(kit.source, graph, schedule) as ours:
+            (logits,) = ours.run(*next(kit.steps(graph, schedule)))
+            ours.sample(draws)
+            found = ours.collect()
+        expected = self.native.sample_on_host(logits.tobytes(), logits.shape[1], to_json(draws))
+        wrong = [row for row in range(len(draws)) if found[row] != expected[row]]
+        place = f"the token of {draws[wrong[0]]}" if wrong else None
+        return Check("sampler", "sampler", not wrong, len(wrong) / len(draws), 0.0, None, place)
+
+    def model(self, name: str, source: Source, graph: Graph, text: Sequence[int]) -> Check:
+        formats = {weight.format for weight in graph.uses(Weight)}
+        tolerance = (
+            0.01
+            if formats <= {"F32", "F16"}
+            else 0.03
+            if formats <= {"F32", "F16", "BF16"}
+            else 0.08
+        )
+        tables = list(Footprint.of(graph, self.native.formats()).tables)
+
+        def run(graph: Graph) -> list[list[tuple[Rows, Rows]]]:
+            inputs: Inputs = ((spans, []) for spans in steps(CONVERSATION, graph, text))
+            return self._both(source, graph, CONVERSATION, inputs, tables)
+
+        logits = run(graph)[0]
+        error, place = _typical_error(logits), None
+        if error > tolerance:
+            results = zip(graph.nodes, run(Graph(graph.nodes, graph.nodes)), strict=True)
+            wrong = (node for node, result in results if _typical_error(result) > tolerance)
+            node = next(wrong, graph.outputs[0])
+            place = f"`{node.name}` ({node.op.kind})"
+        found, expected = (
+            np.concatenate(side).argmax(axis=1) for side in zip(*logits, strict=True)
+        )
+        return Check(
+            name,
+            "model",
+            not place,
+            _finite(error),
+            tolerance,
+            float(np.mean(found == expected)),
+            place,
+        )
+
+
+def _finite(error: float) -> float | None:
+    return error if np.isfinite(error) else None
+
+
+def _typical_error(result: list[tuple[Rows, Rows]]) -> float:
+    """The median row's, in the prompt or in the steps after it, whichever is worse.
+
+    A single row says little, since a near tie among experts may fall either way.
+    """
+    prompt, *later = (row_errors(*pair) for pair in result)
+    rest = np.concatenate(later)
+    finite = np.isfinite(prompt).all() and np.isfinite(rest).all()
+    return float(max(np.median(prompt), np.median(rest))) if finite else np.inf

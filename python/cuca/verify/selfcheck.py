@@ -1,0 +1,77 @@
+"""The quick check that a card's tuned kernels pass before a model first relies on them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cuca._runtime import VERSION
+from cuca.config import LocalModelConfig
+from cuca.device import LocalDevice
+from cuca.errors import DeviceError
+from cuca.graph import Graph
+from cuca.graph.ops import Weight
+from cuca.placement.budget import find_card
+from cuca.sources import cache_dir
+
+_CASE_OF_KIND = {
+    "attention": "attention-128",
+    "conv": "conv-4",
+    "delta": "delta-128",
+    "embed": "embed-Q4_K",
+    "experts": "experts-Q4_K",
+    "matmul": "matmul-silu",
+    "norm": "norm-groups",
+}
+_STEPS = ([(0, 70, 1)], [(0, 1, 1)])  # a prompt's kernels, then those that decode
+
+_passed: set[tuple[str, str]] = set()  # in this process, which serves where no cache is writable
+
+
+def ensure(
+    native: Any, device: LocalDevice, config: LocalModelConfig, runs: Iterable[Graph]
+) -> None:
+    """Checks the operations and formats of `runs` that this card and driver have yet to pass."""
+    wanted = {"sampler"}
+    for run in runs:
+        wanted |= {_CASE_OF_KIND[n.op.kind] for n in run.nodes if n.op.kind in _CASE_OF_KIND}
+        wanted |= {f"format-{weight.format}" for weight in run.uses(Weight)}
+    card = find_card(native, device)
+    identity = json.dumps([device.backend, card["id"], card["name"], card["driver"], VERSION])
+    key = hashlib.sha256(identity.encode()).hexdigest()[:24]
+    folder = cache_dir(config) / "self-checks-1" / key  # an empty file for each check that passed
+    names = [n for n in sorted(wanted) if (key, n) not in _passed and not _exists(folder / n)]
+    if not names:
+        return
+
+    from cuca.verify.compare import Comparison  # slow to import, and seldom needed
+    from cuca.verify.operations import CASES
+
+    alone = replace(config, device=device, tensor_split=None)
+    comparison = Comparison(native, alone)
+    cases = {name: CASES[name] for name in names if name in CASES}
+    checks = comparison.operations(cases, _STEPS) if cases else []
+    checks += [comparison.sampler()] if "sampler" in names else []
+    for check in checks:
+        if not check.passed:
+            raise DeviceError(
+                f"the self-check failed on `{device}` ({card['name']}): the tuned kernel for "
+                f'`{check.name}` is wrong at {check.difference}. Load with kernels="burn", '
+                f"and please report what `cuca verify --device {device} --json` prints"
+            )
+        _passed.add((key, check.name))
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / check.name).touch()
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:
+        return False

@@ -1,0 +1,20 @@
+"""The backend under test: `CUCA_LOCAL_DEVICE`, with the kernels of `CUCA_KERNELS`."""
+
+import json
+import os
+
+from cuca import LocalDevice
+from cuca._runtime import native_for
+from cuca.verify.steps import Runner
+
+DEVICE = LocalDevice.parse(os.environ.get("CUCA_LOCAL_DEVICE") or "cpu")
+KERNELS = os.environ.get("CUCA_KERNELS") or "tuned"
+
+
+def runner(source, graph, limits, on_host=(), device=DEVICE):
+    target = {
+        "device": str(device),
+        "kernels": KERNELS if device.required_feature else "tuned",
+        "cache_dir": os.environ.get("CUCA_CACHE_DIR"),
+    }
+    return Runner(native_for(device), json.dumps(target), source, graph, limits, on_host)

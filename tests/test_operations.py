@@ -1,0 +1,154 @@
+"""Each operation of the backend under test against the float64 interpreter.
+
+`-k attention`, `-k format-Q4_K` and the like select cases. On a GPU each compiles its own kernels.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from backends import DEVICE, runner
+from cuca import ConfigError, _native
+from cuca.graph import Graph, ops
+from cuca.placement import Limits
+from cuca.verify.interpreter import Interpreter
+from cuca.verify.operations import CASES, Kit
+from cuca.verify.steps import Draw, Span, limits_for, row_errors, to_json
+
+pytestmark = [pytest.mark.gpu] if DEVICE.required_feature else []
+
+ROOMY = Limits(context=256, tokens=100, picked=40, sequences=40, pages=6, windowed_pages=6, slots=4)
+
+
+def build(name):
+    kit = Kit()
+    return kit, Graph.of(CASES[name].build(kit))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operation(name):
+    case, (kit, graph) = CASES[name], build(name)
+    reference, failures = Interpreter(kit.source, graph), []
+    with runner(kit.source, graph, limits_for(case.schedule), kit.on_host) as backend:
+        for number, (spans, inputs) in enumerate(kit.steps(graph, case.schedule)):
+            (found,), (expected,) = backend.run(spans, inputs), reference.run(spans, inputs)
+            errors = row_errors(found, expected)
+            if len(bad := np.flatnonzero(errors > case.tolerance)):
+                row = errors.argmax()
+                failures.append(
+                    f"step {number}: {len(bad)} of {len(errors)} rows, such as {bad[:8]}; row "
+                    f"{row} is off by {errors[row]:.2g}: {found[row:][:1, :4]} "
+                    f"for {expected[row:][:1, :4]}"
+                )
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("name", ["attention-64", "attention-window"])
+def test_a_copied_page_continues_the_sequence(name):
+    kit, graph = build(name)
+    inputs = [np.random.default_rng(0).standard_normal((95, x.width)) for x in graph.inputs]
+
+    def span(start, end, pages):
+        return [Span([0] * (end - start), start, 1, pages, pages)], [x[start:end] for x in inputs]
+
+    with runner(kit.source, graph, ROOMY) as backend:
+        backend.run(*span(0, 90, [4, 1]))
+        backend.copy_page(1, 3, windowed="window" in name)
+        original = backend.run(*span(90, 95, [4, 1]))
+        backend.run(*span(0, 60, [1]))  # the source page goes to another sequence
+        np.testing.assert_array_equal(backend.run(*span(90, 95, [4, 3])), original)
+
+
+@pytest.mark.parametrize("name", ["conv-4", "delta-48"])
+def test_a_slot_that_is_only_read_stays_a_snapshot(name):
+    kit, graph = build(name)
+    rows = np.random.default_rng(0).standard_normal((12, graph.inputs[0].width))
+    with runner(kit.source, graph, ROOMY) as backend:
+        backend.run([Span([0] * 9, slot_to=2)], [rows[:9]])
+        first, again = (
+            backend.run([Span([0] * 3, 9, slot_from=2, slot_to=to)], [rows[9:]]) for to in (0, 2)
+        )
+        np.testing.assert_array_equal(first, again)
+        moved_on = backend.run([Span([0] * 3, 9, slot_from=2, slot_to=1)], [rows[9:]])
+        assert not np.allclose(moved_on, first)
+
+
+def draws_for(logits):
+    """One of each kind, then the usual one under many keys."""
+    vocabulary, best = logits.shape[1], logits.argmax(axis=1).tolist()
+    usual = Draw(1.0, 64, 0.95)
+    draws = [
+        Draw(),
+        Draw(logprobs=5),
+        Draw(adjustments=[(best[2], 50.0, 0.0), (7, 1.0, 1.5)], logprobs=0),
+        Draw(adjustments=[(vocabulary - 1, 2.0, 60.0)]),
+        Draw(allowed=[3, 64, vocabulary - 2], logprobs=2),
+        Draw(allowed=[]),
+        Draw(1.0, allowed=list(range(0, vocabulary, 3))),
+        Draw(1.0),
+        Draw(4.0),
+        Draw(3.0, top_k=1),
+        Draw(5.0, top_k=300),
+        Draw(5.0, top_k=2 * vocabulary),
+        Draw(2.0, top_p=0.5),
+        Draw(2.0, top_p=0.0),
+        Draw(3.0, min_p=0.2),
+        Draw(2.0, 40, 0.9, 0.05, logprobs=20),
+    ]
+    draws += [usual] * (len(logits) - len(draws))
+    return [replace(draw, key=(977 * row + 1, 2**32 - 1 - row)) for row, draw in enumerate(draws)]
+
+
+@pytest.mark.parametrize("vocabulary", [301, 50_257])
+def test_sampler_draws_what_the_host_draws(vocabulary):
+    kit = Kit()
+    graph = Graph.of(kit.input(vocabulary, picked=True) * 2.0)
+    logits = 3 * np.random.default_rng(0).standard_normal((33, vocabulary), np.float32)
+    logits[0, [200, 17]] = 20.0  # a tie
+    logits[30, 5], logits[31, 9] = np.nan, np.inf
+    draws = draws_for(logits)
+    expected = _native.sample_on_host(logits.tobytes(), vocabulary, to_json(draws))
+    assert [expected[row][0] for row in (0, 3, 5, 30, 31)] == [17, vocabulary - 1, None, None, None]
+    with runner(kit.source, graph, ROOMY) as backend:
+        for rows in (slice(0, 33), slice(1, 2), slice(14, 17)):
+            backend.forward([Span([0])] * len(draws[rows]), [logits[rows] / 2])
+            backend.sample(draws[rows])
+            found = backend.collect()
+            assert [token for token, _ in found] == [token for token, _ in expected[rows]]
+            for (_, ours), (_, hosts) in zip(found, expected[rows], strict=True):
+                assert [token for token, _ in ours] == [token for token, _ in hosts]
+                assert dict(ours) == pytest.approx(dict(hosts), abs=1e-3)
+
+
+@pytest.mark.parametrize("on_host", [False, True], ids=["table-on-device", "table-on-host"])
+def test_sampler_feeds_a_step_that_is_queued_ahead(on_host):
+    kit = Kit()
+    table = kit.weight("F16", 301, 96)
+    x = ops.emit("pick", ops.Pick(ops.emit("embed", ops.Embed(table), 96)), 96)
+    graph = Graph.of(ops.emit("head", ops.Matmul(x, (kit.weight("F16", 301, 96),)), 301))
+    with runner(kit.source, graph, ROOMY, [table] * on_host) as backend:
+        backend.forward([Span([5]), Span([9]), Span([200])])
+        backend.sample([Draw()] * 3)
+        backend.forward([Span([-3], 1), Span([44], 1), Span([-1], 1)])
+        (first, _), _, (third, _) = backend.collect()
+        ahead = backend.read()
+        assert first != third
+        known = backend.run([Span([third], 1), Span([44], 1), Span([first], 1)])[0]
+        np.testing.assert_array_equal(ahead, known)
+
+
+@pytest.mark.parametrize(
+    ("span", "complaint"),
+    [
+        (Span([0], 256, pages=[0] * 5), "past the context"),
+        (Span([0], 64, pages=[0]), "too short"),
+        (Span([0], pages=[6]), "no such page"),
+        (Span([0] * 101, pages=[0, 1]), "too many tokens"),
+        (Span([0], pages=[0]), "number of inputs"),
+    ],
+)
+def test_a_bad_step_never_reaches_a_kernel(span, complaint):
+    kit, graph = build("attention-64")
+    with runner(kit.source, graph, ROOMY) as backend, pytest.raises(ConfigError, match=complaint):
+        backend.forward([span])
