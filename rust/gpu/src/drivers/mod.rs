@@ -6,7 +6,7 @@ mod adapters;
 mod cuda;
 mod hip;
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, Once, OnceLock, PoisonError};
 
 use cubecl::Device;
 use cubecl::device::{AmdDevice, CudaDevice, WgpuBackend, WgpuDevice, WgpuDeviceKind};
@@ -181,14 +181,32 @@ impl Choice {
     pub fn connect(&self) -> Result<Client> {
         let Card { device, name, .. } = &self.card;
         let refuse = |cause| refusal(device, format!("{name} {cause}: update its driver"));
-        let failed = |cause| refuse(format!("did not start ({cause})"));
-        let client = Error::catch(failed, || Ok(self.device.client()))?;
+        let client = catch_any_thread(|| self.device.client())
+            .map_err(|cause| refuse(format!("did not start ({cause})")))?;
         // CubeCL falls back to WGSL, which cannot express our kernels.
         if client.name().contains("wgsl") {
             return Err(refuse("lacks the Vulkan memory model or buffer addresses".into()));
         }
         Ok(client)
     }
+}
+
+/// Gives the first panic's message. When CubeCL's device thread panics while it starts, the caller's
+/// own panic says only that a channel closed.
+fn catch_any_thread<T>(work: impl FnOnce() -> T) -> Answer<T> {
+    static FIRST: Mutex<Option<String>> = Mutex::new(None);
+    static HOOK: Once = Once::new();
+    let first = || FIRST.lock().unwrap_or_else(PoisonError::into_inner);
+    HOOK.call_once(|| {
+        let previous = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            first().get_or_insert_with(|| panic.payload_as_str().unwrap_or("a panic").into());
+            previous(panic);
+        }));
+    });
+    first().take();
+    Error::catch(Error::Device, || Ok(work()))
+        .map_err(|own| first().take().unwrap_or_else(|| own.to_string()))
 }
 
 #[cfg(test)]

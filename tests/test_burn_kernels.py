@@ -1,0 +1,45 @@
+"""`kernels="burn"` against the float64 interpreter, at the accuracy of f32."""
+
+import json
+
+import pytest
+
+from cuca._runtime import native_for
+from cuca.graph import Graph, ops
+from cuca.verify.interpreter import Interpreter
+from cuca.verify.operations import CASES, Case, Kit
+from cuca.verify.steps import Runner, limits_for, row_errors
+
+# A key or a value may round to the next f16, where the interpreter's did not.
+F32, ATTENTION = 2e-5, 2e-4
+
+
+def several_slices(kit):
+    weight = kit.weight("Q5_K", 4300, 2048)
+    return ops.emit("product", ops.Matmul(kit.input(2048), (weight,)), 4300)
+
+
+def several_blocks_of_queries(kit):
+    q, k, v = kit.input(68 * 16).split([64 * 16, 32, 32])
+    op = ops.Attention(q, ops.Cache(2, 16, 300), ops.CacheWrite(k, v), 0.25, None)
+    return ops.emit("attention", op, q.width)
+
+
+SLOW = ("long", "deep", "experts-Q4_K", "experts-60", "512", "128")
+OWN_CASES = {
+    **{name: case for name, case in CASES.items() if not any(word in name for word in SLOW)},
+    "matmul-slices": Case(several_slices, F32, [[(0, 2, 1)]]),
+    "attention-blocks": Case(several_blocks_of_queries, ATTENTION, [[(0, 380, 1)]]),
+}
+
+
+@pytest.mark.parametrize("name", OWN_CASES)
+def test_burn_is_exact(gpu_device, name):
+    case, kit = OWN_CASES[name], Kit()
+    graph = Graph.of(case.build(kit))
+    reference, limits = Interpreter(kit.source, graph), limits_for(case.schedule)
+    target = json.dumps({"device": str(gpu_device), "kernels": "burn"})
+    with Runner(native_for(gpu_device), target, kit.source, graph, limits) as backend:
+        for step in kit.steps(graph, case.schedule[:3]):
+            errors = row_errors(backend.run(*step)[0], reference.run(*step)[0])
+            assert errors.max() < (ATTENTION if "attention" in name else F32)

@@ -1,0 +1,207 @@
+"""Surveying drivers, opening a GPU, its kernel cache, and giving its memory back."""
+
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cuca import _runtime
+
+HERE = Path(__file__).parent
+MIB = 2**20
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def needs(backend):
+    return pytest.mark.skipif(not _runtime.is_installed(backend), reason=f"needs {backend}")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def process(cache):
+    """Does a job of gpu_process.py, which must print nothing but its result."""
+
+    def run(job, device, cwd=None, **environment):
+        command = [sys.executable, "-Wignore", HERE / "gpu_process.py", job, str(device), cache]
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            cwd=cwd,
+            env=os.environ | environment,
+            timeout=300,
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return json.loads(done.stdout)
+
+    return run
+
+
+def test_the_cpu_has_a_name_a_simd_level_and_memory():
+    (cpu,) = _runtime.native_for().devices("cpu")["devices"]
+    assert (cpu["device"], cpu["kind"], cpu["problem"]) == ("cpu", "cpu", None)
+    assert cpu["name"] and cpu["driver"]
+    assert 0 < cpu["free_memory"] <= cpu["total_memory"]
+
+
+@pytest.mark.parametrize("backend", ["cuda", "rocm", "metal", "vulkan"])
+def test_a_backend_has_a_usable_device_or_says_why_not(backend):
+    survey = _runtime.native_for().devices(backend)
+    assert any(not card["problem"] for card in survey["devices"]) != bool(survey["problem"])
+
+
+@pytest.fixture(scope="module")
+def mock_cuda(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    folder = tmp_path_factory.mktemp("driver")
+    source, library = HERE / "mock_cuda.c", folder / "libcuda.so"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+@linux
+@needs("cuda")
+def test_cuda_cards_are_described_and_no_context_stays(process, mock_cuda):
+    survey, retained, pushed = process("survey_mock", "cuda", **mock_cuda)
+    new, old = survey["devices"]
+    assert (survey["cuda_version"], survey["default"], survey["problem"]) == (
+        [12, 8],
+        "cuda:0",
+        None,
+    )
+    assert (new["name"], new["compute_capability"], new["problem"]) == ("Mock 0", [8, 6], None)
+    assert new["id"] == "a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0"
+    assert [card["free_memory"] >> 30 for card in (new, old)] == [1, 2]
+    assert "5.2" in old["problem"] and "6.1" in old["problem"]
+    assert (retained, pushed) == (0, 0)
+
+
+@linux
+@needs("cuda")
+@pytest.mark.parametrize(
+    ("device", "environment", "words"),
+    [
+        ("cuda:0", {"MOCK_INIT": "100", "CUDA_VISIBLE_DEVICES": ""}, 'CUDA_VISIBLE_DEVICES is ""'),
+        ("cuda:0", {"MOCK_INIT": "803"}, "nvidia-smi"),
+        ("cuda:0", {"MOCK_VERSION": "11080"}, "runs CUDA 11.8"),
+        ("cuda:1", {}, "compute capability is 5.2"),
+        ("cuda:2", {}, "choose from `cuda:0` (Mock 0)"),
+    ],
+)
+def test_an_unusable_cuda_device_raises_with_the_cause(
+    process, mock_cuda, device, environment, words
+):
+    error = process("run", device, **mock_cuda, **environment)
+    assert error.startswith(f"DeviceError: device `{device}` cannot be used") and words in error
+
+
+@needs("vulkan")
+def test_vulkan_without_a_driver_names_the_variable_that_hides_it(process, tmp_path):
+    nowhere = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], str(tmp_path / "none.json"))
+    error = process("run", "vulkan", **nowhere)
+    assert error.startswith("DeviceError") and "VK_DRIVER_FILES" in error
+
+
+def test_a_panic_at_start_up_is_a_device_error_each_time(process, gpu_device):
+    if gpu_device.backend not in ("vulkan", "metal"):
+        pytest.skip("the setting that breaks the start-up is wgpu's")
+    for error in process("run_twice", gpu_device, CUBECL_WGPU_MAX_TASKS="many"):
+        assert error.startswith("DeviceError") and "CUBECL_WGPU_MAX_TASKS" in error
+
+
+def test_too_large_a_cache_is_out_of_memory_and_the_device_still_works(process, gpu_device):
+    error, afterwards = process("run_too_large", gpu_device)
+    assert error.startswith("OutOfMemoryError") and afterwards is True
+
+
+@linux
+def test_a_forked_child_is_told_to_spawn(process, gpu_device):
+    before, child, after = process("run_after_fork", gpu_device)
+    assert before is True and after is True
+    assert child.startswith("DeviceError") and "spawn" in child
+
+
+@linux
+@pytest.mark.parametrize("kernels", ["burn"])
+def test_memory_goes_back_to_the_driver(process, gpu_device, kernels):
+    loaded, closed = np.array(process(f"rounds:{kernels}", gpu_device)).T
+    assert (loaded - closed).min() > 60 * MIB
+    assert closed[-1] - closed[0] < 16 * MIB
+
+
+def cache_bytes(cache):
+    return sum(file.stat().st_size for file in cache.glob("kernels/*.db*"))
+
+
+def test_kernels_are_cached_and_the_working_folder_is_left_alone(
+    process, gpu_device, cache, tmp_path
+):
+    project = tmp_path / "project"
+    project.mkdir()
+    files = {
+        "Cargo.toml": "",
+        "cubecl.toml": '[compilation]\nlogger = {level = "full", stdout = true}',
+    }
+    for name, text in files.items():
+        (project / name).write_text(text)
+    assert process("run:pick", gpu_device, cwd=project) is True
+    first = cache_bytes(cache)
+    assert process("run:pick", gpu_device, cwd=project) is True
+    again = cache_bytes(cache) - first
+    assert process("run:norm-row", gpu_device, cwd=project) is True
+    assert 4 * again < cache_bytes(cache) - first, "only new kernels are compiled and stored"
+    assert sorted(os.listdir(project)) == sorted(files)
+
+
+def stored_kernels(database, change=None):
+    """Each kernel's code, after `change`. Closing folds the log into the main file."""
+    Path(f"{database}-tshm").unlink(missing_ok=True)
+    with closing(sqlite3.connect(database)) as connection, connection:
+        if change:
+            connection.create_function("change", 1, change)
+            connection.execute(
+                "UPDATE entries SET value = change(value) WHERE length(value) > 1000"
+            )
+        rows = connection.execute("SELECT value FROM entries WHERE length(value) > 1000")
+        return {code for (code,) in rows}
+
+
+@pytest.mark.parametrize("damage", ["noise", "cut", "flips"])
+def test_a_damaged_cache_is_repaired(process, gpu_device, cache, damage):
+    assert process("run", gpu_device) is True
+    (database,) = cache.glob("kernels/*.db")
+    sound, spoilt = stored_kernels(database), set()
+    size = database.stat().st_size
+    if damage == "noise":
+        database.write_bytes(np.random.default_rng(0).bytes(size))
+    elif damage == "cut":
+        os.truncate(database, size // 2)
+    else:  # Within the code, where SQLite has no checksum.
+        spoilt = stored_kernels(database, lambda code: code[:300] + code[300:].replace(b"1", b"2"))
+    assert process("run", gpu_device) is True
+    repaired = stored_kernels(database)
+    assert len(repaired) == len(sound) > 0 and not repaired & spoilt
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(process, gpu_device, cache):
+    cache.write_text("a file, so that no user can make a folder here")
+    assert process("run", gpu_device) is True
+
+
+def test_processes_share_a_new_cache(process, gpu_device, cache):
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda _: process("run", gpu_device), range(3))) == [True] * 3
+    assert len(list(cache.glob("kernels/*.db"))) == 1
