@@ -4,6 +4,7 @@ import logging
 
 from cuca._runtime import VERSION
 from cuca.chat import Capabilities, Text, Thinking, ToolCall, ToolCallDelta
+from cuca.config import LocalModelConfig, Progress, Sampling
 from cuca.device import GpuAdapter, LocalDevice
 from cuca.errors import (
     BusyError,
@@ -19,12 +20,17 @@ from cuca.errors import (
     TemplateError,
 )
 from cuca.hardware import BackendInfo, DeviceInfo, backends, best_device, devices
-from cuca.placement import Placement, plan
+from cuca.model import BlockingModel, LocalModel, load, plan
+from cuca.placement import Placement
+from cuca.reply import Reply, Stats, Timings, Usage
+from cuca.stream import BlockingStream, Stream
 from cuca.tokenizer import Tokenizer
 
 __version__ = VERSION
 __all__ = [
     "BackendInfo",
+    "BlockingModel",
+    "BlockingStream",
     "BusyError",
     "Capabilities",
     "ClosedError",
@@ -36,19 +42,29 @@ __all__ = [
     "DownloadError",
     "GpuAdapter",
     "LocalDevice",
+    "LocalModel",
+    "LocalModelConfig",
     "ModelFileError",
     "OutOfMemoryError",
     "OutputError",
     "Placement",
+    "Progress",
+    "Reply",
+    "Sampling",
+    "Stats",
+    "Stream",
     "TemplateError",
     "Text",
     "Thinking",
+    "Timings",
     "Tokenizer",
     "ToolCall",
     "ToolCallDelta",
+    "Usage",
     "backends",
     "best_device",
     "devices",
+    "load",
     "plan",
 ]
 

@@ -1,4 +1,4 @@
-"""Checks of single settings. Each returns the plain value, or raises `ConfigError` with its name."""
+"""Checks of single settings. Each returns the plain value, or raises a `ConfigError`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Collection, Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cuca.errors import ConfigError
 
@@ -27,9 +27,10 @@ def whole(name: str, value: object, least: int, most: int | None = None, also: s
 
 def real(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> float:
     """A number that stays finite as an f32."""
-    if isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool):
-        if abs(value) < 1e38 and least <= float(value) <= most:
-            return float(value)
+    number: Any = value
+    numeric = isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool)
+    if numeric and abs(number) < 1e38 and least <= number <= most:
+        return float(number)
     bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}"
     refuse(name, "a finite number" + (bounds if least > -math.inf else ""), value)
 

@@ -2,7 +2,10 @@
 
 import builtins
 import os
-from typing import Any, Literal, TypedDict, final, type_check_only
+import socket
+from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
+
+from cuca.errors import CucaError
 
 # lib.rs
 
@@ -56,6 +59,7 @@ class Tokenizer:
 # graph.rs, runner.rs
 
 def formats() -> dict[str, tuple[int, int, int]]: ...  # weights and bytes a block, codebook length
+
 @final
 class Graph:
     def __new__(cls, source: object, json: str, constants: list[bytes]) -> Graph: ...
@@ -75,6 +79,80 @@ def sample_on_host(
 ) -> list[tuple[int | None, list[tuple[int, float]]]]: ...
 
 # engine.rs
+
+_Described: TypeAlias = tuple[list[tuple[Graph, str]], str, int]
+
+@final
+class Engine:
+    """Starts a thread, which loads the model: its runs, its limits and its vocabulary's size."""
+
+    def __new__(
+        cls,
+        model: _Described,
+        drafter: _Described | None,
+        tokenizer: Tokenizer,
+        max_queue: int | None,
+        draft_tokens: int,
+    ) -> Engine: ...
+    def loading(self, timeout: float) -> tuple[list[tuple[str, int, int]], bool]:
+        """Progress since the last call, and whether the load is done. Raises if it failed."""
+
+    def generate(
+        self,
+        tokens: list[int],
+        options: object,
+        seed: int,
+        ends: list[int],
+        stop: list[str],
+        grammar: Grammar | None,
+        stream: bool,
+        checkpoint: int | None,
+    ) -> Ticket: ...
+    def read(self, tokens: list[int], last: int, output: int) -> Ticket: ...
+    def width(self, output: int) -> int: ...
+    def check_open(self) -> None: ...
+    def stats(self) -> tuple[int, int, int, int, int, int]: ...
+    def close(self) -> None: ...
+    def join(self, timeout: float) -> bool:
+        """Whether the thread has given its memory back within `timeout` seconds."""
+
+@type_check_only
+class _Update(TypedDict):
+    tokens: list[int]
+    logprobs: list[list[tuple[int, float]]]
+    rows: bytes
+    cached_tokens: int
+    timings: list[float]
+    finish: Literal["stop", "length", "cancelled"] | None
+    error: CucaError | None
+
+@final
+class Ticket:
+    """Dropping it cancels its request."""
+
+    def take(self) -> _Update: ...
+    def wait(self, timeout: float) -> bool: ...
+    def has_news(self) -> bool: ...
+    def watch(self, bell: Bell, key: int) -> bool:
+        """Has `bell` rung at the next news; or returns true, if there is news already."""
+
+    def cancel(self) -> None: ...
+
+@final
+class Bell:
+    def __new__(cls, socket: socket.socket) -> Bell: ...
+    def take(self) -> list[int]: ...
+
+@final
+class Grammars:
+    def __new__(cls, tokenizer: Tokenizer, width: int, ends: list[int]) -> Grammars: ...
+    def compile(self, lark: str) -> Grammar: ...
+
+@final
+class Grammar:
+    def accepts(self, tokens: list[int]) -> bool: ...
+
+def spell(tokenizer: Tokenizer, tokens: list[int], shown: list[int]) -> bytes: ...
 
 # devices.rs
 

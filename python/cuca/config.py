@@ -83,7 +83,7 @@ _SAMPLING_CHECKS: dict[str, Callable[[str, object], object]] = {
 
 @dataclass(frozen=True)
 class LocalModelConfig:
-    """A model and where to run it. docs/models-in-python.md describes each field.
+    """A model and where to run it. docs/python.md describes each field.
 
     Once made, `device` is a `LocalDevice`, `"auto"` or a tuple of two or more GPUs, `memory_limit`
     is in bytes, and `gpu_layers` is `None` for all of them.

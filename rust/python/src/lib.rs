@@ -2,6 +2,7 @@
 
 pub mod backend;
 pub mod devices;
+pub mod engine;
 pub mod errors;
 pub mod gguf;
 pub mod graph;
@@ -28,6 +29,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("GRAPH_SCHEMA", GRAPH_SCHEMA)?;
     module.add("FEATURES", features)?;
     devices::register(module)?;
+    engine::register(module)?;
     gguf::register(module)?;
     graph::register(module)?;
     runner::register(module)?;

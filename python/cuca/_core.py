@@ -1,0 +1,110 @@
+"""A loaded model, behind both `LocalModel` and `BlockingModel`."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from array import array
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from cuca import _checks as check
+from cuca._options import Options, default_sampling
+from cuca._waiting import SLICE_S, Steps, T, awaiting
+from cuca.chat import ChatFormat, Prompt
+from cuca.config import LocalModelConfig
+from cuca.errors import ConfigError
+from cuca.placement import Prepared
+from cuca.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from cuca import _native
+
+
+class Core:
+    """Requests hold it too, so the engine closes once the model and all of them are dropped."""
+
+    def __init__(
+        self,
+        native: ModuleType,
+        engine: _native.Engine,
+        config: LocalModelConfig,
+        metadata: Mapping[str, Any],
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+    ) -> None:
+        weakref.finalize(self, engine.close).atexit = False
+        self.native, self.engine, self.config, self.tokenizer = native, engine, config, tokenizer
+        self.name = Path(os.fspath(config.source)).name.removesuffix(".gguf")
+        self.placement, self.pooling = prepared.placement, prepared.pooling
+        self.context_length, self.vocabulary = prepared.context_length, prepared.vocabulary
+        self.sampling = default_sampling(config.sampling, metadata)
+        self.format = ChatFormat.of(tokenizer, metadata, config.chat_template)
+        self.rerank_template = metadata.get("tokenizer.chat_template.rerank")
+        self.in_flight = 2 * config.max_sequences
+        """How many requests a job of many keeps submitted."""
+        # Keeps prompts' preparation off the event loop. More threads would fight for the GIL.
+        self.workers = ThreadPoolExecutor(2, "cuca-prompts")
+        self._compile = lru_cache(32)(_Grammars(native, tokenizer, self.vocabulary).compile)
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        return Options(given, self.sampling)
+
+    def prompt(
+        self, given: Any, options: Options, chat: bool
+    ) -> tuple[Prompt, _native.Grammar | None]:
+        if chat:
+            prompt = self.format.chat(given, options.chat)
+        else:
+            prompt = self.format.completion(self.tokens(given), options.chat)
+        if prompt.grammar is None:
+            return prompt, None
+        if options.ignore_eos:
+            raise ConfigError("ignore_eos cannot be used where a grammar decides the reply's end")
+        return prompt, self._compile(check.text("the grammar", prompt.grammar), prompt.end_tokens)
+
+    def tokens(self, given: Any) -> list[int]:
+        """Ids exactly as they are; text with its control tokens, and any BOS that is wanted."""
+        if isinstance(given, str):
+            return self.tokenizer.with_bos(self.tokenizer.encode(given, special=True))
+        if isinstance(given, (bytes, bytearray, Mapping, set)) or not hasattr(given, "__iter__"):
+            check.refuse("the prompt", "text or a list of token ids", given)
+        tokens = given.tolist() if hasattr(given, "tolist") else list(given)
+        if not isinstance(tokens, list):
+            check.refuse("the prompt", "text or a list of token ids", given)
+        try:
+            array(
+                "I", tokens
+            )  # the quickest check that all are whole numbers; the engine does more
+        except (TypeError, OverflowError):
+            for token in tokens:
+                check.whole("a token id", token, 0, self.vocabulary - 1)
+        return tokens
+
+    async def perform(self, steps: Steps[T]) -> T:
+        return await awaiting(steps, self.native, self.workers)
+
+    def close(self) -> Steps[None]:
+        self.engine.close()
+        while not self.engine.join(0) and not (yield lambda: self.engine.join(SLICE_S)):
+            pass
+
+
+class _Grammars:
+    """A vocabulary's trie is slow to build, so it is built when first needed, and once."""
+
+    def __init__(self, native: ModuleType, tokenizer: Tokenizer, width: int) -> None:
+        self._build = partial(native.Grammars, tokenizer.native, width)
+        self._built: dict[frozenset[int], _native.Grammars] = {}
+        self._lock = threading.Lock()
+
+    def compile(self, lark: str, ends: frozenset[int]) -> _native.Grammar:
+        with self._lock:
+            if ends not in self._built:
+                self._built[ends] = self._build(sorted(ends))
+        return self._built[ends].compile(lark)

@@ -1,0 +1,185 @@
+"""Loading, on a thread of its own, and the closing of engines that nobody closed."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from cuca import placement, sources
+from cuca._core import Core
+from cuca._runtime import native_for
+from cuca._waiting import SLICE_S
+from cuca.config import LocalModelConfig, Progress
+from cuca.errors import ClosedError, ConfigError
+from cuca.hardware import best_device
+from cuca.placement import Placement, Prepared
+from cuca.placement.budget import find_card
+from cuca.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from cuca import _native
+
+log = logging.getLogger("cuca")
+
+News = Progress | Core | BaseException
+_EXIT_PATIENCE_S = 10
+_PADDING = 1024  # how many of their last tokens the vocabularies of one family may differ in
+
+# Those whose threads may be running. At exit, a driver must not be torn down under one.
+_engines: set[_native.Engine] = set()
+
+
+@atexit.register
+def _close_engines() -> None:
+    engines, deadline = list(_engines), time.monotonic() + _EXIT_PATIENCE_S
+    for engine in engines:
+        engine.close()
+    for engine in engines:
+        engine.join(max(0.0, deadline - time.monotonic()))
+
+
+def plan(config: LocalModelConfig) -> Placement:
+    config = _settled(config)
+    return placement.place(native_for(config.devices[0]), sources.header(config), config)
+
+
+def _settled(config: LocalModelConfig) -> LocalModelConfig:
+    if config.adapters:
+        raise ConfigError("LoRA adapters are not supported yet: merge the adapter into the model")
+    if config.drafter == "in-trunk":
+        raise _untrained_only('drafter="in-trunk"')
+    if config.device != "auto":
+        return config
+    device = best_device()
+    if device.required_feature is None:  # these say how to use a GPU, if there is one
+        return replace(config, device=device, gpu_layers=None, memory_limit=None, tensor_split=None)
+    return replace(config, device=device)
+
+
+def _untrained_only(what: str) -> ConfigError:
+    return ConfigError(f'{what} is not supported yet: use "lookup", or a smaller model')
+
+
+class Load:
+    """Runs while its block does. `post` is told of progress, then of the model or the error."""
+
+    def __init__(self, config: LocalModelConfig, post: Callable[[News], object]) -> None:
+        self._post = post
+        self._cancelled = threading.Event()
+        self._engine: _native.Engine | None = None
+        self._thread = threading.Thread(None, self._run, "cuca-load", [config], daemon=True)
+
+    def __enter__(self) -> Load:
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            self.cancel()
+
+    @staticmethod
+    def outcome(news: Core | BaseException) -> Core:
+        if isinstance(news, BaseException):
+            raise news
+        return news
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if self._engine is not None:
+            self._engine.close()
+
+    def _run(self, config: LocalModelConfig) -> None:
+        try:
+            self._tell(self._load(_settled(config)))
+        except BaseException as error:
+            self.cancel()
+            self._tell(error)
+
+    def _tell(self, news: News) -> None:
+        try:
+            self._post(news)
+        except RuntimeError:  # the caller's event loop is closed
+            self.cancel()
+
+    def _check(self) -> None:
+        if self._cancelled.is_set():
+            raise ClosedError("the load was cancelled")
+
+    def _open(self, native: ModuleType, config: LocalModelConfig) -> _native.Gguf:
+        path = sources.resolve(config, self._tell, self._cancelled.is_set)
+        self._check()
+        file: _native.Gguf = native.Gguf(path)
+        return file
+
+    def _load(self, config: LocalModelConfig) -> Core:
+        native = native_for(config.devices[0])
+        for device in config.devices:  # before a long download
+            find_card(native, device)
+        file = self._open(native, config)
+        prepared = placement.prepare(native, file, config)
+        tokenizer = Tokenizer(native, file)
+        drafter = None
+        if config.drafter not in (None, "lookup"):
+            drafter = _described(self._drafter(native, config, prepared.placement, tokenizer))
+        self._check()
+
+        _engines.difference_update([engine for engine in list(_engines) if engine.join(0)])
+        draft_tokens = config.draft_tokens if config.drafter else 0
+        self._engine = engine = native.Engine(
+            _described(prepared), drafter, tokenizer.native, config.max_queue, draft_tokens
+        )
+        _engines.add(engine)
+        core, loaded = Core(native, engine, config, file.metadata(), prepared, tokenizer), False
+        while not loaded:
+            self._check()
+            progress, loaded = engine.loading(SLICE_S)
+            for figures in progress:
+                self._tell(Progress(*figures))
+        log.info("loaded %s: %s", os.fspath(config.source), prepared.placement)
+        return core
+
+    def _drafter(
+        self, native: ModuleType, config: LocalModelConfig, main: Placement, tokenizer: Tokenizer
+    ) -> Prepared:
+        """It goes on the main device, in the memory that the model leaves there."""
+        assert config.drafter is not None
+        part = main.parts[0]
+        device = config.devices[0] if main.gpu_layers else main.parts[-1].device
+        left = None
+        if device.required_feature and part.available_bytes is not None:
+            left = max(1, part.available_bytes - part.total_bytes)
+        own = LocalModelConfig(
+            config.drafter,
+            device,
+            context_length=main.context_length,
+            kv_tokens=main.kv_tokens,
+            memory_limit=left,
+            kernels=config.kernels if device.required_feature else "tuned",
+            **{name: getattr(config, name) for name in _DRAFTER_SHARES},
+        )
+        file = self._open(native, own)
+        if file.metadata().get("general.architecture") == "gemma4-assistant":
+            raise _untrained_only("a `gemma4-assistant` drafter")
+        theirs = Tokenizer(native, file)
+        common = min(len(tokenizer), len(theirs))
+        ids = list(range(common - min(_PADDING, common // 16)))
+        spellings = {native.spell(each.native, ids, []) for each in (tokenizer, theirs)}
+        if len(spellings) > 1 or abs(len(tokenizer) - len(theirs)) > _PADDING:
+            raise ConfigError(
+                f"the drafter `{config.drafter}` has another vocabulary than the model"
+            )
+        return placement.prepare(native, file, own)
+
+
+_DRAFTER_SHARES = ("batch_tokens", "max_sequences", "threads", "cache_dir", "hf_token")
+
+
+def _described(prepared: Prepared) -> tuple[list[tuple[Any, str]], str, int]:
+    return prepared.runs, prepared.limits.json, prepared.vocabulary

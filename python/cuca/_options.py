@@ -1,0 +1,83 @@
+"""A request's options, checked, with the model's defaults filled in."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from cuca import _checks as check
+from cuca.chat import ChatOptions
+from cuca.config import Sampling
+from cuca.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+_SAMPLING = frozenset(each.name for each in fields(Sampling))
+_CHAT = frozenset(each.name for each in fields(ChatOptions))
+_ALL = _SAMPLING | _CHAT | {"max_tokens", "stop", "ignore_eos", "logprobs", "adapter"}
+_PLAIN = ChatOptions()
+_ENDLESS = 2**31 - 1
+
+_DEFAULTS = Sampling(1.0, 64, 0.95, 0.0, None, 1.0, 0.0, 0.0)
+_FILE_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+def default_sampling(configured: Sampling, metadata: Mapping[str, Any]) -> Sampling:
+    sampling = _DEFAULTS
+    for name, key in _FILE_KEYS.items():
+        value: Any = metadata.get(f"general.sampling.{key}")
+        if isinstance(value, float):
+            value = float(f"{value:.7g}")  # what was meant, before it was stored as an f32
+        try:
+            sampling = Sampling(**{name: value}).over(sampling)
+        except ConfigError as error:
+            log.warning("passing over the file's general.sampling.%s: %s", key, error)
+            sampling = replace(sampling, top_k=0) if (name, value) == ("top_k", -1) else sampling
+    return configured.over(sampling)
+
+
+class Options:
+    """The engine reads the sampling fields, `max_tokens` and `logprobs` as attributes."""
+
+    def __init__(self, given: Mapping[str, Any], defaults: Sampling) -> None:
+        check.known("option", given, _ALL)
+        given = {name: value for name, value in given.items() if value is not None}
+        sampling = dict(vars(defaults))
+        if own := _SAMPLING.intersection(given):
+            checked = vars(Sampling(**{name: given[name] for name in own}))
+            sampling.update((name, checked[name]) for name in own)
+        self._seed: int | None = sampling.pop("seed")
+        self.logit_bias = list((sampling.pop("logit_bias") or {}).items())
+        vars(self).update(sampling)
+
+        self.chat = _PLAIN if _CHAT.isdisjoint(given) else ChatOptions.take(given)
+        self.max_tokens = min(
+            check.whole("max_tokens", given.get("max_tokens", _ENDLESS), 0), _ENDLESS
+        )
+        self.ignore_eos = check.flag("ignore_eos", given.get("ignore_eos", False))
+        self.stop = _stops(given.get("stop", ()))
+        self.logprobs: int | None = None
+        if "logprobs" in given:
+            self.logprobs = check.whole("logprobs", given["logprobs"], 0, _ENDLESS)
+        if "adapter" in given:
+            raise ConfigError(f"there is no adapter named {given['adapter']!r}")
+
+    def seed(self) -> int:
+        """The one asked for, or else a new one at each call."""
+        return int.from_bytes(os.urandom(8), "little") if self._seed is None else self._seed % 2**64
+
+
+def _stops(value: object) -> list[str]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, (list, tuple, set, frozenset)) or "" in stops:
+        check.refuse("stop", "a string or a list of strings, none of them empty", value)
+    return [check.text("a stop string", stop) for stop in stops]

@@ -1,0 +1,125 @@
+"""One body for each call, whether it is awaited or blocks.
+
+A call is a generator, `Steps`, that yields what it waits for: tickets, until any has news; a slow
+function, for its result; or an awaitable. `blocking` and `awaiting` drive it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import socket
+import weakref
+from collections.abc import Awaitable, Callable, Generator
+from concurrent.futures import Executor
+from contextlib import suppress
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from cuca._native import Ticket
+
+T = TypeVar("T")
+Steps: TypeAlias = Generator["list[Ticket] | Callable[[], Any] | Awaitable[Any]", Any, T]
+
+SLICE_S = 0.05
+"""How long a blocking call waits without the GIL, and so without seeing Ctrl-C."""
+
+
+def blocking(steps: Steps[T]) -> T:
+    resume, value = steps.send, None
+    try:
+        while True:
+            wanted = resume(value)
+            resume, value = steps.send, None
+            if callable(wanted):
+                try:
+                    value = wanted()
+                except Exception as error:
+                    resume, value = steps.throw, error
+                continue
+            assert isinstance(wanted, list), "only an awaited call may yield an awaitable"
+            while not any(ticket.has_news() for ticket in wanted):
+                wanted[0].wait(SLICE_S if len(wanted) == 1 else SLICE_S / 10)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    finally:
+        steps.close()
+
+
+async def awaiting(steps: Steps[T], native: ModuleType, workers: Executor) -> T:
+    resume, value = steps.send, None
+    try:
+        while True:
+            wanted = resume(value)
+            resume, value = steps.send, None
+            if isinstance(wanted, list):
+                await _Waker.of(native).wait(wanted)
+                continue
+            try:
+                loop = asyncio.get_running_loop()
+                value = await (
+                    loop.run_in_executor(workers, wanted) if callable(wanted) else wanted
+                )
+            except Exception as error:
+                resume, value = steps.throw, error
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    finally:
+        steps.close()
+
+
+class _Waker:
+    """Lets the engine's thread wake an event loop without the GIL. It lives as long as the loop."""
+
+    _all: ClassVar[weakref.WeakValueDictionary[tuple[int, int], _Waker]] = (
+        weakref.WeakValueDictionary()
+    )
+    _keys = itertools.count()
+
+    @classmethod
+    def of(cls, native: ModuleType) -> _Waker:
+        loop = asyncio.get_running_loop()
+        waker = cls._all.get((id(loop), id(native)))
+        if waker is None:
+            waker = cls._all[id(loop), id(native)] = cls(loop, native)
+        return waker
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, native: ModuleType) -> None:
+        self._loop = loop
+        self._waiters: dict[int, asyncio.Future[None]] = {}
+        self._socket, theirs = socket.socketpair()
+        weakref.finalize(self, self._socket.close).atexit = False
+        self._socket.setblocking(False)
+        self._bell = native.Bell(theirs)
+        self._listener: asyncio.Task[None] | None = None
+        try:
+            loop.add_reader(self._socket, self._on_readable)
+        except NotImplementedError:  # Windows' default loop
+            self._listener = loop.create_task(self._listen())
+
+    async def wait(self, tickets: list[Ticket]) -> None:
+        key = next(self._keys)
+        if any(ticket.watch(self._bell, key) for ticket in tickets):
+            await asyncio.sleep(0)  # or a stream that always has news would starve the loop
+            return
+        future = self._waiters[key] = self._loop.create_future()
+        try:
+            await future
+        finally:
+            del self._waiters[key]
+
+    def _on_readable(self) -> None:
+        with suppress(BlockingIOError):
+            self._socket.recv(4096)
+        self._wake()
+
+    async def _listen(self) -> None:
+        while await self._loop.sock_recv(self._socket, 4096):
+            self._wake()
+
+    def _wake(self) -> None:
+        for key in self._bell.take():
+            future = self._waiters.get(key)
+            if future is not None and not future.done():
+                future.set_result(None)

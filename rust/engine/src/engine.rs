@@ -1,0 +1,281 @@
+//! The worker thread, and the handle through which other threads reach it.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use cuca_graph::{Error, Monitor, Result, Stage};
+
+use crate::scheduler::Scheduler;
+use crate::sequence::Sequence;
+use crate::ticket::connect;
+use crate::{Layout, Model, Request, Signal, Ticket, Vocabulary, lock};
+
+/// How long the idle thread polls before it sleeps: the next request often follows at once.
+const LINGER: Duration = Duration::from_micros(300);
+/// Compiling kernels and grammars recurses deeply.
+const STACK_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings {
+    /// Requests that may wait.
+    pub max_queue: Option<usize>,
+    /// 0 is no drafting. Without a drafter, drafts come from lookup.
+    pub draft_tokens: usize,
+}
+
+pub struct Loaded {
+    pub model: Model,
+    pub drafter: Option<Model>,
+    pub vocabulary: Arc<dyn Vocabulary>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// Running, or paused for a slow reader.
+    pub active: usize,
+    pub queued: usize,
+    /// In the pages of running requests. The prefix cache has the rest.
+    pub kv_tokens_used: usize,
+    pub kv_tokens: usize,
+    pub drafted: u64,
+    pub accepted: u64,
+    /// How many can be active as things stand.
+    pub seats: usize,
+}
+
+/// How a load is going.
+#[derive(Default)]
+pub struct Loading {
+    /// The latest figures of each stage that has moved.
+    pub progress: Vec<(Stage, u64, u64)>,
+    pub outcome: Option<Result<()>>,
+}
+
+pub(crate) enum Message {
+    Submit(Box<Sequence>),
+    Cancel(u64),
+    Resume(u64),
+    Close,
+}
+
+pub(crate) struct Shared {
+    sender: Sender<Message>,
+    /// Requests that have neither ended nor been cancelled.
+    pub open: AtomicUsize,
+    pub stats: Mutex<Stats>,
+    loading: Mutex<Loading>,
+    load_signal: Signal,
+    /// The context length, the vocabulary's size and the layout, once loaded.
+    bounds: OnceLock<(usize, usize, Layout)>,
+    /// What open requests end with, once the engine is closed or has failed.
+    ended: OnceLock<Error>,
+    exited: (Mutex<bool>, Condvar),
+}
+
+impl Shared {
+    pub fn new() -> (Arc<Self>, Receiver<Message>) {
+        let (sender, receiver) = channel();
+        let shared = Self {
+            sender,
+            open: AtomicUsize::new(0),
+            stats: Mutex::default(),
+            loading: Mutex::default(),
+            load_signal: Signal::default(),
+            bounds: OnceLock::new(),
+            ended: OnceLock::new(),
+            exited: Default::default(),
+        };
+        (Arc::new(shared), receiver)
+    }
+
+    /// A request sent to a thread that has gone is dropped, which ends it.
+    pub fn send(&self, message: Message) {
+        let _ = self.sender.send(message);
+    }
+
+    pub fn why_ended(&self) -> Error {
+        let unknown = || Error::Internal("the engine failed while it held the request".into());
+        self.ended.get().cloned().unwrap_or_else(unknown)
+    }
+
+    fn report(&self, stage: Stage, done: u64, total: u64) -> Result<()> {
+        let mut loading = lock(&self.loading);
+        loading.progress.retain(|earlier| earlier.0 != stage);
+        loading.progress.push((stage, done, total));
+        self.load_signal.raise();
+        self.ended.get().map_or(Ok(()), |_| Err(Error::Cancelled))
+    }
+
+    fn end_load(&self, outcome: Result<()>) {
+        lock(&self.loading).outcome.get_or_insert(outcome);
+        self.load_signal.raise();
+    }
+}
+
+/// Dropping it closes the engine, without waiting.
+pub struct Engine {
+    shared: Arc<Shared>,
+    max_queue: Option<usize>,
+    next_id: AtomicU64,
+}
+
+impl Engine {
+    /// Starts the thread, which first runs `load`.
+    pub fn start(
+        settings: Settings,
+        load: impl FnOnce(Monitor) -> Result<Loaded> + Send + 'static,
+    ) -> Result<Self> {
+        let (shared, receiver) = Shared::new();
+        let theirs = shared.clone();
+        let thread = std::thread::Builder::new().name("cuca-engine".into()).stack_size(STACK_BYTES);
+        let spawned = thread.spawn(move || work(&theirs, receiver, settings, load));
+        spawned.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?;
+        Ok(Self { shared, max_queue: settings.max_queue, next_id: AtomicU64::new(0) })
+    }
+
+    /// Waits up to `timeout` for news of the load.
+    pub fn loading(&self, timeout: Duration) -> Loading {
+        self.shared.load_signal.wait(timeout);
+        self.shared.load_signal.lower();
+        let mut loading = lock(&self.shared.loading);
+        Loading {
+            progress: std::mem::take(&mut loading.progress),
+            outcome: loading.outcome.clone(),
+        }
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        match self.shared.ended.get() {
+            None => Ok(()),
+            Some(closed @ Error::Closed(_)) => Err(closed.clone()),
+            Some(cause) => Err(Error::Closed(format!(
+                "the model was closed by a failure, and must be loaded again: {cause}"
+            ))),
+        }
+    }
+
+    pub fn submit(&self, request: Request) -> Result<Ticket> {
+        self.check_open()?;
+        let not_loaded = || Error::Internal("the model is not loaded yet".into());
+        let &(context, vocabulary, _) = self.shared.bounds.get().ok_or_else(not_loaded)?;
+        request.check(context, vocabulary)?;
+        if matches!(request, Request::Read(_, reading) if self.width(reading.output) == 0) {
+            return Err(Error::Config("the model has no such output".into()));
+        }
+        let queue = self.max_queue.unwrap_or(usize::MAX);
+        let room = queue.saturating_add(lock(&self.shared.stats).seats);
+        if self.shared.open.fetch_add(1, Ordering::AcqRel) >= room {
+            self.shared.open.fetch_sub(1, Ordering::AcqRel);
+            return Err(Error::Busy(format!(
+                "the model is busy, and max_queue ({queue}) is reached"
+            )));
+        }
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        let stream = matches!(&request, Request::Generate(_, generation) if generation.stream);
+        let (ticket, outlet) = connect(id, stream, &self.shared);
+        self.shared.send(Message::Submit(Box::new(Sequence::new(id, request, context, outlet))));
+        Ok(ticket)
+    }
+
+    /// Floats in a row of an output; 0 if the model lacks it.
+    pub fn width(&self, output: usize) -> usize {
+        self.shared.bounds.get().and_then(|bounds| bounds.2.widths.get(output)).map_or(0, |&n| n)
+    }
+
+    pub fn stats(&self) -> Stats {
+        let stats = *lock(&self.shared.stats);
+        let queued = self.shared.open.load(Ordering::Acquire).saturating_sub(stats.active);
+        Stats { queued, ..stats }
+    }
+
+    /// Ends a load or all requests, within a step.
+    pub fn close(&self) {
+        self.shared.ended.get_or_init(|| Error::Closed("the model is closed".into()));
+        self.shared.send(Message::Close);
+    }
+
+    /// Whether the thread has given its memory back within `timeout`.
+    pub fn join(&self, timeout: Duration) -> bool {
+        let (exited, changed) = &self.shared.exited;
+        let waited = changed.wait_timeout_while(lock(exited), timeout, |exited| !*exited);
+        *waited.unwrap_or_else(PoisonError::into_inner).0
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn work(
+    shared: &Arc<Shared>,
+    receiver: Receiver<Message>,
+    settings: Settings,
+    load: impl FnOnce(Monitor) -> Result<Loaded>,
+) {
+    let panicked = |message| Error::Internal(format!("the engine failed: {message}"));
+    // Kept outside the closure, so that a panic's cause is recorded before requests are dropped.
+    let mut kept = None;
+    let result = Error::catch(panicked, || {
+        let loaded = load(&|stage, done, total| shared.report(stage, done, total))?;
+        let scheduler = kept.insert(Scheduler::new(loaded, settings.draft_tokens, shared.clone()));
+        let Model { limits, vocabulary, layout, .. } = scheduler.model;
+        shared.bounds.get_or_init(|| (limits.context, vocabulary, layout));
+        scheduler.publish();
+        shared.end_load(Ok(()));
+        serve(scheduler, &receiver)
+    });
+    if let Err(error) = result {
+        shared.ended.get_or_init(|| error);
+    }
+    let mut stats = lock(&shared.stats);
+    (stats.active, stats.kv_tokens_used) = (0, 0);
+    drop(stats);
+    // A failed device may panic again as it is dropped; there is nothing more to report then.
+    let _ = Error::catch(panicked, || {
+        drop((receiver, kept));
+        Ok(())
+    });
+    shared.end_load(Err(shared.why_ended()));
+    *lock(&shared.exited.0) = true;
+    shared.exited.1.notify_all();
+}
+
+fn serve(scheduler: &mut Scheduler, receiver: &Receiver<Message>) -> Result<()> {
+    loop {
+        let first = scheduler.is_idle().then(|| await_message(receiver));
+        for message in first.into_iter().chain(receiver.try_iter()) {
+            if !scheduler.handle(message) {
+                return Ok(());
+            }
+        }
+        scheduler.step()?;
+    }
+}
+
+fn await_message(receiver: &Receiver<Message>) -> Message {
+    let start = Instant::now();
+    while start.elapsed() < LINGER {
+        if let Ok(message) = receiver.try_recv() {
+            return message;
+        }
+        std::thread::yield_now();
+    }
+    receiver.recv().unwrap_or(Message::Close)
+}
+
+impl Scheduler {
+    /// False if it is time to close.
+    pub(crate) fn handle(&mut self, message: Message) -> bool {
+        match message {
+            Message::Submit(sequence) => self.submit(*sequence),
+            Message::Cancel(id) => self.cancel(id),
+            Message::Resume(id) => self.resume(id),
+            Message::Close => return false,
+        }
+        true
+    }
+}

@@ -1,0 +1,89 @@
+//! Constrained output, through llguidance.
+
+use std::sync::Arc;
+
+use cuca_graph::{Error, Result};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use crate::Vocabulary;
+
+/// Compiles grammars for one vocabulary. Making it takes a while; keep it.
+pub struct Grammars(ParserFactory);
+
+impl Grammars {
+    /// `width` is the number of logits, which padding may make larger than the vocabulary.
+    /// Any of `ends` may follow a whole match.
+    pub fn new(vocabulary: &dyn Vocabulary, width: usize, ends: &[u32]) -> Result<Self> {
+        let word = |token| match vocabulary.bytes(token) {
+            _ if token as usize >= vocabulary.size() => vec![],
+            name if vocabulary.is_marker(token) || ends.contains(&token) => {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], name].concat()
+            }
+            bytes => bytes.to_vec(),
+        };
+        let words: Vec<_> = (0..width as u32).map(word).collect();
+        let ends: Vec<_> = ends.iter().copied().filter(|&id| id < width as u32).collect();
+        let problem = "output cannot be constrained, as the model has no token that ends a reply";
+        let end = *ends.first().ok_or(Error::Config(problem.into()))?;
+        let trie = TokTrie::from(&TokRxInfo::new(width as u32, end), &words).with_eos_tokens(&ends);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(refusal)?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self(factory))
+    }
+
+    /// From llguidance's dialect of Lark, which can hold JSON schemas and regular expressions.
+    pub fn compile(&self, lark: &str) -> Result<Grammar> {
+        let grammar = TopLevelGrammar::from_lark(lark.into());
+        let mut matcher = Matcher::new(self.0.create_parser(grammar));
+        // A warning is of something that was left out, such as an unknown format.
+        if let Some(warning) = matcher.grammar_warnings().first() {
+            return Err(refusal(warning));
+        }
+        matcher.compute_mask_or_eos().map_err(refusal)?;
+        Ok(Grammar(matcher))
+    }
+}
+
+fn refusal(cause: impl std::fmt::Display) -> Error {
+    Error::Config(format!("the constraint on the output cannot be enforced: {cause}"))
+}
+
+/// A grammar, and how far a reply has come in it. Clones share a lexer, and so its limits.
+#[derive(Clone)]
+pub struct Grammar(Matcher);
+
+impl Grammar {
+    /// A copy that shares nothing, for another request.
+    pub fn fresh(&self) -> Self {
+        Self(self.0.deep_clone())
+    }
+
+    /// Whether each of `tokens` in turn is in the mask, and they make a whole match.
+    pub fn accepts(&self, tokens: &[u32]) -> Result<bool> {
+        let mut matcher = self.fresh().0;
+        for &token in tokens {
+            let mask = matcher.compute_mask_or_eos().map_err(refusal)?;
+            if matcher.is_stopped() || token as usize >= mask.len() || !mask.is_allowed(token) {
+                return Ok(false);
+            }
+            matcher.consume_token(token).map_err(refusal)?;
+        }
+        matcher.is_accepting().map_err(refusal)
+    }
+
+    pub(crate) fn mask(&mut self) -> Result<Arc<[u32]>> {
+        Ok(self.0.compute_mask_or_eos().map_err(refusal)?.as_slice().into())
+    }
+
+    pub(crate) fn push(&mut self, token: u32) -> Result<()> {
+        self.0.consume_token(token).map_err(refusal)
+    }
+
+    /// Whether nothing more can follow.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.0.is_stopped()
+    }
+}

@@ -1,0 +1,164 @@
+//! Who holds which pages and slots of one model.
+//!
+//! Holders share freely. Only a sequence that wrote a page's start goes on writing in it; another
+//! first copies it, unless it has become the only holder. A shared slot is never written.
+
+use cuca_graph::{Limits, PAGE, Pool, Slots, Span};
+
+use crate::Layout;
+use crate::pool::Holds;
+use crate::prefix::Entry;
+
+pub const FULL: usize = 0;
+pub const WINDOWED: usize = 1;
+pub const SLOTS: usize = 2;
+
+#[derive(Default)]
+pub struct Table {
+    pub pages: Vec<u32>,
+    /// The pages before this index were given back, being behind the window.
+    pub first: usize,
+    /// Whether another sequence began the last page.
+    pub borrowed: bool,
+}
+
+/// What a model remembers of the first `len` tokens of a sequence.
+#[derive(Default)]
+pub struct State {
+    pub len: usize,
+    pub tables: [Table; 2],
+    slot: Option<u32>,
+    /// The length and slot to go back to, if a draft is rejected.
+    mark: Option<(usize, Option<u32>)>,
+}
+
+/// What a span needs.
+#[derive(Clone, Copy, Default)]
+pub struct Growth {
+    pub len: usize,
+    pub picked: usize,
+    /// It holds guesses, so [`Memory::settle`] may have to undo it.
+    pub tentative: bool,
+}
+
+pub struct Memory {
+    pub layout: Layout,
+    pub pools: [Holds; 3],
+    /// The prefix cache, least recently used first.
+    pub entries: Vec<Entry>,
+    /// Pages to copy before the next step.
+    pub copies: Vec<(Pool, u32, u32)>,
+}
+
+impl Memory {
+    pub fn new(layout: Layout, limits: &Limits) -> Self {
+        let pools = [limits.pages, limits.windowed_pages, limits.slots].map(Holds::new);
+        Self { layout, pools, entries: vec![], copies: vec![] }
+    }
+
+    /// Another hold on the first `len` tokens of `state`.
+    pub fn share(pools: &mut [Holds; 3], state: &State, len: usize) -> State {
+        let tables = [FULL, WINDOWED].map(|pool| {
+            let table = &state.tables[pool];
+            let pages = table.pages[..len.div_ceil(PAGE).min(table.pages.len())].to_vec();
+            let first = table.first.min(pages.len());
+            pools[pool].hold(&pages[first..]);
+            Table { pages, first, borrowed: !len.is_multiple_of(PAGE) }
+        });
+        pools[SLOTS].hold(state.slot.as_slice());
+        State { len, tables, slot: state.slot, mark: None }
+    }
+
+    pub fn release(&mut self, state: State) {
+        for (pool, table) in self.pools.iter_mut().zip(&state.tables) {
+            pool.release(&table.pages[table.first..]);
+        }
+        self.pools[SLOTS].release(state.slot.as_slice());
+        self.pools[SLOTS].release(state.mark.and_then(|mark| mark.1).as_slice());
+    }
+
+    /// Gives back the windowed pages that no token from `state.len - margin` on can see.
+    pub fn shed(&mut self, state: &mut State, margin: usize) {
+        let table = &mut state.tables[WINDOWED];
+        let first = self.layout.first_visible_page(state.len.saturating_sub(margin));
+        if first > table.first {
+            self.pools[WINDOWED].release(&table.pages[table.first..first]);
+            table.first = first;
+        }
+    }
+
+    /// Makes room for a span, at the cost of cached prefixes if `evict`. Each span that it gives
+    /// must go to [`Self::advance`]. Where it fails, `state` keeps the pages that it got so far.
+    pub fn grow(&mut self, state: &mut State, growth: Growth, evict: bool) -> Option<Span> {
+        let used = [self.layout.paged, self.layout.window.is_some()];
+        for (pool, table) in state.tables.iter_mut().enumerate().filter(|(pool, _)| used[*pool]) {
+            if let (true, Some(last)) = (table.borrowed, table.pages.last_mut()) {
+                let own = self.claim(pool, Some(*last), evict)?;
+                if own != *last {
+                    self.copies.push(([Pool::Full, Pool::Windowed][pool], *last, own));
+                    self.pools[pool].release(&[std::mem::replace(last, own)]);
+                }
+            }
+            table.borrowed = false;
+            while table.pages.len() * PAGE < state.len + growth.len {
+                table.pages.push(self.claim(pool, None, evict)?);
+            }
+        }
+        let mut slots = Slots::default();
+        if self.layout.recurrent {
+            let reusable = state.slot.filter(|_| !growth.tentative);
+            slots = Slots { from: state.slot, to: self.claim(SLOTS, reusable, evict)? };
+        }
+        let count = (state.len + growth.len).div_ceil(PAGE);
+        let [pages, windowed_pages] =
+            state.tables.each_ref().map(|table| table.pages.iter().take(count).copied().collect());
+        let Growth { len, picked, .. } = growth;
+        Some(Span { position: state.len, len, picked, pages, windowed_pages, slots })
+    }
+
+    /// Something to write in: `held` if nobody else holds it, else a free one.
+    fn claim(&mut self, pool: usize, held: Option<u32>, evict: bool) -> Option<u32> {
+        if pool == WINDOWED && self.pools[pool].free() == 0 {
+            self.shed_entries();
+        }
+        loop {
+            let own = held.filter(|&item| !self.pools[pool].is_shared(item));
+            let found = own.or_else(|| self.pools[pool].take());
+            if found.is_some() || !evict || !self.evict(pool) {
+                return found;
+            }
+        }
+    }
+
+    /// Records that `span` was given to the backend.
+    pub fn advance(&mut self, state: &mut State, span: &Span, tentative: bool) {
+        if self.layout.recurrent {
+            let old = state.slot.replace(span.slots.to);
+            if tentative {
+                state.mark = Some((state.len, old));
+            } else if old != state.slot {
+                self.pools[SLOTS].release(old.as_slice());
+            }
+        }
+        state.len += span.len;
+    }
+
+    /// Forgets all after the first `valid` tokens. Recurrent state can only go back to its mark.
+    pub fn settle(&mut self, state: &mut State, valid: usize) {
+        if let Some((len, mut spare)) = state.mark.take() {
+            if valid < state.len {
+                state.len = len;
+                std::mem::swap(&mut state.slot, &mut spare);
+            }
+            self.pools[SLOTS].release(spare.as_slice());
+        }
+        state.len = state.len.min(valid);
+    }
+
+    /// How many pages of `pool` these hold between them.
+    pub fn distinct<'a>(&self, pool: usize, states: impl Iterator<Item = &'a State>) -> usize {
+        let mut seen = vec![false; self.pools[pool].size()];
+        let pages = states.flat_map(|state| &state.tables[pool].pages[state.tables[pool].first..]);
+        pages.filter(|&&page| !std::mem::replace(&mut seen[page as usize], true)).count()
+    }
+}
