@@ -10,8 +10,8 @@ pub type Ids = Map<Box<[u8]>, u32>;
 pub enum Ranks {
     /// SentencePiece: any pair that spells a token merges. Each token's rank, by falling score.
     Scores(Vec<u32>),
-    /// From the ids of a pair to its place in the file's list, and the id that it makes.
-    Merges(Map<(u32, u32), (u32, u32)>),
+    /// From the id that a pair spells, and the bytes of its left half, to its place in the list.
+    Merges(Map<(u32, u32), u32>),
 }
 
 impl Ranks {
@@ -24,20 +24,17 @@ impl Ranks {
         Self::Scores(scores.iter().map(rank).collect())
     }
 
-    /// Merges are written `left right`. One that names or makes no token can never apply.
+    /// Merges are written `left right`. One that makes no token can never apply.
     pub fn from_merges(merges: &[&[u8]], ids: &Ids) -> Self {
         let mut pairs = Map::with_capacity_and_hasher(merges.len(), Default::default());
         let mut joined = Vec::new();
-        let mut resolve = |merge: &[u8]| {
-            let gap = 1 + merge.iter().skip(1).position(|&byte| byte == b' ')?;
-            let (left, right) = (&merge[..gap], &merge[gap + 1..]);
-            joined.clear();
-            joined.extend(left.iter().chain(right));
-            Some(((*ids.get(left)?, *ids.get(right)?), *ids.get(&joined[..])?))
-        };
         for (rank, merge) in merges.iter().enumerate() {
-            if let Some((pair, id)) = resolve(merge) {
-                pairs.entry(pair).or_insert((rank as u32, id));
+            let Some(gap) = (1..merge.len()).find(|&at| merge[at] == b' ') else { continue };
+            joined.clear();
+            joined.extend_from_slice(&merge[..gap]);
+            joined.extend_from_slice(&merge[gap + 1..]);
+            if let Some(&id) = ids.get(&joined[..]) {
+                pairs.entry((id, gap as u32)).or_insert(rank as u32);
             }
         }
         Self::Merges(pairs)
@@ -116,14 +113,14 @@ impl<'a> Merger<'a> {
     /// Queues the symbol at `index` with its right neighbour, if they can merge.
     fn offer(&mut self, index: u32, word: &[u8]) {
         let Some((left, right)) = self.pair(index) else { return };
-        let merged = match self.ranks {
-            Ranks::Scores(ranks) => {
-                let id = self.ids.get(&word[left.start as usize..right.end as usize]);
-                id.map(|&id| (ranks[id as usize], id))
-            }
-            Ranks::Merges(pairs) => left.id.zip(right.id).and_then(|p| pairs.get(&p).copied()),
+        let Some(&id) = self.ids.get(&word[left.start as usize..right.end as usize]) else {
+            return;
         };
-        if let Some((rank, id)) = merged {
+        let rank = match self.ranks {
+            Ranks::Scores(ranks) => ranks.get(id as usize),
+            Ranks::Merges(pairs) => pairs.get(&(id, left.end - left.start)),
+        };
+        if let Some(&rank) = rank {
             self.queue.push(Reverse(Candidate { rank, left: index, end: right.end, id }));
         }
     }
