@@ -105,7 +105,8 @@ def test_a_source_is_fetched_once_and_then_works_offline(hub, monkeypatch, capfd
     events = []
     resolve(source, events.append)
     downloads = [event for event in events if event.stage == "download"]
-    assert downloads[-1].done == downloads[-1].total == hub.sent < 10**6
+    peek = len(hub.repositories["me/checkpoint"]["config.json"]) if "checkpoint" in source else 0
+    assert downloads[-1].done == downloads[-1].total == hub.sent - peek < 10**6
     assert [event.done for event in downloads] == sorted({event.done for event in downloads})
     hub.sent = 0
     assert name_in(source, progress=pytest.fail) == SOURCES[source]
@@ -133,7 +134,22 @@ def test_a_commit_that_changes_no_weights_converts_nothing(hub):
     hub.repositories["me/checkpoint"]["README.md"] = b"new"
     events, hub.sent = [], 0
     resolve("me/checkpoint", events.append)
-    assert hub.sent == 0 and "convert" not in {event.stage for event in events}
+    assert hub.sent == len(hub.repositories["me/checkpoint"]["config.json"])
+    assert "convert" not in {event.stage for event in events}
+
+
+def test_a_checkpoint_of_another_family_is_refused_before_its_download(hub):
+    hub.repositories["me/other"] = checkpoint_files(model_type="bert")
+    with pytest.raises(ModelFileError, match="'bert', and only llama"):
+        resolve("me/other")
+    assert hub.sent < 1000
+    hub.repositories["me/other"] |= hub.repositories["me/one"]
+    assert name_in("me/other") == "one"
+
+
+def test_a_cut_download_is_fetched_again(hub):
+    resolve("me/one").write_bytes(b"GGUF")
+    assert name_in("me/one") == "one"
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from cuca.errors import ClosedError, CucaError, DownloadError
+from cuca.errors import ClosedError, CucaError, DownloadError, ModelFileError
 from cuca.sources import names
-from cuca.sources.checkpoint import is_checkpoint, needed_files
+from cuca.sources.checkpoint import is_checkpoint, needed_files, recipe
 from cuca.sources.files import Watch
 from cuca.sources.names import HubName
 from cuca.sources.presets import PRESETS
@@ -40,7 +40,7 @@ def find(name: HubName, token: str | None, watch: Watch) -> Selection | Path:
     try:
         if name.file:
             files = names.shards(name.file)
-        elif not name.quant and is_checkpoint(repository.names):
+        elif not name.quant and _offers_checkpoint(repository):
             return Selection(repository, needed_files(repository.names), is_checkpoint=True)
         else:
             files = names.shards(names.choose(name, repository.names))
@@ -52,6 +52,19 @@ def find(name: HubName, token: str | None, watch: Watch) -> Selection | Path:
             raise DownloadError(*error.args) from error.__cause__
         log.info("using the downloaded copy of %s, without a check for a newer one", name)
         return path
+
+
+def _offers_checkpoint(repository: Repository) -> bool:
+    """One that cannot be converted is refused before its download, or gives way to a GGUF file."""
+    if not is_checkpoint(repository.names):
+        return False
+    try:
+        recipe(repository)
+    except ModelFileError:
+        if not names.gguf_sets(repository.names):
+            raise
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -110,9 +123,15 @@ class Repository:
         transfer = _Transfer(self.watch, sum(missing.values()))
         folders = set()
         for name in files:
-            fetch = partial(hf.hf_hub_download, str(self), name, token=self.token)
-            # By its branch, so that the cache notes which commit that is.
-            fetch = partial(fetch, revision=self.name.revision, tqdm_class=transfer.bar_class())
+            fetch = partial(
+                hf.hf_hub_download,
+                str(self),
+                name,
+                revision=self.name.revision,  # not the commit: the cache notes which that is
+                token=self.token,
+                force_download=self._in_cache(name) is not None,  # and so of the wrong size
+                tqdm_class=transfer.bar_class(),
+            )
             path = self._on_disk(name) or self._call(fetch, name, transfer)
             folders.add(Path(path).parents[name.count("/")])
             transfer.finish(missing.get(name, 0))
@@ -120,9 +139,13 @@ class Repository:
             raise DownloadError(f"{self} changed during the download; try again")
         return folders.pop()
 
-    def _on_disk(self, name: str) -> str | None:
+    def _in_cache(self, name: str) -> str | None:
         path = self._commit and hf.try_to_load_from_cache(str(self), name, revision=self._commit)
         return path if isinstance(path, str) else None
+
+    def _on_disk(self, name: str) -> str | None:
+        path = self._in_cache(name)
+        return path if path and os.path.getsize(path) == self.size(name) else None
 
     def _url(self, name: str) -> str:
         return hf.hf_hub_url(str(self), name, revision=self.name.revision)

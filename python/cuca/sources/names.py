@@ -108,13 +108,13 @@ def choose(name: HubName, files: Collection[str]) -> str:
         matches = plain or matches
     if len(matches) == 1:
         return matches[0]
-    if not models:
+    if not models and name.quant:
         raise DownloadError(
-            f"{name.repository} has neither a GGUF model nor a checkpoint to convert"
-            if not name.quant
-            else f"{name.repository} has no GGUF files; for a checkpoint, leave out "
-            f"`:{name.quant}` and set `quantize`"
+            f"{name.repository} has no GGUF files; for a checkpoint, leave out `:{name.quant}` "
+            "and set `quantize`"
         )
+    if not models:
+        raise DownloadError(f"{name.repository} has neither a GGUF model nor a checkpoint")
     if matches:
         raise ConfigError(
             f"`{name}` could mean any of {', '.join(matches)}; name one, as in "

@@ -15,9 +15,7 @@ from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, CucaError, DownloadError
 from cuca.sources import converted, hub, names
 from cuca.sources.cache import cache_dir
-from cuca.sources.checkpoint import is_checkpoint, needed_files
-from cuca.sources.checkpoint.families import FAMILIES
-from cuca.sources.checkpoint.reader import read_json
+from cuca.sources.checkpoint import is_checkpoint, needed_files, recipe
 from cuca.sources.files import Folder
 from cuca.sources.presets import PRESETS
 
@@ -104,9 +102,10 @@ def _downloads(repository: str, folder: Path) -> Iterator[Stored]:
 
 def _is_convertible(snapshot: Path) -> bool:
     try:
-        return str(read_json(Folder(snapshot), "config.json").get("model_type")) in FAMILIES
+        recipe(Folder(snapshot))
     except CucaError:
         return False
+    return True
 
 
 def _remove_download(paths: tuple[Path, ...]) -> None:

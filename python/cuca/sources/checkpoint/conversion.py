@@ -17,8 +17,8 @@ from gguf import GGMLQuantizationType as Format
 from cuca.errors import ModelFileError
 from cuca.models import trace
 from cuca.sources.cache import replacing
-from cuca.sources.checkpoint.families import Rows, Settings, recipe
-from cuca.sources.checkpoint.reader import Stored, read_json, read_tensors
+from cuca.sources.checkpoint.families import Rows, recipe
+from cuca.sources.checkpoint.reader import Stored, read_tensors
 from cuca.sources.checkpoint.vocabulary import vocabulary_keys
 from cuca.sources.files import Files, Outline, Watch
 
@@ -41,13 +41,7 @@ class _Tensor:
 
 class Conversion:
     def __init__(self, files: Files, format: str) -> None:
-        if "config.json" not in files.names:
-            raise ModelFileError(
-                f"{files} holds neither a GGUF file nor a checkpoint's config.json"
-            )
-        self.files, self.format = files, format.upper()
-        self.config = read_json(files, "config.json")
-        self.recipe = recipe(Settings(f"{files}/config.json", self.config))
+        self.files, self.format, self.recipe = files, format.upper(), recipe(files)
         self.tensors = {
             name: _Tensor(name, values.shape, Format.F32, _constant(values))
             for name, values in self.recipe.computed.items()
@@ -125,7 +119,7 @@ class Conversion:
         keys = self.outline().keys
         writer = gguf.GGUFWriter(None, keys.pop("general.architecture"))
         name = Path(source).name.encode(errors="replace").decode()
-        keys |= vocabulary_keys(self.files, self.config, self.tensors["token_embd.weight"].shape[0])
+        keys |= vocabulary_keys(self.files, self.tensors["token_embd.weight"].shape[0])
         # Readers know by the name alone that Phi-3's special tokens swallow the space after them.
         is_phi3 = (self.recipe.architecture, keys["tokenizer.ggml.model"]) == ("phi3", "llama")
         keys["general.name"] = f"{name} (Phi-3)" if is_phi3 else name

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuca.errors import ModelFileError
+from cuca.sources.checkpoint.reader import read_json
+from cuca.sources.files import Files
 
 Rows = NDArray[np.float32]
 
@@ -67,7 +69,10 @@ class Recipe:
     edits: dict[str, Callable[[Rows], Rows]] = field(default_factory=dict)
 
 
-def recipe(config: Settings) -> Recipe:
+def recipe(files: Files) -> Recipe:
+    if "config.json" not in files.names:
+        raise ModelFileError(f"{files} holds neither a GGUF file nor a checkpoint's config.json")
+    config = Settings(f"{files}/config.json", read_json(files, "config.json"))
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise ModelFileError(

@@ -39,18 +39,16 @@ _PRE_TOKENIZERS = {
 }
 
 
-def vocabulary_keys(files: Files, config: dict[str, Any], rows: int) -> dict[str, Any]:
+def vocabulary_keys(files: Files, rows: int) -> dict[str, Any]:
     """`rows` is the height of the embedding table, which the vocabulary is padded to."""
     if "tokenizer.json" not in files.names:
         raise ModelFileError(f"{files} has no tokenizer.json; save it again with transformers")
     if rows > TOKENS:
         raise ModelFileError(f"{files} has {rows} tokens, over the limit of {TOKENS}")
-    tokenizer, generation = (
-        read_json(files, f"{n}.json") for n in ("tokenizer", "generation_config")
-    )
-    settings = read_json(files, "special_tokens_map.json") | read_json(
-        files, "tokenizer_config.json"
-    )
+    tokenizer, config = read_json(files, "tokenizer.json"), read_json(files, "config.json")
+    generation = read_json(files, "generation_config.json")
+    settings = read_json(files, "special_tokens_map.json")
+    settings |= read_json(files, "tokenizer_config.json")
     try:
         keys = _tokens(str(files), tokenizer, settings, rows)
         keys |= _special_ids(keys["tokens"], tokenizer, settings, [generation, config])
