@@ -25,6 +25,7 @@ COMMANDS: tuple[str, ...] = (
     "list",
     "rm",
     "convert",
+    "bench",
 )
 
 
