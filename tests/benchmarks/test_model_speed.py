@@ -1,0 +1,51 @@
+"""A whole model on $CUCA_LOCAL_DEVICE: $CUCA_BENCH_MODEL, or else a small stand-in."""
+
+import asyncio
+import os
+
+import pytest
+
+import cuca
+from cuca.cli.bench.measure import random_tokens
+from cuca.verify import standin
+from cuca.verify.shapes import Shape
+
+SMALL = Shape("llama", width=512, ffn=1536, layers=6, heads=8, vocab=8192, type="Q4_K_M")
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    source = os.environ.get("CUCA_BENCH_MODEL")
+    source = source or standin.write(SMALL, tmp_path_factory.mktemp("bench") / "small.gguf")
+    device = os.environ.get("CUCA_LOCAL_DEVICE") or "cpu"
+    return cuca.LocalModelConfig(source, device, context_length=1024, kv_tokens=4096)
+
+
+@pytest.fixture(scope="module")
+def model(config):
+    model = asyncio.run(cuca.LocalModel.load(config))
+    yield model
+    asyncio.run(model.close())
+
+
+def test_load(benchmark, config):
+    def first_token():
+        with cuca.load(config) as model:
+            return model.complete([1], max_tokens=1, ignore_eos=True)
+
+    assert len(benchmark(first_token).tokens) == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "sequences"),
+    [(512, 1, 1), (1, 128, 1), (1, 128, 8)],
+    ids=["pp512", "tg128", "tg128x8"],
+)
+def test_requests(benchmark, model, prompt, reply, sequences):
+    async def complete():
+        prompts = [random_tokens(model, prompt) for _ in range(sequences)]
+        requests = (model.complete(p, max_tokens=reply, ignore_eos=True) for p in prompts)
+        return await asyncio.gather(*requests)
+
+    replies = benchmark(lambda: asyncio.run(complete()))
+    assert [len(each.tokens) for each in replies] == [reply] * sequences
