@@ -184,6 +184,10 @@ class SamplingFlags:
         _flag("--logit-bias", metavar="ID=BIAS", help="Added to a token's logit. Repeatable."),
     ] = None
 
+    def sampling(self) -> cuca.Sampling:
+        names = {field.name for field in dataclasses.fields(cuca.Sampling)}
+        return cuca.Sampling(**{k: v for k, v in self.options().items() if k in names})
+
     def options(self) -> dict[str, Any]:
         """The options that were given."""
         return _given(

@@ -84,7 +84,9 @@ def progress_bars() -> Iterator[Callable[[cuca.Progress], None]]:
         count = f"{show(event.done)} of {show(event.total)}" if event.total else show(event.done)
         if event.stage not in tasks:
             tasks[event.stage] = bars.add_task(_STAGES[event.stage], count=count)
-        bars.update(tasks[event.stage], completed=event.done, total=event.total, count=count)
+        bars.update(
+            tasks[event.stage], completed=event.done, total=event.total or None, count=count
+        )
 
     logger, handler = logging.getLogger("cuca"), _Notes()
     level = logger.level

@@ -16,6 +16,7 @@ from typer import Argument, Exit, Option, style
 import cuca
 from cuca.cli.flags import Json, ModelFlags, RequestFlags
 from cuca.cli.output import note, print_error, print_json, printable, progress_bars
+from cuca.stream import BlockingStream
 
 # With a PROMPT, stdin may be a pipe that the parent holds open and never writes to.
 _PIPE_PATIENCE_S = 3
@@ -43,7 +44,7 @@ def command(
     if flags.model is not None and prompt is None:
         flags, prompt = dataclasses.replace(flags, source=None), flags.source
     options = request.options()
-    flags.config()  # A wrong flag is reported before any wait for input.
+    flags.config(sampling=request.sampling())  # Checks them before any wait for input or a model.
     if raw and system is not None:
         raise cuca.ConfigError("--raw has no system message")
     if sys.stdin is not None and not sys.stdin.isatty():
@@ -82,6 +83,7 @@ def command(
 def _chat(model: cuca.BlockingModel, start: list[Any], options: dict[str, Any]) -> None:
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # Gives `input` editing keys and history.
+    model.chat_tokens([*start, {"role": "user", "content": "Hi"}], **options)  # Checks the flags.
     note(_HELP)
     history = list(start)
     while (line := _read_turn()) not in (None, "/exit"):
@@ -110,7 +112,7 @@ def _read_turn() -> str | None:
     return "\n".join(lines).strip()
 
 
-def _show(stream: Any, quiet: bool = False) -> cuca.Reply:
+def _show(stream: BlockingStream, quiet: bool = False) -> cuca.Reply:
     """Prints a reply as it comes, with its thinking on stderr. Ctrl-C ends it."""
     open_line = None
     with contextlib.suppress(KeyboardInterrupt), stream:
@@ -126,7 +128,7 @@ def _show(stream: Any, quiet: bool = False) -> cuca.Reply:
             open_line = None if text.endswith("\n") else target
     if open_line:
         print(file=open_line, flush=True)
-    reply: cuca.Reply = stream.reply
+    reply = stream.reply
     note(_summary(reply))
     return reply
 

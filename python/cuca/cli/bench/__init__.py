@@ -63,9 +63,8 @@ def command(
         raise ConfigError("there is nothing to measure: --prompt-tokens and --decode-tokens are 0")
     if plot:
         _check_chart(plot)
-    drawing = cuca.Sampling(**sampling.options())
     settings = [
-        (swept, _config(dataclasses.replace(flags, **swept), drawing, tests))
+        (swept, _config(dataclasses.replace(flags, **swept), sampling.sampling(), tests))
         for swept in _sweeps(sweep or [])
     ]
 
