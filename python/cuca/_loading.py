@@ -46,8 +46,7 @@ def _close_engines() -> None:
 
 
 def plan(config: LocalModelConfig) -> Placement:
-    config = _settled(config)
-    return placement.place(native_for(config.devices[0]), sources.header(config), config)
+    return placement.plan(_settled(config))
 
 
 def _settled(config: LocalModelConfig) -> LocalModelConfig:
@@ -58,8 +57,9 @@ def _settled(config: LocalModelConfig) -> LocalModelConfig:
     if config.device != "auto":
         return config
     device = best_device()
-    if device.required_feature is None:  # these say how to use a GPU, if there is one
-        return replace(config, device=device, gpu_layers=None, memory_limit=None, tensor_split=None)
+    if device.required_feature is None:  # without a GPU, these two hold by themselves
+        layers = None if config.gpu_layers == "fit" else config.gpu_layers
+        return replace(config, device=device, gpu_layers=layers, memory_limit=None)
     return replace(config, device=device)
 
 
