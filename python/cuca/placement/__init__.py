@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from cuca import sources
 from cuca._runtime import native_for
 from cuca.config import LocalModelConfig
-from cuca.config import Source as ConfigSource
 from cuca.device import LocalDevice
 from cuca.errors import ConfigError
-from cuca.graph import Source
-from cuca.hardware import best_device
+from cuca.graph import Graph, Source
 from cuca.models import Pooling, trace
 from cuca.placement.budget import gpu_budget, host_budget, target
 from cuca.placement.limits import Limits
@@ -41,18 +39,15 @@ class Prepared:
     pooling: Pooling | None
 
 
-def plan(source: ConfigSource | None = None, /, **fields: Any) -> Placement:
-    """The placement that `load` would choose with these arguments. It reads only the header."""
-    config = LocalModelConfig.of(source, **fields)
-    if config.device == "auto":
-        config = replace(config, device=best_device())
-    planner = _planner(native_for(config.devices[0]), sources.header(config), config)
+def plan(config: LocalModelConfig) -> Placement:
+    """What `prepare` would choose, from the file's header alone."""
+    planner = planner_for(native_for(config.devices[0]), sources.header(config), config)
     return planner.placement(planner.plan())
 
 
 def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
     """`config.device` must not be "auto". A model that does not fit raises `OutOfMemoryError`."""
-    planner = _planner(native, gguf, config)
+    planner = planner_for(native, gguf, config)
     chosen, model = planner.plan(), planner.model
     placement, context = planner.placement(chosen), chosen.limits.context
     if not placement.fits:
@@ -63,6 +58,12 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
             *(context, model.builder.trained_context),
         )
     model.builder.context_length = context
+    if config.kernels == "tuned":
+        _self_check(
+            native,
+            config,
+            [(planner.budgets[where].device, run) for where, run, _ in chosen.layout.runs],
+        )
     runs = []
     for where, run, footprint in chosen.layout.runs:
         on_host = footprint.tables.keys() - chosen.uploaded
@@ -71,7 +72,16 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
     return Prepared(runs, chosen.limits, context, model.vocabulary, placement, model.pooling)
 
 
-def _planner(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:
+def _self_check(
+    native: Any, config: LocalModelConfig, runs: list[tuple[LocalDevice, Graph]]
+) -> None:
+    from cuca.verify import selfcheck  # it builds on this package
+
+    for gpu in dict.fromkeys(device for device, _ in runs if device.required_feature):
+        selfcheck.ensure(native, gpu, config, [run for device, run in runs if device == gpu])
+
+
+def planner_for(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:
     if config.kv_type != "f16":
         raise ConfigError(f'kv_type="{config.kv_type}" is not supported yet: use "f16"')
     gpus = [device for device in config.devices if device != LocalDevice.cpu()]
@@ -79,8 +89,6 @@ def _planner(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:
         if len(gpus) > 1 and config.tensor_split:
             raise ConfigError('tensor_split has no meaning with split_mode="none"')
         gpus = gpus[:1]
-    if config.split_mode == "row" and len(gpus) > 1:
-        raise ConfigError('split_mode="row" is not supported yet: use "layer"')
     limit = config.memory_limit if isinstance(config.memory_limit, int) else None
     budgets = [*(gpu_budget(native, gpu, limit) for gpu in gpus), host_budget(native)]
     return Planner(trace(gguf), config, budgets, native.formats())

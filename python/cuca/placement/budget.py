@@ -27,6 +27,11 @@ class Budget:
     shares_host_memory: bool = False
     software: bool = False
 
+    @property
+    def largest_buffer(self) -> int:
+        """What no optional pool grows past: drivers limit the size of one buffer."""
+        return 2**27 if self.software else 2**30
+
 
 def find_card(native: Any, device: LocalDevice) -> dict[str, Any]:
     """The driver's facts about a usable device."""

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import cache
 
 from cuca.graph import Graph
-from cuca.graph.ops import Cache, Constant, Embed, Experts, Matmul, Node, Recurrence, Value, Weight
+from cuca.graph.ops import (
+    Attention,
+    Cache,
+    Constant,
+    Embed,
+    Experts,
+    Matmul,
+    Recurrence,
+    Value,
+    Weight,
+)
 from cuca.placement.limits import Limits
 from cuca.pools import PAGE
 
@@ -18,59 +28,62 @@ def weight_bytes(weight: Weight, formats: Formats) -> int:
     return weight.rows * (weight.cols // block) * size
 
 
-@dataclass(frozen=True)
+def page_bytes(state: Cache) -> int:
+    """Of keys and values, as f16. Backends pad a head to 16 columns."""
+    return 2 * PAGE * state.heads * -(-state.head_size // 16) * 16 * 2
+
+
 class Footprint:
-    """A run's sizes in bytes, apart from the limits that multiply them."""
+    """A run's sizes in bytes."""
 
-    weights: int
-    tables: dict[Weight, int]  # those that are only looked up in, and so can stay in the file
-    page: int
-    windowed_page: int
-    slot: int
-    token: int  # scratch for a row of the step
-    picked_row: int
-
-    @classmethod
-    def of(cls, run: Graph, formats: Formats) -> Footprint:
+    def __init__(self, run: Graph, formats: Formats) -> None:
         others = Graph([node for node in run.nodes if not isinstance(node.op, Embed)], [])
         sizes = {weight: weight_bytes(weight, formats) for weight in run.uses(Weight)}
         multiplied = sum(sizes.pop(weight) for weight in others.uses(Weight))
-        pages = [0, 0]
-        for cache in run.uses(Cache):
-            pages[cache.window is not None] += PAGE * cache.heads * cache.head_size * 2 * 2
-        return cls(
-            weights=multiplied + 4 * sum(constant.size for constant in run.uses(Constant)),
-            tables=sizes,
-            page=pages[0],
-            windowed_page=pages[1],
-            slot=4 * sum(state.size for state in run.uses(Recurrence)),
-            token=_row_bytes(run, picked=False),
-            picked_row=_row_bytes(run, picked=True),
-        )
+        self.weights = multiplied + 4 * sum(constant.size for constant in run.uses(Constant))
+        self.tables = sizes  # those that are only looked up in, and so can stay in the file
+        self._caches = run.uses(Cache)
+        self._slot = 4 * sum(state.size for state in run.uses(Recurrence))
+        self._run = run
+        self._last_reads = {
+            v.node: at for at, node in enumerate(run.nodes) for v in node.uses(Value)
+        }
+        self._inputs = run.inputs
+        self._last_reads |= dict.fromkeys([*self._inputs, *run.outputs], len(run.nodes))
+        self._scratch = cache(self._count_scratch)
 
     def state(self, limits: Limits) -> int:
-        pages = self.page * limits.pages + self.windowed_page * limits.windowed_pages
-        return pages + self.slot * limits.slots
+        pages = sum(
+            page_bytes(state) * (limits.windowed_pages if state.window else limits.pages)
+            for state in self._caches
+        )
+        return pages + self._slot * limits.slots
 
     def scratch(self, limits: Limits) -> int:
-        return self.token * limits.tokens + self.picked_row * limits.picked
+        return self._scratch(limits.tokens, limits.picked)
 
-
-def _row_bytes(run: Graph, picked: bool) -> int:
-    """The most values that are live at once, and the largest working space of a node."""
-    live, peak = set(run.outputs), 0
-    for node in reversed(run.nodes):
-        live.update(value.node for value in node.uses(Value))
-        peak = max(peak, sum(other.width for other in live if other.picked == picked))
-        live.discard(node)
-    working = max((_working_bytes(node) for node in run.nodes if node.picked == picked), default=0)
-    return 4 * peak + working
-
-
-def _working_bytes(node: Node) -> int:
-    op = node.op
-    if isinstance(op, Matmul):
-        return 2 * op.x.width
-    if isinstance(op, Experts):
-        return op.used * (6 * op.down.weight.cols + 4 * node.width) + 2 * op.x.width
-    return 0
+    def _count_scratch(self, tokens: int, picked: int) -> int:
+        """As the backends do it: a result takes over the free buffer that is nearest in size."""
+        buffers: list[tuple[int, int]] = []  # bytes, and the last node that needs them
+        working = [0, 0, 0]  # operands rounded to f16; the experts' inner rows; their results
+        for at, node in enumerate([*self._inputs, *self._run.nodes], -len(self._inputs)):
+            rows, op = picked if node.picked else tokens, node.op
+            size = 4 * rows * node.width
+            free = [(abs(held - size), n) for n, (held, last) in enumerate(buffers) if last < at]
+            taken = buffers.pop(min(free)[1])[0] if free else 0
+            buffers.append((max(taken, size), self._last_reads.get(node, at)))
+            if at < 0:
+                continue
+            if isinstance(op, Matmul | Attention):
+                working[0] = max(
+                    working[0], 2 * rows * (op.x if isinstance(op, Matmul) else op.q).width
+                )
+            elif isinstance(op, Experts):
+                inner = op.down.weight.cols
+                needs = 2 * max(op.x.width, inner), 4 * inner, 4 * node.width
+                working = [
+                    max(most, rows * op.used * need)
+                    for most, need in zip(working, needs, strict=True)
+                ]
+        gathered = sum(4 * tokens * table.cols for table in self.tables)
+        return sum(size for size, _ in buffers) + sum(working) + gathered

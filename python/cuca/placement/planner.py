@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 
 from cuca import pools
 from cuca.config import LocalModelConfig
-from cuca.errors import OutOfMemoryError
+from cuca.errors import ConfigError, OutOfMemoryError
 from cuca.graph import Graph
 from cuca.graph.ops import Cache, Experts, Recurrence, Weight
 from cuca.models import Traced
 from cuca.placement.budget import Budget
 from cuca.placement.limits import Limits
-from cuca.placement.memory import Footprint, Formats
+from cuca.placement.memory import Footprint, Formats, page_bytes
 from cuca.placement.report import Part, Placement, in_units
+from cuca.placement.shards import shard
 from cuca.placement.split import HOST, Split, boundaries, cut, layer_places
 
 DEFAULT_CONTEXT = 8192
@@ -62,10 +63,18 @@ class Planner:
         graph, gpus = model.graph, budgets[:-1]
         self.window = max((cache.window or 0 for cache in graph.uses(Cache)), default=0)
         self.recurrent = bool(graph.uses(Recurrence))
-        self.expert_layers = sorted({n.layer for n in graph.nodes if isinstance(n.op, Experts)})
         self.starts = boundaries(model)
+        divisible = {start - 1 for start in self.starts}  # no later layer reads K/V from before
+        experts = {node.layer for node in graph.nodes if isinstance(node.op, Experts)}
+        if config.cpu_experts and gpus and not experts <= divisible:
+            raise ConfigError("cpu_experts would part layers that share K/V: use gpu_layers")
+        self.expert_layers = sorted(experts & divisible)
         known = all(gpu.most for gpu in gpus)
         self.shares = config.tensor_split or [(known and gpu.most) or 1 for gpu in gpus]
+        self.shards = {}
+        if config.split_mode == "row" and len(gpus) > 1:
+            self.shards, self.shares = shard(graph, divisible, self.shares, formats), [1]
+        self.largest_buffer = min(budget.largest_buffer for budget in budgets)
 
     def plan(self) -> Plan:
         config, layers = self.config, self.model.layers
@@ -129,9 +138,9 @@ class Planner:
         """The first `host_experts` layers with experts leave them on the host."""
         places = layer_places(self.starts, gpu_layers if self.shares else 0, self.shares)
         moved = frozenset(n for n in self.expert_layers[:host_experts] if places[n] != HOST)
-        split, graph = Split(places, moved), self.model.graph
+        split, graph = Split(places, moved, self.shards), self.model.graph
         runs = cut(graph, [split.place(node) for node in graph.nodes])
-        return Layout(split, [(place, run, Footprint.of(run, self.formats)) for place, run in runs])
+        return Layout(split, [(place, run, Footprint(run, self.formats)) for place, run in runs])
 
     def _fastest_that_fits(self) -> Layout:
         """Experts move to the host first, since a token reads few of them; then whole layers do."""
@@ -171,7 +180,8 @@ class Planner:
         slow = any(place == HOST or self.budgets[place].software for place in places)
         for tokens in (SMALL_BATCH,) if slow else (4096, 2048, 1024, SMALL_BATCH):
             limits = self._least(plan.limits.context, tokens)
-            picked = max(limits.picked, min(limits.tokens, PICKED_ROWS))
+            most = self.largest_buffer // (4 * self.model.vocabulary)
+            picked = max(limits.picked, min(limits.tokens, PICKED_ROWS, most))
             grown = replace(plan, limits=replace(limits, picked=picked))
             if self._affords(plan, grown, 1 / 2 if tokens < 4096 else 1 / 4):
                 return grown
@@ -180,7 +190,9 @@ class Planner:
     def _grow_pools(self, plan: Plan) -> Plan:
         """All pools grow towards what the scheduler wants, within half of the memory left."""
         least, steps = plan.limits, 48
-        more_pages = 0 if self.config.kv_tokens else (POOL_CONTEXTS - 1) * least.pages
+        page = max(map(page_bytes, self.model.graph.uses(Cache)), default=2)
+        most_pages = min(POOL_CONTEXTS * least.pages, self.largest_buffer // (page // 2))
+        more_pages = 0 if self.config.kv_tokens else max(0, most_pages - least.pages)
         more_slots = pools.slots(least.sequences).wanted * self.recurrent - least.slots
 
         def grown(step: int) -> Plan:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
 from cuca.graph import Graph
@@ -18,6 +18,7 @@ HOST = -1
 class Split:
     places: tuple[int, ...]  # of each layer
     host_experts: frozenset[int] = frozenset()  # the layers whose experts stay on the host
+    shards: Mapping[Node, int] = field(default_factory=dict)  # their GPUs, in a split by row
 
     @property
     def gpu_layers(self) -> int:
@@ -27,7 +28,8 @@ class Split:
         """What comes before the layers goes with the first, and the head with the last."""
         if isinstance(node.op, Experts) and node.layer in self.host_experts:
             return HOST
-        return self.places[min(max(node.layer, 0), len(self.places) - 1)]
+        place = self.places[min(max(node.layer, 0), len(self.places) - 1)]
+        return place if place == HOST else self.shards.get(node, place)
 
 
 def boundaries(model: Traced) -> list[int]:

@@ -12,7 +12,7 @@ import numpy as np
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.graph import Graph, Source
-from cuca.graph.ops import Weight
+from cuca.graph.ops import NO_TAIL, Input, Node, Value, Weight
 from cuca.placement.budget import target
 from cuca.placement.memory import Footprint
 from cuca.verify.interpreter import Interpreter
@@ -133,52 +133,69 @@ class Comparison:
         place = f"the token of {draws[wrong[0]]}" if wrong else None
         return Check("sampler", "sampler", not wrong, len(wrong) / len(draws), 0.0, None, place)
 
-    def model(self, name: str, source: Source, graph: Graph, text: Sequence[int]) -> Check:
-        formats = {weight.format for weight in graph.uses(Weight)}
-        tolerance = (
-            0.01
-            if formats <= {"F32", "F16"}
-            else 0.03
-            if formats <= {"F32", "F16", "BF16"}
-            else 0.08
-        )
-        tables = list(Footprint.of(graph, self.native.formats()).tables)
-
-        def run(graph: Graph) -> list[list[tuple[Rows, Rows]]]:
-            inputs: Inputs = ((spans, []) for spans in steps(CONVERSATION, graph, text))
-            return self._both(source, graph, CONVERSATION, inputs, tables)
-
-        logits = run(graph)[0]
-        error, place = _typical_error(logits), None
-        if error > tolerance:
-            results = zip(graph.nodes, run(Graph(graph.nodes, graph.nodes)), strict=True)
-            wrong = (node for node, result in results if _typical_error(result) > tolerance)
-            node = next(wrong, graph.outputs[0])
-            place = f"`{node.name}` ({node.op.kind})"
+    def model(
+        self, name: str, source: Source, graph: Graph, text: Sequence[int], every_node: bool = False
+    ) -> Check:
+        """The logits. Where they differ, or with `every_node`, also each node on its own."""
+        tolerance = _tolerance(graph.uses(Weight), 0.08)
+        tables = list(Footprint(graph, self.native.formats()).tables)
+        script = list(steps(CONVERSATION, graph, text))
+        logits = self._both(source, graph, CONVERSATION, ((s, []) for s in script), tables)[0]
+        error, place = _typical_error([row_errors(*pair) for pair in logits]), None
+        if error > tolerance or every_node:
+            node = self._first_wrong_node(source, graph, script, tables)
+            place = (
+                f"`{node.name}` ({node.op.kind})"
+                if node
+                else "the logits"
+                if error > tolerance
+                else None
+            )
         found, expected = (
             np.concatenate(side).argmax(axis=1) for side in zip(*logits, strict=True)
         )
-        return Check(
-            name,
-            "model",
-            not place,
-            _finite(error),
-            tolerance,
-            float(np.mean(found == expected)),
-            place,
-        )
+        agreement = float(np.mean(found == expected))
+        return Check(name, "model", not place, _finite(error), tolerance, agreement, place)
+
+    def _first_wrong_node(
+        self, source: Source, graph: Graph, script: list[list[Span]], tables: Sequence[Weight]
+    ) -> Node | None:
+        """Every node gets the judge's operands, so no error is handed on from one to the next."""
+        given = {node: replace(node, op=Input(), tail=NO_TAIL) for node in graph.nodes}
+        apart = [replace(node) for node in graph.nodes]
+        for node in apart:
+            node.rewrite(Value, lambda value: replace(value, node=given[value.node]))
+        tested, judged = Graph(apart, apart), Graph(graph.nodes, graph.nodes)
+        inputs, errors = tested.inputs, []
+        with (
+            self.open(source, tested, CONVERSATION, tables) as ours,
+            self._judge(source, judged, CONVERSATION) as judge,
+        ):
+            for spans in script:
+                expected = dict(zip(given.values(), judge.run(spans), strict=True))
+                found = ours.run(spans, [expected[node] for node in inputs])
+                errors.append(list(map(row_errors, found, expected.values())))
+        for node, by_step in zip(graph.nodes, zip(*errors, strict=True), strict=True):
+            if _typical_error(by_step) > _tolerance(node.uses(Weight), 0.06):
+                return node
+        return None
+
+
+def _tolerance(weights: Iterable[Weight], quantized: float) -> float:
+    floats = {"F32": 0.01, "F16": 0.01, "BF16": 0.03}
+    return max((floats.get(weight.format, quantized) for weight in weights), default=0.01)
 
 
 def _finite(error: float) -> float | None:
     return error if np.isfinite(error) else None
 
 
-def _typical_error(result: list[tuple[Rows, Rows]]) -> float:
+def _typical_error(by_step: Sequence[Rows]) -> float:
     """The median row's, in the prompt or in the steps after it, whichever is worse.
 
     A single row says little, since a near tie among experts may fall either way.
     """
-    prompt, *later = (row_errors(*pair) for pair in result)
+    prompt, *later = by_step
     rest = np.concatenate(later)
     finite = np.isfinite(prompt).all() and np.isfinite(rest).all()
     return float(max(np.median(prompt), np.median(rest))) if finite else np.inf

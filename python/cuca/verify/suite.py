@@ -107,11 +107,15 @@ def verify(
 
 
 def stand_ins() -> dict[str, Shape]:
-    """Every tiny family in the usual mix of formats, and one short model in each format."""
+    """Every tiny family, as F32 and in the usual mix, and one short model in each format."""
     families = {name: shape for name, shape in SHAPES.items() if name.startswith("tiny-")}
-    mixes = {f"{name}:Q4_K_M": replace(shape, type="Q4_K_M") for name, shape in families.items()}
+    mixes = {
+        f"{name}:{kind}": replace(shape, type=kind)
+        for name, shape in families.items()
+        for kind in ("F32", "Q4_K_M")
+    }
     llama = replace(SHAPES["tiny-llama"], layers=2)
-    return mixes | {f"tiny-llama:{name}": replace(llama, type=name) for name in FORMATS}
+    return {f"tiny-llama:{name}": replace(llama, type=name) for name in FORMATS} | mixes
 
 
 def _built_in(comparison: Comparison, only: str) -> Iterator[Check]:
@@ -148,4 +152,5 @@ def _own_model(comparison: Comparison) -> Check:
             "the CPU is checked against a float64 interpreter, for which this model is too large: "
             "name a GPU, or leave the model out"
         )
-    return comparison.model(path.name, source, graph, Tokenizer.from_gguf(path).encode(_TEXT))
+    text = Tokenizer.from_gguf(path).encode(_TEXT)
+    return comparison.model(path.name, source, graph, text, every_node=True)

@@ -1,0 +1,122 @@
+"""The split by row: each feed-forward block is cut along its inner width, and the pieces dealt out.
+
+A piece is some rows of the gate and up matrices and the matching columns of the down matrix. The
+block's result is the sum of the pieces', so nothing as wide as the inner width changes device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from cuca.graph import Graph
+from cuca.graph.ops import NO_TAIL, Constant, Experts, Matmul, Node, Projection, Weight
+from cuca.placement.memory import Formats, weight_bytes
+
+_MOST_PIECES = 8
+_CHUNK = 32  # columns that every piece is a multiple of
+
+
+def shard(
+    graph: Graph, layers: Container[int], shares: Sequence[float], formats: Formats
+) -> dict[Node, int]:
+    """Rewrites those layers, and gives the GPU of each piece's nodes. The main GPU has the rest."""
+
+    def size(nodes: list[Node]) -> int:
+        return sum(weight_bytes(weight, formats) for weight in Graph(nodes, []).uses(Weight))
+
+    blocks = {last: block for last, block in _blocks(graph).items() if last.layer in layers}
+    inside = {node for block in blocks.values() for node in block}
+    others = [node for node in graph.nodes if node not in inside and node.layer >= 0]
+    held = [size(others)] + [0] * (len(shares) - 1)
+    places: dict[Node, int] = {}
+    nodes = []
+    for node in graph.nodes:
+        if node not in blocks:
+            nodes += [] if node in inside else [node]
+            continue
+        pieces, gpus = _pieces(blocks[node], len(shares), formats), []
+        for piece in pieces:
+            gpu = min(
+                (load / share, gpu)
+                for gpu, (load, share) in enumerate(zip(held, shares, strict=True))
+                if share
+            )[1]
+            held[gpu] += size(piece)
+            gpus.append(gpu)
+        for piece, gpu in zip(pieces, sorted(gpus), strict=True):
+            places.update(dict.fromkeys(piece, gpu))
+            nodes += piece
+    graph.nodes = nodes
+    return places
+
+
+def _blocks(graph: Graph) -> dict[Node, list[Node]]:
+    """By its last node, each block: experts, or a gated product and the product of its result."""
+    readers, blocks = graph.readers(), {}
+    for node in graph.nodes:
+        op = node.op
+        if node.tail.activation:
+            continue
+        if isinstance(op, Experts):
+            blocks[node] = [node]
+        elif isinstance(op, Matmul) and len(op.weights) == 1 and not op.norm and op.x.is_whole:
+            gated = op.x.node
+            is_gated = isinstance(gated.op, Matmul) and gated.op.gate and gated.tail == NO_TAIL
+            if is_gated and readers[gated] == 1:
+                blocks[node] = [gated, node]
+    return blocks
+
+
+def _pieces(block: list[Node], gpus: int, formats: Formats) -> list[list[Node]]:
+    """Equal pieces: the fewest that give each GPU one, as far as the format's blocks allow."""
+    last = block[-1]
+    op, tail, gated = last.op, last.tail, block[0].op
+    assert isinstance(op, Experts | Matmul)
+    down = op.down if isinstance(op, Experts) else Projection(op.weights[0], op.bias)
+    inner, unit = down.weight.cols, max(_CHUNK, formats[down.weight.format][0])
+    counts = [count for count in range(1, _MOST_PIECES + 1) if inner % (count * unit) == 0]
+    count = next((count for count in counts if count >= gpus), max(counts, default=1))
+    if count == 1 or down.weight.run != down.weight.stride:
+        return [block]
+
+    width, pieces, so_far = inner // count, [], tail.residual
+    for index in range(count):
+        # Seen as a tensor of `width` columns, every `count`th row is this piece of a true row.
+        start = down.weight.start * count + index
+        columns = replace(down.weight, cols=width, start=start, run=1, stride=count)
+        bias = None if index else down.bias
+        final = index == count - 1
+        own = last if final else replace(last, name=f"{last.name}.{index}")  # readers keep `last`
+        own.tail = replace(tail, residual=so_far, total_scale=tail.total_scale if final else 1.0)
+        part = slice(index * width, (index + 1) * width)
+        if isinstance(op, Experts):
+            gate, up = (
+                Projection(_rows(p.weight, inner, part), _biases(p.bias, inner, part))
+                for p in (op.gate, op.up)
+            )
+            own.op = replace(op, gate=gate, up=up, down=Projection(columns, bias))
+            pieces.append([own])
+        else:
+            assert isinstance(gated, Matmul)
+            weights = tuple(_rows(weight, inner, part) for weight in gated.weights)
+            joined = replace(gated, weights=weights, bias=_biases(gated.bias, inner, part))
+            first = replace(block[0], name=f"{block[0].name}.{index}", op=joined, width=width)
+            own.op = Matmul(first.value, (columns,), bias=bias)
+            pieces.append([first, own])
+        so_far = own.value
+    return pieces
+
+
+def _rows(weight: Weight, inner: int, part: slice) -> Weight:
+    """That part of every `inner` rows."""
+    width, stride = part.stop - part.start, inner if weight.run == weight.stride else weight.stride
+    rows = weight.rows // inner * width
+    return replace(weight, rows=rows, start=weight.start + part.start, run=width, stride=stride)
+
+
+def _biases(bias: Constant | None, inner: int, part: slice) -> Constant | None:
+    if bias is None:
+        return None
+    size = bias.size // inner * (part.stop - part.start)
+    return Constant(size, lambda: bias.values().reshape(-1, inner)[:, part])

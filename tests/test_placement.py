@@ -1,0 +1,223 @@
+"""Plans on made-up cards, and split graphs against whole ones."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import cuca
+from backends import runner
+from cuca import ConfigError, DeviceError, OutOfMemoryError, _native, placement
+from cuca.cli import main
+from cuca.config import LocalModelConfig
+from cuca.models import trace
+from cuca.sources.files import Outline
+from cuca.verify import standin
+from cuca.verify.compare import CONVERSATION
+from cuca.verify.interpreter import Interpreter
+from cuca.verify.shapes import SHAPES
+from cuca.verify.steps import limits_for, row_errors, steps
+
+GIB = 2**30
+
+
+def machine(*free, host=64 * GIB, shared=False):
+    """The native module of a machine with CUDA cards that have so much free."""
+
+    def card(device, size, shares=False):
+        sizes = {"total_memory": size, "free_memory": size, "shared_memory": shares}
+        return {"device": device, "id": device, "kind": "discrete", "problem": None, **sizes}
+
+    cards = {
+        "cpu": [card("cpu", host)],
+        "cuda": [card(f"cuda:{index}", size, shared) for index, size in enumerate(free)],
+    }
+    return SimpleNamespace(
+        FEATURES=["cuda"],
+        formats=_native.formats,
+        devices=lambda backend: {"devices": cards[backend], "default": "cpu", "problem": None},
+    )
+
+
+def header(name):
+    shape = SHAPES[name]
+    table = {name: (kind.name, dims) for name, dims, _, kind in standin.typed_tensors(shape)}
+    return Outline({"general.architecture": shape.arch, **standin.metadata(shape)}, table)
+
+
+def plan(name, native, device="cuda", **fields):
+    config = LocalModelConfig(device=device, **fields)
+    planner = placement.planner_for(native, header(name), config)
+    return planner.placement(planner.plan())
+
+
+def refusal(name, native, device="cuda", **fields):
+    with pytest.raises(OutOfMemoryError) as caught:
+        placement.prepare(native, header(name), LocalModelConfig(device=device, **fields))
+    return caught.value
+
+
+def test_a_roomy_card_takes_everything_with_four_contexts():
+    found = plan("llama-8b", machine(80 * GIB))
+    gpu, host = found.parts
+    assert (found.fits, found.gpu_layers, found.max_context) == (True, 32, 131072)
+    assert (found.context_length, found.kv_tokens, found.batch_tokens) == (8192, 32768, 4096)
+    assert gpu.kv_bytes == 32768 * 32 * 2 * 8 * 128 * 2
+    table = 128256 * 4096 // 256 * 144
+    assert gpu.weights_bytes == pytest.approx(
+        standin.bytes_per_token(SHAPES["llama-8b"]) + table, 1e-4
+    )
+    assert (gpu.layers, host.layers, host.total_bytes) == (32, 0, 0)
+
+
+def test_a_tight_card_leaves_the_table_in_the_file_and_keeps_pools_small():
+    found = plan("llama-8b", machine(80 * GIB), memory_limit="6GiB")
+    assert found.fits and found.parts[0].total_bytes <= 6 * GIB
+    assert found.parts[1].weights_bytes == 128256 * 4096 // 256 * 144
+    assert 8192 <= found.kv_tokens < 16384 and found.batch_tokens < 4096
+
+
+def test_the_longest_context_fits_and_a_page_more_does_not():
+    native = machine(8 * GIB)
+    longest = plan("llama-8b", native).max_context
+    assert plan("llama-8b", native, context_length=longest).fits
+    assert not plan("llama-8b", native, context_length=longest + 64).fits
+    fitted = plan("llama-8b", native, context_length="fit")
+    assert fitted.fits and fitted.context_length == longest
+
+
+def test_a_windowed_layers_memory_does_not_grow_with_the_context():
+    short, long = (
+        plan("gemma4-e2b", machine(80 * GIB), context_length=n, kv_tokens=n).parts[0].kv_bytes
+        for n in (65536, 131072)
+    )
+    assert long - short == 65536 * 3 * 2 * 512 * 2  # three full layers have K/V of their own
+
+
+def test_fit_takes_as_many_layers_as_fit():
+    native = machine(4 * GIB)
+    found = plan("llama-8b", native, gpu_layers="fit", context_length="fit")
+    assert found.fits and 0 < found.gpu_layers < 32 and found.context_length >= 8192
+    assert not plan("llama-8b", native, gpu_layers=found.gpu_layers + 1).fits
+    assert [part.layers for part in found.parts] == [found.gpu_layers, 32 - found.gpu_layers]
+
+
+def test_fit_moves_experts_before_layers():
+    fields = {"gpu_layers": "fit", "memory_limit": "12GiB", "context_length": 32768}
+    found = plan("qwen3-30b-a3b", machine(80 * GIB), **fields)
+    assert found.fits and found.gpu_layers == 48 and 0 < found.cpu_expert_layers < 48
+    assert 11 * GIB < found.parts[0].total_bytes <= 12 * GIB
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [(0, 0), (21, 0), (22, 22), (23, 23), (99, 35), (-1, 35)]
+)
+def test_layers_that_share_kv_stay_together(asked, given):
+    assert plan("gemma4-e2b", machine(80 * GIB), gpu_layers=asked).gpu_layers == given
+
+
+def test_a_refusal_gives_the_sizes_and_settings_that_then_fit():
+    native = machine(12 * GIB)
+    error = refusal("qwen3-30b-a3b", native)
+    assert error.needed > 17 * GIB > 12 * GIB > error.available
+    assert "cuda:0" in str(error) and "cpu_experts=True" in str(error)
+    layers = int(str(error).split("gpu_layers=")[1].split(",")[0])
+    assert plan("qwen3-30b-a3b", native, gpu_layers=layers).fits
+    assert plan("qwen3-30b-a3b", native, cpu_experts=True).fits
+    assert "context_length=" in str(refusal("llama-8b", native, context_length=131072))
+    assert "`cpu`" in str(refusal("llama-8b", machine(host=4 * GIB), "cpu"))
+
+
+def test_gpus_share_by_free_memory_or_as_told():
+    native, both = machine(24 * GIB, 8.5 * GIB), ["cuda:0", "cuda:1"]
+
+    def layers(**fields):
+        return [part.layers for part in plan("llama-8b", native, both, **fields).parts]
+
+    assert layers() == [24, 8, 0]
+    assert layers(tensor_split=[1, 3], gpu_layers=16) == [4, 12, 16]
+    assert layers(tensor_split=[0, 1]) == [0, 32, 0]
+    assert layers(split_mode="none") == [32, 0]
+    main_gpu, other, _ = plan("llama-8b", native, both, split_mode="row", tensor_split=[1, 1]).parts
+    assert other.kv_bytes == 0 and other.weights_bytes == pytest.approx(
+        main_gpu.weights_bytes, 0.15
+    )
+
+
+def test_memory_that_is_shared_counts_once():
+    assert plan("llama-8b", machine(4.5 * GIB, 4.5 * GIB), ["cuda:0", "cuda:1"]).fits
+    assert not plan("llama-8b", machine(4.5 * GIB), ["cuda:0", "cuda:0"]).fits
+    assert plan("llama-8b", machine(5 * GIB, host=5 * GIB), gpu_layers=16).fits
+    assert not plan("llama-8b", machine(5 * GIB, host=5 * GIB, shared=True), gpu_layers=16).fits
+
+
+def test_what_cannot_be_honoured_raises():
+    with pytest.raises(ConfigError, match="q8_0"):
+        plan("llama-1b", machine(80 * GIB), kv_type="q8_0")
+    with pytest.raises(DeviceError, match=r"cuda:1.*found: cuda:0"):
+        plan("llama-1b", machine(80 * GIB), "cuda:1")
+
+
+SPLITS = {
+    "one-layer": {"gpu_layers": 1},
+    "all-but-one": {"gpu_layers": 5},
+    "cpu-experts": {"cpu_experts": True},
+    "by-layer": {"device": ["cuda:0", "cuda:1"]},
+    "by-row": {"device": ["cuda:0", "cuda:1"], "split_mode": "row"},
+    "by-row-of-3": {
+        "device": ["cuda:0", "cuda:1"] * 2,
+        "split_mode": "row",
+        "tensor_split": [1, 2, 0, 1],
+    },
+}
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("name", ["phi3", "gemma4", "gemma4moe", "qwen35moe", "gpt-oss"])
+def test_runs_in_a_chain_equal_the_whole_graph(name, split):
+    source = standin.in_memory(SHAPES[f"tiny-{name}"])
+    config = LocalModelConfig(**{"device": "cuda", **SPLITS[split]})
+    layout = placement.planner_for(machine(GIB, GIB), source, config).plan().layout
+    whole = trace(source).graph
+    for _, run, _ in layout.runs:
+        run.to_native(_native, source)
+    chain, reference = (
+        [Interpreter(source, r) for _, r, _ in layout.runs],
+        Interpreter(source, whole),
+    )
+    for spans in steps([[(0, 20, 0)], [(0, 2, 2), (1, 3, 1)]], whole, range(512)):
+        live = []
+        for run in chain:
+            live = run.run(spans, live)
+        np.testing.assert_allclose(live, reference.run(spans), atol=2e-3)  # K/V is rounded to f16
+
+
+@pytest.mark.parametrize(("name", "kind"), [("llama", "Q4_K_M"), ("gpt-oss", "Q4_0")])
+def test_a_backend_runs_the_pieces_of_a_split_by_row(name, kind):
+    source = standin.in_memory(replace(SHAPES[f"tiny-{name}"], type=kind, layers=1))
+    config = LocalModelConfig(**SPLITS["by-row"])
+    graphs = (
+        placement.planner_for(machine(GIB, GIB), source, config).model.graph,
+        trace(source).graph,
+    )
+    assert len(graphs[0].nodes) > len(graphs[1].nodes)
+    results = []
+    for graph in graphs:
+        with runner(source, graph, limits_for(CONVERSATION)) as backend:
+            results.append(
+                np.concatenate([backend.run(s)[0] for s in steps(CONVERSATION, graph, range(512))])
+            )
+    assert np.median(row_errors(*results)) < 0.02
+
+
+def test_the_plan_command(tmp_path, capsys):
+    path = standin.write(SHAPES["tiny-qwen35"], tmp_path / "model.gguf")
+    for flags in ([], ["--json"]):
+        with pytest.raises(SystemExit, match="0"):
+            main(["plan", str(path), "--device", "cpu", "-c", "1000", *flags])
+    text, _, record = capsys.readouterr().out.partition("{")
+    assert "A context of 1000 fits. The longest that fits is 4096." in text
+    (part,) = json.loads("{" + record)["parts"]
+    assert part["kv_bytes"] == cuca.plan(path, context_length=1000).parts[0].kv_bytes > 0
