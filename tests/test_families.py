@@ -17,6 +17,7 @@ from cuca.verify import standin
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.shapes import SHAPES
 from cuca.verify.steps import limits_for, row_errors, steps
+from cuca.verify.suite import stand_ins
 from cuca.verify.tensors import Type
 
 YARDSTICK = Path(__file__).with_name("yardstick")
@@ -180,9 +181,10 @@ def gpu_matches_cpu_on_the_tiny_gemma4(gpu_device, kind):
     gpu_against_cpu(replace(SHAPES["tiny-gemma4"], type=kind), gpu_device)
 
 
+@pytest.mark.parametrize("kind", ["F32", "Q4_K_M"])
 @pytest.mark.parametrize("name", TINY)
-def gpu_matches_cpu_on_every_architecture(gpu_device, name):
-    gpu_against_cpu(replace(SHAPES[name], type="Q4_K_M"), gpu_device)
+def gpu_matches_cpu_on_every_architecture(gpu_device, name, kind):
+    gpu_against_cpu(stand_ins()[f"{name}:{kind}"], gpu_device)
 
 
 @pytest.mark.parametrize("kind", sorted(_native.formats()))

@@ -12,7 +12,7 @@ import numpy as np
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.graph import Graph, Source
-from cuca.graph.ops import NO_TAIL, Input, Node, Value, Weight
+from cuca.graph.ops import NO_TAIL, Experts, Input, Node, Value, Weight
 from cuca.placement.budget import target
 from cuca.placement.memory import Footprint
 from cuca.verify.interpreter import Interpreter
@@ -138,6 +138,9 @@ class Comparison:
     ) -> Check:
         """The logits. Where they differ, or with `every_node`, also each node on its own."""
         tolerance = _tolerance(graph.uses(Weight), 0.08)
+        if any(op.used < op.logits.width for op in graph.uses(Experts)):
+            # Rounding sends some tokens to other experts. Nodes on their own are free of that.
+            tolerance, every_node = 2 * tolerance, True
         tables = list(Footprint(graph, self.native.formats()).tables)
         script = list(steps(CONVERSATION, graph, text))
         logits = self._both(source, graph, CONVERSATION, ((s, []) for s in script), tables)[0]

@@ -107,15 +107,16 @@ def verify(
 
 
 def stand_ins() -> dict[str, Shape]:
-    """Every tiny family, as F32 and in the usual mix, and one short model in each format."""
-    families = {name: shape for name, shape in SHAPES.items() if name.startswith("tiny-")}
-    mixes = {
-        f"{name}:{kind}": replace(shape, type=kind)
-        for name, shape in families.items()
-        for kind in ("F32", "Q4_K_M")
-    }
+    """One short model in each format; then every tiny family, as F32 and in the usual mix."""
     llama = replace(SHAPES["tiny-llama"], layers=2)
-    return {f"tiny-llama:{name}": replace(llama, type=name) for name in FORMATS} | mixes
+    shapes = {f"tiny-llama:{name}": replace(llama, type=name) for name in FORMATS}
+    for name, shape in SHAPES.items():
+        if name.startswith("tiny-"):
+            # With 8-bit activations routing differs by chance, so there every expert is used.
+            keys = shape.keys | ({"expert_used_count": shape.experts} if shape.experts else {})
+            shapes[f"{name}:F32"] = shape
+            shapes[f"{name}:Q4_K_M"] = replace(shape, type="Q4_K_M", keys=keys)
+    return shapes
 
 
 def _built_in(comparison: Comparison, only: str) -> Iterator[Check]:
