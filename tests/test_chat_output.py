@@ -153,14 +153,10 @@ class Note(pydantic.BaseModel):
     text: str
 
 
-def test_parsed_is_of_the_schemas_class_or_says_why_not():
+def test_a_marker_inside_a_constrained_answer_is_text():
     asked = prompt("qwen3", schema=Note, tools=[WEATHER], thinking=True)
-    text = '<think>A</think>\n\n{"text": "<tool_call>"}'
-    assert parse_at_every_split(asked, text)[0].parsed() == Note(text="<tool_call>")
-    with pytest.raises(ValueError, match="cut"):
-        parse(asked, text, cut=True)[0].parsed()
-    with pytest.raises(ValueError, match="not valid"):
-        parse(asked, '{"text": 1}')[0].parsed()
+    parser, _ = parse_at_every_split(asked, '<think>A</think>\n\n{"text": "<tool_call>"}')
+    assert Note.model_validate_json(parser.text) == Note(text="<tool_call>")
 
 
 def test_a_result_is_sent_as_json():

@@ -20,7 +20,7 @@ from cuca._waiting import SLICE_S, blocking
 from cuca.chat import Capabilities, Messages
 from cuca.config import LocalModelConfig, Progress, Sampling, Source
 from cuca.device import LocalDevice
-from cuca.errors import ConfigError
+from cuca.errors import ConfigError, CucaError
 from cuca.placement import Placement
 from cuca.reply import Reply, Stats
 from cuca.stream import BlockingResults, BlockingStream, Results, Stream
@@ -76,6 +76,15 @@ class _Model:
     def chat_tokens(self, messages: Messages, **options: Any) -> list[int]:
         """The ids that `chat` would feed the model."""
         return self._core.format.chat(messages, self._core.options(options).chat).tokens
+
+    @property
+    def closed(self) -> bool:
+        """True after `close`, and after a fault that ended the engine."""
+        try:
+            self._core.engine.check_open()
+        except CucaError:
+            return True
+        return False
 
     def stats(self) -> Stats:
         return Stats(*self._core.engine.stats())

@@ -58,7 +58,6 @@ class Output:
         self.thinking = Channel(Thinking, self.events)
         self.calls: list[ToolCall] = []
         self.in_thought = False
-        self.in_call = False
         self._arguments: list[str] = []
         self._head = ToolCallDelta(0, "", "", "")
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from cuca.chat import schema
 from cuca.chat.events import Event, ToolCall
 from cuca.chat.messages import Message
 from cuca.chat.output import Output
@@ -64,11 +61,6 @@ class OutputParser:
         return self._output.in_thought
 
     @property
-    def in_answer(self) -> bool:
-        """Whether it ends outside thinking and tool calls, where stop strings have meaning."""
-        return not (self._output.in_thought or self._output.in_call)
-
-    @property
     def tool_calls(self) -> list[ToolCall]:
         return self._output.calls.copy()
 
@@ -88,14 +80,3 @@ class OutputParser:
                 for call in self._output.calls
             ]
         return message
-
-    def parsed(self) -> Any:
-        """The answer as a value of the request's schema. A ValueError says why it is not one."""
-        if self._cut:
-            raise ValueError("the output was cut before its end")
-        if self._output.calls and not self.text:
-            raise ValueError("the reply is a tool call, not an answer")
-        try:
-            return schema.load(self._shape.options.schema, self.text)
-        except ValueError as error:
-            raise ValueError(f"the output is not valid: {error}") from error

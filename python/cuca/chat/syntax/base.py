@@ -78,9 +78,8 @@ class Syntax:
     ) -> Step[None]:
         while marker := (yield from reader.until((self.opener, *closers), output.text.write)):
             if marker == self.opener:
-                reader.taken, output.in_call = [marker], True
+                reader.taken = [marker]
                 yield from self.read_calls(reader, output)
-                output.in_call = False
                 yield from reader.space()
             output.text.trim()
             if not (yield from reader.at_end()):

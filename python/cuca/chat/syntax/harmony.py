@@ -53,11 +53,9 @@ class Harmony(Syntax):
                 yield from reader.until(("<|message|>",), pieces.append)
             header = "".join(pieces)
             if recipient := _RECIPIENT.search(header):
-                output.in_call = True
                 output.begin_call(recipient[1])
                 yield from reader.json(output.arguments)
                 output.end_call()
-                output.in_call = False
                 yield from reader.space()
                 yield from reader.accept(*_ENDS)
                 continue

@@ -206,10 +206,9 @@ class Llama(Syntax):
     ) -> Step[None]:
         while (yield from self.at_call(reader, output)):
             yield from reader.space()
-            reader.taken, output.in_call = [], True
+            reader.taken = []
             yield from reader.accept(self.opener)
             yield from _read_object(reader, output)
-            output.in_call = False
             yield from reader.space()
             yield from reader.accept(";", ",")
         yield from super().read_text_and_calls(reader, output, closers)

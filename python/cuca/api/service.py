@@ -1,0 +1,104 @@
+"""Routes by name, answered by one model."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import aclosing
+from pathlib import Path
+from typing import Protocol
+
+from cuca import LocalModel, LocalModelConfig, Sampling
+from cuca.api.common import Frames, Json, Request, Served
+from cuca.api.completions import ChatCompletion, Completion
+from cuca.api.errors import ApiError
+from cuca.api.messages import Messages, TokenCount
+from cuca.api.responses import Responses
+from cuca.api.vectors import Embeddings, Rerank
+from cuca.chat import ChatOptions
+
+ROUTES: dict[str, type[Request]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": Responses,
+    "/v1/embeddings": Embeddings,
+    "/v1/rerank": Rerank,
+    "/v1/messages": Messages,
+    "/v1/messages/count_tokens": TokenCount,
+}
+GAUGES = ("active", "queued", "kv_tokens_used", "kv_tokens")
+COUNTERS = ("prompt_tokens", "cached_tokens", "completion_tokens", "drafted", "accepted")
+
+
+class Service(Protocol):
+    """What the HTTP application needs. Whatever fails raises `ApiError`."""
+
+    name: str
+
+    async def answer(self, route: str, body: Json) -> Json: ...
+    def frames(self, route: str, body: Json) -> Frames: ...
+    async def stats(self) -> dict[str, int]:
+        """`GAUGES`, `COUNTERS` and `context_length`."""
+
+
+def name_of(config: LocalModelConfig) -> str:
+    """The source, without the folders of a local file: they are no business of a client's."""
+    source = os.fspath(config.source)
+    local = os.path.exists(os.path.expanduser(source))
+    return Path(source).name.removesuffix(".gguf") if local else source
+
+
+def requests_at_once(config: LocalModelConfig) -> int:
+    """Enough that a request is waiting whenever one ends, and too few to be refused."""
+    if config.max_queue is None:
+        return 2 * config.max_sequences
+    return max(1, min(2 * config.max_sequences, config.max_queue))
+
+
+def checked_defaults(options: Json) -> Json:
+    """Refuses at the start what would otherwise fail every request."""
+    rest = dict(options)
+    ChatOptions.take(rest)
+    Sampling(**{key: value for key, value in rest.items() if hasattr(Sampling, key)})
+    return options
+
+
+def parse_body(data: bytes | str) -> Json:
+    def refuse(word: str) -> None:
+        raise ValueError(f"{word} is not a number")
+
+    try:
+        body = json.loads(data, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise ApiError("expected a JSON object", code="invalid_json")
+    return body
+
+
+class ModelService:
+    def __init__(self, model: LocalModel, name: str | None = None, defaults: Json | None = None):
+        self.name = name or name_of(model.config)
+        self._served = Served(model, self.name, defaults or {})
+
+    async def answer(self, route: str, body: Json) -> Json:
+        try:
+            return await ROUTES[route].model_validate(body).answer(self._served)
+        except Exception as error:
+            raise ApiError.of(error) from None
+
+    async def frames(self, route: str, body: Json) -> Frames:
+        try:
+            async with aclosing(ROUTES[route].model_validate(body).frames(self._served)) as frames:
+                async for frame in frames:
+                    yield frame
+        except Exception as error:
+            raise ApiError.of(error) from None
+
+    async def stats(self) -> dict[str, int]:
+        model, totals = self._served.model, self._served.totals
+        if model.closed:
+            raise ApiError("the model is closed", 503)
+        stats = model.stats()
+        figures = {name: getattr(stats, name, totals[name]) for name in (*GAUGES, *COUNTERS)}
+        return {**figures, "context_length": model.context_length}

@@ -1,0 +1,107 @@
+"""`cuca serve`: the model behind OpenAI's and Anthropic's HTTP APIs."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import socket
+from typing import Annotated
+
+from typer import Option
+
+import cuca
+from cuca._extras import require
+from cuca.cli.flags import ModelFlags, RequestFlags
+from cuca.cli.output import note, progress_bars
+
+MAX_QUEUE = 256
+
+
+def command(
+    flags: ModelFlags,
+    request: RequestFlags,
+    host: Annotated[str, Option("--host", metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, Option("--port", metavar="N", min=0, max=65535, help="0 takes a free one.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None,
+        Option("--api-key", metavar="KEY", envvar="CUCA_API_KEY", help="What clients must send."),
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", "--alias", metavar="NAME", help="The model's, in answers.")
+    ] = None,
+    hosts: Annotated[
+        list[str] | None,
+        Option("--allow-host", metavar="NAME", help="A name that the server goes by. Repeatable."),
+    ] = None,
+    origins: Annotated[
+        list[str] | None,
+        Option("--allow-origin", metavar="URL", help="A site whose pages may call. Repeatable."),
+    ] = None,
+    max_body_bytes: Annotated[
+        int, Option("--max-body-bytes", metavar="N", min=1, help="The largest request.")
+    ] = 16 << 20,
+    drain_seconds: Annotated[
+        int, Option("--drain-seconds", metavar="N", min=0, help="How long to finish, on SIGTERM.")
+    ] = 120,
+) -> None:
+    """Serve a model to OpenAI and Anthropic clients."""
+    require("server", "uvicorn")
+    import uvicorn
+
+    from cuca.api.service import ModelService, checked_defaults
+    from cuca.server.access import Access, address_of
+    from cuca.server.app import application
+
+    defaults = {"context_length": "fit", "max_queue": MAX_QUEUE}
+    options = checked_defaults(request.options())
+    flags.config(**defaults)  # A wrong flag is reported before the port is taken.
+    access = Access.of(api_key, [host, *(hosts or ())], origins or ())
+
+    async def serve(listener: socket.socket) -> None:
+        with progress_bars() as on_progress:
+            model = await cuca.LocalModel.load(flags.config(on_progress=on_progress, **defaults))
+        async with model:
+            service = ModelService(model, name, options)
+            config = uvicorn.Config(
+                application(service, access, max_body_bytes),
+                log_level="warning",
+                access_log=False,
+                timeout_keep_alive=75,  # longer than clients keep an idle connection
+                timeout_graceful_shutdown=drain_seconds,
+            )
+            # uvicorn drains and then raises the signal again, which must not end the process.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+            server = uvicorn.Server(config)
+            listener.listen(config.backlog)
+            bound, bound_port = listener.getsockname()[:2]
+            url = (
+                f"http://[{bound}]:{bound_port}" if ":" in bound else f"http://{bound}:{bound_port}"
+            )
+            note(f"Serving {service.name} at {url}/v1, with a context of {model.context_length}")
+            await server.serve([listener])
+
+    with _bind(host, port) as listener:
+        address = address_of(listener.getsockname()[0])
+        if api_key is None and not (address and address.is_loopback):
+            note(
+                f"warning: anyone who can reach {host} can use the model, as there is no --api-key"
+            )
+        asyncio.run(serve(listener))
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the load, so that a port in use is reported at once."""
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    )
+    try:
+        if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # On Windows it would share a busy port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise cuca.ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    return listener

@@ -1,0 +1,129 @@
+"""A stand-in model that has tools and thinking, and a server for it on loopback.
+
+Its text is noise, so the tests make it say what they need with `regex` and `tool_choice`.
+"""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import socket
+import threading
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cuca
+from cuca.verify import standin
+from cuca.verify.shapes import SHAPES
+
+KEY = "sesame"
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} in <tool_call>\n{% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.reasoning_content }}{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}\n{% endfor %}"
+    "assistant:{% if enable_thinking %}<think>{% endif %}"
+)
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+ONLY_CITY = {**CITY, "additionalProperties": False}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def write_model(folder):
+    small = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32, "layers": 1}
+    shape = SHAPES["tiny-llama"]
+    keys = {**shape.keys, "pooling_type": 3}
+    shape = replace(shape, **small, vocab=300, context=65536, type="F32", keys=keys)
+    return standin.write(shape, folder / "tiny.gguf")
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+@dataclass
+class Server:
+    port: int
+    model: Any = None
+    run: Any = None  # awaits a coroutine on the server's loop
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def send(self, path, body=None, **headers):
+        """The connection, with the request sent. A header of None is left out."""
+        headers = {"Authorization": f"Bearer {KEY}", **headers}
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = {name.replace("_", "-"): value for name, value in headers.items() if value}
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, **headers):
+        with contextlib.closing(self.send(path, body, **headers)) as connection:
+            response = connection.getresponse()
+            text = response.read().decode()
+        return response.status, json.loads(text) if text.startswith("{") else text
+
+
+@contextlib.contextmanager
+def serving(path, wrap=lambda app: app, app_options=None, **fields):
+    import uvicorn
+
+    from cuca.server import create_app
+
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+
+    def run(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result(60)
+
+    fields = {"context_length": 512, "threads": 1, "chat_template": TEMPLATE, **fields}
+    model = run(cuca.LocalModel.load(path, **fields))
+    app = wrap(create_app(model, **{"api_key": KEY, **(app_options or {})}))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        done = asyncio.run_coroutine_threadsafe(server.serve([listener]), loop)
+        try:
+            eventually(lambda: server.started)
+            yield Server(port, model, run)
+        finally:
+            server.should_exit = True
+            done.result(60)
+            run(model.close())
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.close()
+
+
+def batch_row(number, max_tokens=4):
+    messages = [{"role": "user", "content": f"Row {number}: é\u2028😀"}]
+    body = {"messages": messages, "max_tokens": max_tokens, "seed": number}
+    return {
+        "custom_id": f"row-{number}",
+        "method": "POST",
+        "url": "/v1/chat/completions",
+        "body": body,
+    }
+
+
+def batch_file(rows, **options):
+    return "".join(
+        json.dumps(batch_row(n, **options), ensure_ascii=False) + "\n" for n in range(rows)
+    )
+
+
+def read_results(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def answers(results):
+    return {
+        r["custom_id"]: r["response"]["body"]["choices"][0]["message"]["content"] for r in results
+    }
