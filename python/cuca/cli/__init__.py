@@ -18,6 +18,8 @@ from cuca.device import GPU_BACKENDS
 COMMANDS: tuple[str, ...] = (
     # One a line, in the order of `cuca --help`.
     "run",
+    "serve",
+    "batch",
     "devices",
     "plan",
     "verify",

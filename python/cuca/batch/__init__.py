@@ -1,0 +1,5 @@
+"""Jobs in OpenAI's batch file format, which resume where they stopped."""
+
+from cuca.batch.job import Job, Tally
+
+__all__ = ["Job", "Tally"]

@@ -1,0 +1,132 @@
+"""Finds the rows that are still to do, and keeps a service busy with them."""
+
+from __future__ import annotations
+
+import asyncio
+import sqlite3
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from cuca import ConfigError, CucaError
+from cuca.api import ApiError
+from cuca.api.common import Json, cancel
+from cuca.batch.results import Results
+from cuca.batch.rows import Row, read_rows
+
+_MOST_FAULTS = 16  # in a row, before the fault is taken to be the engine's and not the rows'
+_TABLE = "CREATE TABLE rows (id TEXT PRIMARY KEY, name BLOB UNIQUE, line INT, done INT DEFAULT 0)"
+
+
+@dataclass
+class Tally:
+    total: int = 0
+    done: int = 0
+    failed: int = 0  # among those done
+    resumed: int = 0  # done by earlier runs
+
+
+class Job:
+    """Making one checks both files. The index of rows is on disk, so memory does not grow."""
+
+    def __init__(self, source: Path, output: Path, settings: str = "") -> None:
+        if output.exists() and source.samefile(output):
+            raise ConfigError("the output cannot be the input")
+        self._source, self._settings = source, settings
+        self.tally = Tally()
+        with ExitStack() as stack:
+            # With no name it is a temporary file that even a kill does not leave behind.
+            self._index = stack.enter_context(closing(sqlite3.connect("")))
+            self._index.executescript(f"PRAGMA cache_size = -512; {_TABLE}")
+            self._list_rows()
+            self._results = stack.enter_context(closing(Results(output)))
+            self._resume(output)
+            self.close = stack.pop_all().close
+
+    def _list_rows(self) -> None:
+        for row in read_rows(self._source, self._settings):
+            name = row.custom_id and row.custom_id.encode(errors="surrogatepass")
+            try:
+                self._index.execute(
+                    "INSERT INTO rows VALUES (?, ?, ?, 0)", (row.id, name, row.line)
+                )
+            except sqlite3.IntegrityError:
+                (first,) = self._index.execute(
+                    "SELECT line FROM rows WHERE name = ?", (name,)
+                ).fetchone()
+                raise ConfigError(
+                    f"the custom_id {row.custom_id!r} is on both line {first} and line {row.line} "
+                    f"of {self._source}"
+                ) from None
+            self.tally.total += 1
+
+    def _resume(self, output: Path) -> None:
+        """Errors for rows that were since corrected, and faults of the engine's, are done again."""
+        stale = False
+        for result, _ in self._results.earlier():
+            error, known = result["error"], self._state(result["id"])
+            if known is None and error is None:
+                raise ConfigError(
+                    f"{output} has an answer to {result.get('custom_id')!r} from another request, "
+                    "model or set of flags: choose another --output, or remove that line"
+                )
+            if known is None or (error and error["code"] == "server_error"):
+                stale = True
+            elif not known:
+                self._index.execute("UPDATE rows SET done = 1 WHERE id = ?", (result["id"],))
+                self.tally.done += 1
+                self.tally.failed += error is not None
+        self.tally.resumed = self.tally.done
+        self._results.drop_cut_row()
+        if stale:
+            self._results.keep_only(lambda result: bool(self._state(result["id"])))
+
+    def _state(self, identifier: str) -> bool | None:
+        """Whether a row is done, or None if the input has no such row."""
+        found = self._index.execute("SELECT done FROM rows WHERE id = ?", (identifier,)).fetchone()
+        return found and bool(found[0])
+
+    def _remaining(self) -> Iterator[Row]:
+        count = 0
+        for count, row in enumerate(read_rows(self._source, self._settings), 1):  # noqa: B007
+            if (done := self._state(row.id)) is None:
+                raise ConfigError(f"line {row.line} of {self._source} changed during the job")
+            if not done:
+                yield row
+        if count != self.tally.total:
+            raise ConfigError(f"{self._source} changed during the job")
+
+    async def run(
+        self,
+        answer: Callable[[str, Json], Awaitable[Json]],
+        at_once: int,
+        on_row: Callable[[Tally], object] = id,
+    ) -> None:
+        """Only this process writes, and only once a row is answered, so none is written twice."""
+        rows, faults = self._remaining(), 0
+
+        async def work() -> None:
+            nonlocal faults
+            for row in rows:
+                outcome: Json | ApiError
+                try:
+                    outcome = row.problem or await answer(row.route, row.body)
+                    faults = 0
+                except ApiError as error:
+                    if error.status == 429:
+                        raise CucaError(f"line {row.line} needs a larger --max-queue") from None
+                    outcome = error
+                    faults += error.status >= 500 and error.code is None
+                    if error.status == 503 or faults >= _MOST_FAULTS:
+                        raise CucaError(f"the job stopped at line {row.line}: {error}") from None
+                self._results.write(row, outcome)
+                self.tally.done += 1
+                self.tally.failed += isinstance(outcome, ApiError)
+                on_row(self.tally)
+
+        workers = [asyncio.create_task(work()) for _ in range(at_once)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            await cancel(*workers)

@@ -1,0 +1,109 @@
+"""The output file, which is also the record of what is done: there is no other state."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from cuca import ConfigError
+from cuca.api import ApiError
+from cuca.api.common import Json, to_json
+from cuca.batch.rows import Row
+
+FORMAT = 1
+_ROW_START = b'{"id":"batch_req_'
+_SYNC_S = 5.0  # a kill loses nothing that was written; a power cut, at most this much
+
+
+def _open_alone(path: Path) -> BinaryIO:
+    file = path.open("a+b")
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise ConfigError(f"another job is writing to {path}") from None
+        except OSError:  # a file system without locks
+            pass
+    return file
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_file():
+            raise ConfigError(f"the output {path} must be a file, so that the job can resume")
+        self._path = path.resolve()
+        self._file = _open_alone(self._path)
+        self._synced = time.monotonic()
+        self._whole_bytes = 0  # up to the end of the last whole row
+
+    def earlier(self) -> Iterator[tuple[Json, bytes]]:
+        """The rows of earlier runs, but for a last one that was cut."""
+        self._file.seek(0)
+        self._whole_bytes = 0
+        for number, line in enumerate(self._file, 1):
+            start = line.rstrip(b"\0")[: len(_ROW_START)]
+            if not line.endswith(b"\n") and _ROW_START.startswith(start):
+                return
+            self._whole_bytes += len(line)
+            if line.strip():
+                yield self._parsed(line, number), line
+
+    def _parsed(self, line: bytes, number: int) -> Json:
+        try:
+            row: Json = json.loads(line)
+            version, _, _ = row["cuca_format"], row["id"], row["error"]
+        except (ValueError, KeyError, TypeError):
+            raise ConfigError(
+                f"line {number} of {self._path} is not a result of `cuca batch`: "
+                "choose another --output"
+            ) from None
+        if version != FORMAT:
+            raise ConfigError(f"{self._path} has the format {version}, which needs a newer cuca")
+        return row
+
+    def drop_cut_row(self) -> None:
+        """After `earlier` has been read to its end."""
+        self._file.truncate(self._whole_bytes)
+
+    def keep_only(self, wanted: Callable[[Json], bool]) -> None:
+        draft = self._path.with_name(self._path.name + ".partial")
+        with draft.open("wb") as file:
+            file.writelines(line for row, line in self.earlier() if wanted(row))
+            file.flush()
+            os.fsync(file.fileno())
+        self._file.close()
+        draft.replace(self._path)
+        self._file = _open_alone(self._path)
+
+    def write(self, row: Row, outcome: Json | ApiError) -> None:
+        status, body, error = 200, outcome, None
+        if isinstance(outcome, ApiError):
+            status, body = outcome.status, outcome.body(row.route)
+            code = outcome.code or ("server_error" if status >= 500 else "invalid_request")
+            error = {"code": code, "message": f"line {row.line}: {outcome}", "line": row.line}
+        response = {"status_code": status, "request_id": row.id, "body": body}
+        result = {
+            "id": row.id,
+            "custom_id": row.custom_id,
+            "response": None if row.problem else response,
+            "error": error,
+            "cuca_format": FORMAT,
+        }
+        self._file.write(to_json(result).encode() + b"\n")
+        self._file.flush()
+        if time.monotonic() > self._synced + _SYNC_S:
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
+
+    def close(self) -> None:
+        with self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())

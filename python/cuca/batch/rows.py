@@ -1,0 +1,93 @@
+"""Reads a batch file, in any of the ways that editors and shells save one."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from cuca import ConfigError
+from cuca.api import ROUTES, ApiError, parse_body
+from cuca.api.common import Json
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it begins with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_PADDING = " \t\n\ufeff\xa0\u200b\x1a\x00"  # joined files have marks inside; DOS ends on ^Z
+_UNREADABLE = "cuca.unreadable"
+codecs.register_error(_UNREADABLE, lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    id: str  # a digest of all that decides the answer, by which a later run knows the row
+    custom_id: str | None
+    route: str
+    body: Json
+    problem: ApiError | None
+
+
+def read_rows(path: Path, settings: str) -> Iterator[Row]:
+    """`settings` is what else decides the answers: the model and the default options."""
+    if path.exists() and not path.is_file():
+        raise ConfigError(
+            f"{path} is not a file; a job reads its input twice, so a pipe will not do"
+        )
+    with path.open("rb") as file:
+        encoding = _encoding(file.peek(4)[:4])
+        first = True
+        for number, line in enumerate(io.TextIOWrapper(file, encoding, _UNREADABLE), 1):
+            if text := line.strip(_PADDING):
+                if first and (text == "{" or text.startswith("[")):
+                    raise ConfigError(f"{path} must have one whole JSON object on each line")
+                first = False
+                yield _row(number, text, settings)
+
+
+def _encoding(start: bytes) -> str:
+    for mark, name in _BOMS:
+        if start.startswith(mark):
+            return name
+    # Without a mark the zeros tell, since a row begins with ASCII.
+    by_zeros = {"0001": "utf-32-be", "1000": "utf-32-le", "0101": "utf-16-be", "1010": "utf-16-le"}
+    return by_zeros.get("".join("1" if byte else "0" for byte in start), "utf-8")
+
+
+def _row(number: int, text: str, settings: str) -> Row:
+    body: Json = {}
+    custom_id, route, problem = None, "", None
+    try:
+        if "\udcff" in text:
+            raise ApiError("not valid Unicode; save the file as UTF-8", code="invalid_encoding")
+        given = parse_body(text)
+        custom_id = given.get("custom_id")
+        if not isinstance(custom_id, str) or not custom_id:
+            custom_id = None
+            raise ApiError("`custom_id` must be a string that is not empty", param="custom_id")
+        route, body = _request(given)
+    except ApiError as error:
+        problem = error
+    identity = [custom_id, number, text] if problem else [custom_id, route, body, settings]
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return Row(number, f"batch_req_{digest[:32]}", custom_id, route, body, problem)
+
+
+def _request(given: Json) -> tuple[str, Json]:
+    route, body = given.get("url", "/v1/chat/completions"), given.get("body")
+    if given.get("method", "POST") != "POST":
+        raise ApiError("`method` must be POST", param="method")
+    if not isinstance(route, str) or route not in ROUTES:
+        raise ApiError(f"`url` must be one of {', '.join(ROUTES)}", code="invalid_url", param="url")
+    if not isinstance(body, dict):
+        raise ApiError("`body` must be an object", param="body")
+    if body.get("stream"):
+        raise ApiError("a batch request cannot stream", param="stream")
+    return route, body

@@ -1,0 +1,52 @@
+"""One copy of the model, in an actor."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+from cuca import CucaError, LocalModel
+from cuca.api import ApiError, ModelService
+from cuca.api.common import Json
+from cuca.ray.cluster import Share
+
+
+class Replica:
+    """Errors are returned, not raised: Ray would wrap them and add its own traceback."""
+
+    def __init__(self, share: Share, name: str | None, defaults: Json) -> None:
+        self._share, self._name, self._defaults = share, name, defaults
+        self._loading: asyncio.Task[ModelService] | None = None
+
+    async def _load(self) -> ModelService:
+        model = await LocalModel.load(self._share.config_here())
+        return ModelService(model, self._name, self._defaults)
+
+    async def _service(self) -> ModelService:
+        self._loading = self._loading or asyncio.create_task(self._load())
+        return await asyncio.shield(self._loading)
+
+    async def ready(self) -> CucaError | None:
+        try:
+            await self._service()
+        except CucaError as error:
+            return error
+        return None
+
+    async def answer(self, route: str, body: Json) -> Json | ApiError:
+        try:
+            return await (await self._service()).answer(route, body)
+        except (ApiError, CucaError) as error:
+            return ApiError.of(error)
+
+    async def frames(self, route: str, body: Json) -> AsyncIterator[str | ApiError]:
+        try:
+            async with aclosing((await self._service()).frames(route, body)) as frames:
+                async for frame in frames:
+                    yield frame
+        except ApiError as error:
+            yield error
+
+    async def stats(self) -> dict[str, int]:
+        return await (await self._service()).stats()

@@ -1,0 +1,170 @@
+"""The server's routes as a Ray Serve application: a gateway in front of the replicas."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Collection
+from typing import Any
+
+from cuca import LocalModelConfig
+from cuca._extras import require
+from cuca.api import ApiError
+from cuca.api.common import Frames, Json
+from cuca.api.service import checked_defaults, name_of, requests_at_once
+from cuca.ray.cluster import Share
+from cuca.ray.replica import Replica
+
+_PREFIX_CHARACTERS = 4096
+_MAX_QUEUE = 256  # requests that wait for any replica
+_MAX_CONNECTIONS = 10_000
+_STATS_PATIENCE_S = 5
+
+
+def build_app(
+    config: LocalModelConfig | str,
+    *,
+    replicas: int = 1,
+    api_key: str | None = None,
+    name: str | None = None,
+    allowed_hosts: Collection[str] = (),
+    allowed_origins: Collection[str] = (),
+    max_body_bytes: int = 16 << 20,
+    **defaults: Any,
+) -> Any:
+    """For `ray.serve.run`. `defaults` are options for the requests that do not set them."""
+    require("ray", "fastapi")
+    from ray import serve
+
+    from cuca.server.access import Access
+    from cuca.server.app import application
+
+    share, access = Share.of(config, replicas), Access.of(api_key, allowed_hosts, allowed_origins)
+    known_as = name or name_of(share.config)
+
+    class Model(Replica):
+        async def __init__(self, *arguments: Any) -> None:  # type: ignore[misc]
+            super().__init__(*arguments)
+            if error := await self.ready():
+                raise error
+
+        async def check_health(self) -> None:
+            await self.stats()
+
+    models = [
+        serve.deployment(Model)
+        .options(
+            name=f"model-{index}",
+            max_ongoing_requests=_MAX_CONNECTIONS,
+            ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
+        )
+        .bind(share, known_as, checked_defaults(defaults))
+        for index in range(replicas)
+    ]
+
+    class Gateway:
+        def __init__(self, *handles: Any) -> None:
+            self._router = Router(known_as, handles, share.config)
+
+        def __serve_build_asgi_app__(self) -> Any:
+            return application(self._router, access, max_body_bytes)
+
+    gateway = serve.deployment(serve.ingress()(Gateway))
+    options = {"max_ongoing_requests": _MAX_CONNECTIONS, "ray_actor_options": {"num_cpus": 0}}
+    return gateway.options(name="gateway", **options).bind(*models)
+
+
+def prefix_of(body: Json) -> bytes:
+    """What the turns of one conversation share: all up to its first question."""
+    given = next((body[key] for key in ("messages", "input", "prompt") if key in body), None)
+    if isinstance(given, list):
+        roles = [item.get("role") if isinstance(item, dict) else None for item in given]
+        given = given[: roles.index("user") + 1] if "user" in roles else given
+    start = [body.get("tools"), body.get("system"), body.get("instructions"), given]
+    return json.dumps(body.get("prompt_cache_key") or start)[:_PREFIX_CHARACTERS].encode()
+
+
+class Router:
+    """Sends equal prefixes to one replica, for its cache, unless that one is full or down."""
+
+    def __init__(self, name: str, handles: Collection[Any], config: LocalModelConfig) -> None:
+        self.name, self._handles = name, list(handles)
+        self._running = [0] * len(handles)
+        self._full = config.max_sequences
+        self._most = requests_at_once(config) * len(handles) + (config.max_queue or _MAX_QUEUE)
+        self._up = [True] * len(handles)
+        self._probes: dict[int, asyncio.Task[Any]] = {}
+
+    def choose(self, body: Json) -> int:
+        if sum(self._running) >= self._most:
+            raise ApiError("the queue of waiting requests is full", 429, "rate_limit_exceeded")
+        prefix = prefix_of(body)
+        # Rendezvous hashing: a replica that drops out moves only its own prefixes.
+        ranked = sorted(
+            (index for index, up in enumerate(self._up) if up),
+            key=lambda index: hashlib.sha256(b"%d:%b" % (index, prefix)).digest(),
+        )
+        if not ranked:
+            raise ApiError("no replica is running", 503)
+        with_room = (index for index in ranked if self._running[index] < self._full)
+        return next(with_room, min(ranked, key=self._running.__getitem__))
+
+    def _lost(self, index: int, error: Exception) -> ApiError:
+        async def until_back() -> None:
+            while not self._up[index]:
+                try:
+                    await self._handles[index].stats.remote()
+                    self._up[index] = True
+                except Exception:
+                    await asyncio.sleep(1)
+
+        if self._up[index]:
+            self._up[index] = False
+            self._probes[index] = asyncio.create_task(until_back())
+        return ApiError(f"the replica was lost ({type(error).__name__}); try again", 503)
+
+    async def answer(self, route: str, body: Json) -> Json:
+        index = self.choose(body)
+        call = self._handles[index].answer.remote(route, body)
+        self._running[index] += 1
+        try:
+            outcome: Json | ApiError = await call
+        except Exception as error:
+            raise self._lost(index, error) from None
+        finally:
+            self._running[index] -= 1
+            call.cancel()
+        if isinstance(outcome, ApiError):
+            raise outcome
+        return outcome
+
+    async def frames(self, route: str, body: Json) -> Frames:
+        index = self.choose(body)
+        call = self._handles[index].options(stream=True).frames.remote(route, body)
+        self._running[index] += 1
+        try:
+            async for frame in call:
+                if isinstance(frame, ApiError):
+                    raise frame
+                yield frame
+        except ApiError:
+            raise
+        except Exception as error:
+            raise self._lost(index, error) from None
+        finally:
+            self._running[index] -= 1
+            call.cancel()
+
+    async def stats(self) -> dict[str, int]:
+        """Sums over the replicas that answer."""
+
+        async def one(handle: Any) -> Any:
+            return await handle.stats.remote()
+
+        asked = [asyncio.wait_for(one(handle), _STATS_PATIENCE_S) for handle in self._handles]
+        results = await asyncio.gather(*asked, return_exceptions=True)
+        if not (each := [result for result in results if isinstance(result, dict)]):
+            raise ApiError("no replica is running", 503)
+        sums = {key: sum(stats[key] for stats in each) for key in each[0]}
+        return {**sums, "context_length": min(stats["context_length"] for stats in each)}

@@ -1,0 +1,141 @@
+"""Batch jobs, Ray Data and Ray Serve on one local cluster of two replicas, on loopback."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import cuca
+from cuca.api import ModelService
+from cuca.batch import Job
+from serving import HELLO, KEY, Server, answers, batch_file, eventually, read_results, write_model
+
+ray = pytest.importorskip("ray")
+
+from cuca.ray import build_app, embed, generate, local_cluster  # noqa: E402
+from cuca.ray.cluster import Share  # noqa: E402
+from cuca.ray.pool import Pool  # noqa: E402
+from cuca.ray.serve import Router  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
+PATIENCE_S = 300  # only so that a fault cannot hang the suite
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    path = write_model(tmp_path_factory.mktemp("ray"))
+    return cuca.LocalModelConfig(source=path, threads=1, context_length=256, max_sequences=4)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    # The CPUs are only counted, so the tests do not depend on how many the machine has.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_memory_monitor_refresh_ms", "0")
+        patch.setenv("RAY_enable_worker_prestart", "0")
+        patch.setenv("RAY_prestart_worker_first_driver", "0")
+        with local_cluster(num_cpus=3, num_gpus=0, object_store_memory=100 << 20):
+            assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+            yield
+
+
+def test_a_job_survives_a_killed_replica_and_equals_a_local_one(cluster, config, tmp_path):
+    source, notes = tmp_path / "in.jsonl", []
+    source.write_text(batch_file(80), encoding="utf-8")
+
+    async def here(job):
+        async with await cuca.LocalModel.load(config) as model:
+            await job.run(ModelService(model).answer, 8)
+
+    async def on_ray(job):
+        async with Pool(config, {}, 2, notes.append) as pool:
+            actors = [member.actor for member in pool._members]
+            pids = [await actor.__ray_call__.remote(lambda _: os.getpid()) for actor in actors]
+            while not all(member.up for member in pool._members):
+                await asyncio.sleep(0.05)
+
+            def kill_one(tally):
+                if tally.done == 10:
+                    os.kill(pids[0], signal.SIGKILL)
+
+            assert len(set(pids)) == 2
+            await job.run(pool.answer, pool.capacity, kill_one)
+
+    for run in (here, on_ray):
+        with closing(Job(source, tmp_path / run.__name__)) as job:
+            asyncio.run(asyncio.wait_for(run(job), PATIENCE_S))
+    results = read_results(tmp_path / "on_ray")
+    assert len(results) == 80 and answers(results) == answers(read_results(tmp_path / "here"))
+    assert set(notes) == {"warning: a replica died; its rows are done again"}
+
+
+def test_data_stages(cluster, config):
+    texts = ["One", "x" * 300, "Three"]
+    rows = ray.data.from_items([{"prompt": text} for text in texts], override_num_blocks=1)
+    stages = embed(
+        generate(rows, config, temperature=0, max_tokens=3).rename_columns({"error": "why"}),
+        config,
+        column="prompt",
+    )
+    one, long, three = stages.take_all()
+    assert "256" in long["why"] and "256" in long["error"] and long["text"] is None
+    with cuca.load(config) as model:
+        for row in (one, three):
+            assert row["text"] == model.chat(row["prompt"], temperature=0, max_tokens=3).text
+            np.testing.assert_array_equal(row["embedding"], model.embed(row["prompt"]))
+
+
+def test_the_openai_client_streams_from_serve(cluster, config):
+    openai = pytest.importorskip("openai")
+    from ray import serve
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        server = Server(free.getsockname()[1])
+    serve.start(http_options={"host": "127.0.0.1", "port": server.port})
+    try:
+        serve.run(build_app(config, replicas=2, api_key=KEY))
+        with openai.OpenAI(base_url=server.url + "/v1", api_key=KEY) as client:
+            asked = {"model": "any", "messages": HELLO, "extra_body": {"regex": "Good day"}}
+            chunks = client.chat.completions.create(**asked, stream=True)
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Good day"
+            for topic in "abcd":  # a second turn finds the first one's tokens
+                messages = [{"role": "user", "content": topic * 100}]
+                for turn in (messages, [*messages, *HELLO]):
+                    usage = client.chat.completions.create(
+                        model="m", messages=turn, max_tokens=1
+                    ).usage
+                assert usage.prompt_tokens_details.cached_tokens >= 64
+        assert server.ask("/v1/models", Authorization=None)[0] == 401
+        assert server.ask("/v1/completions", {"prompt": "x" * 300, "stream": True})[0] == 400
+        eventually(lambda: "cuca_requests_active 0.0" in server.ask("/metrics")[1])
+    finally:
+        serve.shutdown()
+
+
+def test_a_replicas_share_of_the_cluster(cluster, config):
+    def share(replicas=1, **fields):
+        return Share.of(cuca.LocalModelConfig(source=config.source, **fields), replicas)
+
+    assert [(s.cpus, s.config.threads) for s in map(share, (1, 2, 9))] == [(3, 3), (1, 1), (0, 1)]
+    assert (share(device="cuda").gpus, share(device=["cuda:0", "cuda:1"]).gpus) == (1, 2)
+    assert str(share(device="auto").config_here().device) == "cpu"
+    with pytest.raises(cuca.ConfigError, match="Ray chooses"):
+        share(device="cuda:1")
+    with pytest.raises(cuca.CucaError, match="GPUs for 0 of 2"):
+        Pool(share(device="cuda").config, {}, 2, print)
+
+
+def test_the_router_spreads_prefixes_and_passes_over_a_full_replica(config):
+    router = Router("tiny", [None] * 3, config)
+    bodies = [{"messages": [{"role": "user", "content": json.dumps(n)}]} for n in range(30)]
+    chosen = [router.choose(body) for body in bodies]
+    assert set(chosen) == {0, 1, 2}
+    assert [router.choose({"messages": [*b["messages"], *HELLO]}) for b in bodies] == chosen
+    router._running[0] = config.max_sequences
+    for body, before in zip(bodies, chosen, strict=True):
+        assert router.choose(body) in ({before} if before else {1, 2})
