@@ -1,0 +1,36 @@
+"""Each example, run as a user would, on the real SmolLM2-135M-Instruct."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cuca
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+EXPECTED = {
+    "chat": "(?s)Paris.*Rome",
+    "extract": r"1 Order\(item='chairs?', quantity=12, city='Lima'\)",
+    "tools": r"temperature\(\{'city': 'Lima'\}\) -> 19 degrees\n.*19",
+    "search": "^[^\n]*photosynthesis",
+}
+
+
+@pytest.fixture(scope="module")
+def downloaded():
+    try:
+        cuca.load("HuggingFaceTB/SmolLM2-135M-Instruct", context_length=64).close()
+    except cuca.DownloadError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_example(downloaded, name):
+    environment = {**os.environ, "CUCA_LOCAL_DEVICE": "cpu"}
+    command = [sys.executable, EXAMPLES / f"{name}.py"]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert re.search(EXPECTED[name], done.stdout), done.stdout
