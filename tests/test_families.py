@@ -1,14 +1,15 @@
 """Each family's graph: against llama.cpp's logits, and against itself run another way."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import cuca
+import parity
 import variants
-from backends import runner
+from backends import DEVICE, runner
 from cuca import LocalDevice, ModelFileError, _native
 from cuca.graph import Builder, Value
 from cuca.graph.ops import Matmul, Weight
@@ -20,13 +21,9 @@ from cuca.verify.steps import limits_for, row_errors, steps
 from cuca.verify.suite import stand_ins
 from cuca.verify.tensors import Type
 
-YARDSTICK = Path(__file__).with_name("yardstick")
-sys.path.insert(0, str(YARDSTICK))
-import parity  # noqa: E402
-
 CPU = LocalDevice.cpu()
 TINY = [name for name in SHAPES if name.startswith("tiny-")]
-REFERENCE = np.load(YARDSTICK / "reference.npz")
+REFERENCE = np.load(Path(parity.__file__).with_name("reference.npz"))
 
 
 def logits(source, tokens, chunks=None, context=4096, **where):
@@ -64,6 +61,17 @@ def test_variant_matches_llama_cpp(name):
     strict = shape.type == "F32" and not shape.experts and shape.layers < 10
     tolerance = parity.TOLERANCE.get(shape.type, parity.QUANTIZED_TOLERANCE)
     assert (errors.max() if strict else np.median(errors)) <= tolerance
+
+
+@pytest.mark.parametrize("name", variants.POOLED)
+def test_embeddings_and_scores_match_llama_cpp(tmp_path, name):
+    path = standin.write(variants.POOLED[name], tmp_path / "model.gguf")
+    with cuca.load(path, device=DEVICE, context_length=variants.CONTEXT) as model:
+        if name == "rank":
+            found = model.rerank(variants.QUERY, [variants.DOCUMENT])[None]
+        else:
+            found = model.embed([variants.DOCUMENT], normalize=False)
+    assert row_errors(found, np.load(variants.RECORD)[name][None]) <= parity.TOLERANCE["F32"]
 
 
 @pytest.mark.parametrize("name", TINY)

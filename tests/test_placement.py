@@ -1,14 +1,17 @@
 """Plans on made-up cards, and split graphs against whole ones."""
 
+import asyncio
 import json
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import cuca
-from backends import runner
+import parity
+from backends import KERNELS, runner
 from cuca import ConfigError, DeviceError, OutOfMemoryError, _native, placement
 from cuca.cli import main
 from cuca.config import LocalModelConfig
@@ -210,6 +213,39 @@ def test_a_backend_runs_the_pieces_of_a_split_by_row(name, kind):
                 np.concatenate([backend.run(s)[0] for s in steps(CONVERSATION, graph, range(512))])
             )
     assert np.median(row_errors(*results)) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        *(("qwen35moe", {"gpu_layers": count}) for count in (1, 2, 3)),
+        ("gemma4", {"gpu_layers": 5}),
+        ("qwen35moe", {"cpu_experts": True}),
+        ("gemma4", {"split_mode": "layer"}),
+        ("llama", {"split_mode": "row"}),
+        ("gpt-oss", {"split_mode": "row", "tensor_split": [1, 3]}),
+    ],
+    ids=str,
+)
+def gpu_matches_cpu_under_each_placement(gpu_device, tmp_path, name, fields):
+    """Against llama.cpp's logits, and decoding against reading a prompt."""
+    shape, seed = parity.parse(case := f"tiny-{name}:F32:0")
+    path = standin.write(shape, tmp_path / "model.gguf", seed)
+    fields = {**fields, "device": [gpu_device] * (1 + ("split_mode" in fields)), "kernels": KERNELS}
+    assert (
+        sum(bool(part.kv_bytes or part.scratch_bytes) for part in cuca.plan(path, **fields).parts)
+        == 2
+    )
+    logits, drift = asyncio.run(parity.run(path, parity.prompt(seed), **fields))
+    expected = np.load(Path(parity.__file__).with_name("reference.npz"))[case]
+    assert max(parity.error(shape, logits, expected), drift) <= parity.TOLERANCE["F32"]
+
+
+def test_a_loaded_model_has_the_planned_placement(tmp_path):
+    path = standin.write(SHAPES["tiny-gemma3"], tmp_path / "model.gguf")
+    with cuca.load(path, context_length="fit") as model:
+        assert model.placement == cuca.plan(path, context_length="fit")
+        assert model.context_length == 4096
 
 
 def test_the_plan_command(tmp_path, capsys):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cuca import Tokenizer
 from cuca.verify import standin
 from cuca.verify.shapes import DELTA_NET, SHAPES, YARN, Shape, gemma4
 
@@ -51,6 +52,13 @@ VARIANTS: dict[str, Shape] = {
     "qwen35-sections": variant("qwen35", {"rope.dimension_sections": [6, 1, 1, 0]}),
 }
 
+POOLED: dict[str, Shape] = {
+    "mean": variant("qwen3", {"pooling_type": 1}),
+    "last": variant("qwen3", {"pooling_type": 3}),
+    "rank": variant("qwen3", {"pooling_type": 4, "classifier.output_labels": ["yes", "no"]}),
+}
+QUERY, DOCUMENT = "Which way is north?", "The needle of a compass points that way."
+
 
 class Opaque(ctypes.Structure):
     """Room for any of llama.cpp's parameter structs, which are passed by value."""
@@ -58,7 +66,9 @@ class Opaque(ctypes.Structure):
     _fields_ = (("words", ctypes.c_uint32 * 256),)
 
 
-def llama_cpp_logits(library, path, vocabulary):
+def llama_cpp_rows(library, path, shape):
+    """The logits of `TOKENS`, or what a model with pooling makes of the query and the document."""
+
     def call(name, result, *arguments):
         function = getattr(library, f"llama_{name}")
         function.restype = result
@@ -72,14 +82,26 @@ def llama_cpp_logits(library, path, vocabulary):
     model = handle("model_load_from_file", bytes(path), call("model_default_params", Opaque))
     parameters = call("context_default_params", Opaque)
     parameters.words[0], parameters.words[5], parameters.words[6] = CONTEXT, 1, 1  # and threads
-    context, rows = handle("init_from_model", model, parameters), []
-    for token in TOKENS:
-        ids = (ctypes.c_int32 * 1)(token)
-        assert call("decode", ctypes.c_int, context, call("batch_get_one", Opaque, ids, 1)) == 0
-        rows.append(call("get_logits", ctypes.POINTER(ctypes.c_float), context)[:vocabulary])
+    context, floats = handle("init_from_model", model, parameters), ctypes.POINTER(ctypes.c_float)
+
+    def decode(*tokens):
+        ids = (ctypes.c_int32 * len(tokens))(*tokens)
+        batch = call("batch_get_one", Opaque, ids, len(tokens))
+        assert call("decode", ctypes.c_int, context, batch) == 0
+
+    if pooling := shape.keys.get("pooling_type"):
+        encode = Tokenizer.from_gguf(path).encode
+        call("set_embeddings", None, context, True)
+        decode(1, *encode(QUERY) * (pooling == 4), *encode(DOCUMENT))
+        rows = call("get_embeddings_seq", floats, context, 0)[: 1 if pooling == 4 else shape.width]
+    else:
+        rows = []
+        for position, token in enumerate(TOKENS):
+            decode(token)
+            rows += [call("get_logits", floats, context)[: shape.vocab]] * (position in ROWS)
     call("free", None, context)
     call("model_free", None, model)
-    return np.array(rows, np.float16)[ROWS]
+    return np.array(rows, np.float16)
 
 
 if __name__ == "__main__":
@@ -87,8 +109,8 @@ if __name__ == "__main__":
     llama.llama_backend_init()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.gguf")
-        logits = {
-            name: llama_cpp_logits(llama, standin.write(shape, file, dequantized=True), shape.vocab)
-            for name, shape in VARIANTS.items()
+        record = {
+            name: llama_cpp_rows(llama, standin.write(shape, file, dequantized=True), shape)
+            for name, shape in (VARIANTS | POOLED).items()
         }
-    np.savez_compressed(RECORD, **logits)
+    np.savez_compressed(RECORD, **record)

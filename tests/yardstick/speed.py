@@ -24,10 +24,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import parity
-import standin
 
 import cuca
+import parity
+import standin
 
 MODELS = [name for name in standin.SHAPES if not name.startswith("tiny")]
 # name: (prompt tokens, decoded tokens, sequences)

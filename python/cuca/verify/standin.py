@@ -128,6 +128,8 @@ def tensors(s: Shape) -> Iterator[Tensor]:
     yield "output_norm.weight", (s.width,), "gain"
     if not s.tied:
         yield "output.weight", (s.vocab, s.width), "matrix"
+    if labels := s.keys.get("classifier.output_labels"):
+        yield "cls.output.weight", (len(labels), s.width), "matrix"
     if s.arch == "llama":
         yield "rope_freqs.weight", (pairs,), "about-2"
     if s.arch == "phi3":
