@@ -88,11 +88,13 @@ def test_files_as_people_save_them(batch):
     forms = [
         codecs.BOM_UTF8 + clean.replace("\n", "\r\n").encode(),
         "\n \n" + clean.replace("\n", "\r\r").rstrip(),
+        clean.replace('"max_tokens": 4', '"max_tokens": 4.0').replace("POST", "post"),
         clean.replace("\n", "\n\ufeff") + "\x1a",
         *(clean.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
     ]
     for index, form in enumerate(forms):
         assert answers(batch(form, output=f"{index}.jsonl")[1]) == expected
+    assert "no rows" in batch("\n")[2]
     assert "one whole JSON object" in batch(json.dumps([batch_row(0)], indent=1))[2]
 
 

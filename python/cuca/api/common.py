@@ -38,10 +38,15 @@ class Body(pydantic.BaseModel):
         if not isinstance(given, dict):
             return given
         return {
-            key: value
+            key: _whole(value)
             for key, value in given.items()
             if value is not None and key not in cls.hints and value not in cls.only.get(key, ())
         }
+
+
+def _whole(value: Any) -> Any:
+    """JSON does not tell 4.0 from 4, and data frames export the first."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class Request(Body):

@@ -60,6 +60,8 @@ class Job:
                     f"of {self._source}"
                 ) from None
             self.tally.total += 1
+        if not self.tally.total:
+            raise ConfigError(f"{self._source} has no rows")
 
     def _resume(self, output: Path) -> None:
         """Errors for rows that were since corrected, and faults of the engine's, are done again."""

@@ -82,7 +82,7 @@ def _row(number: int, text: str, settings: str) -> Row:
 
 def _request(given: Json) -> tuple[str, Json]:
     route, body = given.get("url", "/v1/chat/completions"), given.get("body")
-    if given.get("method", "POST") != "POST":
+    if str(given.get("method", "POST")).upper() != "POST":
         raise ApiError("`method` must be POST", param="method")
     if not isinstance(route, str) or route not in ROUTES:
         raise ApiError(f"`url` must be one of {', '.join(ROUTES)}", code="invalid_url", param="url")

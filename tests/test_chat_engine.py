@@ -1,0 +1,113 @@
+"""Each family's grammar and parser around the real engine, whose random weights say anything."""
+
+from dataclasses import replace
+from typing import Literal
+
+import gguf
+import pydantic
+import pytest
+
+import cuca
+from chat_families import THINKERS, WITH_TOOLS, source, tokenizer, vocabulary_keys
+from cuca.verify import standin
+from cuca.verify.shapes import SHAPES
+from gguf_files import write_gguf
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    """A stand-in whose vocabulary has every family's markers."""
+    folder = tmp_path_factory.mktemp("families")
+    small = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32, "layers": 1}
+    shape = replace(SHAPES["tiny-llama"], **small, vocab=len(tokenizer()), context=4096, type="F32")
+    plain = gguf.GGUFReader(standin.write(shape, folder / "plain.gguf"))
+    keys = {name: f.contents() for name, f in plain.fields.items() if name.startswith("llama.")}
+    tensors = {tensor.name: tensor.data for tensor in plain.tensors}
+    return write_gguf(folder / "marked.gguf", {**keys, **vocabulary_keys()}, tensors)
+
+
+def load(path, family):
+    return cuca.load(path, chat_template=source(family), threads=1)
+
+
+def weather(city: Literal["Oslo", "Lima"], warm: bool):
+    """Looks outside."""
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima"]
+
+
+@pytest.mark.parametrize("family", WITH_TOOLS)
+def test_a_tool_loop(path, family):
+    thinks = {"thinking": True, "thinking_budget": 5} if family in THINKERS else {}
+    with load(path, family) as model:
+        history = [{"role": "user", "content": "Go"}]
+        for seed in (1, 2):
+            reply = model.chat(history, tools=[weather], tool_choice=weather, seed=seed, **thinks)
+            (call,) = reply.tool_calls
+            assert (reply.finish_reason, reply.text) == ("tool_calls", "")
+            pydantic.validate_call(weather)(**call.arguments)
+            history += [reply.message, call.result("snow")]
+        reply = model.chat(history, tools=[weather], tool_choice="none", schema=Place, **thinks)
+        assert isinstance(reply.parsed, Place)
+
+
+@pytest.mark.parametrize(
+    ("family", "opener"),
+    [("qwen3", "<tool_call>"), ("gemma4", "<|tool_call>"), ("mistral", "[TOOL_CALLS]")],
+)
+def test_a_model_eager_to_call_is_held_to_one_call_or_none(path, family, opener):
+    with load(path, family) as model:
+        options = {"tools": [weather], "logit_bias": {model.tokenizer.markers[opener]: 50}}
+        assert len(model.chat("Go", parallel_tool_calls=False, **options).tool_calls) == 1
+        reply = model.chat("Go", tool_choice="none", max_tokens=5, **options)
+        assert model.tokenizer.markers[opener] not in reply.tokens
+
+
+@pytest.mark.parametrize("family", THINKERS)
+@pytest.mark.parametrize("thinking", [True, None])
+def test_a_schema_holds_with_thinking_on_and_off_streamed_and_whole(path, family, thinking):
+    with load(path, family) as model:
+        thinks = thinking or not model.capabilities.can_disable_thinking
+        options = {"schema": Place, "thinking": thinking, "seed": 3}
+        markers = model.tokenizer.markers
+        # The model is made to begin a thought where it may, and to fill it with one letter.
+        bias = {markers[name]: 20 for name in ("<think>", "<|channel>") if thinks}
+        options["logit_bias"] = {**bias, ord("a"): 40}
+        if thinks:
+            options["thinking_budget"] = 7
+        whole = model.chat("Where?", **options)
+        with model.chat_stream("Where?", **options) as stream:
+            events = list(stream)
+    assert whole.parsed == stream.reply.parsed and isinstance(whole.parsed, Place)
+    assert whole.thinking == ("a" * 7 if thinks else "")
+    for kind, text in [(cuca.Text, whole.text), (cuca.Thinking, whole.thinking)]:
+        assert "".join(event.text for event in events if isinstance(event, kind)) == text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schema": {"type": "array", "uniqueItems": True}},
+        {"schema": {"type": "integer", "minimum": 2, "maximum": 1}},
+        {"schema": {"not": {"type": "string"}}},
+        {"regex": "(?=a)"},
+        {"grammar": "start: missing"},
+    ],
+)
+def test_what_cannot_be_enforced_raises(path, options):
+    with load(path, "qwen3") as model, pytest.raises(cuca.ConfigError):
+        model.chat("Go", **options)
+
+
+def test_cut_and_malformed_output(path):
+    with load(path, "qwen3") as model:
+        cut = model.chat("Go", schema=Place, max_tokens=3)
+        assert cut.finish_reason == "length"
+        with pytest.raises(cuca.OutputError, match="cut"):
+            _ = cut.parsed
+        bias = {model.tokenizer.markers["<tool_call>"]: -100}
+        with pytest.raises(cuca.OutputError, match="malformed") as raised:
+            model.chat("Go", tools=[weather], regex="<tool_call>oops", logit_bias=bias)
+        assert raised.value.reply.text == "<tool_call>oops"
