@@ -1,4 +1,4 @@
-"""Seeded damage to model files: each mutant works, or raises `ModelFileError`.
+"""Seeded damage to model files: each mutant loads, or raises `ModelFileError`.
 
 `CUCA_MUTATIONS` sets how many mutants a test tries.
 """
@@ -12,10 +12,9 @@ from dataclasses import replace
 import gguf
 import pytest
 
+import cuca
 from checkpoints import CONFIGS, checkpoint_files
-from cuca import LocalDevice, ModelFileError, Tokenizer, _native, sources
-from cuca.config import LocalModelConfig
-from cuca.placement import prepare
+from cuca import LocalModelConfig, ModelFileError, sources
 from cuca.verify import standin
 from cuca.verify.shapes import SHAPES
 
@@ -82,10 +81,10 @@ def header_fields(path):
 
 
 def use(path):
-    file = _native.Gguf(path)
-    tokenizer = Tokenizer(_native, file)
-    tokenizer.decode(tokenizer.encode("<s>hello w1 é\n🦙</s>", special=True))
-    prepare(_native, file, LocalModelConfig(path, LocalDevice.cpu()))
+    with cuca.load(path, context_length=64, threads=1) as model:
+        tokenizer = model.tokenizer
+        tokenizer.decode(tokenizer.encode("<s>hello w1 é\n🦙</s>", special=True))
+        model.complete([1, 5, 9], max_tokens=2)
 
 
 def outcome(work, seed):
@@ -94,6 +93,8 @@ def outcome(work, seed):
     except ModelFileError:
         return "refused"
     except Exception as error:
+        if isinstance(error, cuca.CucaError) and "gave a NaN" in str(error):
+            return "loads, and reports a NaN"  # a scale or a format that is valid, but wrong
         pytest.fail(f"mutant {seed}: {error!r}")
     return "works"
 

@@ -94,7 +94,7 @@ class Tokenizer:
 
     def _checked(self, token: int) -> int:
         try:
-            index = operator.index(token)
+            index: int = operator.index(token)
         except TypeError:
             raise ConfigError(f"a token id must be an integer, not {token!r}") from None
         if not 0 <= index < self.vocab_size:

@@ -27,7 +27,8 @@ class Constant:
     compute: Callable[[], NDArray[Any]]
 
     def values(self) -> Floats:
-        return np.ascontiguousarray(self.compute(), np.float32).reshape(self.size)
+        with np.errstate(all="ignore"):  # a damaged file's infinities raise later, without a print
+            return np.ascontiguousarray(self.compute(), np.float32).reshape(self.size)
 
     def __mul__(self, factor: float) -> Constant:
         return Constant(self.size, lambda: self.values() * factor)

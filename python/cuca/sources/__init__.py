@@ -87,6 +87,8 @@ def _locate(
     else:
         found, origin = name, os.path.abspath(name)
     is_checkpoint = found.is_dir() if isinstance(found, Path) else found.is_checkpoint
+    if isinstance(found, Path) and not is_checkpoint and (checkpoint_only or config.quantize):
+        native_for().Gguf(found)  # names what else it is, such as a checkpoint's single file
     if not is_checkpoint and checkpoint_only:
         raise ConfigError(f"`{config.source}` is GGUF already; only a checkpoint can be converted")
     if not is_checkpoint and config.quantize is not None:
