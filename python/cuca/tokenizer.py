@@ -26,14 +26,14 @@ class Tokenizer:
     def __init__(self, native: ModuleType, gguf: _native.Gguf) -> None:
         """For a file that the module `native` has opened. Users call `from_gguf`."""
         self.native: _native.Tokenizer = native.Tokenizer(gguf)
-        self.vocab_size = self.native.size
-        self.bos_id = self.native.bos
-        self.eos_id = self.native.eos
+        self.vocab_size: int = self.native.size
+        self.bos_id: int | None = self.native.bos
+        self.eos_id: int | None = self.native.eos
         #: Whether the model wants a prompt to start with BOS, and an embedded text to end with EOS.
-        self.add_bos = self.native.adds_bos
-        self.add_eos = self.native.adds_eos
+        self.add_bos: bool = self.native.adds_bos
+        self.add_eos: bool = self.native.adds_eos
         #: The ids that end a reply.
-        self.end_ids = frozenset(self.native.ends)
+        self.end_ids: frozenset[int] = frozenset(self.native.ends)
         metadata = gguf.metadata()
         if metadata["tokenizer.ggml.model"] == "gpt2" and not metadata.get("tokenizer.ggml.pre"):
             log.warning("the file names no pre-tokenizer; replies may be worse than a new file's")
@@ -94,7 +94,7 @@ class Tokenizer:
 
     def _checked(self, token: int) -> int:
         try:
-            index: int = operator.index(token)
+            index = operator.index(token)
         except TypeError:
             raise ConfigError(f"a token id must be an integer, not {token!r}") from None
         if not 0 <= index < self.vocab_size:
