@@ -257,7 +257,8 @@ def parse_devices(text: str | None, main_gpu: int | None = None) -> Any:
 
 def expand_groups(command: Callable[..., T]) -> Callable[..., T]:
     """For typer: the same command, with each dataclass parameter replaced by its fields."""
-    types = get_type_hints(command, include_extras=True)
+    # On Python 3.10, get_type_hints would hide an annotation whose default is None in an Optional.
+    types = inspect.get_annotations(command, eval_str=True)
     groups: dict[str, Any] = {
         n: kind for n, kind in types.items() if dataclasses.is_dataclass(kind)
     }
