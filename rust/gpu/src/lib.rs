@@ -5,14 +5,15 @@ mod drivers;
 mod eager;
 mod session;
 mod source;
+mod tuned;
 
 use std::path::PathBuf;
 
-use cubecl::prelude::Client;
 use cuca_graph::{Backend, Graph, Limits, Monitor, Result};
 
 pub use drivers::{Card, Kind, Survey, survey};
 use session::Session;
+use tuned::Tuned;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -32,14 +33,11 @@ pub fn load(
     monitor: Monitor,
 ) -> Result<Box<dyn Backend>> {
     if let Some(card) = options.device.strip_prefix("source:") {
-        return tuned(source::client(card, options.cache_dir.as_deref())?, graph, limits, monitor);
+        let client = source::client(card, options.cache_dir.as_deref())?;
+        return Ok(Box::new(Tuned::new(client, &Card::default(), graph, limits, monitor)?));
     }
-    Session::start(options, |device| match options.eager {
+    Session::start(options, |device, card| match options.eager {
         true => Ok(Box::new(eager::Eager::new(device, graph, limits, monitor)?)),
-        false => tuned(device.client(), graph, limits, monitor),
+        false => Ok(Box::new(Tuned::new(device.client(), card, graph, limits, monitor)?)),
     })
-}
-
-fn tuned(_: Client, _: Graph, _: Limits, _: Monitor) -> Result<Box<dyn Backend>> {
-    Err(cuca_graph::Error::Device("this build has no tuned kernels: pass kernels=\"burn\"".into()))
 }

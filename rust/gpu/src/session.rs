@@ -3,9 +3,9 @@
 use cubecl::Device;
 use cubecl::future::block_on;
 use cubecl::prelude::Client;
-use cuca_graph::{Backend, Draw, Error, Pool, Result, Sampled, Step};
+use cuca_graph::{Backend, Draw, Error, KernelTime, Pool, Result, Sampled, Step};
 
-use crate::{Options, cache, drivers};
+use crate::{Card, Options, cache, drivers};
 
 pub struct Session {
     backend: Box<dyn Backend>,
@@ -21,13 +21,13 @@ struct Tenancy {
 impl Session {
     pub fn start(
         options: &Options,
-        build: impl FnOnce(&Device) -> Result<Box<dyn Backend>>,
+        build: impl FnOnce(&Device, &Card) -> Result<Box<dyn Backend>>,
     ) -> Result<Box<dyn Backend>> {
         let name = &options.device;
         let choice = drivers::choose(name)?;
         let _selected = cache::select(options.cache_dir.as_deref(), &choice);
         let tenancy = Tenancy { name: name.clone(), client: choice.connect()? };
-        let backend = guard(name, || build(&choice.device)).map_err(|error| match error {
+        let backend = guard(name, || build(&choice.device, &choice.card)).map_err(|error| match error {
             Error::OutOfMemory { message, needed, available: None } => {
                 Error::OutOfMemory { message, needed, available: choice.card.free_memory }
             }
@@ -77,6 +77,10 @@ impl Backend for Session {
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
         guard(&self.tenancy.name, || self.backend.collect())
+    }
+
+    fn profile(&mut self) -> Result<Vec<KernelTime>> {
+        guard(&self.tenancy.name, || self.backend.profile())
     }
 
     fn queues_ahead(&self) -> bool {

@@ -1,6 +1,6 @@
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use crate::{Draw, Pool, Result, Sampled, Step};
+use crate::{Draw, Error, Pool, Result, Sampled, Step};
 
 /// The most that a backend is ever asked for. It allocates for these at load.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -33,6 +33,16 @@ pub enum Stage {
 /// Told `(stage, done, total)` during a load. Its error, as a rule `Cancelled`, ends the load.
 pub type Monitor<'a> = &'a (dyn Fn(Stage, u64, u64) -> Result<()> + Sync);
 
+/// All launches of one kind in a step.
+#[derive(Clone, Debug, Serialize)]
+pub struct KernelTime {
+    pub name: String,
+    pub launches: usize,
+    pub seconds: f64,
+    /// Of weights and K/V, which they must read.
+    pub bytes: u64,
+}
+
 /// A graph made ready on one device. It is built, used and dropped on one thread.
 ///
 /// Calls take effect in order, but a GPU only queues them. To keep it busy while decoding, call
@@ -64,4 +74,9 @@ pub trait Backend {
 
     /// Copies a page in every cache of a pool, so that a sequence can go on from a shared one.
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()>;
+
+    /// Runs the latest step again, kernel by kernel. It spoils that step's state and outputs.
+    fn profile(&mut self) -> Result<Vec<KernelTime>> {
+        Err(Error::Config("only the tuned GPU kernels have a profile".into()))
+    }
 }

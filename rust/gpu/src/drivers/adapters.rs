@@ -81,6 +81,13 @@ fn with_vulkan_facts(adapter: &Adapter, mut card: Card) -> Card {
     let mut ids = vk::PhysicalDeviceIDProperties::default();
     let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
     let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut ids);
+    let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
+    let mut amd = vk::PhysicalDeviceShaderCorePropertiesAMD::default();
+    if capabilities.supports_extension(ash::nv::shader_sm_builtins::NAME) {
+        properties = properties.push_next(&mut nvidia);
+    } else if capabilities.supports_extension(ash::amd::shader_core_properties::NAME) {
+        properties = properties.push_next(&mut amd);
+    }
     let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
     if has_budget {
         memory = memory.push_next(&mut budget);
@@ -100,6 +107,9 @@ fn with_vulkan_facts(adapter: &Adapter, mut card: Card) -> Card {
         card.free_memory =
             has_budget.then(|| budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]));
     }
+    let arrays = amd.shader_engine_count * amd.shader_arrays_per_engine_count;
+    let cores = nvidia.shader_sm_count + arrays * amd.compute_units_per_shader_array;
+    card.cores = (cores > 0).then_some(cores);
     Card { id: super::uuid(ids.device_uuid), ..card }
 }
 

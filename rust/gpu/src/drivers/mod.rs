@@ -40,6 +40,9 @@ pub struct Card {
     pub shared_memory: bool,
     /// (major, minor), on CUDA.
     pub compute_capability: Option<(i32, i32)>,
+    /// Multiprocessors, where Vulkan tells.
+    #[serde(skip)]
+    pub cores: Option<u32>,
     /// Why this card cannot be used.
     pub problem: Option<String>,
     /// Its number in `device`.

@@ -1,0 +1,101 @@
+//! Turns rows into the halves that the matrix units multiply.
+//!
+//! Each row is scaled to peak at 1024, so that no activation overflows, and its scale (with the
+//! norm's divisor) is applied to the f32 sums. Each four columns are stored in the order 0 2 1 3,
+//! as weights unpack.
+
+use cubecl::prelude::*;
+
+use super::math::{Crew, cube_max, cube_sum, dot, peak_bits};
+use super::matvec::InputNorm;
+use super::reader::pack;
+use super::rows::Input;
+use super::{Floats, Quad};
+
+/// Prepared rows are padded with zeros to a multiple of this many columns.
+pub const PADDING: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Spec {
+    pub crew: Crew,
+    pub cols: usize,
+    pub norm: Option<InputNorm>,
+    /// Lay the rows out for `warpgroup`, not one after another.
+    pub swizzled: bool,
+}
+
+/// One cube a row. It goes to `copies` places that `order` lists, or with none, to its own.
+#[cube(launch_unchecked)]
+pub fn prepare(
+    x: &Input,
+    order: &[u32],
+    halves: &mut [Quad],
+    scales: &mut [f32],
+    copies: usize,
+    places: usize,
+    #[comptime] spec: Spec,
+) {
+    let (unit, row, crew) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.crew]);
+    let sixteens = comptime![spec.cols.next_multiple_of(PADDING) / 16];
+    let rounds = comptime![sixteens.div_ceil(crew.units)];
+    let mut values = Array::<Floats>::new(comptime![4 * rounds]);
+    let (mut peak, mut squares) = (0x0d00_0000u32.runtime(), 0.0f32.runtime());
+    #[unroll]
+    for i in 0..comptime![4 * rounds] {
+        let sixteen = comptime![i / 4 * crew.units] + unit;
+        let at = if spec.swizzled {
+            sixteen / 8 * 32 + sixteen % 8 + comptime![i % 4 * 8]
+        } else {
+            4 * sixteen + comptime![i % 4]
+        };
+        let mut value = Floats::new(0.0f32);
+        let within = min(at, comptime![spec.cols / 4 - 1]);
+        let loaded = x.values[x.start + row * x.stride + within];
+        if at == within {
+            value = loaded;
+        }
+        squares = dot(value, value, squares);
+        if comptime![spec.norm.is_some_and(|norm| norm.gain)] {
+            value *= x.gain[within];
+        }
+        peak = peak_bits(value, peak);
+        values[i] = value;
+    }
+    let mut peaks = Shared::<[u32]>::new_slice(comptime![crew.teams()]);
+    let peak = f32::reinterpret(cube_max::<u32>(peak, &mut peaks, crew));
+    let (inverse, mut scale) = (1024.0f32 / peak, peak * comptime![1.0f32 / 1024.0]);
+    if comptime![spec.norm.is_some()] {
+        let norm = comptime![spec.norm.unwrap()];
+        let mut parts = Shared::<[f32]>::new_slice(comptime![crew.teams()]);
+        let mean = cube_sum(squares, &mut parts, crew) * comptime![1.0 / norm.width as f32];
+        scale *= (mean + comptime![norm.epsilon.get()]).inverse_sqrt();
+    }
+    for copy in 0..max(copies, 1usize) {
+        let mut place = row;
+        if copies > 0 {
+            place = order[row * copies + copy] as usize;
+        }
+        if unit == 0 {
+            scales[place] = scale;
+        }
+        #[unroll]
+        for i in 0..comptime![2 * rounds] {
+            let sixteen = comptime![i / 2 * crew.units] + unit;
+            let mut quad = Quad::empty();
+            #[unroll]
+            for word in 0..4usize {
+                let (four, odd) = comptime![if spec.swizzled { (word, i % 2) } else { (i % 2 * 2 + word / 2, word % 2) }];
+                let value = values[comptime![i / 2 * 4 + four]];
+                quad.insert(word, pack(value.extract(odd) * inverse, value.extract(comptime![odd + 2]) * inverse));
+            }
+            let at = 2 * sixteen + comptime![i % 2];
+            if sixteen < sixteens {
+                if spec.swizzled {
+                    halves[(at / 8 * places + place) * 8 + ((at % 8) ^ (place % 8))] = quad;
+                } else {
+                    halves[place * comptime![2 * sixteens] + at] = quad;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Operands as kernels see them: views of f32 rows, the tail that ends a node, and the step's table.
+
+use cubecl::prelude::*;
+
+use super::math::{Curve, apply};
+use super::{Floats, Quad};
+
+/// Columns from `start` on, of rows that are `stride` floats apart.
+#[derive(CubeLaunch, CubeType)]
+pub struct Source {
+    pub values: Box<[f32]>,
+    pub start: usize,
+    pub stride: usize,
+}
+
+#[cube]
+pub fn read(source: &Source, row: usize, column: usize) -> f32 {
+    source.values[row * source.stride + source.start + column]
+}
+
+/// The input of a product: as [`Source`] but counted in fours, and with the gain of its norm.
+#[derive(CubeLaunch, CubeType)]
+pub struct Input {
+    pub values: Box<[Floats]>,
+    pub start: usize,
+    pub stride: usize,
+    pub gain: Box<[Floats]>,
+}
+
+/// Where a node's result goes, by way of its `Tail`.
+#[derive(CubeLaunch, CubeType)]
+pub struct Sink {
+    pub values: Box<[f32]>,
+    pub start: usize,
+    pub stride: usize,
+    pub factor: Source,
+    /// Absent where its stride is 0.
+    pub residual: Source,
+    pub scale: f32,
+    pub total_scale: f32,
+    #[cube(comptime)]
+    pub kind: SinkKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SinkKind {
+    pub activation: Curve,
+    pub factor: Option<Curve>,
+    /// The factor has one column.
+    pub broadcast: bool,
+}
+
+/// The factor and the residual of an element, which can be loaded before its value is known.
+#[cube]
+pub fn operands(sink: &Sink, row: usize, column: usize) -> (f32, f32) {
+    let kind = comptime![sink.kind];
+    let mut factor = 1.0f32;
+    if comptime![kind.factor.is_some()] {
+        factor = read(&sink.factor, row, column * comptime![usize::from(!kind.broadcast)]);
+    }
+    let mut residual = 0.0f32;
+    if sink.residual.stride != 0 {
+        residual = read(&sink.residual, row, column);
+    }
+    (factor, residual)
+}
+
+#[cube]
+pub fn finish(sink: &mut Sink, row: usize, column: usize, value: f32, factor: f32, residual: f32) {
+    let kind = comptime![sink.kind];
+    let factor = apply(factor, comptime![kind.factor.unwrap_or(Curve::Identity)]);
+    let value = apply(value, kind.activation) * factor * sink.scale + residual;
+    sink.values[row * sink.stride + sink.start + column] = value * sink.total_scale;
+}
+
+#[cube]
+pub fn put(sink: &mut Sink, row: usize, column: usize, value: f32) {
+    let (factor, residual) = operands(&*sink, row, column);
+    finish(sink, row, column, value, factor, residual);
+}
+
+/// Marks a padding row's position, a missing slot, or a row that goes nowhere.
+pub const NONE: u32 = u32::MAX;
+/// Marks a token that is the result of a draw.
+pub const SAMPLED: u32 = 1 << 31;
+
+/// The step, for the token rows or the picked rows.
+///
+/// A row's quad is its token (or for a picked row, its token row), its position, and the words at
+/// which its two page tables start. A span's is its first row, its rows, and its two slots.
+#[derive(CubeLaunch, CubeType)]
+pub struct Table {
+    pub quads: Box<[Quad]>,
+    pub words: Box<[u32]>,
+    pub rows_at: usize,
+    pub spans_at: usize,
+}
+
+#[cube]
+pub fn row_entry(table: &Table, row: usize) -> Quad {
+    table.quads[table.rows_at + row]
+}
+
+#[cube]
+pub fn span_entry(table: &Table, span: usize) -> Quad {
+    table.quads[table.spans_at + span]
+}

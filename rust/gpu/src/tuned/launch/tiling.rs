@@ -1,0 +1,101 @@
+//! Chooses how a product is cut into cubes, from the device's properties and the product's shape.
+//!
+//! A choice depends on the number of tokens only through its next power of two, so the warm-up at
+//! load meets every kernel that a request can.
+
+use crate::tuned::hardware::{Hardware, knob};
+use crate::tuned::kernels::gemm::{self, Tiling};
+use crate::tuned::kernels::math::Join;
+use crate::tuned::kernels::matvec::{self, InputNorm, Mode};
+use crate::tuned::layout::TILE;
+use crate::tuned::weights::Piece;
+
+/// More would take room from the L1 cache, on cards where the two are one memory.
+const MATVEC_SHARED_BYTES: usize = 48 << 10;
+
+/// Nothing where the rounded input does not fit in shared memory.
+pub fn matvec_spec(
+    hardware: &Hardware,
+    pieces: &[Piece],
+    chunks: usize,
+    norm: Option<InputNorm>,
+    gate: Option<Join>,
+    mode: Mode,
+) -> Option<matvec::Spec> {
+    let crew = hardware.crew(knob("K_MV_UNITS", 1024));
+    let rounds = pieces.iter().any(|piece| piece.layout.float().is_none());
+    let sides = 1 + usize::from(gate.is_some());
+    let words = pieces.iter().map(|piece| piece.layout.loaded_words()).max()?;
+    let (across, tiles) = (crew.lanes / TILE, pieces.iter().map(|piece| piece.tiles).sum::<usize>());
+    let copies = match mode {
+        Mode::Route(routing) => routing.used,
+        Mode::Summed(used) => used,
+        Mode::Dense | Mode::Listed => 1,
+    };
+    // As many loads in flight as registers allow, but no more than it takes to cover the matrix.
+    let enough = (tiles * copies * chunks).div_ceil(across * crew.teams() * matvec_cubes(hardware));
+    let most = (knob("K_MV_WORDS", 36) / words).clamp(1, knob("K_MV_STEPS", 4)).min(enough.next_power_of_two());
+    let steps = (most.div_ceil(2)..=most).rev().min_by_key(|steps| chunks.next_multiple_of(across * steps))?;
+    let specs = (1..=crew.units / TILE).rev().map(|outputs| matvec::Spec {
+        crew,
+        chunks,
+        steps,
+        tiles: outputs * sides,
+        norm,
+        rounds,
+        gate,
+        mode,
+    });
+    let within = |bytes: usize| specs.clone().find(|spec| spec.shared_bytes() <= bytes.min(hardware.shared_bytes));
+    within(MATVEC_SHARED_BYTES).or_else(|| within(usize::MAX))
+}
+
+/// Cubes of a matvec that the device runs at once.
+fn matvec_cubes(hardware: &Hardware) -> usize {
+    hardware.cores * knob("K_MV_CUBES", 1)
+}
+
+/// The tiles for each cube of each piece: about equal bytes, in whole waves of cubes.
+pub fn shares(hardware: &Hardware, pieces: &[Piece], spec: &matvec::Spec, rows: usize) -> Vec<usize> {
+    let sides = 1 + usize::from(spec.gate.is_some());
+    let bytes: usize = pieces.iter().map(|piece| piece.bytes).sum();
+    let cut = |waves: usize| {
+        let cubes = waves * matvec_cubes(hardware) / rows;
+        let share = |piece: &Piece| piece.tiles.div_ceil((cubes * piece.bytes / bytes).max(1)).next_multiple_of(sides);
+        pieces.iter().map(share).collect::<Vec<_>>()
+    };
+    (1..).map(cut).find(|shares| shares.iter().all(|&share| share <= spec.tiles)).unwrap_or_default()
+}
+
+const fn tiling([tokens, rows]: [usize; 2], [plane_tokens, plane_rows]: [usize; 2], depth: usize, stages: usize) -> Tiling {
+    Tiling { tokens, rows, plane_tokens, plane_rows, depth, stages }
+}
+
+/// The tiling for `groups` matrices of `rows` rows, each multiplied by about `tokens` tokens.
+pub fn gemm_spec(hardware: &Hardware, tokens: usize, rows: usize, groups: usize, gate: Option<Join>) -> gemm::Spec {
+    let unit = hardware.matrix_unit;
+    let large = match knob("K_TILE", 0) {
+        0 => tiling([128, 128], [64, 64], 1, 2),
+        1 => tiling([128, 128], [64, 32], 2, 1),
+        2 => tiling([128, 128], [64, 64], 2, 1),
+        3 => tiling([128, 128], [32, 64], 1, 2),
+        4 => tiling([256, 128], [64, 64], 1, 1),
+        5 => tiling([128, 256], [64, 64], 1, 1),
+        _ => tiling([128, 128], [64, 32], 2, 2),
+    };
+    let choices: &[Tiling] = match unit {
+        None => &[tiling([64, 64], [64, 64], 1, 1)],
+        Some(_) if hardware.software => &[tiling([32, 32], [16, 16], 1, 2)],
+        Some(unit) if unit.m < 16 || hardware.shared_bytes < 48 << 10 => {
+            &[tiling([64, 64], [32, 32], 2, 1), tiling([16, 64], [16, 16], 2, 1)]
+        }
+        Some(_) => &[large, tiling([64, 64], [32, 32], 2, 2), tiling([16, 64], [16, 16], 4, 1)],
+    };
+    let tokens = tokens.next_power_of_two();
+    let suits = |tiling: &&Tiling| {
+        let cubes = groups * tokens.div_ceil(tiling.tokens) * rows.div_ceil(tiling.rows);
+        tiling.tokens <= tokens && 4 * cubes >= 3 * hardware.cores
+    };
+    let tiling = *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1]);
+    gemm::Spec { tiling, unit, gate }
+}

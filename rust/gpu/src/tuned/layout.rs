@@ -1,0 +1,167 @@
+//! How a weight lies on the device: the file's bits, none added, in an order that loads well.
+//!
+//! A *record* is all the bits of one chunk of 32 weights. A *tile* is 8 rows. It cuts its records
+//! into planes (of 128 bits, then 32, then 16, 8, 4 or 2), and each plane lists its pieces chunk by
+//! chunk, row by row. So neighbouring lanes read neighbouring words, whether they spread along the
+//! rows or the columns. What a block of 256 shares follows in a plane of its own.
+
+use cuca_graph::Format;
+use cuca_graph::format::{CHUNK, Codes, Encoding, Field, Float, Integer, Quantized, Scale, Signs};
+
+/// Rows in a tile.
+pub const TILE: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Layout(pub &'static Format);
+
+impl std::fmt::Debug for Layout {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0.name)
+    }
+}
+
+/// `count` items of `width` bits, from bit `at` of a record on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Items {
+    pub at: usize,
+    pub width: usize,
+    pub count: usize,
+}
+
+/// Where a record keeps a [`Scale`].
+#[derive(Clone, Copy, Debug)]
+pub struct ScaleItems {
+    /// In the record where a block is one chunk, else in the block's own word.
+    pub block: Items,
+    /// No items where the format has no groups.
+    pub group: Items,
+    pub integer: Integer,
+    pub factor: f32,
+}
+
+/// What the kernels need to know of a quantized record.
+#[derive(Clone, Copy, Debug)]
+pub struct Record {
+    pub codes: CodeItems,
+    pub scale: ScaleItems,
+    pub offset: Option<ScaleItems>,
+    bits: usize,
+    block_bits: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum CodeItems {
+    /// Weight `4j + b` has its `low` bits in byte `b` of word `j / (8 / low)`, at bit
+    /// `low * (j % (8 / low))`. The `high` bits follow in the same manner.
+    Direct { low: usize, high: usize, integer: Integer },
+    Grid { index: Items, signs: Items, nudge: bool },
+}
+
+impl Layout {
+    pub fn float(self) -> Option<Float> {
+        match self.0.encoding {
+            Encoding::Float(kind) => Some(kind),
+            Encoding::Quantized(_) => None,
+        }
+    }
+
+    pub fn parts(self) -> &'static Quantized {
+        match &self.0.encoding {
+            Encoding::Quantized(parts) => parts,
+            Encoding::Float(_) => unreachable!("{} has no codes", self.0.name),
+        }
+    }
+
+    pub fn chunks_per_block(self) -> usize {
+        self.0.block.div_ceil(CHUNK)
+    }
+
+    pub fn record(self) -> Record {
+        let (parts, chunks) = (self.parts(), self.chunks_per_block());
+        let take = |end: &mut usize, field: &Field, count: usize| {
+            let items = Items { at: *end, width: field.width(), count };
+            *end += items.width * count;
+            items
+        };
+        let (mut bits, mut block_bits) = (0, 0);
+        let codes = match &parts.codes {
+            Codes::Direct(field, integer) => {
+                let (all, low) = (take(&mut bits, field, CHUNK).width, field.pieces[0].width);
+                CodeItems::Direct { low, high: all - low, integer: *integer }
+            }
+            Codes::Grid { index, signs } => {
+                let (Signs::Flip(field) | Signs::Nudge(field)) = signs;
+                CodeItems::Grid {
+                    index: take(&mut bits, index, index.count / chunks),
+                    signs: take(&mut bits, field, field.count / chunks),
+                    nudge: matches!(signs, Signs::Nudge(_)),
+                }
+            }
+        };
+        let mut place = |scale: &Scale| ScaleItems {
+            block: take(if chunks == 1 { &mut bits } else { &mut block_bits }, &scale.block, 1),
+            group: scale.group.map_or_else(Items::default, |(field, _)| {
+                take(&mut bits, &field, field.count / chunks)
+            }),
+            integer: scale.group.map_or(Integer::Signed, |(_, integer)| integer),
+            factor: scale.factor,
+        };
+        let (scale, offset) = (place(&parts.scale), parts.offset.as_ref().map(&mut place));
+        Record { codes, scale, offset, bits: bits.next_multiple_of(2), block_bits }
+    }
+
+    /// Bits in a record. Floats lie in the order 0 2 1 3, in which codes unpack to halves.
+    pub fn bits(self) -> usize {
+        self.float().map_or_else(|| self.record().bits, |_| 8 * CHUNK * self.0.bytes)
+    }
+
+    /// Bits that a block's chunks share: 0, 16 or 32.
+    pub fn block_bits(self) -> usize {
+        self.float().map_or_else(|| self.record().block_bits, |_| 0)
+    }
+
+    /// The planes of 32 bits or fewer: one item each.
+    pub fn narrow_planes(self) -> Vec<Items> {
+        let (mut at, mut planes) = (self.bits() / 128 * 128, vec![]);
+        while at < self.bits() {
+            let width = 1 << (self.bits() - at).min(32).ilog2();
+            planes.push(Items { at, width, count: 1 });
+            at += width;
+        }
+        planes
+    }
+
+    /// Words that a lane loads for one chunk: every plane's, and last the block's.
+    pub fn loaded_words(self) -> usize {
+        self.bits() / 128 * 4 + self.narrow_planes().len() + usize::from(self.block_bits() > 0)
+    }
+
+    /// Words from one tile to the next, a whole number of 32-byte sectors.
+    pub fn tile_words(self, chunks: usize) -> usize {
+        let shared = chunks / self.chunks_per_block() * self.block_bits() / 4;
+        ((chunks * self.bits()).div_ceil(4) + shared).next_multiple_of(8)
+    }
+
+    /// Words of lookup table in front of the first tile.
+    pub fn table_words(self) -> usize {
+        match self.float().is_none().then(|| self.record().codes) {
+            Some(CodeItems::Direct { integer: Integer::Lookup(_), .. }) => 256,
+            _ => self.0.codebook_len() / 4,
+        }
+    }
+}
+
+impl Record {
+    /// Whether the two halves of a chunk have scales of their own.
+    pub fn halved(&self) -> bool {
+        self.scale.group.count == 2
+    }
+
+    /// What must be added to a code as the kernels read it, where that is unsigned.
+    pub fn unsigned_plus(&self) -> Option<i32> {
+        match self.codes {
+            CodeItems::Direct { integer: Integer::Affine { plus, .. }, .. } => Some(plus),
+            _ => None,
+        }
+    }
+}

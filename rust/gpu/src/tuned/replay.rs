@@ -1,0 +1,134 @@
+//! Compiles every kernel at load, and records the small steps as graphs to replay.
+
+use std::cell::RefCell;
+
+use cubecl::client::Graph;
+use cubecl::future::block_on;
+use cubecl::server::Handle;
+use cuca_graph::{KernelTime, Limits, Monitor, PAGE, Result, Span, Stage, Step, Token};
+
+use super::launch::{Purpose, run, run_node};
+use super::memory::failed;
+use super::resident::Resident;
+use super::table::StepShape;
+
+/// A step of no more tokens, all of them picked, is padded to one of these sizes and replayed.
+const BUCKETS: [usize; 7] = [1, 2, 4, 6, 8, 16, 32];
+/// Contexts up to which attention is launched differently.
+const DEPTHS: [usize; 3] = [128, 256, 512];
+
+pub struct Replay {
+    pub shape: StepShape,
+    graph: Graph,
+    /// What the graph uses of the scratch memory, which may since have grown into other buffers.
+    _scratch: Vec<Handle>,
+}
+
+impl Replay {
+    fn record(on: &Resident, shape: StepShape, purpose: Purpose) -> Result<Self> {
+        let client = &on.memory.client;
+        client.graph_prepare().map_err(failed)?;
+        let warm = run(on, shape, Purpose::Compile);
+        let launched = warm.and_then(|()| client.start_capture().map_err(failed)).and_then(|()| run(on, shape, purpose));
+        let graph = client.stop_capture().map_err(failed);
+        launched?;
+        Ok(Self { shape, graph: graph?, _scratch: on.scratch.borrow().values().cloned().collect() })
+    }
+
+    pub fn holds(&self, step: &StepShape) -> bool {
+        let own = &self.shape;
+        step.picks_all() && step.tokens <= own.tokens && step.longest <= own.longest && step.depth <= own.depth
+    }
+
+    pub fn run(&self) -> Result<()> {
+        // SAFETY: `Resident` and `_scratch` keep every buffer alive, and one thread does all the
+        // launches and transfers.
+        unsafe { self.graph.replay() }.map_err(failed)
+    }
+}
+
+/// The shapes that get a replay, with the one to prefer first.
+fn replayed_shapes(limits: &Limits) -> Vec<StepShape> {
+    let mut shapes = vec![];
+    let buckets = BUCKETS.into_iter().filter(|&tokens| tokens <= limits.picked);
+    for (tokens, fewer) in buckets.zip([0].into_iter().chain(BUCKETS)) {
+        let shape = StepShape { tokens, picked: tokens, spans: tokens, longest: 1, depth: limits.context };
+        if fewer < limits.sequences {
+            let depths = DEPTHS.into_iter().skip(if tokens == 1 { 0 } else { 2 }).filter(|&depth| depth < limits.context);
+            shapes.extend(depths.map(|depth| StepShape { depth, ..shape }).chain([shape]));
+        }
+        if tokens > 1 {
+            shapes.push(StepShape { longest: tokens, ..shape });
+        }
+    }
+    shapes
+}
+
+/// One sequence's first `len` tokens, on page 0 and slot 0.
+fn rehearsal(len: usize, picked: usize) -> Step {
+    let pages = vec![0; len.div_ceil(PAGE)];
+    let span = Span { len, picked, windowed_pages: pages.clone(), pages, ..Span::default() };
+    Step { tokens: vec![Token::Id(0); len], spans: vec![span] }
+}
+
+fn settle(on: &Resident) -> Result<()> {
+    let written = on.values.iter().chain(on.caches.iter().flatten()).chain(&on.recurrences);
+    block_on(on.memory.client.sync_buffers(written)).map_err(failed)
+}
+
+/// Meets every kernel and scratch size that a step can need, largest first; then records.
+pub fn warm_up(on: &Resident, monitor: Monitor) -> Result<Vec<Replay>> {
+    let (limits, nodes) = (&on.limits, on.graph.nodes.len());
+    let sizes = (0..=limits.tokens.next_power_of_two().ilog2()).rev().map(|power| limits.tokens.min(1 << power));
+    let rehearsals = sizes.map(|len| rehearsal(len, limits.picked.min(len))).chain([rehearsal(limits.tokens.min(2), 1)]);
+    let mut passes: Vec<_> = rehearsals.map(|step| (StepShape { depth: limits.context, ..StepShape::of(&step) }, step)).collect();
+    let replayed = replayed_shapes(limits);
+    passes.extend(replayed.iter().map(|&shape| (shape, Step::default())));
+    let total = (passes.len() * nodes) as u64;
+    for (number, (shape, step)) in passes.iter().enumerate() {
+        on.memory.write(&on.table, 0, shape.encode(step));
+        for node in 0..nodes {
+            run_node(on, *shape, Purpose::Compile, node)?;
+            // New kernels turn up in the first layers. Waiting for them keeps cancelling quick.
+            if node < 16 || node + 1 == nodes {
+                on.memory.client.flush().map_err(failed)?;
+                monitor(Stage::Compile, (number * nodes + node + 1) as u64, total)?;
+            }
+        }
+        settle(on)?;
+    }
+    on.memory.client.memory_cleanup().map_err(failed)?;
+    let record = |shape: StepShape| {
+        on.memory.write(&on.table, 0, shape.encode(&Step::default()));
+        Replay::record(on, shape, Purpose::Run)
+    };
+    replayed.into_iter().map(record).collect()
+}
+
+/// Times each kind of launch by replaying it alone, through all layers. `shape` is in the table.
+pub fn profile(on: &Resident, shape: StepShape) -> Result<Vec<KernelTime>> {
+    let (launches, mut times) = (RefCell::default(), Vec::<KernelTime>::new());
+    run(on, shape, Purpose::List(&launches))?;
+    for launch in launches.take() {
+        let known = times.iter().position(|time| time.name == launch.label).unwrap_or_else(|| {
+            times.push(KernelTime { name: launch.label, launches: 0, seconds: 0.0, bytes: 0 });
+            times.len() - 1
+        });
+        times[known].launches += 1;
+        times[known].bytes += launch.bytes as u64;
+    }
+    for time in &mut times {
+        let replay = Replay::record(on, shape, Purpose::Only(&time.name))?;
+        let seconds = |repeats: usize| {
+            run(on, shape, Purpose::Run)?;
+            settle(on)?;
+            let start = std::time::Instant::now();
+            (0..repeats).try_for_each(|_| replay.run())?;
+            block_on(on.memory.client.sync()).map_err(failed)?;
+            Ok(start.elapsed().as_secs_f64() / repeats as f64)
+        };
+        // Enough repeats that the one wait is lost among them.
+        time.seconds = seconds(((0.01 / seconds(1)?) as usize).clamp(2, 200))?;
+    }
+    Ok(times)
+}

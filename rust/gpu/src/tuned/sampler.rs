@@ -1,0 +1,123 @@
+//! Queues draws on the device and fetches their tokens.
+
+use std::future::{Future, poll_fn};
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use cubecl::bytes::Bytes;
+use cubecl::future::block_on;
+use cubecl::prelude::Client;
+use cubecl::server::{Handle, ServerError};
+use cuca_graph::{Draw, Error, Result, Sampled};
+
+use super::kernels::rows::NONE;
+use super::kernels::sample::{self, DRAW_WORDS, GROUPS, Spec};
+use super::launch::{buffer, grid, units};
+use super::memory::{failed, part, stride};
+use super::resident::{Resident, Scratch};
+
+type Reading = Pin<Box<dyn Future<Output = std::result::Result<Vec<Bytes>, ServerError>> + Send>>;
+
+#[derive(Default)]
+pub struct Sampler {
+    pending: Option<(Reading, Vec<Draw>)>,
+    /// The latest draws' results, once they have arrived.
+    arrived: Vec<Sampled>,
+}
+
+/// The draws' words, then their masks, then their adjustments; and where those start.
+fn encode(draws: &[Draw], stride: usize) -> (Vec<u32>, usize) {
+    let mut words = vec![0; draws.len() * DRAW_WORDS];
+    for (row, draw) in draws.iter().enumerate() {
+        let mask_at = draw.mask.as_ref().map_or(NONE, |_| words.len() as u32);
+        let [temperature, top_p, min_p] = [draw.temperature, draw.top_p, draw.min_p.ln().max(-1e30)].map(f32::to_bits);
+        words[row * DRAW_WORDS..][..7].copy_from_slice(&[temperature, draw.top_k, top_p, min_p, draw.key[0], draw.key[1], mask_at]);
+        words.extend(draw.mask.iter().flat_map(|mask| mask.iter()));
+    }
+    let adjustments_at = words.len();
+    for (row, draw) in draws.iter().enumerate() {
+        for change in &draw.adjustments {
+            words.extend([(row * stride) as u32 + change.token, change.penalty.to_bits(), change.bias.to_bits()]);
+        }
+    }
+    (words, adjustments_at)
+}
+
+/// Queues the copies now, and leaves the wait to whoever polls next. The future that CubeCL gives
+/// borrows its client, and on CUDA blocks at its first poll.
+fn start_reading(client: Client, handles: Vec<Handle>) -> Reading {
+    let mut reading: Reading = Box::pin(async move {
+        let (copies, mut paused) = (client.read_async(handles), false);
+        poll_fn(|_| if std::mem::replace(&mut paused, true) { Poll::Ready(()) } else { Poll::Pending }).await;
+        copies.await
+    });
+    let _ = reading.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    reading
+}
+
+fn logits(on: &Resident) -> (&Handle, usize) {
+    let value = on.graph.outputs[0];
+    (&on.values[value], on.graph.values[value].width)
+}
+
+impl Sampler {
+    pub fn queue(&mut self, on: &Resident, draws: &[Draw]) -> Result<()> {
+        self.arrived.clear();
+        if draws.is_empty() {
+            return Ok(());
+        }
+        let ((logits, vocabulary), client, rows) = (logits(on), &on.memory.client, draws.len());
+        let (words, adjustments_at) = encode(draws, stride(vocabulary));
+        let (adjustments, bytes) = ((words.len() - adjustments_at) / 3, 4 * rows * stride(vocabulary));
+        let table = on.scratch(Scratch::Draws, 4 * words.len().next_power_of_two())?;
+        let runs = on.scratch(Scratch::Runs, 8 * GROUPS * on.limits.picked)?;
+        let changed = words.len() > rows * DRAW_WORDS;
+        let source = if changed { on.scratch(Scratch::Adjusted, bytes.next_power_of_two())? } else { logits.clone() };
+        on.memory.write(&table, 0, words);
+        let (surveyors, choosers) = (on.hardware.crew(128), on.hardware.crew(1024));
+        let spec = Spec { crew: surveyors, vocabulary };
+        // SAFETY: each buffer was sized above for these rows, and the engine checks every token id.
+        unsafe {
+            if changed {
+                let cubes = grid([vocabulary.div_ceil(256), rows, 1]);
+                sample::mask::launch_unchecked(client, cubes, units(256), buffer(logits), buffer(&table), buffer(&source), vocabulary);
+            }
+            if adjustments > 0 {
+                let cubes = grid([adjustments.div_ceil(256), 1, 1]);
+                sample::adjust::launch_unchecked(client, cubes, units(256), buffer(&table), buffer(&source), adjustments_at, adjustments);
+            }
+            let cubes = grid([spec.groups().div_ceil(surveyors.teams()), rows, 1]);
+            sample::survey::launch_unchecked(client, cubes, units(surveyors.units), buffer(&source), buffer(&table), buffer(&runs), spec);
+            sample::choose::launch_unchecked(
+                client, grid([1, rows, 1]), units(choosers.units), buffer(&source), buffer(&table), buffer(&runs),
+                buffer(&on.sampled), Spec { crew: choosers, ..spec },
+            );
+        }
+        let mut wanted = vec![part(&on.sampled, 0, 4 * rows)];
+        let row_bytes = bytes / rows;
+        let reported = draws.iter().enumerate().filter(|(_, draw)| draw.logprobs.is_some());
+        wanted.extend(reported.map(|(row, _)| part(logits, row * row_bytes, row_bytes)));
+        let reports = draws.iter().map(|draw| Draw { logprobs: draw.logprobs, ..Draw::default() });
+        self.pending = Some((start_reading(client.clone(), wanted), reports.collect()));
+        Ok(())
+    }
+
+    /// Waits for the latest draws.
+    pub fn results(&mut self, on: &Resident) -> Result<&[Sampled]> {
+        if let Some((reading, draws)) = self.pending.take() {
+            let buffers = block_on(reading).map_err(failed)?;
+            let mut rows = buffers[1..].iter().map(|row| &bytemuck::cast_slice::<u8, f32>(row)[..logits(on).1]);
+            for (draw, &token) in draws.iter().zip(bytemuck::cast_slice::<u8, u32>(&buffers[0])) {
+                let row = draw.logprobs.and_then(|_| rows.next()).unwrap_or_default();
+                self.arrived.push(draw.report(row, (token != NONE).then_some(token)));
+            }
+        }
+        Ok(&self.arrived)
+    }
+
+    /// The token of a draw, for an embedding that the host looks up.
+    pub fn token(&mut self, on: &Resident, draw: u32) -> Result<u32> {
+        let result = self.results(on)?.get(draw as usize);
+        result.map(|result| result.token.unwrap_or(0)).ok_or_else(|| Error::Internal(format!("there is no draw {draw}")))
+    }
+}
