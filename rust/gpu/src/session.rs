@@ -27,12 +27,13 @@ impl Session {
         let choice = drivers::choose(name)?;
         let _selected = cache::select(options.cache_dir.as_deref(), &choice);
         let tenancy = Tenancy { name: name.clone(), client: choice.connect()? };
-        let backend = guard(name, || build(&choice.device, &choice.card)).map_err(|error| match error {
-            Error::OutOfMemory { message, needed, available: None } => {
-                Error::OutOfMemory { message, needed, available: choice.card.free_memory }
-            }
-            error => error,
-        })?;
+        let backend =
+            guard(name, || build(&choice.device, &choice.card)).map_err(|error| match error {
+                Error::OutOfMemory { message, needed, available: None } => {
+                    Error::OutOfMemory { message, needed, available: choice.card.free_memory }
+                }
+                error => error,
+            })?;
         cache::seal();
         Ok(Box::new(Self { backend, tenancy }))
     }

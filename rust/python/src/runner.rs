@@ -214,6 +214,12 @@ impl Runner {
         self.call(py, move |loaded| loaded.backend.copy_page(pool, source, to))
     }
 
+    /// The latest step's kernels and their times, as JSON.
+    fn profile(&self, py: Python<'_>) -> PyResult<String> {
+        let times = self.call(py, |loaded| loaded.backend.profile())?;
+        guard(|| serde_json::to_string(&times).map_err(|error| Error::Internal(error.to_string())))
+    }
+
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.stop());
     }

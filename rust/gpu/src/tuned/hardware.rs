@@ -64,13 +64,16 @@ impl Hardware {
         let cores = hardware.num_streaming_multiprocessors.or(card.cores);
         Ok(Self {
             lanes,
-            max_units: 1 << hardware.max_units_per_cube.min(if software { 64 } else { 1024 }).ilog2(),
+            max_units: 1
+                << hardware.max_units_per_cube.min(if software { 64 } else { 1024 }).ilog2(),
             shared_bytes: hardware.max_shared_memory_size,
             cores: cores.map_or(if software { 4 } else { 48 }, |cores| cores as usize),
             // Kernels index with 32 bits.
             largest_buffer: properties.memory.max_page_size.min((1 << 31) - 256) as usize,
             matrix_unit,
-            warpgroups: matrix_unit.is_some() && card.compute_capability == Some((9, 0)) && knob("K_WG", 1) == 1,
+            warpgroups: matrix_unit.is_some()
+                && card.compute_capability == Some((9, 0))
+                && knob("K_WG", 1) == 1,
             software,
         })
     }

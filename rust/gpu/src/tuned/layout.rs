@@ -53,8 +53,16 @@ pub struct Record {
 pub enum CodeItems {
     /// Weight `4j + b` has its `low` bits in byte `b` of word `j / (8 / low)`, at bit
     /// `low * (j % (8 / low))`. The `high` bits follow in the same manner.
-    Direct { low: usize, high: usize, integer: Integer },
-    Grid { index: Items, signs: Items, nudge: bool },
+    Direct {
+        low: usize,
+        high: usize,
+        integer: Integer,
+    },
+    Grid {
+        index: Items,
+        signs: Items,
+        nudge: bool,
+    },
 }
 
 impl Layout {

@@ -29,7 +29,10 @@ impl Memory {
         let size = bytes.max(1).next_multiple_of(256);
         let handle = self.client.memory_dedicated_allocation(size, |size| self.client.empty(size));
         self.client.check([&handle]).map_err(|error| Error::OutOfMemory {
-            message: format!("the GPU has no room for the {bytes} bytes of {what} ({})", failed(error)),
+            message: format!(
+                "the GPU has no room for the {bytes} bytes of {what} ({})",
+                failed(error)
+            ),
             needed: bytes as u64,
             available: None,
         })?;
@@ -78,7 +81,9 @@ pub fn value_buffers(graph: &Graph, limits: &Limits, memory: &Memory) -> Result<
             last[x.value] = last[x.value].max(last[node.out]);
         }
     }
-    let size = |value: usize| 4 * capacity(limits, graph.values[value].rows) * stride(graph.values[value].width);
+    let size = |value: usize| {
+        4 * capacity(limits, graph.values[value].rows) * stride(graph.values[value].width)
+    };
     // Each buffer's bytes, and the last node that needs it.
     let mut buffers: Vec<(usize, usize)> = vec![];
     let mut homes = vec![0; graph.values.len()];

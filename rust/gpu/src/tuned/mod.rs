@@ -14,7 +14,9 @@ mod weights;
 
 use cubecl::future::block_on;
 use cubecl::prelude::Client;
-use cuca_graph::{Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Rows, Sampled, Step, Token};
+use cuca_graph::{
+    Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Rows, Sampled, Step, Token,
+};
 
 use crate::Card;
 use hardware::Hardware;
@@ -35,15 +37,36 @@ pub struct Tuned {
 }
 
 impl Tuned {
-    pub fn new(client: Client, card: &Card, graph: Graph, limits: Limits, monitor: Monitor) -> Result<Self> {
+    pub fn new(
+        client: Client,
+        card: &Card,
+        graph: Graph,
+        limits: Limits,
+        monitor: Monitor,
+    ) -> Result<Self> {
         let hardware = Hardware::of(&client, card)?;
         let memory = Memory { client, largest_buffer: hardware.largest_buffer };
         let on = Resident::load(graph, limits, hardware, memory, monitor)?;
         let empty = StepShape::of(&Step::default());
-        let mut tuned = Self { replays: replay::warm_up(&on, monitor)?, sampler: Sampler::default(), on, latest: (empty, empty) };
+        let mut tuned = Self {
+            replays: replay::warm_up(&on, monitor)?,
+            sampler: Sampler::default(),
+            on,
+            latest: (empty, empty),
+        };
         let outputs = &tuned.on.graph.outputs;
-        if outputs.len() == 1 && tuned.on.graph.values[outputs[0]].rows == Rows::Picked && !hardware.software {
-            tuned.sample(&[Draw { adjustments: vec![cuca_graph::sampling::Adjustment { token: 0, penalty: 1.0, bias: 0.0 }], ..Draw::default() }])?;
+        if outputs.len() == 1
+            && tuned.on.graph.values[outputs[0]].rows == Rows::Picked
+            && !hardware.software
+        {
+            tuned.sample(&[Draw {
+                adjustments: vec![cuca_graph::sampling::Adjustment {
+                    token: 0,
+                    penalty: 1.0,
+                    bias: 0.0,
+                }],
+                ..Draw::default()
+            }])?;
             tuned.collect()?;
         }
         Ok(tuned)
@@ -100,11 +123,13 @@ impl Backend for Tuned {
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
         let id = self.on.graph.outputs[output];
-        let (rows, width) = (self.latest.0.count(self.on.graph.values[id].rows), self.on.graph.values[id].width);
+        let (rows, width) =
+            (self.latest.0.count(self.on.graph.values[id].rows), self.on.graph.values[id].width);
         if rows == 0 {
             return Ok(vec![]);
         }
-        let bytes = self.on.memory.client.read_one(part(&self.on.values[id], 0, 4 * rows * stride(width)));
+        let bytes =
+            self.on.memory.client.read_one(part(&self.on.values[id], 0, 4 * rows * stride(width)));
         let (bytes, mut floats) = (bytes.map_err(failed)?, Vec::with_capacity(rows * width));
         for row in bytemuck::cast_slice::<u8, f32>(&bytes).chunks_exact(stride(width)) {
             floats.extend_from_slice(&row[..width]);
@@ -130,13 +155,26 @@ impl Backend for Tuned {
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
         let on = &self.on;
-        for (cache, buffers) in on.graph.caches.iter().zip(&on.caches).filter(|(cache, _)| cache.pool() == pool) {
+        for (cache, buffers) in
+            on.graph.caches.iter().zip(&on.caches).filter(|(cache, _)| cache.pool() == pool)
+        {
             let quads = page_bytes(cache) / 16;
             for handle in buffers {
                 // SAFETY: both pages are in the pool, and the kernel stops at a page's end.
                 unsafe {
-                    let (cubes, [from, to]) = (grid([quads.div_ceil(128), 1, 1]), [from, to].map(|page| page as usize * quads));
-                    copy_within::launch_unchecked(&on.memory.client, cubes, units(128), buffer(handle), from, to, quads);
+                    let (cubes, [from, to]) = (
+                        grid([quads.div_ceil(128), 1, 1]),
+                        [from, to].map(|page| page as usize * quads),
+                    );
+                    copy_within::launch_unchecked(
+                        &on.memory.client,
+                        cubes,
+                        units(128),
+                        buffer(handle),
+                        from,
+                        to,
+                        quads,
+                    );
                 }
             }
         }

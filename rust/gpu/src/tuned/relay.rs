@@ -90,10 +90,14 @@ impl Relay {
                 moves.items(index, chunk * at.count, at);
                 moves.items(signs, chunk * signs_at.count, signs_at);
             }
-            (Codes::Direct(field, _) | Codes::Grid { index: field, .. }, _) => moves.codes(field, chunk),
+            (Codes::Direct(field, _) | Codes::Grid { index: field, .. }, _) => {
+                moves.codes(field, chunk)
+            }
         }
         let offset = parts.offset.as_ref().zip(record.offset);
-        for (scale, ScaleItems { mut block, group, .. }) in offset.into_iter().chain([(&parts.scale, record.scale)]) {
+        for (scale, ScaleItems { mut block, group, .. }) in
+            offset.into_iter().chain([(&parts.scale, record.scale)])
+        {
             if layout.block_bits() > 0 {
                 block.at += 32 * (RECORD_WORDS - 1);
             }
@@ -114,7 +118,10 @@ impl Relay {
             Some(CodeItems::Direct { integer: Integer::Lookup(codes), .. }) => {
                 (0..256).map(|pair| byte(codes[pair % 16]) | byte(codes[pair / 16]) << 16).collect()
             }
-            _ => codebook.chunks_exact(4).map(|four| bytemuck::pod_read_unaligned(bytemuck::cast_slice(four))).collect(),
+            _ => codebook
+                .chunks_exact(4)
+                .map(|four| bytemuck::pod_read_unaligned(bytemuck::cast_slice(four)))
+                .collect(),
         }
     }
 
@@ -129,7 +136,8 @@ impl Relay {
                 tile[at..at + 4].copy_from_slice(&words[4 * quad..4 * quad + 4]);
             }
             for plane in &self.planes {
-                let piece = words[plane.at / 32] >> (plane.at % 32) & u32::MAX >> (32 - plane.width);
+                let piece =
+                    words[plane.at / 32] >> (plane.at % 32) & u32::MAX >> (32 - plane.width);
                 let bit = chunks * TILE * plane.at + item * plane.width;
                 tile[bit / 32] |= piece << (bit % 32);
             }
@@ -151,7 +159,8 @@ impl Relay {
                 words[..12].fill(0);
                 words[RECORD_WORDS - 1] = 0;
                 for step in moves {
-                    let source: u32 = bytemuck::pod_read_unaligned(&block[step.byte..step.byte + 4]);
+                    let source: u32 =
+                        bytemuck::pod_read_unaligned(&block[step.byte..step.byte + 4]);
                     words[step.word] |= (source >> step.from & step.mask) << step.to;
                 }
                 put(&words, number * self.moves.len() + chunk, (chunk == 0).then_some(number));

@@ -29,7 +29,9 @@ impl Replay {
         let client = &on.memory.client;
         client.graph_prepare().map_err(failed)?;
         let warm = run(on, shape, Purpose::Compile);
-        let launched = warm.and_then(|()| client.start_capture().map_err(failed)).and_then(|()| run(on, shape, purpose));
+        let launched = warm
+            .and_then(|()| client.start_capture().map_err(failed))
+            .and_then(|()| run(on, shape, purpose));
         let graph = client.stop_capture().map_err(failed);
         launched?;
         Ok(Self { shape, graph: graph?, _scratch: on.scratch.borrow().values().cloned().collect() })
@@ -37,7 +39,10 @@ impl Replay {
 
     pub fn holds(&self, step: &StepShape) -> bool {
         let own = &self.shape;
-        step.picks_all() && step.tokens <= own.tokens && step.longest <= own.longest && step.depth <= own.depth
+        step.picks_all()
+            && step.tokens <= own.tokens
+            && step.longest <= own.longest
+            && step.depth <= own.depth
     }
 
     pub fn run(&self) -> Result<()> {
@@ -52,9 +57,13 @@ fn replayed_shapes(limits: &Limits) -> Vec<StepShape> {
     let mut shapes = vec![];
     let buckets = BUCKETS.into_iter().filter(|&tokens| tokens <= limits.picked);
     for (tokens, fewer) in buckets.zip([0].into_iter().chain(BUCKETS)) {
-        let shape = StepShape { tokens, picked: tokens, spans: tokens, longest: 1, depth: limits.context };
+        let shape =
+            StepShape { tokens, picked: tokens, spans: tokens, longest: 1, depth: limits.context };
         if fewer < limits.sequences {
-            let depths = DEPTHS.into_iter().skip(if tokens == 1 { 0 } else { 2 }).filter(|&depth| depth < limits.context);
+            let depths = DEPTHS
+                .into_iter()
+                .skip(if tokens == 1 { 0 } else { 2 })
+                .filter(|&depth| depth < limits.context);
             shapes.extend(depths.map(|depth| StepShape { depth, ..shape }).chain([shape]));
         }
         if tokens > 1 {
@@ -79,9 +88,15 @@ fn settle(on: &Resident) -> Result<()> {
 /// Meets every kernel and scratch size that a step can need, largest first; then records.
 pub fn warm_up(on: &Resident, monitor: Monitor) -> Result<Vec<Replay>> {
     let (limits, nodes) = (&on.limits, on.graph.nodes.len());
-    let sizes = (0..=limits.tokens.next_power_of_two().ilog2()).rev().map(|power| limits.tokens.min(1 << power));
-    let rehearsals = sizes.map(|len| rehearsal(len, limits.picked.min(len))).chain([rehearsal(limits.tokens.min(2), 1)]);
-    let mut passes: Vec<_> = rehearsals.map(|step| (StepShape { depth: limits.context, ..StepShape::of(&step) }, step)).collect();
+    let sizes = (0..=limits.tokens.next_power_of_two().ilog2())
+        .rev()
+        .map(|power| limits.tokens.min(1 << power));
+    let rehearsals = sizes
+        .map(|len| rehearsal(len, limits.picked.min(len)))
+        .chain([rehearsal(limits.tokens.min(2), 1)]);
+    let mut passes: Vec<_> = rehearsals
+        .map(|step| (StepShape { depth: limits.context, ..StepShape::of(&step) }, step))
+        .collect();
     let replayed = replayed_shapes(limits);
     passes.extend(replayed.iter().map(|&shape| (shape, Step::default())));
     let total = (passes.len() * nodes) as u64;

@@ -6,7 +6,10 @@ use std::rc::Rc;
 
 use cubecl::server::Handle;
 use cuca_graph::format::CHUNK;
-use cuca_graph::{Attention, Cache, ConstantId, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Projection, Result, Tail, ValueId, View, WeightId};
+use cuca_graph::{
+    Attention, Cache, ConstantId, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Projection, Result,
+    Tail, ValueId, View, WeightId,
+};
 
 use super::hardware::Hardware;
 use super::memory::{Memory, part, value_buffers};
@@ -74,7 +77,9 @@ fn stacks(graph: &Graph, node: &Node) -> Vec<Stack> {
     let side = |projection: Projection| (projection.weight, projection.bias.map(|bias| (bias, 0)));
     let dense = |sides, gated| Stack { sides, gated, experts: 1, padding: 1 };
     match &node.op {
-        Op::Embed { table } if !graph.weights[*table].on_host => vec![dense(vec![(*table, None)], false)],
+        Op::Embed { table } if !graph.weights[*table].on_host => {
+            vec![dense(vec![(*table, None)], false)]
+        }
         Op::Matmul(op) => {
             let sides = op.weights.iter().scan(0, |end, &weight| {
                 let start = std::mem::replace(end, *end + graph.weights[weight].rows);
@@ -85,7 +90,12 @@ fn stacks(graph: &Graph, node: &Node) -> Vec<Stack> {
         Op::Experts(op) => {
             let experts = op.logits.width;
             vec![
-                Stack { sides: vec![side(op.gate), side(op.up)], gated: true, experts, padding: CHUNK },
+                Stack {
+                    sides: vec![side(op.gate), side(op.up)],
+                    gated: true,
+                    experts,
+                    padding: CHUNK,
+                },
                 Stack { sides: vec![side(op.down)], gated: false, experts, padding: 1 },
             ]
         }
@@ -95,10 +105,16 @@ fn stacks(graph: &Graph, node: &Node) -> Vec<Stack> {
 
 /// The gains of queries, keys and values and the frequencies, a padded head each; then the sinks.
 fn attention_constants(graph: &Graph, op: &Attention) -> Vec<f32> {
-    let norms = [op.q_norm, op.write.and_then(|write| write.k_norm), op.write.and_then(|write| write.v_norm)];
+    let norms = [
+        op.q_norm,
+        op.write.and_then(|write| write.k_norm),
+        op.write.and_then(|write| write.v_norm),
+    ];
     let gains = norms.map(|norm| norm.and_then(|norm| norm.gain));
     let (mut all, padded) = (vec![], graph.caches[op.cache].head_size.next_multiple_of(16));
-    for (index, constant) in gains.into_iter().chain([op.rope.map(|rope| rope.frequencies), op.sinks]).enumerate() {
+    for (index, constant) in
+        gains.into_iter().chain([op.rope.map(|rope| rope.frequencies), op.sinks]).enumerate()
+    {
         all.resize(index * padded, 0.0);
         all.extend(constant.iter().flat_map(|&constant| &graph.constants[constant]));
     }
@@ -128,28 +144,42 @@ fn upload_constants(graph: &Graph, memory: &Memory) -> Result<Vec<Vec<Handle>>> 
         words.resize((words.len() + 1).next_multiple_of(64), 0);
         start..words.len()
     };
-    let places: Vec<Vec<_>> =
-        graph.nodes.iter().map(|node| node_constants(graph, node).into_iter().map(&mut place).collect()).collect();
+    let places: Vec<Vec<_>> = graph
+        .nodes
+        .iter()
+        .map(|node| node_constants(graph, node).into_iter().map(&mut place).collect())
+        .collect();
     let all = memory.holding(words, "the norms' gains")?;
     let view = |range: std::ops::Range<usize>| part(&all, 4 * range.start, 4 * range.len());
     Ok(places.into_iter().map(|places| places.into_iter().map(view).collect()).collect())
 }
 
 impl Resident {
-    pub fn load(graph: Graph, limits: Limits, hardware: Hardware, memory: Memory, monitor: Monitor) -> Result<Self> {
+    pub fn load(
+        graph: Graph,
+        limits: Limits,
+        hardware: Hardware,
+        memory: Memory,
+        monitor: Monitor,
+    ) -> Result<Self> {
         let cache = |cache: &Cache| {
-            let pages = if cache.pool() == Pool::Full { limits.pages } else { limits.windowed_pages };
+            let pages =
+                if cache.pool() == Pool::Full { limits.pages } else { limits.windowed_pages };
             let allocate = || memory.allocate(pages * page_bytes(cache), "a layer's K/V cache");
             Ok([allocate()?, allocate()?])
         };
         let caches = graph.caches.iter().map(cache).collect::<Result<_>>()?;
-        let state = |floats: &usize| memory.allocate(4 * floats * limits.slots, "a layer's recurrent state");
+        let state = |floats: &usize| {
+            memory.allocate(4 * floats * limits.slots, "a layer's recurrent state")
+        };
         let recurrences = graph.recurrences.iter().map(state).collect::<Result<_>>()?;
         let values = value_buffers(&graph, &limits, &memory)?;
 
         let (mut nodes, mut hosted) = (vec![], HashMap::new());
         let mut uploader = Uploader::new(&graph, &memory);
-        for (index, (node, constants)) in graph.nodes.iter().zip(upload_constants(&graph, &memory)?).enumerate() {
+        for (index, (node, constants)) in
+            graph.nodes.iter().zip(upload_constants(&graph, &memory)?).enumerate()
+        {
             let products = stacks(&graph, node).into_iter().map(|stack| uploader.product(stack));
             nodes.push(NodeData { products: products.collect::<Result<_>>()?, constants });
             if let Op::Embed { table } = node.op
@@ -161,7 +191,11 @@ impl Resident {
         }
         uploader.upload(monitor)?;
         let picks = graph.nodes.iter().filter_map(|node| match node.op {
-            Op::Pick { x } if node.tail == Tail::default() && !graph.outputs.contains(&node.out) => Some((node.out, x)),
+            Op::Pick { x }
+                if node.tail == Tail::default() && !graph.outputs.contains(&node.out) =>
+            {
+                Some((node.out, x))
+            }
             _ => None,
         });
         Ok(Self {

@@ -30,14 +30,27 @@ fn encode(draws: &[Draw], stride: usize) -> (Vec<u32>, usize) {
     let mut words = vec![0; draws.len() * DRAW_WORDS];
     for (row, draw) in draws.iter().enumerate() {
         let mask_at = draw.mask.as_ref().map_or(NONE, |_| words.len() as u32);
-        let [temperature, top_p, min_p] = [draw.temperature, draw.top_p, draw.min_p.ln().max(-1e30)].map(f32::to_bits);
-        words[row * DRAW_WORDS..][..7].copy_from_slice(&[temperature, draw.top_k, top_p, min_p, draw.key[0], draw.key[1], mask_at]);
+        let [temperature, top_p, min_p] =
+            [draw.temperature, draw.top_p, draw.min_p.ln().max(-1e30)].map(f32::to_bits);
+        words[row * DRAW_WORDS..][..7].copy_from_slice(&[
+            temperature,
+            draw.top_k,
+            top_p,
+            min_p,
+            draw.key[0],
+            draw.key[1],
+            mask_at,
+        ]);
         words.extend(draw.mask.iter().flat_map(|mask| mask.iter()));
     }
     let adjustments_at = words.len();
     for (row, draw) in draws.iter().enumerate() {
         for change in &draw.adjustments {
-            words.extend([(row * stride) as u32 + change.token, change.penalty.to_bits(), change.bias.to_bits()]);
+            words.extend([
+                (row * stride) as u32 + change.token,
+                change.penalty.to_bits(),
+                change.bias.to_bits(),
+            ]);
         }
     }
     (words, adjustments_at)
@@ -48,7 +61,10 @@ fn encode(draws: &[Draw], stride: usize) -> (Vec<u32>, usize) {
 fn start_reading(client: Client, handles: Vec<Handle>) -> Reading {
     let mut reading: Reading = Box::pin(async move {
         let (copies, mut paused) = (client.read_async(handles), false);
-        poll_fn(|_| if std::mem::replace(&mut paused, true) { Poll::Ready(()) } else { Poll::Pending }).await;
+        poll_fn(
+            |_| if std::mem::replace(&mut paused, true) { Poll::Ready(()) } else { Poll::Pending },
+        )
+        .await;
         copies.await
     });
     let _ = reading.as_mut().poll(&mut Context::from_waker(Waker::noop()));
@@ -68,11 +84,16 @@ impl Sampler {
         }
         let ((logits, vocabulary), client, rows) = (logits(on), &on.memory.client, draws.len());
         let (words, adjustments_at) = encode(draws, stride(vocabulary));
-        let (adjustments, bytes) = ((words.len() - adjustments_at) / 3, 4 * rows * stride(vocabulary));
+        let (adjustments, bytes) =
+            ((words.len() - adjustments_at) / 3, 4 * rows * stride(vocabulary));
         let table = on.scratch(Scratch::Draws, 4 * words.len().next_power_of_two())?;
         let runs = on.scratch(Scratch::Runs, 8 * GROUPS * on.limits.picked)?;
         let changed = words.len() > rows * DRAW_WORDS;
-        let source = if changed { on.scratch(Scratch::Adjusted, bytes.next_power_of_two())? } else { logits.clone() };
+        let source = if changed {
+            on.scratch(Scratch::Adjusted, bytes.next_power_of_two())?
+        } else {
+            logits.clone()
+        };
         on.memory.write(&table, 0, words);
         let (surveyors, choosers) = (on.hardware.crew(128), on.hardware.crew(1024));
         let spec = Spec { crew: surveyors, vocabulary };
@@ -80,17 +101,47 @@ impl Sampler {
         unsafe {
             if changed {
                 let cubes = grid([vocabulary.div_ceil(256), rows, 1]);
-                sample::mask::launch_unchecked(client, cubes, units(256), buffer(logits), buffer(&table), buffer(&source), vocabulary);
+                sample::mask::launch_unchecked(
+                    client,
+                    cubes,
+                    units(256),
+                    buffer(logits),
+                    buffer(&table),
+                    buffer(&source),
+                    vocabulary,
+                );
             }
             if adjustments > 0 {
                 let cubes = grid([adjustments.div_ceil(256), 1, 1]);
-                sample::adjust::launch_unchecked(client, cubes, units(256), buffer(&table), buffer(&source), adjustments_at, adjustments);
+                sample::adjust::launch_unchecked(
+                    client,
+                    cubes,
+                    units(256),
+                    buffer(&table),
+                    buffer(&source),
+                    adjustments_at,
+                    adjustments,
+                );
             }
             let cubes = grid([spec.groups().div_ceil(surveyors.teams()), rows, 1]);
-            sample::survey::launch_unchecked(client, cubes, units(surveyors.units), buffer(&source), buffer(&table), buffer(&runs), spec);
+            sample::survey::launch_unchecked(
+                client,
+                cubes,
+                units(surveyors.units),
+                buffer(&source),
+                buffer(&table),
+                buffer(&runs),
+                spec,
+            );
             sample::choose::launch_unchecked(
-                client, grid([1, rows, 1]), units(choosers.units), buffer(&source), buffer(&table), buffer(&runs),
-                buffer(&on.sampled), Spec { crew: choosers, ..spec },
+                client,
+                grid([1, rows, 1]),
+                units(choosers.units),
+                buffer(&source),
+                buffer(&table),
+                buffer(&runs),
+                buffer(&on.sampled),
+                Spec { crew: choosers, ..spec },
             );
         }
         let mut wanted = vec![part(&on.sampled, 0, 4 * rows)];
@@ -106,7 +157,9 @@ impl Sampler {
     pub fn results(&mut self, on: &Resident) -> Result<&[Sampled]> {
         if let Some((reading, draws)) = self.pending.take() {
             let buffers = block_on(reading).map_err(failed)?;
-            let mut rows = buffers[1..].iter().map(|row| &bytemuck::cast_slice::<u8, f32>(row)[..logits(on).1]);
+            let mut rows = buffers[1..]
+                .iter()
+                .map(|row| &bytemuck::cast_slice::<u8, f32>(row)[..logits(on).1]);
             for (draw, &token) in draws.iter().zip(bytemuck::cast_slice::<u8, u32>(&buffers[0])) {
                 let row = draw.logprobs.and_then(|_| rows.next()).unwrap_or_default();
                 self.arrived.push(draw.report(row, (token != NONE).then_some(token)));
@@ -118,6 +171,8 @@ impl Sampler {
     /// The token of a draw, for an embedding that the host looks up.
     pub fn token(&mut self, on: &Resident, draw: u32) -> Result<u32> {
         let result = self.results(on)?.get(draw as usize);
-        result.map(|result| result.token.unwrap_or(0)).ok_or_else(|| Error::Internal(format!("there is no draw {draw}")))
+        result
+            .map(|result| result.token.unwrap_or(0))
+            .ok_or_else(|| Error::Internal(format!("there is no draw {draw}")))
     }
 }

@@ -37,25 +37,34 @@ impl StepShape {
 
     /// The quads at which the entries of these rows start, and those of their spans.
     pub fn entries(&self, rows: Rows) -> (usize, usize) {
-        let start = if rows == Rows::Tokens || self.picks_all() { 0 } else { self.tokens + self.spans };
+        let start =
+            if rows == Rows::Tokens || self.picks_all() { 0 } else { self.tokens + self.spans };
         (start, start + self.count(rows))
     }
 
     pub fn encode(&self, step: &Step) -> Vec<u32> {
         let end = self.entries(Rows::Picked).1 + self.spans;
         let mut words = vec![0; 4 * end];
-        let phases: &[Rows] = if self.picks_all() { &[Rows::Tokens] } else { &[Rows::Tokens, Rows::Picked] };
+        let phases: &[Rows] =
+            if self.picks_all() { &[Rows::Tokens] } else { &[Rows::Tokens, Rows::Picked] };
         words[..4 * self.tokens].chunks_exact_mut(4).for_each(|row| row[1] = NONE);
         let (mut first_rows, mut first_token) = ([0; 2], 0);
         for (number, span) in step.spans.iter().enumerate() {
             let [full, windowed] = [Pool::Full, Pool::Windowed].map(|pool| {
                 let start = words.len() as u32;
-                words.extend(span.table(pool).iter().take((span.position + span.len).div_ceil(PAGE)));
+                words.extend(
+                    span.table(pool).iter().take((span.position + span.len).div_ceil(PAGE)),
+                );
                 start
             });
             for (&rows, first_row) in phases.iter().zip(&mut first_rows) {
                 let ((rows_at, spans_at), positions) = (self.entries(rows), span.positions(rows));
-                let entry = [*first_row as u32, positions.len() as u32, span.slots.from.unwrap_or(NONE), span.slots.to];
+                let entry = [
+                    *first_row as u32,
+                    positions.len() as u32,
+                    span.slots.from.unwrap_or(NONE),
+                    span.slots.to,
+                ];
                 words[4 * (spans_at + number)..][..4].copy_from_slice(&entry);
                 for position in positions {
                     let token_row = first_token + position - span.position;
@@ -64,7 +73,12 @@ impl StepShape {
                         (_, Token::Id(id)) => id,
                         (_, Token::Sampled(draw)) => SAMPLED + draw,
                     };
-                    words[4 * (rows_at + *first_row)..][..4].copy_from_slice(&[what, position as u32, full, windowed]);
+                    words[4 * (rows_at + *first_row)..][..4].copy_from_slice(&[
+                        what,
+                        position as u32,
+                        full,
+                        windowed,
+                    ]);
                     *first_row += 1;
                 }
             }

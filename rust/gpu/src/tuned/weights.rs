@@ -106,7 +106,8 @@ impl<'a> Uploader<'a> {
             return Ok(product.clone());
         }
         let weights = &self.graph.weights;
-        let runs: Vec<_> = stack.sides.chunk_by(|a, b| weights[a.0].format == weights[b.0].format).collect();
+        let runs: Vec<_> =
+            stack.sides.chunk_by(|a, b| weights[a.0].format == weights[b.0].format).collect();
         let chunks = weights[stack.sides[0].0].cols.div_ceil(CHUNK);
         let interleaved = stack.gated && runs.len() == 1;
         let mut product = Product { pieces: vec![], chunks, interleaved, outputs: 0 };
@@ -122,24 +123,39 @@ impl<'a> Uploader<'a> {
         let (layout, sides) = (Layout(first.format), 1 + usize::from(product.interleaved));
         let rows: usize = stack.sides.iter().map(|side| self.graph.weights[side.0].rows).sum();
         let outputs = (rows / stack.experts / sides).next_multiple_of(stack.padding);
-        let (all_tiles, tile_words) = (outputs.div_ceil(TILE) * sides, layout.tile_words(product.chunks));
+        let (all_tiles, tile_words) =
+            (outputs.div_ceil(TILE) * sides, layout.tile_words(product.chunks));
         let biased = stack.sides.iter().any(|side| side.1.is_some());
-        let room = (self.memory.largest_buffer / 4 - layout.table_words() - 64) / (tile_words + TILE);
+        let room =
+            (self.memory.largest_buffer / 4 - layout.table_words() - 64) / (tile_words + TILE);
         let (most_experts, most_tiles) =
             if stack.experts > 1 { (room / all_tiles, all_tiles) } else { (1, room / 2 * 2) };
         if most_experts == 0 {
             let name = &first.name;
-            return Err(Error::Device(format!("one expert of {name} exceeds this device's largest buffer")));
+            return Err(Error::Device(format!(
+                "one expert of {name} exceeds this device's largest buffer"
+            )));
         }
         for first_expert in (0..stack.experts).step_by(most_experts) {
             for first_tile in (0..all_tiles).step_by(most_tiles) {
-                let (tiles, experts) = (most_tiles.min(all_tiles - first_tile), most_experts.min(stack.experts - first_expert));
+                let (tiles, experts) = (
+                    most_tiles.min(all_tiles - first_tile),
+                    most_experts.min(stack.experts - first_expert),
+                );
                 let end = layout.table_words() + experts * tiles * tile_words;
                 let bias_words = if biased { experts * tiles * TILE } else { 0 };
                 let handle = self.memory.allocate(4 * (end + bias_words), &first.name)?;
-                let origin = Origin { stack: stack.clone(), interleaved: product.interleaved, first_tile, tiles, first_expert };
+                let origin = Origin {
+                    stack: stack.clone(),
+                    interleaved: product.interleaved,
+                    first_tile,
+                    tiles,
+                    first_expert,
+                };
                 let bias = |row| match origin.row(self.graph, row) {
-                    Some(((_, Some((constant, start))), row)) => self.graph.constants[constant][start + row].to_bits(),
+                    Some(((_, Some((constant, start))), row)) => {
+                        self.graph.constants[constant][start + row].to_bits()
+                    }
                     _ => 0,
                 };
                 self.memory.write(&handle, end, (0..bias_words).map(bias).collect());
@@ -171,7 +187,9 @@ impl<'a> Uploader<'a> {
         for (piece, (origin, _, layout, tiles)) in self.pending.iter().enumerate() {
             let words = layout.tile_words(chunks(origin));
             let step = (TRANSFER_WORDS / words).max(1);
-            transfers.extend((0..*tiles).step_by(step).map(|tile| (piece, tile..(tile + step).min(*tiles))));
+            transfers.extend(
+                (0..*tiles).step_by(step).map(|tile| (piece, tile..(tile + step).min(*tiles))),
+            );
             total += 4 * (tiles * words) as u64;
         }
         let (next, pending) = (AtomicUsize::new(0), &self.pending);
@@ -183,11 +201,17 @@ impl<'a> Uploader<'a> {
                 for (tile, words) in tiles.clone().zip(words.chunks_exact_mut(size)) {
                     for row in 0..TILE {
                         if let Some((side, source)) = origin.row(graph, tile * TILE + row) {
-                            relay.row(graph.weights[side.0].row(source), row, chunks(origin), words);
+                            relay.row(
+                                graph.weights[side.0].row(source),
+                                row,
+                                chunks(origin),
+                                words,
+                            );
                         }
                     }
                 }
-                if sender.send((handle, layout.table_words() + tiles.start * size, words)).is_err() {
+                if sender.send((handle, layout.table_words() + tiles.start * size, words)).is_err()
+                {
                     return;
                 }
             }

@@ -6,7 +6,9 @@
 use cubecl::prelude::*;
 use cuca_graph::PAGE;
 
-use super::heads::{Heads, KEY, QUERY, Reach, Shape, VALUE, cache_row, first_visible, head, store_head, table_start};
+use super::heads::{
+    Heads, KEY, QUERY, Reach, Shape, VALUE, cache_row, first_visible, head, store_head, table_start,
+};
 use super::math::{Crew, Curve, LOWEST, apply, dot, halves_of, strided_sum, team_sum};
 use super::rows::{NONE, Sink, Table, put, row_entry};
 use super::{Floats, Quad};
@@ -49,10 +51,11 @@ impl Spec {
 
     pub fn shared_bytes(&self) -> usize {
         let padded = self.shape.padded();
-        4 * self.heads * ((self.crew.teams() + 1) * padded + 2 * self.crew.teams()) + 4 * padded + 128
+        4 * self.heads * ((self.crew.teams() + 1) * padded + 2 * self.crew.teams())
+            + 4 * padded
+            + 128
     }
 }
-
 
 #[derive(CubeLaunch, CubeType)]
 pub struct Cache {
@@ -92,13 +95,18 @@ fn absorb(
             let mut score = 0.0f32;
             #[unroll]
             for i in 0..fours {
-                let four = Floats::cast_from(halves_of(keys[comptime![(key * fours + i) / 2]], comptime![i % 2]));
+                let four = Floats::cast_from(halves_of(
+                    keys[comptime![(key * fours + i) / 2]],
+                    comptime![i % 2],
+                ));
                 score = dot(queries[comptime![h * fours + i]], four, score);
             }
             score = team_sum(score, comptime![spec.squad()]);
-            score = apply(score, comptime![spec.shape.softcap.map_or(Curve::Identity, Curve::Softcap)]);
+            score =
+                apply(score, comptime![spec.shape.softcap.map_or(Curve::Identity, Curve::Softcap)]);
             // Far below the first peak, so that a hidden key weighs exactly 0.
-            scores[key] = select((first + key >= low) & (first + key < end), score, comptime![2.0 * LOWEST]);
+            scores[key] =
+                select((first + key >= low) & (first + key < end), score, comptime![2.0 * LOWEST]);
             peak = max(peak, scores[key]);
         }
         let fade = (running.peaks[h] - peak).exp();
@@ -114,7 +122,10 @@ fn absorb(
             running.totals[h] += weight;
             #[unroll]
             for i in 0..fours {
-                let four = Floats::cast_from(halves_of(values[comptime![(key * fours + i) / 2]], comptime![i % 2]));
+                let four = Floats::cast_from(halves_of(
+                    values[comptime![(key * fours + i) / 2]],
+                    comptime![i % 2],
+                ));
                 let at = comptime![h * fours + i];
                 running.sums[at] = fma(Floats::new(weight), four, running.sums[at]);
             }
@@ -142,8 +153,10 @@ fn load_keys(
 ) {
     #[unroll]
     for i in 0..comptime![spec.together() * spec.quads()] {
-        let row = cache_row(page, kv_head, min(first + comptime![i / spec.quads()], end - 1), spec.shape);
-        let at = row * comptime![spec.shape.padded() / 8] + own_quad(comptime![i % spec.quads()], spec);
+        let row =
+            cache_row(page, kv_head, min(first + comptime![i / spec.quads()], end - 1), spec.shape);
+        let at =
+            row * comptime![spec.shape.padded() / 8] + own_quad(comptime![i % spec.quads()], spec);
         keys[i] = cache.keys[at];
         values[i] = cache.values[at];
     }
@@ -175,8 +188,18 @@ fn merge(
 
 /// A softmax's denominator, with the head's sink. The sinks follow the node's other constants.
 #[cube]
-pub fn with_sink(total: f32, peak: f32, constants: &[f32], number: usize, #[comptime] shape: Shape) -> f32 {
-    if shape.sinks { total + (constants[comptime![4 * shape.padded()] + number] - peak).exp() } else { total }
+pub fn with_sink(
+    total: f32,
+    peak: f32,
+    constants: &[f32],
+    number: usize,
+    #[comptime] shape: Shape,
+) -> f32 {
+    if shape.sinks {
+        total + (constants[comptime![4 * shape.padded()] + number] - peak).exp()
+    } else {
+        total
+    }
 }
 
 /// Has one team each prepare the cube's queries and, if `fresh`, the row's own key and value.
@@ -193,7 +216,11 @@ fn share_heads(
 ) {
     let (shape, lanes, padded) = comptime![(spec.shape, spec.crew.lanes, spec.shape.padded())];
     let (row, lane) = (CUBE_POS_Z as usize, UNIT_POS as usize % lanes);
-    for job in range_stepped(UNIT_POS as usize / lanes, comptime![spec.heads + 2], comptime![spec.crew.teams()]) {
+    for job in range_stepped(
+        UNIT_POS as usize / lanes,
+        comptime![spec.heads + 2],
+        comptime![spec.crew.teams()],
+    ) {
         if job < spec.heads {
             let number = kv_head * shape.group + min(first_head + job, comptime![shape.group - 1]);
             let values = head(heads, row, number, position, QUERY, shape, lanes);
@@ -205,9 +232,21 @@ fn share_heads(
                 }
             }
         } else if fresh & (job == spec.heads) {
-            store_head(&head(heads, row, kv_head, position, KEY, shape, lanes), own, 0usize, shape, lanes);
+            store_head(
+                &head(heads, row, kv_head, position, KEY, shape, lanes),
+                own,
+                0usize,
+                shape,
+                lanes,
+            );
         } else if fresh {
-            store_head(&head(heads, row, kv_head, position, VALUE, shape, lanes), own, 1usize, shape, lanes);
+            store_head(
+                &head(heads, row, kv_head, position, VALUE, shape, lanes),
+                own,
+                1usize,
+                shape,
+                lanes,
+            );
         }
     }
     sync_cube();
@@ -241,8 +280,12 @@ pub fn attend(
     let (low, end) = (first_visible(position, reach), position + 1 - writes as usize);
     let leap = CUBE_COUNT_Y as usize * comptime![spec.stride()];
     let in_team = unit % crew.lanes / squad * together;
-    let mut first = low / together * together + split * comptime![spec.stride()] + unit / squad * together;
-    let (mut keys, mut values) = (Array::<Quad>::new(comptime![together * quads]), Array::<Quad>::new(comptime![together * quads]));
+    let mut first =
+        low / together * together + split * comptime![spec.stride()] + unit / squad * together;
+    let (mut keys, mut values) = (
+        Array::<Quad>::new(comptime![together * quads]),
+        Array::<Quad>::new(comptime![together * quads]),
+    );
     if first - in_team < end {
         let page = table.words[pages + min(first, end - 1) / PAGE];
         load_keys(&*cache, page, kv_head, first, end, &mut keys, &mut values, spec);
@@ -250,7 +293,8 @@ pub fn attend(
     let own_page = table.words[pages + position / PAGE];
 
     let fresh = (writes != 0) & (split == 0);
-    let mut shared_queries = Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * padded], 16usize);
+    let mut shared_queries =
+        Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * padded], 16usize);
     let mut own = Shared::<[u32]>::new_aligned_slice(padded, 16usize);
     share_heads(heads, kv_head, first_head, position, fresh, &mut shared_queries, &mut own, spec);
     let mut queries = Array::<Floats>::new(comptime![2 * spec.heads * quads]);
@@ -266,7 +310,8 @@ pub fn attend(
         let mut four = Floats::empty();
         #[unroll]
         for j in 0..4usize {
-            let query = shared_queries[8 * own_quad(register, spec) + comptime![h * padded + i % 2 * 4 + j]];
+            let query = shared_queries
+                [8 * own_quad(register, spec) + comptime![h * padded + i % 2 * 4 + j]];
             four.insert(j, select(real, query, 0.0f32));
         }
         queries[i] = four;
@@ -296,7 +341,8 @@ pub fn attend(
             keys[i] = key;
             values[i] = value;
             if (first_head == 0) & (in_team == 0) {
-                let at = cache_row(own_page, kv_head, position, shape) * comptime![padded / 8] + own_quad(i, spec);
+                let at = cache_row(own_page, kv_head, position, shape) * comptime![padded / 8]
+                    + own_quad(i, spec);
                 cache.keys[at] = key;
                 cache.values[at] = value;
             }
@@ -306,7 +352,8 @@ pub fn attend(
 
     let teams = comptime![crew.teams()];
     let mut states = Shared::<[f32]>::new_slice(comptime![2 * spec.heads * teams]);
-    let mut sums = Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * teams * padded], 16usize);
+    let mut sums =
+        Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * teams * padded], 16usize);
     #[unroll]
     for h in 0..spec.heads {
         let mut peak = running.peaks[h];
@@ -314,7 +361,8 @@ pub fn attend(
         for step in comptime![squad.ilog2()]..comptime![crew.lanes.ilog2()] {
             peak = max(peak, plane_shuffle_xor(peak, comptime![1u32 << step]));
         }
-        let (fade, slot) = ((running.peaks[h] - peak).exp(), comptime![h * teams] + unit / crew.lanes);
+        let (fade, slot) =
+            ((running.peaks[h] - peak).exp(), comptime![h * teams] + unit / crew.lanes);
         let total = strided_sum(running.totals[h] * fade, squad, crew.lanes);
         let mut merged = Array::<f32>::new(comptime![8 * quads]);
         #[unroll]
@@ -327,7 +375,8 @@ pub fn attend(
             states[2 * slot + 1] = total;
             #[unroll]
             for i in 0..comptime![8 * quads] {
-                sums[slot * padded + 8 * own_quad(comptime![i / 8], spec) + comptime![i % 8]] = merged[i];
+                sums[slot * padded + 8 * own_quad(comptime![i / 8], spec) + comptime![i % 8]] =
+                    merged[i];
             }
         }
     }
@@ -338,9 +387,16 @@ pub fn attend(
             let number = kv_head * shape.group + first_head + h;
             let (peak, total, sum) = merge(&states, &sums, h * teams, column, teams, padded);
             if CUBE_COUNT_Y == 1 {
-                put(sink, row, number * shape.size + column, sum / with_sink(total, peak, &heads.constants, number, shape));
+                put(
+                    sink,
+                    row,
+                    number * shape.size + column,
+                    sum / with_sink(total, peak, &heads.constants, number, shape),
+                );
             } else {
-                let slot = ((row * comptime![shape.heads()] + number) * CUBE_COUNT_Y as usize + split) * comptime![padded + 2];
+                let slot = ((row * comptime![shape.heads()] + number) * CUBE_COUNT_Y as usize
+                    + split)
+                    * comptime![padded + 2];
                 partial[slot + 2 + column] = sum;
                 if column == 0 {
                     partial[slot] = peak;
@@ -362,14 +418,16 @@ pub fn merge_splits(
     #[comptime] ways: usize,
 ) {
     let (unit, number, row) = (UNIT_POS as usize, CUBE_POS_Y as usize, CUBE_POS_Z as usize);
-    let (way, column) = (unit / MERGE_COLUMNS, CUBE_POS_X as usize * MERGE_COLUMNS + unit % MERGE_COLUMNS);
+    let (way, column) =
+        (unit / MERGE_COLUMNS, CUBE_POS_X as usize * MERGE_COLUMNS + unit % MERGE_COLUMNS);
     let each = comptime![MAX_SPLITS / ways];
     let mut loaded = Array::<f32>::new(comptime![3 * each]);
     let (mut peak, mut total, mut sum) = (LOWEST.runtime(), 0.0f32.runtime(), 0.0f32.runtime());
     #[unroll]
     for i in 0..each {
         let split = comptime![i * ways] + way;
-        let slot = ((row * comptime![shape.heads()] + number) * splits + min(split, splits - 1)) * comptime![shape.padded() + 2];
+        let slot = ((row * comptime![shape.heads()] + number) * splits + min(split, splits - 1))
+            * comptime![shape.padded() + 2];
         loaded[comptime![3 * i]] = select(split < splits, partial[slot], comptime![2.0 * LOWEST]);
         loaded[comptime![3 * i + 1]] = partial[slot + 1];
         loaded[comptime![3 * i + 2]] = partial[slot + 2 + min(column, comptime![shape.size - 1])];
@@ -391,6 +449,11 @@ pub fn merge_splits(
     sync_cube();
     if (way == 0) & (column < shape.size) {
         let (peak, total, sum) = merge(&states, &sums, 0usize, unit, ways, MERGE_COLUMNS);
-        put(sink, row, number * shape.size + column, sum / with_sink(total, peak, constants, number, shape));
+        put(
+            sink,
+            row,
+            number * shape.size + column,
+            sum / with_sink(total, peak, constants, number, shape),
+        );
     }
 }

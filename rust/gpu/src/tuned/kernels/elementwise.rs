@@ -10,8 +10,17 @@ use crate::tuned::layout::TILE;
 
 /// A unit for each chunk of the rows whose tokens are among the matrix's `first..first + count`.
 #[cube(launch_unchecked)]
-pub fn embed(matrix: &Matrix, table: &Table, sampled: &[u32], sink: &mut Sink, first: usize, count: usize, width: usize) {
-    let (chunk, row, layout) = (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize, comptime![matrix.layout]);
+pub fn embed(
+    matrix: &Matrix,
+    table: &Table,
+    sampled: &[u32],
+    sink: &mut Sink,
+    first: usize,
+    count: usize,
+    width: usize,
+) {
+    let (chunk, row, layout) =
+        (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize, comptime![matrix.layout]);
     let mut token = row_entry(table, row).extract(0usize);
     if token >= SAMPLED {
         token = sampled[(token - SAMPLED) as usize];
@@ -19,7 +28,15 @@ pub fn embed(matrix: &Matrix, table: &Table, sampled: &[u32], sink: &mut Sink, f
     let (own, chunks) = (token as usize - first, (width + 31) / 32);
     if (own < count) & (chunk < chunks) {
         let mut raw = Array::<u32>::new(comptime![layout.loaded_words()]);
-        reader::load(matrix, reader::tile_start(own / TILE, chunks, layout), own % TILE, chunk, chunks, &mut raw, 0usize);
+        reader::load(
+            matrix,
+            reader::tile_start(own / TILE, chunks, layout),
+            own % TILE,
+            chunk,
+            chunks,
+            &mut raw,
+            0usize,
+        );
         let record = reader::record(&raw, own % TILE, chunk, 0usize, layout);
         #[unroll]
         for four in 0..8usize {
@@ -44,7 +61,12 @@ pub fn map(x: &Source, table: &Table, sink: &mut Sink, width: usize, padded: usi
         from = row_entry(table, row).extract(0usize) as usize;
     }
     if column < padded {
-        put(sink, row, column, select(column < width, read(x, from, min(column, width - 1)), 0.0f32));
+        put(
+            sink,
+            row,
+            column,
+            select(column < width, read(x, from, min(column, width - 1)), 0.0f32),
+        );
     }
 }
 
@@ -91,7 +113,14 @@ pub fn norm(x: &Source, gain: &[f32], sink: &mut Sink, #[comptime] spec: NormSpe
         let column = comptime![i * spec.crew.units] + UNIT_POS as usize;
         if column < spec.group {
             let value = loaded[comptime![3 * i]] * divisor;
-            finish(sink, row, start + column, value, loaded[comptime![3 * i + 1]], loaded[comptime![3 * i + 2]]);
+            finish(
+                sink,
+                row,
+                start + column,
+                value,
+                loaded[comptime![3 * i + 1]],
+                loaded[comptime![3 * i + 2]],
+            );
         }
     }
 }

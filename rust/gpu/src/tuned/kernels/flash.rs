@@ -54,7 +54,8 @@ impl Spec {
     }
 
     pub fn shared_bytes(&self) -> usize {
-        2 * self.keys * (self.shape.padded() + self.slice() + 16) + self.queries() * (6 * self.keys + 32)
+        2 * self.keys * (self.shape.padded() + self.slice() + 16)
+            + self.queries() * (6 * self.keys + 32)
     }
 }
 
@@ -81,7 +82,12 @@ fn fetch(
 }
 
 #[cube]
-fn stage(next: &Array<Quad>, tile: &mut [Halves], #[comptime] width: usize, #[comptime] spec: Spec) {
+fn stage(
+    next: &Array<Quad>,
+    tile: &mut [Halves],
+    #[comptime] width: usize,
+    #[comptime] spec: Spec,
+) {
     let across = comptime![width / 8];
     #[unroll]
     for i in 0..comptime![(spec.keys * across).div_ceil(spec.units())] {
@@ -118,7 +124,12 @@ fn spill_scaled(
     #[unroll]
     for i in 0..comptime![(spec.keys / unit.n).min(spec.slice() / unit.n - first)] {
         let at = seat.plane * comptime![unit.m * pitch] + comptime![i * unit.n / 4];
-        cmma::store(&mut scores[at..], &sums[comptime![first + i]], comptime![4 * pitch as u32], cmma::MatrixLayout::RowMajor);
+        cmma::store(
+            &mut scores[at..],
+            &sums[comptime![first + i]],
+            comptime![4 * pitch as u32],
+            cmma::MatrixLayout::RowMajor,
+        );
     }
     sync_plane();
     if seat.works {
@@ -131,7 +142,13 @@ fn spill_scaled(
 }
 
 #[cube]
-fn rescale(sums: &mut Sequence<cmma::Matrix<f32>>, scores: &mut [Floats], seat: &Seat, factor: f32, #[comptime] spec: Spec) {
+fn rescale(
+    sums: &mut Sequence<cmma::Matrix<f32>>,
+    scores: &mut [Floats],
+    seat: &Seat,
+    factor: f32,
+    #[comptime] spec: Spec,
+) {
     let (unit, pitch) = comptime![(spec.unit, spec.keys / 4 + 1)];
     #[unroll]
     for i in 0..comptime![spec.slice() / unit.n] {
@@ -139,12 +156,22 @@ fn rescale(sums: &mut Sequence<cmma::Matrix<f32>>, scores: &mut [Floats], seat: 
             spill_scaled(&*sums, scores, seat, factor, i, spec);
         }
         let at = seat.plane * comptime![unit.m * pitch] + comptime![i * unit.n % spec.keys / 4];
-        cmma::load_with_layout(sums.index_mut(i), &scores[at..], comptime![4 * pitch as u32], cmma::MatrixLayout::RowMajor);
+        cmma::load_with_layout(
+            sums.index_mut(i),
+            &scores[at..],
+            comptime![4 * pitch as u32],
+            cmma::MatrixLayout::RowMajor,
+        );
     }
 }
 
 #[cube]
-fn query_fragment(queries: &[Halves], row: usize, #[comptime] slice: usize, #[comptime] spec: Spec) -> cmma::Matrix<f16> {
+fn query_fragment(
+    queries: &[Halves],
+    row: usize,
+    #[comptime] slice: usize,
+    #[comptime] spec: Spec,
+) -> cmma::Matrix<f16> {
     let padded = comptime![spec.shape.padded()];
     let tile = &queries[row * comptime![padded / 4] + comptime![slice * spec.unit.k / 4]..];
     fragment(tile, padded, cmma::MatrixIdent::A, cmma::MatrixLayout::RowMajor, spec.unit)
@@ -162,23 +189,30 @@ pub fn flash(
     capacity: usize,
     #[comptime] spec: Spec,
 ) {
-    let (shape, unit, padded, slice) = comptime![(spec.shape, spec.unit, spec.shape.padded(), spec.slice())];
+    let (shape, unit, padded, slice) =
+        comptime![(spec.shape, spec.unit, spec.shape.padded(), spec.slice())];
     let (fours, pitch) = comptime![(spec.lane_fours(), spec.keys / 4 + 1)];
     let span = span_entry(table, CUBE_POS_Z as usize);
-    let (first_row, count) = (span.extract(0usize) as usize, span.extract(1usize) as usize * shape.group);
+    let (first_row, count) =
+        (span.extract(0usize) as usize, span.extract(1usize) as usize * shape.group);
     // The last tiles have the most keys, so they start first.
-    let first_query = (CUBE_COUNT_Y as usize).saturating_sub(CUBE_POS_Y as usize + 1) * comptime![spec.queries()];
+    let first_query =
+        (CUBE_COUNT_Y as usize).saturating_sub(CUBE_POS_Y as usize + 1) * comptime![spec.queries()];
     if first_query >= count {
         terminate!();
     }
-    let (kv_head, from) = (CUBE_POS_X as usize / comptime![spec.slices()], CUBE_POS_X as usize % comptime![spec.slices()] * slice);
+    let (kv_head, from) = (
+        CUBE_POS_X as usize / comptime![spec.slices()],
+        CUBE_POS_X as usize % comptime![spec.slices()] * slice,
+    );
     let entry = row_entry(table, first_row);
     let (origin, pages) = (entry.extract(1usize) as usize, table_start(entry, reach));
     let start = first_visible(origin + first_query / shape.group, reach) / spec.keys * spec.keys;
     let end = origin + (min(first_query + comptime![spec.queries()], count) - 1) / shape.group + 1;
 
     let plane = plane_index(unit);
-    let lane = if unit.plane_is_fixed { UNIT_POS as usize % unit.plane } else { UNIT_POS_PLANE as usize };
+    let lane =
+        if unit.plane_is_fixed { UNIT_POS as usize % unit.plane } else { UNIT_POS_PLANE as usize };
     let seat = Seat {
         plane,
         row: plane * unit.m + lane % unit.m,
@@ -188,7 +222,10 @@ pub fn flash(
     let plane_query = first_query + plane * unit.m;
     let active = (plane < spec.planes) & (plane_query < count);
     let position = origin + min(first_query + seat.row, count - 1) / shape.group;
-    let (low, plane_last) = (first_visible(position, reach), origin + (plane_query + comptime![unit.m - 1]) / shape.group);
+    let (low, plane_last) = (
+        first_visible(position, reach),
+        origin + (plane_query + comptime![unit.m - 1]) / shape.group,
+    );
     let query_row = (kv_head * capacity + first_row) * shape.group + min(plane_query, count);
 
     let resident = comptime![padded <= 128];
@@ -202,12 +239,18 @@ pub fn flash(
     for _ in 0..comptime![slice / unit.n] {
         sums.push(zeros(unit));
     }
-    let mut keys = Shared::<[Halves]>::new_aligned_slice(comptime![spec.keys * (padded / 4 + 2)], 32usize);
-    let mut values = Shared::<[Halves]>::new_aligned_slice(comptime![spec.keys * (slice / 4 + 2)], 32usize);
-    let mut scores = Shared::<[Floats]>::new_aligned_slice(comptime![spec.queries() * pitch], 32usize);
-    let mut weights = Shared::<[Halves]>::new_aligned_slice(comptime![spec.queries() * (pitch + 1)], 32usize);
-    let mut next_keys = Array::<Quad>::new(comptime![(spec.keys * padded / 8).div_ceil(spec.units())]);
-    let mut next_values = Array::<Quad>::new(comptime![(spec.keys * slice / 8).div_ceil(spec.units())]);
+    let mut keys =
+        Shared::<[Halves]>::new_aligned_slice(comptime![spec.keys * (padded / 4 + 2)], 32usize);
+    let mut values =
+        Shared::<[Halves]>::new_aligned_slice(comptime![spec.keys * (slice / 4 + 2)], 32usize);
+    let mut scores =
+        Shared::<[Floats]>::new_aligned_slice(comptime![spec.queries() * pitch], 32usize);
+    let mut weights =
+        Shared::<[Halves]>::new_aligned_slice(comptime![spec.queries() * (pitch + 1)], 32usize);
+    let mut next_keys =
+        Array::<Quad>::new(comptime![(spec.keys * padded / 8).div_ceil(spec.units())]);
+    let mut next_values =
+        Array::<Quad>::new(comptime![(spec.keys * slice / 8).div_ceil(spec.units())]);
     let page = table.words[pages + start / PAGE];
     fetch(&cache.keys, page, kv_head, start, end, 0usize, &mut next_keys, padded, spec);
     fetch(&cache.values, page, kv_head, start, end, from, &mut next_values, slice, spec);
@@ -236,14 +279,25 @@ pub fn flash(
                 #[unroll]
                 for j in 0..comptime![spec.keys / unit.n] {
                     let tile = &keys[comptime![j * unit.n * (padded / 4 + 2) + i * unit.k / 4]..];
-                    let key = fragment(tile, comptime![padded + 8], cmma::MatrixIdent::B, cmma::MatrixLayout::ColMajor, unit);
+                    let key = fragment(
+                        tile,
+                        comptime![padded + 8],
+                        cmma::MatrixIdent::B,
+                        cmma::MatrixLayout::ColMajor,
+                        unit,
+                    );
                     cmma::execute(&kept[i], &key, &products[j], &products[j]);
                 }
             }
             #[unroll]
             for j in 0..comptime![spec.keys / unit.n] {
                 let at = plane * comptime![unit.m * pitch] + comptime![j * unit.n / 4];
-                cmma::store(&mut scores[at..], &products[j], comptime![4 * pitch as u32], cmma::MatrixLayout::RowMajor);
+                cmma::store(
+                    &mut scores[at..],
+                    &products[j],
+                    comptime![4 * pitch as u32],
+                    cmma::MatrixLayout::RowMajor,
+                );
             }
             sync_plane();
 
@@ -256,8 +310,15 @@ pub fn flash(
                 let four = scores[seat.row * pitch + seat.four + i];
                 #[unroll]
                 for j in 0..4usize {
-                    let score = apply(four.extract(j), comptime![shape.softcap.map_or(Curve::Identity, Curve::Softcap)]);
-                    let score = select(ahead + comptime![4 * i + j] <= position - low, score, comptime![2.0 * LOWEST]);
+                    let score = apply(
+                        four.extract(j),
+                        comptime![shape.softcap.map_or(Curve::Identity, Curve::Softcap)],
+                    );
+                    let score = select(
+                        ahead + comptime![4 * i + j] <= position - low,
+                        score,
+                        comptime![2.0 * LOWEST],
+                    );
                     own[comptime![4 * i + j]] = score;
                     peak = max(peak, score);
                 }
@@ -285,19 +346,33 @@ pub fn flash(
                     four.insert(j, weight);
                 }
                 if seat.works {
-                    weights[seat.row * comptime![pitch + 1] + seat.four + i] = Halves::cast_from(four);
+                    weights[seat.row * comptime![pitch + 1] + seat.four + i] =
+                        Halves::cast_from(four);
                 }
             }
             sync_plane();
 
             #[unroll]
             for i in 0..comptime![spec.keys / unit.k] {
-                let tile = &weights[plane * comptime![unit.m * (pitch + 1)] + comptime![i * unit.k / 4]..];
-                let left = fragment(tile, comptime![spec.keys + 8], cmma::MatrixIdent::A, cmma::MatrixLayout::RowMajor, unit);
+                let tile =
+                    &weights[plane * comptime![unit.m * (pitch + 1)] + comptime![i * unit.k / 4]..];
+                let left = fragment(
+                    tile,
+                    comptime![spec.keys + 8],
+                    cmma::MatrixIdent::A,
+                    cmma::MatrixLayout::RowMajor,
+                    unit,
+                );
                 #[unroll]
                 for j in 0..comptime![slice / unit.n] {
                     let tile = &values[comptime![i * unit.k * (slice / 4 + 2) + j * unit.n / 4]..];
-                    let value = fragment(tile, comptime![slice + 8], cmma::MatrixIdent::B, cmma::MatrixLayout::RowMajor, unit);
+                    let value = fragment(
+                        tile,
+                        comptime![slice + 8],
+                        cmma::MatrixIdent::B,
+                        cmma::MatrixLayout::RowMajor,
+                        unit,
+                    );
                     cmma::execute(&left, &value, &sums[j], &sums[j]);
                 }
             }
@@ -306,19 +381,37 @@ pub fn flash(
 
     if active {
         let number = kv_head * shape.group + (first_query + seat.row) % shape.group;
-        let total = with_sink(strided_sum(total, unit.m, spec.lanes), reference, constants, number, shape);
+        let total =
+            with_sink(strided_sum(total, unit.m, spec.lanes), reference, constants, number, shape);
         #[unroll]
         for round in 0..comptime![slice.div_ceil(spec.keys)] {
-            spill_scaled(&sums, &mut scores, &seat, 1.0f32 / total, comptime![round * spec.keys / unit.n], spec);
+            spill_scaled(
+                &sums,
+                &mut scores,
+                &seat,
+                1.0f32 / total,
+                comptime![round * spec.keys / unit.n],
+                spec,
+            );
             for at in range_stepped(lane, comptime![unit.m * spec.keys / 4], spec.lanes) {
                 let (row, four) = (at / comptime![spec.keys / 4], at % comptime![spec.keys / 4]);
-                let (query, results) = (plane_query + row, scores[(plane * unit.m + row) * pitch + four]);
+                let (query, results) =
+                    (plane_query + row, scores[(plane * unit.m + row) * pitch + four]);
                 let head_start = (kv_head * shape.group + query % shape.group) * shape.size;
                 #[unroll]
                 for j in 0..4usize {
                     let column = comptime![round * spec.keys + j] + 4 * four;
-                    if seat.works & (query < count) & (column < slice) & (from + column < shape.size) {
-                        put(sink, first_row + query / shape.group, head_start + from + column, results.extract(j));
+                    if seat.works
+                        & (query < count)
+                        & (column < slice)
+                        & (from + column < shape.size)
+                    {
+                        put(
+                            sink,
+                            first_row + query / shape.group,
+                            head_start + from + column,
+                            results.extract(j),
+                        );
                     }
                 }
             }

@@ -121,13 +121,24 @@ pub fn destination(batch: &Batch, place: usize) -> u32 {
 
 #[cube]
 pub fn plane_index(#[comptime] unit: MatrixUnit) -> usize {
-    if unit.plane_is_fixed { UNIT_POS as usize / unit.plane } else { (UNIT_POS / PLANE_DIM) as usize }
+    if unit.plane_is_fixed {
+        UNIT_POS as usize / unit.plane
+    } else {
+        (UNIT_POS / PLANE_DIM) as usize
+    }
 }
 
 #[cube]
 pub fn zeros(#[comptime] unit: MatrixUnit) -> cmma::Matrix<f32> {
     let ident = comptime![cmma::MatrixIdent::Accumulator];
-    cmma::Matrix::<f32>::from_value(ident, unit.m, unit.n, unit.k, cmma::MatrixLayout::Undefined, 0.0)
+    cmma::Matrix::<f32>::from_value(
+        ident,
+        unit.m,
+        unit.n,
+        unit.k,
+        cmma::MatrixLayout::Undefined,
+        0.0,
+    )
 }
 
 /// A fragment of rows that are `pitch` halves apart.
@@ -140,7 +151,8 @@ pub fn fragment(
     #[comptime] unit: MatrixUnit,
 ) -> cmma::Matrix<f16> {
     // SAFETY: the load fills it before any use.
-    let mut matrix = unsafe { cmma::Matrix::<f16>::uninitialized(ident, unit.m, unit.n, unit.k, layout) };
+    let mut matrix =
+        unsafe { cmma::Matrix::<f16>::uninitialized(ident, unit.m, unit.n, unit.k, layout) };
     cmma::load(&mut matrix, tile, comptime![pitch as u32]);
     matrix
 }
@@ -153,10 +165,18 @@ struct InFlight {
 }
 
 #[cube]
-fn fetch(matrix: &Matrix, batch: &Batch, expert: usize, step: usize, next: &mut InFlight, #[comptime] spec: Spec) {
+fn fetch(
+    matrix: &Matrix,
+    batch: &Batch,
+    expert: usize,
+    step: usize,
+    next: &mut InFlight,
+    #[comptime] spec: Spec,
+) {
     let (tiling, units) = comptime![(spec.tiling, spec.units())];
     let (across, chunks) = comptime![(4 * tiling.depth, tiling.rows * tiling.depth)];
-    let row_quads = (batch.chunks + comptime![PADDING / 32 - 1]) / comptime![PADDING / 32] * comptime![PADDING / 8];
+    let row_quads = (batch.chunks + comptime![PADDING / 32 - 1]) / comptime![PADDING / 32]
+        * comptime![PADDING / 8];
     #[unroll]
     for i in 0..comptime![(tiling.tokens * across).div_ceil(units)] {
         let at = (comptime![i * units] + UNIT_POS as usize) % comptime![tiling.tokens * across];
@@ -166,7 +186,8 @@ fn fetch(matrix: &Matrix, batch: &Batch, expert: usize, step: usize, next: &mut 
     #[unroll]
     for i in 0..comptime![chunks.div_ceil(units)] {
         let at = (comptime![i * units] + UNIT_POS as usize) % chunks;
-        let tile = CUBE_POS_Y as usize * comptime![tiling.rows / TILE] + at / comptime![TILE * tiling.depth];
+        let tile = CUBE_POS_Y as usize * comptime![tiling.rows / TILE]
+            + at / comptime![TILE * tiling.depth];
         let tile = expert * batch.tiles + min(tile, batch.tiles - 1);
         let start = reader::tile_start(tile, batch.chunks, comptime![matrix.layout]);
         let chunk = min(step * tiling.depth + at / TILE % tiling.depth, batch.chunks - 1);
@@ -175,13 +196,22 @@ fn fetch(matrix: &Matrix, batch: &Batch, expert: usize, step: usize, next: &mut 
 }
 
 #[cube]
-fn unpack(matrix: &Matrix, step: usize, next: &InFlight, stages: &mut [Halves], base: usize, #[comptime] spec: Spec) {
+fn unpack(
+    matrix: &Matrix,
+    step: usize,
+    next: &InFlight,
+    stages: &mut [Halves],
+    base: usize,
+    #[comptime] spec: Spec,
+) {
     let (tiling, units, pitch) = comptime![(spec.tiling, spec.units(), spec.pitch())];
     let (across, chunks) = comptime![(4 * tiling.depth, tiling.rows * tiling.depth)];
     #[unroll]
     for i in 0..comptime![(tiling.tokens * across).div_ceil(units)] {
         let at = comptime![i * units] + UNIT_POS as usize;
-        if comptime![(i + 1) * units <= tiling.tokens * across].runtime() | (at < comptime![tiling.tokens * across]) {
+        if comptime![(i + 1) * units <= tiling.tokens * across].runtime()
+            | (at < comptime![tiling.tokens * across])
+        {
             put_halves(stages, base + at / across * pitch + at % across, next.inputs[i]);
         }
     }
@@ -189,8 +219,15 @@ fn unpack(matrix: &Matrix, step: usize, next: &InFlight, stages: &mut [Halves], 
     for i in 0..comptime![chunks.div_ceil(units)] {
         let at = comptime![i * units] + UNIT_POS as usize;
         if comptime![(i + 1) * units <= chunks].runtime() | (at < chunks) {
-            let (row, chunk) = (at / comptime![TILE * tiling.depth] * TILE + at % TILE, at / TILE % tiling.depth);
-            let record = reader::record(&next.weights, at % TILE, step * tiling.depth + chunk, i, comptime![matrix.layout]);
+            let (row, chunk) =
+                (at / comptime![TILE * tiling.depth] * TILE + at % TILE, at / TILE % tiling.depth);
+            let record = reader::record(
+                &next.weights,
+                at % TILE,
+                step * tiling.depth + chunk,
+                i,
+                comptime![matrix.layout],
+            );
             let words = reader::halves(matrix, &record);
             #[unroll]
             for eight in 0..4usize {
@@ -206,7 +243,12 @@ fn unpack(matrix: &Matrix, step: usize, next: &InFlight, stages: &mut [Halves], 
 }
 
 #[cube]
-fn multiply_on_units(stages: &[Halves], base: usize, sums: &Sequence<cmma::Matrix<f32>>, #[comptime] spec: Spec) {
+fn multiply_on_units(
+    stages: &[Halves],
+    base: usize,
+    sums: &Sequence<cmma::Matrix<f32>>,
+    #[comptime] spec: Spec,
+) {
     let (tiling, unit, pitch) = comptime![(spec.tiling, spec.unit.unwrap(), spec.pitch())];
     let (across, plane) = (comptime![tiling.rows / tiling.plane_rows], plane_index(unit));
     let inputs = 2 * (base + plane / across * comptime![tiling.plane_tokens * pitch]);
@@ -218,13 +260,27 @@ fn multiply_on_units(stages: &[Halves], base: usize, sums: &Sequence<cmma::Matri
             let mut right = Sequence::<cmma::Matrix<f16>>::new();
             #[unroll]
             for c in 0..columns {
-                let tile = &stages[weights + comptime![2 * c * unit.n * pitch + slice * unit.k / 4]..];
-                right.push(fragment(tile, comptime![8 * pitch], cmma::MatrixIdent::B, cmma::MatrixLayout::ColMajor, unit));
+                let tile =
+                    &stages[weights + comptime![2 * c * unit.n * pitch + slice * unit.k / 4]..];
+                right.push(fragment(
+                    tile,
+                    comptime![8 * pitch],
+                    cmma::MatrixIdent::B,
+                    cmma::MatrixLayout::ColMajor,
+                    unit,
+                ));
             }
             #[unroll]
             for r in 0..comptime![tiling.plane_tokens / unit.m] {
-                let tile = &stages[inputs + comptime![2 * r * unit.m * pitch + slice * unit.k / 4]..];
-                let left = fragment(tile, comptime![8 * pitch], cmma::MatrixIdent::A, cmma::MatrixLayout::RowMajor, unit);
+                let tile =
+                    &stages[inputs + comptime![2 * r * unit.m * pitch + slice * unit.k / 4]..];
+                let left = fragment(
+                    tile,
+                    comptime![8 * pitch],
+                    cmma::MatrixIdent::A,
+                    cmma::MatrixLayout::RowMajor,
+                    unit,
+                );
                 #[unroll]
                 for c in 0..columns {
                     let sum = &sums[comptime![r * columns + c]];
@@ -236,7 +292,12 @@ fn multiply_on_units(stages: &[Halves], base: usize, sums: &Sequence<cmma::Matri
 }
 
 #[cube]
-fn multiply_on_lanes(stages: &[Halves], base: usize, sums: &mut Array<f32>, #[comptime] spec: Spec) {
+fn multiply_on_lanes(
+    stages: &[Halves],
+    base: usize,
+    sums: &mut Array<f32>,
+    #[comptime] spec: Spec,
+) {
     let (tiling, pitch) = comptime![(spec.tiling, spec.pitch())];
     let (unit, columns) = (UNIT_POS as usize, comptime![tiling.rows / 16]);
     for four in 0..comptime![8 * tiling.depth] {
@@ -248,10 +309,13 @@ fn multiply_on_lanes(stages: &[Halves], base: usize, sums: &mut Array<f32>, #[co
         }
         #[unroll]
         for r in 0..comptime![tiling.tokens / 16] {
-            let input = Floats::cast_from(stages[2 * (base + (comptime![16 * r] + unit / 16) * pitch) + four]);
+            let input = Floats::cast_from(
+                stages[2 * (base + (comptime![16 * r] + unit / 16) * pitch) + four],
+            );
             #[unroll]
             for c in 0..columns {
-                sums[comptime![r * columns + c]] = dot(input, weights[c], sums[comptime![r * columns + c]]);
+                sums[comptime![r * columns + c]] =
+                    dot(input, weights[c], sums[comptime![r * columns + c]]);
             }
         }
     }
@@ -279,15 +343,25 @@ fn write_out(
         let own_row = local / TILE * comptime![sides * TILE] + local % TILE;
         if (output < batch.outputs) & (UNIT_POS as usize / across < down) {
             let row = expert * batch.tiles * TILE + CUBE_POS_Y as usize * tiling.rows + own_row;
-            let (bias, up_bias) = (reader::bias(matrix, row), reader::bias(matrix, row + comptime![(sides - 1) * TILE]));
-            for first in range_stepped(UNIT_POS as usize / across, comptime![spec.staged_tokens()], comptime![down * together]) {
+            let (bias, up_bias) = (
+                reader::bias(matrix, row),
+                reader::bias(matrix, row + comptime![(sides - 1) * TILE]),
+            );
+            for first in range_stepped(
+                UNIT_POS as usize / across,
+                comptime![spec.staged_tokens()],
+                comptime![down * together],
+            ) {
                 // All loads come first, so that their latencies overlap.
                 let mut targets = Array::<u32>::new(together);
                 let mut loaded = Array::<f32>::new(comptime![3 * together]);
                 #[unroll]
                 for i in 0..together {
                     let staged = first + comptime![i * down];
-                    let place = CUBE_POS_X as usize * tiling.tokens + staged / m * tiling.plane_tokens + round * m + staged % m;
+                    let place = CUBE_POS_X as usize * tiling.tokens
+                        + staged / m * tiling.plane_tokens
+                        + round * m
+                        + staged % m;
                     targets[i] = destination(batch, place);
                     let target = select(targets[i] == NONE, 0usize, targets[i] as usize);
                     let (factor, residual) = operands(&*sink, target, batch.column + output);
@@ -304,8 +378,16 @@ fn write_out(
                         value = join(value, up, comptime![spec.gate.unwrap()]);
                     }
                     if targets[i] != NONE {
-                        let (factor, residual) = (loaded[comptime![3 * i + 1]], loaded[comptime![3 * i + 2]]);
-                        finish(sink, targets[i] as usize, batch.column + output, value, factor, residual);
+                        let (factor, residual) =
+                            (loaded[comptime![3 * i + 1]], loaded[comptime![3 * i + 2]]);
+                        finish(
+                            sink,
+                            targets[i] as usize,
+                            batch.column + output,
+                            value,
+                            factor,
+                            residual,
+                        );
                     }
                 }
             }
@@ -324,7 +406,8 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
         terminate!();
     }
     let mut fragments = Sequence::<cmma::Matrix<f32>>::new();
-    let mut sums = Array::<f32>::new(comptime![if spec.unit.is_some() { 1 } else { rounds * columns }]);
+    let mut sums =
+        Array::<f32>::new(comptime![if spec.unit.is_some() { 1 } else { rounds * columns }]);
     #[unroll]
     for i in 0..comptime![rounds * columns] {
         if comptime![spec.unit.is_some()] {
@@ -335,9 +418,14 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
     }
     let mut next = InFlight {
         inputs: Array::<Quad>::new(comptime![(4 * tiling.tokens * tiling.depth).div_ceil(units)]),
-        weights: Array::<u32>::new(comptime![(tiling.rows * tiling.depth).div_ceil(units) * matrix.layout.loaded_words()]),
+        weights: Array::<u32>::new(comptime![
+            (tiling.rows * tiling.depth).div_ceil(units) * matrix.layout.loaded_words()
+        ]),
     };
-    let mut stages = Shared::<[Halves]>::new_aligned_slice(comptime![2 * tiling.stages * spec.stage_quads()], 32usize);
+    let mut stages = Shared::<[Halves]>::new_aligned_slice(
+        comptime![2 * tiling.stages * spec.stage_quads()],
+        32usize,
+    );
     let steps = (batch.chunks + comptime![tiling.depth - 1]) / tiling.depth;
     fetch(matrix, batch, expert, 0usize, &mut next, spec);
     for step in 0..steps {
@@ -358,7 +446,8 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
     unsafe { stages.free() };
 
     let pitch = comptime![tiling.rows + 4];
-    let mut results = Shared::<[f32]>::new_aligned_slice(comptime![spec.staged_tokens() * pitch], 32usize);
+    let mut results =
+        Shared::<[f32]>::new_aligned_slice(comptime![spec.staged_tokens() * pitch], 32usize);
     for round in 0..rounds {
         sync_cube();
         #[unroll]
@@ -367,15 +456,26 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
                 #[unroll]
                 for c in 0..columns {
                     if comptime![spec.unit.is_some()] {
-                        let (across, plane) = (comptime![tiling.rows / tiling.plane_rows], plane_index(comptime![spec.unit.unwrap()]));
-                        let at = plane / across * comptime![m * pitch] + plane % across * tiling.plane_rows + comptime![c * n];
+                        let (across, plane) = (
+                            comptime![tiling.rows / tiling.plane_rows],
+                            plane_index(comptime![spec.unit.unwrap()]),
+                        );
+                        let at = plane / across * comptime![m * pitch]
+                            + plane % across * tiling.plane_rows
+                            + comptime![c * n];
                         if plane < comptime![spec.planes()] {
                             let sum = &fragments[comptime![r * columns + c]];
-                            cmma::store(&mut results[at..], sum, comptime![pitch as u32], cmma::MatrixLayout::RowMajor);
+                            cmma::store(
+                                &mut results[at..],
+                                sum,
+                                comptime![pitch as u32],
+                                cmma::MatrixLayout::RowMajor,
+                            );
                         }
                     } else {
                         let unit = UNIT_POS as usize;
-                        results[unit / 16 * pitch + comptime![16 * c] + unit % 16] = sums[comptime![r * columns + c]];
+                        results[unit / 16 * pitch + comptime![16 * c] + unit % 16] =
+                            sums[comptime![r * columns + c]];
                     }
                 }
             }

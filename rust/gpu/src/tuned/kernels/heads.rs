@@ -109,7 +109,13 @@ fn sin_cos(angle: f32) -> (f32, f32) {
 }
 
 #[cube]
-fn gained(heads: &Heads, value: f32, column: usize, #[comptime] which: usize, #[comptime] shape: Shape) -> f32 {
+fn gained(
+    heads: &Heads,
+    value: f32,
+    column: usize,
+    #[comptime] which: usize,
+    #[comptime] shape: Shape,
+) -> f32 {
     if comptime![shape.norms[which].is_some_and(|norm| norm.gain)] {
         value * heads.constants[comptime![which * shape.padded()] + column]
     } else {
@@ -143,11 +149,19 @@ pub fn head(
             let rotation = comptime![shape.rotation.unwrap()];
             let adjacent = comptime![rotation.pairs == Pairs::Adjacent];
             let turn = if adjacent { pair % rotation.count } else { wanted % rotation.count };
-            let second = if adjacent { comptime![i % 2 == 1].runtime() } else { wanted >= rotation.count };
-            let other = if adjacent { 2 * turn + comptime![1 - i % 2] } else { select(second, turn, turn + rotation.count) };
-            let partner = gained(heads, read(source, row, number * shape.size + other), other, which, shape);
-            let (sin, cos) = sin_cos(position as f32 * heads.constants[comptime![3 * shape.padded()] + turn]);
-            let turned = (value * cos + select(second, partner, -partner) * sin) * comptime![rotation.magnitude.get()];
+            let second =
+                if adjacent { comptime![i % 2 == 1].runtime() } else { wanted >= rotation.count };
+            let other = if adjacent {
+                2 * turn + comptime![1 - i % 2]
+            } else {
+                select(second, turn, turn + rotation.count)
+            };
+            let partner =
+                gained(heads, read(source, row, number * shape.size + other), other, which, shape);
+            let (sin, cos) =
+                sin_cos(position as f32 * heads.constants[comptime![3 * shape.padded()] + turn]);
+            let turned = (value * cos + select(second, partner, -partner) * sin)
+                * comptime![rotation.magnitude.get()];
             value = select(wanted < comptime![2 * rotation.count], turned, value);
         }
         values[i] = value;
@@ -170,7 +184,13 @@ pub fn head(
 
 /// Stores what [`head`] gave, as row `row` of halves.
 #[cube]
-pub fn store_head(values: &Array<f32>, out: &mut [u32], row: usize, #[comptime] shape: Shape, #[comptime] lanes: usize) {
+pub fn store_head(
+    values: &Array<f32>,
+    out: &mut [u32],
+    row: usize,
+    #[comptime] shape: Shape,
+    #[comptime] lanes: usize,
+) {
     let words = comptime![shape.padded() / 2];
     #[unroll]
     for i in 0..comptime![shape.lane_pairs(lanes)] {
@@ -205,14 +225,37 @@ pub fn place_heads(
     }
     if number < comptime![shape.heads()] {
         let at = (number / shape.group * capacity + row) * shape.group + number % shape.group;
-        store_head(&head(heads, row, number, position, QUERY, shape, crew.lanes), queries, at, shape, crew.lanes);
+        store_head(
+            &head(heads, row, number, position, QUERY, shape, crew.lanes),
+            queries,
+            at,
+            shape,
+            crew.lanes,
+        );
     } else {
         let kv_head = number % shape.kv_heads;
-        let at = cache_row(table.words[table_start(entry, reach) + position / PAGE], kv_head, position, shape);
+        let at = cache_row(
+            table.words[table_start(entry, reach) + position / PAGE],
+            kv_head,
+            position,
+            shape,
+        );
         if number < comptime![shape.heads() + shape.kv_heads] {
-            store_head(&head(heads, row, kv_head, position, KEY, shape, crew.lanes), keys, at, shape, crew.lanes);
+            store_head(
+                &head(heads, row, kv_head, position, KEY, shape, crew.lanes),
+                keys,
+                at,
+                shape,
+                crew.lanes,
+            );
         } else {
-            store_head(&head(heads, row, kv_head, position, VALUE, shape, crew.lanes), values, at, shape, crew.lanes);
+            store_head(
+                &head(heads, row, kv_head, position, VALUE, shape, crew.lanes),
+                values,
+                at,
+                shape,
+                crew.lanes,
+            );
         }
     }
 }

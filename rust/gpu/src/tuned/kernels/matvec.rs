@@ -224,7 +224,11 @@ fn chunk_of(item: usize, #[comptime] step: usize, #[comptime] spec: Spec) -> usi
 
 #[cube]
 fn within_row(chunk: usize, #[comptime] spec: Spec) -> usize {
-    if comptime![spec.chunks % spec.item_chunks() == 0] { chunk } else { min(chunk, comptime![spec.chunks - 1]) }
+    if comptime![spec.chunks % spec.item_chunks() == 0] {
+        chunk
+    } else {
+        min(chunk, comptime![spec.chunks - 1])
+    }
 }
 
 #[cube]
@@ -343,7 +347,8 @@ fn multiply(
         residual = loaded_residual;
     }
 
-    let x_row = row * comptime![spec.inputs()] / comptime![if let Mode::Route(routing) = spec.mode { routing.used } else { 1 }];
+    let x_row = row * comptime![spec.inputs()]
+        / comptime![if let Mode::Route(routing) = spec.mode { routing.used } else { 1 }];
     let x_start = x.start + x_row * x.stride;
     if comptime![spec.rounds || spec.norm.is_some()] {
         round_input(x, x_start, scratch, spec);
@@ -372,7 +377,9 @@ fn multiply(
             for team in 0..comptime![(2 * spec.chunks).div_ceil(crew.lanes).min(crew.teams())] {
                 squares += scratch.squares[team];
             }
-            divisor = fma(squares, comptime![1.0 / norm.width as f32], comptime![norm.epsilon.get()]).inverse_sqrt();
+            divisor =
+                fma(squares, comptime![1.0 / norm.width as f32], comptime![norm.epsilon.get()])
+                    .inverse_sqrt();
         }
         let mut shares = Array::<f32>::new(comptime![spec.inputs()]);
         #[unroll]
@@ -394,7 +401,13 @@ fn multiply(
 
 /// The grid is [cubes of all parts, output rows].
 #[cube(launch_unchecked)]
-pub fn matvec(parts: Sequence<Part>, x: &Input, router: &mut Router, sink: &mut Sink, #[comptime] spec: Spec) {
+pub fn matvec(
+    parts: Sequence<Part>,
+    x: &Input,
+    router: &mut Router,
+    sink: &mut Sink,
+    #[comptime] spec: Spec,
+) {
     let (unit, row, routing) = (UNIT_POS as usize, CUBE_POS_Y as usize, comptime![spec.routing()]);
     let mut scratch = Scratch {
         codes: Shared::<[Quad]>::new_slice(comptime![2 * spec.rounded_chunks()]),
@@ -407,7 +420,15 @@ pub fn matvec(parts: Sequence<Part>, x: &Input, router: &mut Router, sink: &mut 
     let mut expert = 0usize;
     if comptime![matches!(spec.mode, Mode::Route(_))] {
         let publish = (CUBE_POS_X == 0) & (row % routing.used == 0);
-        choose(router, row / routing.used, publish, &mut scratch.keys, &mut scratch.chosen, routing, spec.crew.units);
+        choose(
+            router,
+            row / routing.used,
+            publish,
+            &mut scratch.keys,
+            &mut scratch.chosen,
+            routing,
+            spec.crew.units,
+        );
         expert = scratch.chosen[row % routing.used] as usize;
     } else if comptime![spec.mode == Mode::Listed] {
         expert = router.routes[2 * row] as usize;

@@ -84,9 +84,16 @@ pub fn prepare(
             let mut quad = Quad::empty();
             #[unroll]
             for word in 0..4usize {
-                let (four, odd) = comptime![if spec.swizzled { (word, i % 2) } else { (i % 2 * 2 + word / 2, word % 2) }];
+                let (four, odd) = comptime![if spec.swizzled {
+                    (word, i % 2)
+                } else {
+                    (i % 2 * 2 + word / 2, word % 2)
+                }];
                 let value = values[comptime![i / 2 * 4 + four]];
-                quad.insert(word, pack(value.extract(odd) * inverse, value.extract(comptime![odd + 2]) * inverse));
+                quad.insert(
+                    word,
+                    pack(value.extract(odd) * inverse, value.extract(comptime![odd + 2]) * inverse),
+                );
             }
             let at = 2 * sixteen + comptime![i % 2];
             if sixteen < sixteens {

@@ -24,7 +24,8 @@ pub struct Matrix {
 #[cube]
 pub fn tile_start(tile: usize, chunks: usize, #[comptime] layout: Layout) -> usize {
     let blocks = chunks / comptime![layout.chunks_per_block()];
-    let words = (chunks * comptime![layout.bits()] + 3) / 4 + blocks * comptime![layout.block_bits() / 4];
+    let words =
+        (chunks * comptime![layout.bits()] + 3) / 4 + blocks * comptime![layout.block_bits() / 4];
     comptime![layout.table_words()] + tile * ((words + 7) / 8 * 8)
 }
 
@@ -67,7 +68,8 @@ pub fn load(
     }
     if comptime![layout.block_bits() > 0] {
         let item = chunk / comptime![layout.chunks_per_block()] * TILE + row;
-        let at = (chunks * comptime![layout.bits()] + 3) / 4 + item / comptime![32 / layout.block_bits()];
+        let at = (chunks * comptime![layout.bits()] + 3) / 4
+            + item / comptime![32 / layout.block_bits()];
         raw[comptime![first + layout.loaded_words() - 1]] = matrix.words[start + at];
     }
 }
@@ -158,11 +160,13 @@ pub fn codes(matrix: &Matrix, record: &Array<u32>, #[comptime] four: usize) -> u
                 for byte in 0..4u32 {
                     let pair = (record[comptime![four / 2]] >> comptime![8 * byte]) & 255u32;
                     let both = matrix.words[pair as usize];
-                    word |= ((both >> comptime![four as u32 % 2 * 16]) & 255u32) << comptime![8 * byte];
+                    word |=
+                        ((both >> comptime![four as u32 % 2 * 16]) & 255u32) << comptime![8 * byte];
                 }
                 word
             } else if comptime![high > 0] {
-                code_bits(record, 0usize, low, four, 0usize) | code_bits(record, low, high, four, low)
+                code_bits(record, 0usize, low, four, 0usize)
+                    | code_bits(record, low, high, four, low)
             } else {
                 code_bits(record, 0usize, low, four, 0usize)
             }
@@ -196,12 +200,15 @@ fn read_scale(
     #[comptime] half: usize,
     #[comptime] layout: Layout,
 ) -> f32 {
-    let shared = comptime![if layout.block_bits() > 0 { layout.bits().next_multiple_of(32) } else { 0 }];
+    let shared =
+        comptime![if layout.block_bits() > 0 { layout.bits().next_multiple_of(32) } else { 0 }];
     let at = comptime![items.block.at + shared];
     let mut scale = if comptime![items.block.width == 8] {
         f32::reinterpret(field(record, items.block, 0usize) << 23u32)
     } else {
-        f32::cast_from(Pair::reinterpret(record[comptime![at / 32]]).extract(comptime![at / 16 % 2]))
+        f32::cast_from(
+            Pair::reinterpret(record[comptime![at / 32]]).extract(comptime![at / 16 % 2]),
+        )
     };
     if comptime![items.group.count > 0] {
         let item = field(record, items.group, comptime![half % items.group.count]);
@@ -243,7 +250,8 @@ pub fn floats(matrix: &Matrix, record: &Array<u32>, #[comptime] four: usize) -> 
             f32::reinterpret(record[comptime![at / 2]] >> comptime![at as u32 % 2 * 16] << 16u32)
         } else {
             let byte = codes(matrix, record, four) << comptime![24 - 8 * i as u32];
-            let code = (i32::reinterpret(byte) >> 24i32) + comptime![layout.record().unsigned_plus().unwrap_or(0)];
+            let code = (i32::reinterpret(byte) >> 24i32)
+                + comptime![layout.record().unsigned_plus().unwrap_or(0)];
             let mut value = f32::cast_from(code) * scale(record, comptime![four / 4], layout);
             if comptime![layout.record().offset.is_some()] {
                 value += offset(record, comptime![four / 4], layout);

@@ -41,7 +41,10 @@ pub fn conv(
     #[comptime] taps: usize,
 ) {
     let (column, kept) = (ABSOLUTE_POS_X as usize, comptime![taps - 1]);
-    let (span, first) = (span_entry(table, CUBE_POS_Z as usize), CUBE_POS_Y as usize * comptime![CONV_TOKENS.max(taps)]);
+    let (span, first) = (
+        span_entry(table, CUBE_POS_Z as usize),
+        CUBE_POS_Y as usize * comptime![CONV_TOKENS.max(taps)],
+    );
     let count = span.extract(1usize) as usize;
     if (column >= width) | (first >= count) {
         terminate!();
@@ -49,7 +52,8 @@ pub fn conv(
     let mut window = Array::<f32>::new(taps);
     #[unroll]
     for tap in 0..kept {
-        window[comptime![tap + 1]] = with_history(x, &*state, span, first + tap, column, width, kept);
+        window[comptime![tap + 1]] =
+            with_history(x, &*state, span, first + tap, column, width, kept);
     }
     if first == 0 {
         // In rising order, each row is read before it is overwritten.
@@ -96,9 +100,16 @@ pub struct DeltaInputs {
 
 /// The grid is [columns of a head, value heads, spans]. A slot is [head, column, key row].
 #[cube(launch_unchecked)]
-pub fn delta(inputs: &DeltaInputs, table: &Table, state: &mut [f32], sink: &mut Sink, #[comptime] spec: DeltaSpec) {
+pub fn delta(
+    inputs: &DeltaInputs,
+    table: &Table,
+    state: &mut [f32],
+    sink: &mut Sink,
+    #[comptime] spec: DeltaSpec,
+) {
     let (lanes, size) = comptime![(spec.crew.lanes, spec.size)];
-    let (lane, column, head) = (UNIT_POS as usize % lanes, ABSOLUTE_POS_X as usize / lanes, CUBE_POS_Y as usize);
+    let (lane, column, head) =
+        (UNIT_POS as usize % lanes, ABSOLUTE_POS_X as usize / lanes, CUBE_POS_Y as usize);
     let span = span_entry(table, CUBE_POS_Z as usize);
     let (first, count) = (span.extract(0usize) as usize, span.extract(1usize) as usize);
     if (column >= size) | (count == 0) {
@@ -111,7 +122,8 @@ pub fn delta(inputs: &DeltaInputs, table: &Table, state: &mut [f32], sink: &mut 
     for i in 0..each {
         held[i] = 0.0f32;
         if (span.extract(2usize) != NONE) & (comptime![i * lanes] + lane < size) {
-            held[i] = state[span.extract(2usize) as usize * slot + own + comptime![i * lanes] + lane];
+            held[i] =
+                state[span.extract(2usize) as usize * slot + own + comptime![i * lanes] + lane];
         }
     }
     let (key_start, keys) = (head % spec.key_heads * size, comptime![spec.key_heads * size]);
@@ -136,13 +148,15 @@ pub fn delta(inputs: &DeltaInputs, table: &Table, state: &mut [f32], sink: &mut 
             sums[4usize] += k[i] * held[i];
         }
         let value = read(&inputs.qkv, row, 2 * keys + head * size + column);
-        let (alpha, beta) = (read(&inputs.alpha, row, head) + alpha_bias, read(&inputs.beta, row, head));
+        let (alpha, beta) =
+            (read(&inputs.alpha, row, head) + alpha_bias, read(&inputs.beta, row, head));
         // All five sums are of the old state, so they need one round of shuffles, not two.
         #[unroll]
         for i in 0..5usize {
             sums[i] = team_sum(sums[i], lanes);
         }
-        let q_unit = comptime![(size as f32).sqrt().recip()] / max(sums[0usize].sqrt(), comptime![spec.epsilon.get()]);
+        let q_unit = comptime![(size as f32).sqrt().recip()]
+            / max(sums[0usize].sqrt(), comptime![spec.epsilon.get()]);
         let k_unit = 1.0f32 / max(sums[1usize].sqrt(), comptime![spec.epsilon.get()]);
         let fade = (decay * select(alpha > 20.0f32, alpha, (1.0f32 + alpha.exp()).ln())).exp();
         let update = (value - fade * k_unit * sums[4usize]) * sigmoid(beta) * k_unit;
@@ -151,13 +165,19 @@ pub fn delta(inputs: &DeltaInputs, table: &Table, state: &mut [f32], sink: &mut 
             held[i] = fma(k[i], update, held[i] * fade);
         }
         if lane == 0 {
-            put(sink, row, head * size + column, q_unit * (fade * sums[3usize] + update * sums[2usize]));
+            put(
+                sink,
+                row,
+                head * size + column,
+                q_unit * (fade * sums[3usize] + update * sums[2usize]),
+            );
         }
     }
     #[unroll]
     for i in 0..each {
         if comptime![i * lanes] + lane < size {
-            state[span.extract(3usize) as usize * slot + own + comptime![i * lanes] + lane] = held[i];
+            state[span.extract(3usize) as usize * slot + own + comptime![i * lanes] + lane] =
+                held[i];
         }
     }
 }

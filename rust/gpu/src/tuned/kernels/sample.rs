@@ -70,7 +70,8 @@ pub fn adjust(draws: &[u32], adjusted: &mut [f32], first: usize, count: usize) {
         let (at, penalty) = (draws[entry] as usize, f32::reinterpret(draws[entry + 1]));
         let logit = adjusted[at];
         if is_finite(logit) & (logit > BARRED) {
-            let changed = select(logit > 0.0f32, logit / penalty, logit * penalty) + f32::reinterpret(draws[entry + 2]);
+            let changed = select(logit > 0.0f32, logit / penalty, logit * penalty)
+                + f32::reinterpret(draws[entry + 2]);
             adjusted[at] = min(max(changed, BARRED), f32::MAX);
         }
     }
@@ -79,7 +80,8 @@ pub fn adjust(draws: &[u32], adjusted: &mut [f32], first: usize, count: usize) {
 /// Logits `4 * four..` of a row; [`BARRED`] past its end.
 #[cube]
 fn four_logits(logits: &[Floats], four: usize, #[comptime] spec: Spec) -> Floats {
-    let mut values = logits[CUBE_POS_Y as usize * comptime![spec.fours()] + min(four, comptime![spec.fours() - 1])];
+    let mut values = logits
+        [CUBE_POS_Y as usize * comptime![spec.fours()] + min(four, comptime![spec.fours() - 1])];
     #[unroll]
     for i in 0..4usize {
         values.insert(i, select(4 * four + i < spec.vocabulary, values.extract(i), BARRED));
@@ -106,7 +108,11 @@ pub fn survey(logits: &[Floats], draws: &[u32], runs: &mut [f32], #[comptime] sp
     let (mut peak, mut broken, mut total) = (BARRED.runtime(), 0u32.runtime(), 0.0f32.runtime());
     #[unroll]
     for i in 0..each {
-        values[i] = four_logits(logits, group * comptime![spec.run()] + comptime![i * lanes] + UNIT_POS as usize % lanes, spec);
+        values[i] = four_logits(
+            logits,
+            group * comptime![spec.run()] + comptime![i * lanes] + UNIT_POS as usize % lanes,
+            spec,
+        );
         #[unroll]
         for j in 0..4usize {
             peak = max(peak, values[i].extract(j));
@@ -148,7 +154,11 @@ fn score(logit: f32, token: u32, draw: &Draw) -> f32 {
     let uniform = (f32::cast_from(bits >> 9u32) + 0.5f32) * comptime![1.0f32 / (1 << 23) as f32];
     // A driver's logarithm has too few digits just below 1.
     let gap = 1.0f32 - uniform;
-    let wait = select(gap < 0.01f32, gap * (1.0f32 + gap * (0.5f32 + gap * 0.333_333_34f32)), -uniform.ln());
+    let wait = select(
+        gap < 0.01f32,
+        gap * (1.0f32 + gap * (0.5f32 + gap * 0.333_333_34f32)),
+        -uniform.ln(),
+    );
     select(draw.temperature == 0.0f32, logit, (logit - draw.peak) / draw.temperature - wait.ln())
 }
 
@@ -161,14 +171,22 @@ fn sum_all(x: f32, parts: &mut [f32], #[comptime] crew: Crew) -> f32 {
 
 /// The number, or the mass, of the logits that reach `floor`.
 #[cube]
-fn measure(logits: &[Floats], floor: f32, by_mass: bool, draw: &Draw, parts: &mut [f32], #[comptime] spec: Spec) -> f32 {
+fn measure(
+    logits: &[Floats],
+    floor: f32,
+    by_mass: bool,
+    draw: &Draw,
+    parts: &mut [f32],
+    #[comptime] spec: Spec,
+) -> f32 {
     let mut total = 0.0f32;
     for four in range_stepped(UNIT_POS as usize, comptime![spec.fours()], spec.crew.units) {
         let values = four_logits(logits, four, spec);
         #[unroll]
         for i in 0..4usize {
             if values.extract(i) >= floor {
-                total += select(by_mass, mass(values.extract(i), draw.peak, draw.temperature), 1.0f32);
+                total +=
+                    select(by_mass, mass(values.extract(i), draw.peak, draw.temperature), 1.0f32);
             }
         }
     }
@@ -210,12 +228,19 @@ fn rank(values: &[f32], ids: &[u32], count: usize, value: f32, id: u32) -> usize
 
 /// One cube a row: writes its token, or [`NONE`].
 #[cube(launch_unchecked)]
-pub fn choose(logits: &[Floats], draws: &[u32], runs: &[f32], sampled: &mut [u32], #[comptime] spec: Spec) {
+pub fn choose(
+    logits: &[Floats],
+    draws: &[u32],
+    runs: &[f32],
+    sampled: &mut [u32],
+    #[comptime] spec: Spec,
+) {
     let (crew, groups) = comptime![(spec.crew, spec.groups())];
     let (unit, row) = (UNIT_POS as usize, CUBE_POS_Y as usize);
     let temperature = f32::reinterpret(draws[row * DRAW_WORDS]);
     let top_k = select(temperature == 0.0f32, 1usize, draws[row * DRAW_WORDS + 1] as usize);
-    let top_p = select(temperature == 0.0f32, 1.0f32, f32::reinterpret(draws[row * DRAW_WORDS + 2]));
+    let top_p =
+        select(temperature == 0.0f32, 1.0f32, f32::reinterpret(draws[row * DRAW_WORDS + 2]));
     let mut parts = Shared::<[f32]>::new_slice(comptime![crew.teams()]);
     let mut peaks = Shared::<[f32]>::new_aligned_slice(GROUPS, 16usize);
     let mut best_runs = Shared::<[u32]>::new_slice(GROUPS);
@@ -223,7 +248,10 @@ pub fn choose(logits: &[Floats], draws: &[u32], runs: &[f32], sampled: &mut [u32
     let (mut peak, mut total) = (BARRED.runtime(), 0.0f32.runtime());
     for group in range_stepped(unit, groups, crew.units) {
         peaks[group] = runs[2 * (row * GROUPS + group)];
-        peak = max(peak, select(runs[2 * (row * GROUPS + group) + 1] < 0.0f32, f32::MAX, peaks[group]));
+        peak = max(
+            peak,
+            select(runs[2 * (row * GROUPS + group) + 1] < 0.0f32, f32::MAX, peaks[group]),
+        );
     }
     if unit == 0 {
         found[0usize].store(0u32);
@@ -234,7 +262,12 @@ pub fn choose(logits: &[Floats], draws: &[u32], runs: &[f32], sampled: &mut [u32
         sampled[row] = NONE;
         terminate!();
     }
-    let draw = Draw { temperature, peak, key: draws[row * DRAW_WORDS + 4], other_key: draws[row * DRAW_WORDS + 5] };
+    let draw = Draw {
+        temperature,
+        peak,
+        key: draws[row * DRAW_WORDS + 4],
+        other_key: draws[row * DRAW_WORDS + 5],
+    };
     for group in range_stepped(unit, groups, crew.units) {
         let (own, mut before) = (peaks[group], 0usize.runtime());
         for eight in 0..comptime![groups.div_ceil(8)] {
@@ -259,7 +292,9 @@ pub fn choose(logits: &[Floats], draws: &[u32], runs: &[f32], sampled: &mut [u32
     if wanted <= groups {
         bound = max(least, peaks[best_runs[wanted - 1] as usize]);
     }
-    while (looked < groups) & (peaks[best_runs[min(looked, comptime![groups - 1])] as usize] >= bound) {
+    while (looked < groups)
+        & (peaks[best_runs[min(looked, comptime![groups - 1])] as usize] >= bound)
+    {
         looked += 1;
     }
     let mut values = Shared::<[f32]>::new_slice(CANDIDATES);
@@ -307,7 +342,10 @@ pub fn choose(logits: &[Floats], draws: &[u32], runs: &[f32], sampled: &mut [u32
     }
     kept = sum_all(kept, &mut parts, crew);
     let goal = top_p * select(limited, kept, total);
-    let settled = fits & (limited | ((top_k == 0) & ((bound == least) | (by_min_p >= bound) | ((top_p < 1.0f32) & (kept >= goal)))));
+    let settled = fits
+        & (limited
+            | ((top_k == 0)
+                & ((bound == least) | (by_min_p >= bound) | ((top_p < 1.0f32) & (kept >= goal)))));
     let (mut best, mut token) = (BARRED.runtime(), NONE.runtime());
     if settled {
         for i in range_stepped(unit, count, crew.units) {
@@ -349,7 +387,8 @@ pub fn choose(logits: &[Floats], draws: &[u32], runs: &[f32], sampled: &mut [u32
     }
     sync_cube();
     let winning = cube_max::<f32>(best, &mut parts, crew);
-    let lowest = NONE - cube_max::<u32>(select(best == winning, NONE - token, 0u32), &mut best_runs, crew);
+    let lowest =
+        NONE - cube_max::<u32>(select(best == winning, NONE - token, 0u32), &mut best_runs, crew);
     if unit == 0 {
         sampled[row] = lowest;
     }

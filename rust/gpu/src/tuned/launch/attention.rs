@@ -7,7 +7,9 @@ use cuca_graph::{Attention, Error, Norm, Result};
 use super::{Pass, Target, buffer, units};
 use crate::tuned::hardware::knob;
 use crate::tuned::kernels::attend::{self, CacheLaunch, MAX_SPLITS, MERGE_COLUMNS, merge_splits};
-use crate::tuned::kernels::heads::{HeadNorm, HeadsLaunch, ReachLaunch, Rotation, Shape, place_heads};
+use crate::tuned::kernels::heads::{
+    HeadNorm, HeadsLaunch, ReachLaunch, Rotation, Shape, place_heads,
+};
 use crate::tuned::kernels::{Real, flash};
 use crate::tuned::resident::Scratch;
 
@@ -17,12 +19,22 @@ const FEW_ROWS: usize = 32;
 impl Pass<'_> {
     fn attention_shape(&self, op: &Attention) -> Shape {
         let cache = self.on.graph.caches[op.cache];
-        let norm = |norm: Option<Norm>| norm.map(|norm| HeadNorm { epsilon: Real::new(norm.epsilon), gain: norm.gain.is_some() });
+        let norm = |norm: Option<Norm>| {
+            norm.map(|norm| HeadNorm {
+                epsilon: Real::new(norm.epsilon),
+                gain: norm.gain.is_some(),
+            })
+        };
         Shape {
             size: cache.head_size,
             kv_heads: cache.heads,
             group: op.q.width / cache.head_size / cache.heads,
-            norms: [op.q_norm, op.write.and_then(|write| write.k_norm), op.write.and_then(|write| write.v_norm)].map(norm),
+            norms: [
+                op.q_norm,
+                op.write.and_then(|write| write.k_norm),
+                op.write.and_then(|write| write.v_norm),
+            ]
+            .map(norm),
             rotation: op.rope.map(|rope| Rotation {
                 pairs: rope.pairs,
                 count: self.on.graph.constants[rope.frequencies].len(),
@@ -66,12 +78,26 @@ impl Pass<'_> {
             self.place_heads(op, shape, Some(&queries));
             let tiles = (self.shape.longest.min(self.count) * shape.group).div_ceil(spec.queries());
             // SAFETY: see the note in `launch`.
-            self.launch("flash", 0, [shape.kv_heads * spec.slices(), tiles, self.shape.spans], |grid| unsafe {
-                flash::flash::launch_unchecked(
-                    self.client, grid, units(spec.units()), buffer(&queries), self.constant(0), self.table(),
-                    self.reach(op), self.cache(op), self.sink(out), self.count, spec,
-                );
-            });
+            self.launch(
+                "flash",
+                0,
+                [shape.kv_heads * spec.slices(), tiles, self.shape.spans],
+                |grid| unsafe {
+                    flash::flash::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(spec.units()),
+                        buffer(&queries),
+                        self.constant(0),
+                        self.table(),
+                        self.reach(op),
+                        self.cache(op),
+                        self.sink(out),
+                        self.count,
+                        spec,
+                    );
+                },
+            );
             return Ok(());
         }
         let writes = op.write.is_some() && self.shape.longest == 1;
@@ -83,9 +109,25 @@ impl Pass<'_> {
 
     fn flash_spec(&self, shape: Shape) -> Option<flash::Spec> {
         let (unit, lanes) = (self.hardware.matrix_unit?, self.hardware.lanes);
-        let sizes = [(knob("K_FA_PLANES", 8), knob("K_FA_KEYS", 32)), (8, 32), (4, 32), (8, 16), (4, 16), (2, 16)];
-        let mut specs = sizes.into_iter().map(|(planes, keys)| flash::Spec { shape, unit, lanes, planes, keys });
-        specs.find(|spec| spec.shared_bytes() + 256 <= self.hardware.shared_bytes && spec.units() <= self.hardware.max_units)
+        let sizes = [
+            (knob("K_FA_PLANES", 8), knob("K_FA_KEYS", 32)),
+            (8, 32),
+            (4, 32),
+            (8, 16),
+            (4, 16),
+            (2, 16),
+        ];
+        let mut specs = sizes.into_iter().map(|(planes, keys)| flash::Spec {
+            shape,
+            unit,
+            lanes,
+            planes,
+            keys,
+        });
+        specs.find(|spec| {
+            spec.shared_bytes() + 256 <= self.hardware.shared_bytes
+                && spec.units() <= self.hardware.max_units
+        })
     }
 
     /// Writes the step's keys and values, if the node has any, and the queries if asked.
@@ -94,49 +136,113 @@ impl Pass<'_> {
         let end = shape.heads() + if op.write.is_some() { 2 * shape.kv_heads } else { 0 };
         let (crew, [keys, values]) = (self.hardware.crew(256), &self.on.caches[op.cache]);
         // SAFETY: see the note in `launch`.
-        self.launch("place heads", 0, [(end - first).div_ceil(crew.teams()), self.count, 1], |grid| unsafe {
-            place_heads::launch_unchecked(
-                self.client, grid, units(crew.units), self.heads(op), self.table(), self.reach(op),
-                queries.map_or_else(|| self.nothing(), buffer), buffer(keys), buffer(values), first, end, self.count, shape, crew,
-            );
-        });
+        self.launch(
+            "place heads",
+            0,
+            [(end - first).div_ceil(crew.teams()), self.count, 1],
+            |grid| unsafe {
+                place_heads::launch_unchecked(
+                    self.client,
+                    grid,
+                    units(crew.units),
+                    self.heads(op),
+                    self.table(),
+                    self.reach(op),
+                    queries.map_or_else(|| self.nothing(), buffer),
+                    buffer(keys),
+                    buffer(values),
+                    first,
+                    end,
+                    self.count,
+                    shape,
+                    crew,
+                );
+            },
+        );
     }
 
     fn attend(&self, op: &Attention, shape: Shape, writes: bool, out: &Target) -> Result<()> {
         let (hardware, seen) = (self.hardware, self.seen(op));
         let spec = |heads: usize, units: usize| {
-            let mut specs = [1, 2, 4, 8].map(|part| attend::Spec { shape, crew: hardware.crew(units / part), heads }).into_iter();
-            let too_wide = || Error::Device(format!("heads of {} columns exceed this device's shared memory", shape.size));
+            let mut specs = [1, 2, 4, 8]
+                .map(|part| attend::Spec { shape, crew: hardware.crew(units / part), heads })
+                .into_iter();
+            let too_wide = || {
+                Error::Device(format!(
+                    "heads of {} columns exceed this device's shared memory",
+                    shape.size
+                ))
+            };
             specs.find(|spec| spec.shared_bytes() <= hardware.shared_bytes).ok_or_else(too_wide)
         };
         // Over a short context a cube for each head is the quickest: it needs no second kernel.
         let short = 4 * seen * shape.padded() <= knob("K_SHORT", 256) << 10;
         let alone = spec(1, knob("K_AT_UNITS1", 512))?;
-        let (spec, splits) = if short && self.count * shape.heads() <= 2 * hardware.cores && !hardware.software {
+        let (spec, splits) = if short
+            && self.count * shape.heads() <= 2 * hardware.cores
+            && !hardware.software
+        {
             (alone, 1)
         } else {
             let most = (knob("K_AT_HEADS", 4) / alone.quads()).max(1);
-            let spec = spec(shape.group.div_ceil(shape.group.div_ceil(most)), knob("K_AT_UNITS", 256))?;
+            let spec =
+                spec(shape.group.div_ceil(shape.group.div_ceil(most)), knob("K_AT_UNITS", 256))?;
             let cubes = self.count * shape.kv_heads * spec.cubes_per_kv_head();
-            (spec, (knob("K_AT_CUBES", 2) * hardware.cores / cubes).min(seen.div_ceil(spec.stride())).clamp(1, MAX_SPLITS))
+            (
+                spec,
+                (knob("K_AT_CUBES", 2) * hardware.cores / cubes)
+                    .min(seen.div_ceil(spec.stride()))
+                    .clamp(1, MAX_SPLITS),
+            )
         };
-        let floats = if splits > 1 { self.count * shape.heads() * splits * (shape.padded() + 2) } else { 0 };
+        let floats =
+            if splits > 1 { self.count * shape.heads() * splits * (shape.padded() + 2) } else { 0 };
         let partial = self.on.scratch(Scratch::Splits, 4 * floats)?;
         let bytes = 4 * self.shape.spans * seen * shape.kv_heads * shape.padded();
         // SAFETY: see the note in `launch`.
-        self.launch("attend", bytes, [shape.kv_heads * spec.cubes_per_kv_head(), splits, self.count], |grid| unsafe {
-            attend::attend::launch_unchecked(
-                self.client, grid, units(spec.crew.units), self.heads(op), self.table(), self.reach(op),
-                self.cache(op), buffer(&partial), self.sink(out), u32::from(writes), spec,
-            );
-        });
+        self.launch(
+            "attend",
+            bytes,
+            [shape.kv_heads * spec.cubes_per_kv_head(), splits, self.count],
+            |grid| unsafe {
+                attend::attend::launch_unchecked(
+                    self.client,
+                    grid,
+                    units(spec.crew.units),
+                    self.heads(op),
+                    self.table(),
+                    self.reach(op),
+                    self.cache(op),
+                    buffer(&partial),
+                    self.sink(out),
+                    u32::from(writes),
+                    spec,
+                );
+            },
+        );
         if splits > 1 {
-            let ways = hardware.max_units.clamp(4 * MERGE_COLUMNS, 8 * MERGE_COLUMNS) / MERGE_COLUMNS;
+            let ways =
+                hardware.max_units.clamp(4 * MERGE_COLUMNS, 8 * MERGE_COLUMNS) / MERGE_COLUMNS;
             // SAFETY: see the note in `launch`.
-            self.launch("merge splits", 0, [shape.size.div_ceil(MERGE_COLUMNS), shape.heads(), self.count], |grid| unsafe {
-                let dim = units(ways * MERGE_COLUMNS);
-                merge_splits::launch_unchecked(self.client, grid, dim, buffer(&partial), self.constant(0), self.sink(out), splits, shape, ways);
-            });
+            self.launch(
+                "merge splits",
+                0,
+                [shape.size.div_ceil(MERGE_COLUMNS), shape.heads(), self.count],
+                |grid| unsafe {
+                    let dim = units(ways * MERGE_COLUMNS);
+                    merge_splits::launch_unchecked(
+                        self.client,
+                        grid,
+                        dim,
+                        buffer(&partial),
+                        self.constant(0),
+                        self.sink(out),
+                        splits,
+                        shape,
+                        ways,
+                    );
+                },
+            );
         }
         Ok(())
     }

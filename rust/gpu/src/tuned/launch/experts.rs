@@ -19,15 +19,24 @@ impl Pass<'_> {
     pub(super) fn experts(&self, op: &Experts, out: &Target) -> Result<()> {
         let [up, down] = [0, 1].map(|which| &*self.on.nodes[self.index].products[which]);
         let (experts, pairs) = (op.logits.width, self.count * op.used);
-        let routing = Routing { experts, used: op.used, renormalise: op.renormalise, scaled: op.scales.is_some() };
-        let routes = Routes { logits: op.logits, routes: self.on.scratch(Scratch::Routes, 8 * pairs)? };
+        let routing = Routing {
+            experts,
+            used: op.used,
+            renormalise: op.renormalise,
+            scaled: op.scales.is_some(),
+        };
+        let routes =
+            Routes { logits: op.logits, routes: self.on.scratch(Scratch::Routes, 8 * pairs)? };
         let (x, gate) = (self.operand(op.x, op.norm)?, Some(Join::from(op.join)));
         let width = if up.interleaved { up.outputs } else { up.outputs / 2 };
-        let hidden = Operand { columns: self.scratch_rows(Scratch::Hidden, pairs, width)?, norm: None };
+        let hidden =
+            Operand { columns: self.scratch_rows(Scratch::Hidden, pairs, width)?, norm: None };
         let into_hidden = hidden.columns.clone().into();
 
-        let few = self.count == 1 || self.count.next_power_of_two() * op.used <= PAIRS_PER_EXPERT * experts;
-        let up_specs = self.matvec_specs(up, &x, gate.filter(|_| up.interleaved), Mode::Route(routing));
+        let few = self.count == 1
+            || self.count.next_power_of_two() * op.used <= PAIRS_PER_EXPERT * experts;
+        let up_specs =
+            self.matvec_specs(up, &x, gate.filter(|_| up.interleaved), Mode::Route(routing));
         let specs = up_specs.zip(self.matvec_specs(down, &hidden, None, Mode::Listed));
         let outputs = || self.scratch_rows(Scratch::PairOutputs, pairs, down.outputs);
         if let Some((up_specs, listed)) = specs.filter(|_| few) {
@@ -36,20 +45,40 @@ impl Pass<'_> {
                 Ok(())
             })?;
             let summed = self.matvec_specs(down, &hidden, None, Mode::Summed(op.used));
-            if let Some(summed) = summed.filter(|_| down.pieces.iter().all(|piece| piece.experts == experts)) {
+            if let Some(summed) =
+                summed.filter(|_| down.pieces.iter().all(|piece| piece.experts == experts))
+            {
                 self.matvec(down, &hidden, &summed, Some(&routes), self.count, out);
                 return Ok(());
             }
             self.matvec(down, &hidden, &listed, Some(&routes), pairs, &outputs()?.into());
         } else {
             let order = self.sort(&routes, routing, up.pieces[0].tiles * TILE)?;
-            self.gated(up, gate, pairs, &into_hidden, |gate, out| self.tiled(up, &x, gate, Some(&order), self.count, out))?;
-            self.tiled(down, &hidden, None, Some(&Order { copies: 1, ..order }), pairs, &outputs()?.into())?;
+            self.gated(up, gate, pairs, &into_hidden, |gate, out| {
+                self.tiled(up, &x, gate, Some(&order), self.count, out)
+            })?;
+            self.tiled(
+                down,
+                &hidden,
+                None,
+                Some(&Order { copies: 1, ..order }),
+                pairs,
+                &outputs()?.into(),
+            )?;
         }
         let outputs = outputs()?;
         // SAFETY: see the note in `launch`.
         self.launch("mix", 0, [down.outputs.div_ceil(ACROSS), self.count, 1], |grid| unsafe {
-            mix::launch_unchecked(self.client, grid, units(ACROSS), outputs.source(), buffer(&routes.routes), self.sink(out), down.outputs, op.used);
+            mix::launch_unchecked(
+                self.client,
+                grid,
+                units(ACROSS),
+                outputs.source(),
+                buffer(&routes.routes),
+                self.sink(out),
+                down.outputs,
+                op.used,
+            );
         });
         Ok(())
     }
@@ -66,12 +95,31 @@ impl Pass<'_> {
         let crew = self.hardware.crew((4 * experts).max(routing.used));
         // SAFETY: see the note in `launch`.
         self.launch("route", 0, [self.count, 1, 1], |grid| unsafe {
-            route::launch_unchecked(self.client, grid, units(crew.units), self.router(Some(routes)), routing, crew.units);
+            route::launch_unchecked(
+                self.client,
+                grid,
+                units(crew.units),
+                self.router(Some(routes)),
+                routing,
+                crew.units,
+            );
         });
         let count = self.hardware.max_units;
         // SAFETY: see the note in `launch`.
         self.launch("sort", 0, [1, 1, 1], |grid| unsafe {
-            sort::launch_unchecked(self.client, grid, units(count), buffer(&routes.routes), buffer(&handle), pairs, pairs, pairs + places, tile, experts, count);
+            sort::launch_unchecked(
+                self.client,
+                grid,
+                units(count),
+                buffer(&routes.routes),
+                buffer(&handle),
+                pairs,
+                pairs,
+                pairs + places,
+                tile,
+                experts,
+                count,
+            );
         });
         Ok(Order { handle, pairs_at: pairs, places, copies: routing.used, spec })
     }

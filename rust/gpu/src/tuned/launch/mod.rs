@@ -160,7 +160,10 @@ impl Pass<'_> {
     }
 
     fn source(&self, view: Option<View>) -> SourceLaunch {
-        view.map_or_else(|| SourceLaunch::new(self.nothing(), 0, 0), |view| self.columns(view).source())
+        view.map_or_else(
+            || SourceLaunch::new(self.nothing(), 0, 0),
+            |view| self.columns(view).source(),
+        )
     }
 
     fn sink(&self, Target { columns, tail }: &Target) -> SinkLaunch {
@@ -169,9 +172,19 @@ impl Pass<'_> {
             factor: tail.factor.map(|factor| Curve::from(factor.activation)),
             broadcast: tail.factor.is_some_and(|factor| factor.x.width == 1),
         };
-        let (factor, residual) = (self.source(tail.factor.map(|factor| factor.x)), self.source(tail.residual));
+        let (factor, residual) =
+            (self.source(tail.factor.map(|factor| factor.x)), self.source(tail.residual));
         let values = buffer(&columns.handle);
-        SinkLaunch::new(values, columns.start, columns.stride, factor, residual, tail.scale, tail.total_scale, kind)
+        SinkLaunch::new(
+            values,
+            columns.start,
+            columns.stride,
+            factor,
+            residual,
+            tail.scale,
+            tail.total_scale,
+            kind,
+        )
     }
 
     fn table(&self) -> TableLaunch {
@@ -180,9 +193,19 @@ impl Pass<'_> {
     }
 
     /// Calls `launch` with the grid that this pass's purpose gives it, if any.
-    fn launch(&self, kernel: &str, bytes: usize, cubes: [usize; 3], launch: impl FnOnce(CubeCount)) {
+    fn launch(
+        &self,
+        kernel: &str,
+        bytes: usize,
+        cubes: [usize; 3],
+        launch: impl FnOnce(CubeCount),
+    ) {
         let label = || {
-            let parts = self.node.name.split('.').filter(|part| *part != "blk" && part.parse::<usize>().is_err());
+            let parts = self
+                .node
+                .name
+                .split('.')
+                .filter(|part| *part != "blk" && part.parse::<usize>().is_err());
             format!("{}: {kernel}", parts.collect::<Vec<_>>().join("."))
         };
         match self.purpose {

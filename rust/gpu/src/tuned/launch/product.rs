@@ -9,6 +9,7 @@ use super::small::ACROSS;
 use super::tiling::{gemm_spec, matvec_spec, shares};
 use super::{Columns, Pass, Target, buffer, matrix, units};
 use crate::tuned::hardware::knob;
+use crate::tuned::kernels::Real;
 use crate::tuned::kernels::elementwise::join_halves;
 use crate::tuned::kernels::gemm::{self, BatchLaunch};
 use crate::tuned::kernels::math::Join;
@@ -16,7 +17,6 @@ use crate::tuned::kernels::matvec::{self, InputNorm, Mode, PartLaunch};
 use crate::tuned::kernels::prepare::{self, PADDING};
 use crate::tuned::kernels::route::RouterLaunch;
 use crate::tuned::kernels::rows::InputLaunch;
-use crate::tuned::kernels::Real;
 use crate::tuned::layout::TILE;
 use crate::tuned::memory::stride;
 use crate::tuned::resident::Scratch;
@@ -57,21 +57,33 @@ impl Pass<'_> {
     pub(super) fn operand(&self, x: View, norm: Option<Norm>) -> Result<Operand> {
         let mut columns = self.columns(x);
         if !columns.start.is_multiple_of(4) || !columns.width.is_multiple_of(CHUNK) {
-            let aligned = self.scratch_rows(Scratch::Aligned, self.count, x.width.next_multiple_of(CHUNK))?;
+            let aligned =
+                self.scratch_rows(Scratch::Aligned, self.count, x.width.next_multiple_of(CHUNK))?;
             self.map(&columns, &aligned.clone().into(), false);
             columns = aligned;
         }
-        let norm = norm.map(|norm| InputNorm { width: x.width, epsilon: Real::new(norm.epsilon), gain: norm.gain.is_some() });
+        let norm = norm.map(|norm| InputNorm {
+            width: x.width,
+            epsilon: Real::new(norm.epsilon),
+            gain: norm.gain.is_some(),
+        });
         Ok(Operand { columns, norm })
     }
 
     fn input(&self, Operand { columns, .. }: &Operand) -> InputLaunch {
-        InputLaunch::new(buffer(&columns.handle), columns.start / 4, columns.stride / 4, self.constant(0))
+        InputLaunch::new(
+            buffer(&columns.handle),
+            columns.start / 4,
+            columns.stride / 4,
+            self.constant(0),
+        )
     }
 
     pub(super) fn router(&self, routes: Option<&Routes>) -> RouterLaunch {
         match routes {
-            Some(Routes { logits, routes }) => RouterLaunch::new(self.source(Some(*logits)), self.constant(1), buffer(routes)),
+            Some(Routes { logits, routes }) => {
+                RouterLaunch::new(self.source(Some(*logits)), self.constant(1), buffer(routes))
+            }
             None => RouterLaunch::new(self.source(None), self.nothing(), self.nothing()),
         }
     }
@@ -98,27 +110,60 @@ impl Pass<'_> {
         multiply: impl FnOnce(Option<Join>, &Target) -> Result<()>,
     ) -> Result<()> {
         let Some(kind) = gate.filter(|_| !product.interleaved) else { return multiply(gate, out) };
-        let (both, width) = (self.scratch_rows(Scratch::Unjoined, rows, product.outputs)?, product.outputs / 2);
+        let (both, width) =
+            (self.scratch_rows(Scratch::Unjoined, rows, product.outputs)?, product.outputs / 2);
         multiply(None, &both.clone().into())?;
         // SAFETY: see the note in `launch`.
         self.launch("join", 0, [rows, width.div_ceil(ACROSS), 1], |grid| unsafe {
-            join_halves::launch_unchecked(self.client, grid, units(ACROSS), both.source(), self.sink(out), width, kind);
+            join_halves::launch_unchecked(
+                self.client,
+                grid,
+                units(ACROSS),
+                both.source(),
+                self.sink(out),
+                width,
+                kind,
+            );
         });
         Ok(())
     }
 
     /// One for each launch; nothing where `matvec` cannot take this product.
-    pub(super) fn matvec_specs(&self, product: &Product, x: &Operand, gate: Option<Join>, mode: Mode) -> Option<Vec<matvec::Spec>> {
+    pub(super) fn matvec_specs(
+        &self,
+        product: &Product,
+        x: &Operand,
+        gate: Option<Join>,
+        mode: Mode,
+    ) -> Option<Vec<matvec::Spec>> {
         let spec = |pieces| matvec_spec(self.hardware, pieces, product.chunks, x.norm, gate, mode);
         product.pieces.chunks(PARTS).map(spec).collect()
     }
 
-    pub(super) fn matvec(&self, product: &Product, x: &Operand, specs: &[matvec::Spec], routes: Option<&Routes>, rows: usize, out: &Target) {
+    pub(super) fn matvec(
+        &self,
+        product: &Product,
+        x: &Operand,
+        specs: &[matvec::Spec],
+        routes: Option<&Routes>,
+        rows: usize,
+        out: &Target,
+    ) {
         for (pieces, spec) in product.pieces.chunks(PARTS).zip(specs) {
             let (mut parts, mut end) = (SequenceArg::new(), 0);
             for (piece, share) in pieces.iter().zip(shares(self.hardware, pieces, spec, rows)) {
                 let cubes = piece.tiles.div_ceil(share);
-                parts.push(PartLaunch::new(matrix(piece), end, cubes, share, piece.tiles, piece.outputs, piece.column, piece.first_expert, piece.experts));
+                parts.push(PartLaunch::new(
+                    matrix(piece),
+                    end,
+                    cubes,
+                    share,
+                    piece.tiles,
+                    piece.outputs,
+                    piece.column,
+                    piece.first_expert,
+                    piece.experts,
+                ));
                 end += cubes;
             }
             let reads = match spec.mode {
@@ -127,19 +172,44 @@ impl Pass<'_> {
                 Mode::Route(_) | Mode::Listed => rows,
             };
             let bytes = reads * pieces.iter().map(|piece| piece.bytes).sum::<usize>();
-            let kernel = if spec.mode == Mode::Dense || spec.gate.is_some() { "matvec" } else { "matvec down" };
+            let kernel = if spec.mode == Mode::Dense || spec.gate.is_some() {
+                "matvec"
+            } else {
+                "matvec down"
+            };
             // SAFETY: see the note in `launch`.
             self.launch(kernel, bytes, [end, rows, 1], |grid| unsafe {
                 let dim = units(spec.crew.units);
-                matvec::matvec::launch_unchecked(self.client, grid, dim, parts, self.input(x), self.router(routes), self.sink(out), *spec);
+                matvec::matvec::launch_unchecked(
+                    self.client,
+                    grid,
+                    dim,
+                    parts,
+                    self.input(x),
+                    self.router(routes),
+                    self.sink(out),
+                    *spec,
+                );
             });
         }
     }
 
     /// Multiplies `rows` rows of `x`; with an order, each by the experts of its pairs.
-    pub(super) fn tiled(&self, product: &Product, x: &Operand, gate: Option<Join>, order: Option<&Order>, rows: usize, out: &Target) -> Result<()> {
-        let (cols, places) = (product.chunks * CHUNK, order.map_or(rows.next_multiple_of(WIDEST_TILE), |order| order.places));
-        let halves = self.on.scratch(Scratch::Halves, 2 * places * cols.next_multiple_of(PADDING))?;
+    pub(super) fn tiled(
+        &self,
+        product: &Product,
+        x: &Operand,
+        gate: Option<Join>,
+        order: Option<&Order>,
+        rows: usize,
+        out: &Target,
+    ) -> Result<()> {
+        let (cols, places) = (
+            product.chunks * CHUNK,
+            order.map_or(rows.next_multiple_of(WIDEST_TILE), |order| order.places),
+        );
+        let halves =
+            self.on.scratch(Scratch::Halves, 2 * places * cols.next_multiple_of(PADDING))?;
         let scales = self.on.scratch(Scratch::Scales, 4 * places)?;
         let order_buffer = || order.map_or_else(|| self.nothing(), |order| buffer(&order.handle));
         let crew = self.hardware.crew((cols / 16).min(512));
@@ -147,7 +217,18 @@ impl Pass<'_> {
         // SAFETY: see the note in `launch`.
         self.launch("prepare", 0, [rows, 1, 1], |grid| unsafe {
             let (dim, copies) = (units(crew.units), order.map_or(0, |order| order.copies));
-            prepare::prepare::launch_unchecked(self.client, grid, dim, self.input(x), order_buffer(), buffer(&halves), buffer(&scales), copies, places, spec);
+            prepare::prepare::launch_unchecked(
+                self.client,
+                grid,
+                dim,
+                self.input(x),
+                order_buffer(),
+                buffer(&halves),
+                buffer(&scales),
+                copies,
+                places,
+                spec,
+            );
         });
         for piece in &product.pieces {
             let height = piece.tiles * TILE;
@@ -155,16 +236,36 @@ impl Pass<'_> {
                 Some(order) => gemm::Spec { gate, ..order.spec },
                 None => gemm_spec(self.hardware, rows, height, 1, gate),
             };
-            let (pairs_at, tiles_at) = order.map_or((0, 0), |order| (order.pairs_at, order.pairs_at + places));
+            let (pairs_at, tiles_at) =
+                order.map_or((0, 0), |order| (order.pairs_at, order.pairs_at + places));
             let batch = BatchLaunch::new(
-                buffer(&halves), buffer(&scales), places, rows, order_buffer(), pairs_at, tiles_at, product.chunks,
-                piece.tiles, piece.outputs, piece.column, piece.first_expert, piece.experts,
+                buffer(&halves),
+                buffer(&scales),
+                places,
+                rows,
+                order_buffer(),
+                pairs_at,
+                tiles_at,
+                product.chunks,
+                piece.tiles,
+                piece.outputs,
+                piece.column,
+                piece.first_expert,
+                piece.experts,
             );
             let tokens = if order.is_some() { places } else { rows };
             let cubes = [tokens.div_ceil(spec.tiling.tokens), height.div_ceil(spec.tiling.rows), 1];
             // SAFETY: see the note in `launch`.
             self.launch("gemm", piece.bytes * piece.experts, cubes, |grid| unsafe {
-                gemm::gemm::launch_unchecked(self.client, grid, units(spec.units()), matrix(piece), batch, self.sink(out), spec);
+                gemm::gemm::launch_unchecked(
+                    self.client,
+                    grid,
+                    units(spec.units()),
+                    matrix(piece),
+                    batch,
+                    self.sink(out),
+                    spec,
+                );
             });
         }
         Ok(())

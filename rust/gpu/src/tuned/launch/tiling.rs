@@ -26,7 +26,8 @@ pub fn matvec_spec(
     let rounds = pieces.iter().any(|piece| piece.layout.float().is_none());
     let sides = 1 + usize::from(gate.is_some());
     let words = pieces.iter().map(|piece| piece.layout.loaded_words()).max()?;
-    let (across, tiles) = (crew.lanes / TILE, pieces.iter().map(|piece| piece.tiles).sum::<usize>());
+    let (across, tiles) =
+        (crew.lanes / TILE, pieces.iter().map(|piece| piece.tiles).sum::<usize>());
     let copies = match mode {
         Mode::Route(routing) => routing.used,
         Mode::Summed(used) => used,
@@ -34,8 +35,12 @@ pub fn matvec_spec(
     };
     // As many loads in flight as registers allow, but no more than it takes to cover the matrix.
     let enough = (tiles * copies * chunks).div_ceil(across * crew.teams() * matvec_cubes(hardware));
-    let most = (knob("K_MV_WORDS", 36) / words).clamp(1, knob("K_MV_STEPS", 4)).min(enough.next_power_of_two());
-    let steps = (most.div_ceil(2)..=most).rev().min_by_key(|steps| chunks.next_multiple_of(across * steps))?;
+    let most = (knob("K_MV_WORDS", 36) / words)
+        .clamp(1, knob("K_MV_STEPS", 4))
+        .min(enough.next_power_of_two());
+    let steps = (most.div_ceil(2)..=most)
+        .rev()
+        .min_by_key(|steps| chunks.next_multiple_of(across * steps))?;
     let specs = (1..=crew.units / TILE).rev().map(|outputs| matvec::Spec {
         crew,
         chunks,
@@ -46,7 +51,9 @@ pub fn matvec_spec(
         gate,
         mode,
     });
-    let within = |bytes: usize| specs.clone().find(|spec| spec.shared_bytes() <= bytes.min(hardware.shared_bytes));
+    let within = |bytes: usize| {
+        specs.clone().find(|spec| spec.shared_bytes() <= bytes.min(hardware.shared_bytes))
+    };
     within(MATVEC_SHARED_BYTES).or_else(|| within(usize::MAX))
 }
 
@@ -56,23 +63,44 @@ fn matvec_cubes(hardware: &Hardware) -> usize {
 }
 
 /// The tiles for each cube of each piece: about equal bytes, in whole waves of cubes.
-pub fn shares(hardware: &Hardware, pieces: &[Piece], spec: &matvec::Spec, rows: usize) -> Vec<usize> {
+pub fn shares(
+    hardware: &Hardware,
+    pieces: &[Piece],
+    spec: &matvec::Spec,
+    rows: usize,
+) -> Vec<usize> {
     let sides = 1 + usize::from(spec.gate.is_some());
     let bytes: usize = pieces.iter().map(|piece| piece.bytes).sum();
     let cut = |waves: usize| {
         let cubes = waves * matvec_cubes(hardware) / rows;
-        let share = |piece: &Piece| piece.tiles.div_ceil((cubes * piece.bytes / bytes).max(1)).next_multiple_of(sides);
+        let share = |piece: &Piece| {
+            piece.tiles.div_ceil((cubes * piece.bytes / bytes).max(1)).next_multiple_of(sides)
+        };
         pieces.iter().map(share).collect::<Vec<_>>()
     };
-    (1..).map(cut).find(|shares| shares.iter().all(|&share| share <= spec.tiles)).unwrap_or_default()
+    (1..)
+        .map(cut)
+        .find(|shares| shares.iter().all(|&share| share <= spec.tiles))
+        .unwrap_or_default()
 }
 
-const fn tiling([tokens, rows]: [usize; 2], [plane_tokens, plane_rows]: [usize; 2], depth: usize, stages: usize) -> Tiling {
+const fn tiling(
+    [tokens, rows]: [usize; 2],
+    [plane_tokens, plane_rows]: [usize; 2],
+    depth: usize,
+    stages: usize,
+) -> Tiling {
     Tiling { tokens, rows, plane_tokens, plane_rows, depth, stages }
 }
 
 /// The tiling for `groups` matrices of `rows` rows, each multiplied by about `tokens` tokens.
-pub fn gemm_spec(hardware: &Hardware, tokens: usize, rows: usize, groups: usize, gate: Option<Join>) -> gemm::Spec {
+pub fn gemm_spec(
+    hardware: &Hardware,
+    tokens: usize,
+    rows: usize,
+    groups: usize,
+    gate: Option<Join>,
+) -> gemm::Spec {
     let unit = hardware.matrix_unit;
     let large = match knob("K_TILE", 0) {
         0 => tiling([128, 128], [64, 64], 1, 2),
