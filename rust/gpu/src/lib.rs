@@ -34,7 +34,10 @@ pub fn load(
 ) -> Result<Box<dyn Backend>> {
     if let Some(card) = options.device.strip_prefix("source:") {
         let client = source::client(card, options.cache_dir.as_deref())?;
-        return Ok(Box::new(Tuned::new(client, &Card::default(), graph, limits, monitor)?));
+        let version = card.strip_prefix("sm_").and_then(|version| version.parse::<i32>().ok());
+        let mut card = Card::default();
+        card.compute_capability = version.map(|version| (version / 10, version % 10));
+        return Ok(Box::new(Tuned::new(client, &card, graph, limits, monitor)?));
     }
     Session::start(options, |device, card| match options.eager {
         true => Ok(Box::new(eager::Eager::new(device, graph, limits, monitor)?)),

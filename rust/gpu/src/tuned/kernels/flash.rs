@@ -28,6 +28,8 @@ pub struct Spec {
     pub planes: usize,
     /// Keys in a tile.
     pub keys: usize,
+    /// A plane needs no barrier. Mesa's software driver would take one for the whole cube's.
+    pub lockstep: bool,
 }
 
 impl Spec {
@@ -56,6 +58,13 @@ impl Spec {
     pub fn shared_bytes(&self) -> usize {
         2 * self.keys * (self.shape.padded() + self.slice() + 16)
             + self.queries() * (6 * self.keys + 32)
+    }
+}
+
+#[cube]
+fn sync_lanes(#[comptime] spec: Spec) {
+    if !spec.lockstep {
+        sync_plane();
     }
 }
 
@@ -120,7 +129,7 @@ fn spill_scaled(
     #[comptime] spec: Spec,
 ) {
     let (unit, pitch) = comptime![(spec.unit, spec.keys / 4 + 1)];
-    sync_plane();
+    sync_lanes(spec);
     #[unroll]
     for i in 0..comptime![(spec.keys / unit.n).min(spec.slice() / unit.n - first)] {
         let at = seat.plane * comptime![unit.m * pitch] + comptime![i * unit.n / 4];
@@ -131,14 +140,14 @@ fn spill_scaled(
             cmma::MatrixLayout::RowMajor,
         );
     }
-    sync_plane();
+    sync_lanes(spec);
     if seat.works {
         #[unroll]
         for i in 0..comptime![spec.lane_fours()] {
             scores[seat.row * pitch + seat.four + i] *= Floats::new(factor);
         }
     }
-    sync_plane();
+    sync_lanes(spec);
 }
 
 #[cube]
@@ -299,7 +308,7 @@ pub fn flash(
                     cmma::MatrixLayout::RowMajor,
                 );
             }
-            sync_plane();
+            sync_lanes(spec);
 
             let mut own = Array::<f32>::new(comptime![4 * fours]);
             let mut peak = LOWEST.runtime();
@@ -350,7 +359,7 @@ pub fn flash(
                         Halves::cast_from(four);
                 }
             }
-            sync_plane();
+            sync_lanes(spec);
 
             #[unroll]
             for i in 0..comptime![spec.keys / unit.k] {

@@ -20,6 +20,7 @@ pub mod recurrent;
 pub mod route;
 pub mod rows;
 pub mod sample;
+pub mod warpgroup;
 
 use cubecl::prelude::*;
 use half::f16;

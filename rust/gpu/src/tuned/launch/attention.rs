@@ -109,6 +109,7 @@ impl Pass<'_> {
 
     fn flash_spec(&self, shape: Shape) -> Option<flash::Spec> {
         let (unit, lanes) = (self.hardware.matrix_unit?, self.hardware.lanes);
+        let lockstep = self.hardware.software;
         let sizes = [
             (knob("K_FA_PLANES", 8), knob("K_FA_KEYS", 32)),
             (8, 32),
@@ -123,6 +124,7 @@ impl Pass<'_> {
             lanes,
             planes,
             keys,
+            lockstep,
         });
         specs.find(|spec| {
             spec.shared_bytes() + 256 <= self.hardware.shared_bytes

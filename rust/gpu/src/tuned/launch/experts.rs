@@ -4,7 +4,7 @@ use cuca_graph::{Experts, Result};
 
 use super::product::{Operand, Order, Routes};
 use super::small::ACROSS;
-use super::tiling::gemm_spec;
+use super::tiling::Tiled;
 use super::{Pass, Target, buffer, units};
 use crate::tuned::kernels::math::Join;
 use crate::tuned::kernels::matvec::Mode;
@@ -88,8 +88,8 @@ impl Pass<'_> {
         let (experts, pairs) = (routing.experts, self.count * routing.used);
         // Tiles of twice the mean leave most experts with one.
         let typical = 2 * self.count.next_power_of_two() * routing.used / experts;
-        let spec = gemm_spec(self.hardware, typical, rows, experts, None);
-        let tile = spec.tiling.tokens;
+        let kernel = Tiled::choose(self.hardware, typical, rows, experts);
+        let tile = kernel.tile().0;
         let places = (pairs + experts.min(pairs) * (tile - 1)) / tile * tile;
         let handle = self.on.scratch(Scratch::Order, 4 * (pairs + places + places / tile))?;
         let crew = self.hardware.crew((4 * experts).max(routing.used));
@@ -121,6 +121,6 @@ impl Pass<'_> {
                 count,
             );
         });
-        Ok(Order { handle, pairs_at: pairs, places, copies: routing.used, spec })
+        Ok(Order { handle, pairs_at: pairs, places, copies: routing.used, kernel })
     }
 }

@@ -131,7 +131,7 @@ pub fn run_node(on: &Resident, shape: StepShape, purpose: Purpose, index: usize)
     match &node.op {
         Op::Embed { .. } => pass.embed(&out),
         Op::Map { x } => pass.map(&pass.columns(*x), &out, false),
-        Op::Pick { x } => pass.map(&pass.columns(*x), &out, true),
+        Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.picks_all()),
         Op::Norm { x, norm } => pass.norm(*x, norm, &out),
         Op::Conv { x, taps, state, .. } => pass.conv(*x, *taps, *state, &out),
         Op::Delta(op) => pass.delta(op, &out),

@@ -6,7 +6,7 @@ use cuca_graph::format::CHUNK;
 use cuca_graph::{Matmul, Norm, Result, View};
 
 use super::small::ACROSS;
-use super::tiling::{gemm_spec, matvec_spec, shares};
+use super::tiling::{Tiled, matvec_spec, shares};
 use super::{Columns, Pass, Target, buffer, matrix, units};
 use crate::tuned::hardware::knob;
 use crate::tuned::kernels::Real;
@@ -17,6 +17,7 @@ use crate::tuned::kernels::matvec::{self, InputNorm, Mode, PartLaunch};
 use crate::tuned::kernels::prepare::{self, PADDING};
 use crate::tuned::kernels::route::RouterLaunch;
 use crate::tuned::kernels::rows::InputLaunch;
+use crate::tuned::kernels::warpgroup;
 use crate::tuned::layout::TILE;
 use crate::tuned::memory::stride;
 use crate::tuned::resident::Scratch;
@@ -46,7 +47,7 @@ pub struct Order {
     pub places: usize,
     /// Pairs for each row of the input.
     pub copies: usize,
-    pub spec: gemm::Spec,
+    pub kernel: Tiled,
 }
 
 impl Pass<'_> {
@@ -213,7 +214,7 @@ impl Pass<'_> {
         let scales = self.on.scratch(Scratch::Scales, 4 * places)?;
         let order_buffer = || order.map_or_else(|| self.nothing(), |order| buffer(&order.handle));
         let crew = self.hardware.crew((cols / 16).min(512));
-        let spec = prepare::Spec { crew, cols, norm: x.norm, swizzled: false };
+        let spec = prepare::Spec { crew, cols, norm: x.norm, swizzled: self.hardware.warpgroups };
         // SAFETY: see the note in `launch`.
         self.launch("prepare", 0, [rows, 1, 1], |grid| unsafe {
             let (dim, copies) = (units(crew.units), order.map_or(0, |order| order.copies));
@@ -232,10 +233,10 @@ impl Pass<'_> {
         });
         for piece in &product.pieces {
             let height = piece.tiles * TILE;
-            let spec = match order {
-                Some(order) => gemm::Spec { gate, ..order.spec },
-                None => gemm_spec(self.hardware, rows, height, 1, gate),
-            };
+            let kernel = order.map_or_else(
+                || Tiled::choose(self.hardware, rows, height, 1),
+                |order| order.kernel,
+            );
             let (pairs_at, tiles_at) =
                 order.map_or((0, 0), |order| (order.pairs_at, order.pairs_at + places));
             let batch = BatchLaunch::new(
@@ -254,18 +255,30 @@ impl Pass<'_> {
                 piece.experts,
             );
             let tokens = if order.is_some() { places } else { rows };
-            let cubes = [tokens.div_ceil(spec.tiling.tokens), height.div_ceil(spec.tiling.rows), 1];
+            let cubes = [tokens.div_ceil(kernel.tile().0), height.div_ceil(kernel.tile().1), 1];
             // SAFETY: see the note in `launch`.
             self.launch("gemm", piece.bytes * piece.experts, cubes, |grid| unsafe {
-                gemm::gemm::launch_unchecked(
-                    self.client,
-                    grid,
-                    units(spec.units()),
-                    matrix(piece),
-                    batch,
-                    self.sink(out),
-                    spec,
-                );
+                let (matrix, sink) = (matrix(piece), self.sink(out));
+                match kernel {
+                    Tiled::Gemm(spec) => gemm::gemm::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(spec.units()),
+                        matrix,
+                        batch,
+                        sink,
+                        gemm::Spec { gate, ..spec },
+                    ),
+                    Tiled::Warpgroup(spec) => warpgroup::warpgroup::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(spec.units()),
+                        matrix,
+                        batch,
+                        sink,
+                        warpgroup::Spec { gate, ..spec },
+                    ),
+                }
             });
         }
         Ok(())

@@ -7,6 +7,7 @@ use crate::tuned::hardware::{Hardware, knob};
 use crate::tuned::kernels::gemm::{self, Tiling};
 use crate::tuned::kernels::math::Join;
 use crate::tuned::kernels::matvec::{self, InputNorm, Mode};
+use crate::tuned::kernels::warpgroup;
 use crate::tuned::layout::TILE;
 use crate::tuned::weights::Piece;
 
@@ -93,14 +94,49 @@ const fn tiling(
     Tiling { tokens, rows, plane_tokens, plane_rows, depth, stages }
 }
 
-/// The tiling for `groups` matrices of `rows` rows, each multiplied by about `tokens` tokens.
-pub fn gemm_spec(
-    hardware: &Hardware,
-    tokens: usize,
-    rows: usize,
-    groups: usize,
-    gate: Option<Join>,
-) -> gemm::Spec {
+/// A kernel for many tokens.
+#[derive(Clone, Copy)]
+pub enum Tiled {
+    Gemm(gemm::Spec),
+    Warpgroup(warpgroup::Spec),
+}
+
+impl Tiled {
+    /// The tokens and the rows of a cube.
+    pub fn tile(&self) -> (usize, usize) {
+        match self {
+            Self::Gemm(spec) => (spec.tiling.tokens, spec.tiling.rows),
+            Self::Warpgroup(spec) => (spec.tokens, spec.rows()),
+        }
+    }
+
+    /// For `groups` matrices of `rows` rows, each multiplied by about `tokens` tokens: the largest
+    /// tile that fills the device.
+    pub fn choose(hardware: &Hardware, tokens: usize, rows: usize, groups: usize) -> Self {
+        let (choices, tokens) = (choices(hardware), tokens.next_power_of_two());
+        let suits = |choice: &&Self| {
+            let (tile_tokens, tile_rows) = choice.tile();
+            let cubes = groups * tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
+            tile_tokens <= tokens && 10 * cubes >= 7 * hardware.cores
+        };
+        *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1])
+    }
+}
+
+/// From the largest tile to the smallest.
+fn choices(hardware: &Hardware) -> Vec<Tiled> {
+    if hardware.warpgroups {
+        let large = match knob("K_TILE", 0) {
+            0 => (128, 4, 4),
+            1 => (256, 2, 3),
+            2 => (128, 3, 4),
+            _ => (128, 2, 3),
+        };
+        let spec = |(tokens, groups, stages)| {
+            Tiled::Warpgroup(warpgroup::Spec { tokens, groups, stages, gate: None })
+        };
+        return [large, (128, 2, 3), (64, 2, 4), (32, 1, 4)].map(spec).into();
+    }
     let unit = hardware.matrix_unit;
     let large = match knob("K_TILE", 0) {
         0 => tiling([128, 128], [64, 64], 1, 2),
@@ -111,7 +147,7 @@ pub fn gemm_spec(
         5 => tiling([128, 256], [64, 64], 1, 1),
         _ => tiling([128, 128], [64, 32], 2, 2),
     };
-    let choices: &[Tiling] = match unit {
+    let tilings: &[Tiling] = match unit {
         None => &[tiling([64, 64], [64, 64], 1, 1)],
         Some(_) if hardware.software => &[tiling([32, 32], [16, 16], 1, 2)],
         Some(unit) if unit.m < 16 || hardware.shared_bytes < 48 << 10 => {
@@ -119,11 +155,6 @@ pub fn gemm_spec(
         }
         Some(_) => &[large, tiling([64, 64], [32, 32], 2, 2), tiling([16, 64], [16, 16], 4, 1)],
     };
-    let tokens = tokens.next_power_of_two();
-    let suits = |tiling: &&Tiling| {
-        let cubes = groups * tokens.div_ceil(tiling.tokens) * rows.div_ceil(tiling.rows);
-        tiling.tokens <= tokens && 4 * cubes >= 3 * hardware.cores
-    };
-    let tiling = *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1]);
-    gemm::Spec { tiling, unit, gate }
+    let specs = tilings.iter().map(|&tiling| gemm::Spec { tiling, unit, gate: None });
+    specs.filter(|spec| spec.shared_bytes() <= hardware.shared_bytes).map(Tiled::Gemm).collect()
 }
