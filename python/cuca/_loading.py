@@ -137,11 +137,18 @@ class Load:
         )
         _engines.add(engine)
         core, loaded = Core(native, engine, config, file.metadata(), prepared, tokenizer), False
+        # The CPU has no steps to report, but a caller's progress bar should still begin and end.
+        host_only = not prepared.placement.gpu_layers
+        size = sum(part.weights_bytes for part in prepared.placement.parts)
+        if host_only:
+            self._tell(Progress("upload", 0, size))
         while not loaded:
             self._check()
             progress, loaded = engine.loading(SLICE_S)
             for figures in progress:
                 self._tell(Progress(*figures))
+        if host_only:
+            self._tell(Progress("upload", size, size))
         log.info("loaded %s: %s", os.fspath(config.source), prepared.placement)
         return core
 

@@ -74,7 +74,8 @@ def _pair(core: Core, query: str, document: str) -> list[int]:
         return asked + _framed(core, tokenizer.encode(document))[tokenizer.add_bos :]
     given = {"{query}": query, "{document}": document}
     pieces = re.split(r"(\{query\}|\{document\})", template)
-    return tokenizer.encode_parts((given.get(piece, piece), piece not in given) for piece in pieces)
+    parts = [(given.get(piece, piece), piece not in given) for piece in pieces]
+    return tokenizer.with_bos(tokenizer.encode_parts(parts))
 
 
 def _pooled(core: Core, prompts: list[list[int]]) -> Steps[Floats]:

@@ -95,9 +95,11 @@ impl Scheduler {
     /// Starts the oldest waiting requests, but no sooner than the next step has tokens for them:
     /// the later one starts, the more of its prompt others may have computed.
     pub fn admit(&mut self) {
+        let tokens = self.model.limits.tokens;
+        let claim = |sequence: &Sequence| sequence.backlog().min(tokens.div_ceil(2));
         while !self.blocked
             && self.running.len() < self.seats()
-            && self.running.iter().map(Sequence::backlog).sum::<usize>() < self.model.limits.tokens
+            && self.running.iter().map(claim).sum::<usize>() < tokens
             && let Some((id, mut sequence)) = self.waiting.pop_first()
         {
             let shared = self.restore(&mut sequence);
@@ -110,7 +112,7 @@ impl Scheduler {
             if shared >= sequence.state.len + WORTH_A_CHECKPOINT {
                 sequence.checkpoints.push(shared.min(sequence.prompt_len));
             }
-            sequence.outlet.start(sequence.state.len);
+            sequence.start();
             let index = self.running.partition_point(|other| other.id < id);
             self.running.insert(index, sequence);
         }

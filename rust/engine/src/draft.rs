@@ -21,8 +21,12 @@ impl Lookup {
             self.ends.extend(tokens[..end].last_chunk().map(|&gram| (gram, end)));
         }
         self.indexed = tokens.len();
-        let start = tokens.last_chunk::<GRAM>().and_then(|gram| self.ends.get(gram));
-        start.map_or(vec![], |&start| tokens[start..].iter().cycle().take(count).copied().collect())
+        let found = tokens.last_chunk::<GRAM>().and_then(|gram| self.ends.get(gram));
+        let Some(&end) = found else { return vec![] };
+        // A short match is often chance, so it earns only a short draft.
+        let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(count + 1);
+        let matched = pairs.take_while(|(then, now)| then == now).count();
+        tokens[end..].iter().cycle().take(matched - 1).copied().collect()
     }
 }
 

@@ -57,7 +57,7 @@ pub struct Grammar(Matcher);
 
 impl Grammar {
     /// A copy that shares nothing, for another request.
-    pub fn fresh(&self) -> Self {
+    pub(crate) fn fresh(&self) -> Self {
         Self(self.0.deep_clone())
     }
 
@@ -75,7 +75,8 @@ impl Grammar {
     }
 
     pub(crate) fn mask(&mut self) -> Result<Arc<[u32]>> {
-        Ok(self.0.compute_mask_or_eos().map_err(refusal)?.as_slice().into())
+        let mask = self.0.compute_mask_or_eos().map_err(refusal)?;
+        Ok(mask.as_slice()[..mask.len().div_ceil(32)].into())
     }
 
     pub(crate) fn push(&mut self, token: u32) -> Result<()> {

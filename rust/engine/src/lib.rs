@@ -17,6 +17,8 @@ mod sampler;
 mod scheduler;
 mod sequence;
 mod signal;
+#[cfg(test)]
+mod tests;
 mod ticket;
 
 pub use chain::{Layout, Model};

@@ -78,6 +78,8 @@ impl Sampler {
     /// drafter that uses it tends to choose as the model will.
     pub fn plain_draw(&self, position: usize) -> Draw {
         let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
+        // A GPU would divide by a denormal as by zero.
+        let temperature = if temperature < 1e-20 { 0.0 } else { temperature };
         let step = (position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let key = scramble(scramble(seed).wrapping_add(step));
         let key = [key as u32, (key >> 32) as u32];

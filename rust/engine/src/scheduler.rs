@@ -161,12 +161,13 @@ impl Scheduler {
         let (mut index, mut row) = (0, 0);
         while index < self.running.len() {
             let later = self.running.len() - index - 1;
+            let tokens = limits.tokens - plan.step.tokens.len() - later;
+            let tokens = tokens - self.owed_to_shorter(index).min(tokens / 2);
             let sequence = &mut self.running[index];
             if sequence.is_full() || (sequence.pending.is_some() && sequence.outlet.reader_lags()) {
                 index += 1;
                 continue;
             }
-            let tokens = limits.tokens - plan.step.tokens.len() - later;
             let growth = sequence.growth(tokens, limits.picked - row - later);
             if let Some(span) = self.grow(index, growth) {
                 let sequence = &self.running[index];
@@ -190,6 +191,14 @@ impl Scheduler {
             }
         }
         plan
+    }
+
+    /// The further tokens that younger sequences want, of those with far less to read.
+    fn owed_to_shorter(&self, index: usize) -> usize {
+        let half = self.running[index].backlog() / 2;
+        let younger = if half > 1 { &self.running[index + 1..] } else { &[] };
+        let wants = younger.iter().map(|other| other.backlog() + other.draft.len());
+        wants.filter(|&want| want <= half).map(|want| want.saturating_sub(1)).sum()
     }
 
     /// Takes free memory, then pages behind windows, then cached prefixes.

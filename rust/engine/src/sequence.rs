@@ -80,6 +80,15 @@ impl Sequence {
         }
     }
 
+    /// Until now its grammar has shared a lexer, so that a long queue takes little memory.
+    pub fn start(&mut self) {
+        self.outlet.start(self.state.len);
+        let sampler = self.generator.as_mut().map(|generator| &mut generator.sampler);
+        if let Some(grammar) = sampler.and_then(|sampler| sampler.grammar.as_mut()) {
+            *grammar = grammar.fresh();
+        }
+    }
+
     /// Counts the token that is being drawn.
     pub fn len(&self) -> usize {
         self.tokens.len() + usize::from(self.pending.is_some())

@@ -139,7 +139,6 @@ impl Engine {
     #[expect(clippy::too_many_arguments)]
     fn generate(
         &self,
-        py: Python<'_>,
         tokens: Vec<u32>,
         options: Options,
         seed: u64,
@@ -162,8 +161,7 @@ impl Engine {
             logit_bias: options.logit_bias,
         };
         let stop = stop.into_iter().map(String::into_bytes).collect();
-        self.0.get()?;
-        let grammar = grammar.map(|grammar| py.detach(|| grammar.0.fresh()));
+        let grammar = grammar.map(|grammar| grammar.0.clone());
         let generation =
             Generation { max_tokens, sampling, ends, stop, logprobs, grammar, stream, checkpoint };
         self.submit(Request::Generate(tokens, generation))

@@ -1,0 +1,193 @@
+use std::time::Duration;
+
+use cuca_graph::Error;
+
+use super::*;
+use crate::draft::{Lookup, Pace};
+use crate::ticket::MOST_UNREAD;
+use crate::{Engine, Settings};
+
+fn greedy(max_tokens: usize) -> Generation {
+    generation(max_tokens, 0.0, 0)
+}
+
+fn each_rig() -> impl Iterator<Item = Rig> {
+    let rigs = |layout| [false, true].map(|ahead| Rig::new(layout, ROOMY, ahead, Drafts::None));
+    LAYOUTS.into_iter().flat_map(rigs)
+}
+
+#[test]
+fn no_step_runs_past_max_tokens() {
+    for mut rig in each_rig() {
+        let _ticket = rig.submit(Request::Generate(Random(0).tokens(100), greedy(7)));
+        assert_eq!(rig.settle(), 100 + 6);
+    }
+}
+
+#[test]
+fn each_turn_of_a_chat_is_read_once() {
+    for mut rig in each_rig() {
+        let (mut random, mut history) = (Random(0), vec![]);
+        for _ in 0..4 {
+            let seen = history.len().max(1) - 1;
+            history.extend(random.tokens(150));
+            let update = rig.run(&history, greedy(90));
+            assert_eq!(update.cached_tokens, seen);
+            history.extend(update.tokens);
+        }
+    }
+}
+
+#[test]
+fn a_turn_that_rewrites_the_reply_goes_on_from_the_checkpoint() {
+    for mut rig in each_rig() {
+        let mut prompt = Random(0).tokens(300);
+        rig.run(&prompt, Generation { checkpoint: Some(290), ..greedy(200) });
+        prompt[290] = fake::END;
+        assert_eq!(rig.run(&prompt, greedy(2)).cached_tokens, 290);
+    }
+}
+
+#[test]
+fn requests_that_arrive_together_compute_their_shared_prefix_once() {
+    for mut rig in each_rig() {
+        let mut random = Random(0);
+        let opening = random.tokens(200);
+        let prompts = (1..=8).map(|own| [opening.clone(), vec![own; 10]].concat());
+        let _tickets: Vec<_> =
+            prompts.map(|p| rig.submit(Request::Generate(p, greedy(1)))).collect();
+        let work = rig.settle();
+        assert!(work <= 200 + 8 * 10 + 64, "{work} {:?}", rig.scheduler.model.layout);
+    }
+}
+
+#[test]
+fn the_least_recently_used_prefix_goes_first() {
+    let mut rig = Rig::new(PLAIN, Limits { context: 128, pages: 7, ..ROOMY }, false, Drafts::None);
+    let [a, b, c, d] = [1, 2, 3, 4].map(|token| vec![token; 127]);
+    for prompt in [&a, &b, &c, &a, &d] {
+        rig.run(prompt, greedy(1));
+    }
+    assert_eq!(rig.run(&a, greedy(1)).cached_tokens, 126);
+    assert!(rig.run(&b, greedy(1)).cached_tokens <= 64);
+}
+
+#[test]
+fn a_long_prompt_stalls_no_stream_and_is_cancelled_within_a_chunk() {
+    for mut rig in each_rig() {
+        let stream = rig.submit(Request::Generate(vec![1], greedy(50)));
+        let long = rig.submit(Request::Generate(Random(0).tokens(1000), greedy(1)));
+        (0..5).for_each(|_| rig.step());
+        assert!(stream.take().tokens.len() >= 4);
+        stream.cancel();
+        long.cancel();
+        assert_eq!(rig.settle(), 0);
+        assert_eq!(long.take().outcome, Some(Ok(Finish::Cancelled)));
+    }
+}
+
+#[test]
+fn a_short_prompt_does_not_wait_for_a_long_one() {
+    for mut rig in each_rig() {
+        let long = rig.submit(Request::Generate(Random(0).tokens(1000), greedy(1)));
+        let short = rig.submit(Request::Generate(vec![1; 60], greedy(2)));
+        (0..5).for_each(|_| rig.step());
+        assert!(short.take().outcome.is_some() && long.take().outcome.is_none());
+    }
+}
+
+#[test]
+fn a_stream_that_is_not_read_gives_up_its_seat() {
+    for ahead in [false, true] {
+        let mut rig = Rig::new(PLAIN, Limits { sequences: 1, ..ROOMY }, ahead, Drafts::None);
+        let slow =
+            rig.submit(Request::Generate(vec![1], Generation { stream: true, ..greedy(400) }));
+        rig.run(&[2], greedy(5));
+        let first = slow.take();
+        assert!(first.outcome.is_none() && first.tokens.len() <= MOST_UNREAD + 1);
+        assert!(rig.settle() <= 400 - MOST_UNREAD);
+        assert_eq!(first.tokens.len() + slow.take().tokens.len(), 400);
+    }
+}
+
+#[test]
+fn a_stop_string_may_span_tokens() {
+    let mut rig = Rig::new(PLAIN, ROOMY, true, Drafts::None);
+    let free = rig.run(&[1], generation(30, 1.0, 5)).tokens;
+    let stop = free[10..14].iter().map(|&token| b'a' - 1 + token as u8).collect();
+    let asked = Generation { stop: vec![b"zz".into(), stop], ..generation(30, 1.0, 5) };
+    let ticket = rig.submit(Request::Generate(vec![1], asked));
+    rig.settle();
+    let end = 4 + free.windows(4).position(|run| run == &free[10..14]).unwrap();
+    let update = ticket.take();
+    assert_eq!((update.tokens, update.outcome), (free[..end].to_vec(), Some(Ok(Finish::Stop))));
+}
+
+#[test]
+fn a_nan_fails_only_its_own_request() {
+    for mut rig in each_rig() {
+        let bad = rig.submit(Request::Generate(vec![1, 2, 3, 4, fake::POISON], greedy(9)));
+        rig.run(&[1, 2, 3, 4, 5], greedy(9));
+        let update = bad.take();
+        assert!(update.tokens.is_empty() && matches!(update.outcome, Some(Err(Error::Device(_)))));
+    }
+}
+
+#[test]
+fn lookup_continues_the_latest_match_and_repeats_a_loop() {
+    assert_eq!(Lookup::default().draft(&[1, 2, 3, 4, 1, 2, 3, 5, 6, 1, 2, 3], 2), [5, 6]);
+    assert_eq!(Lookup::default().draft(&[1, 2, 1, 2, 1], 5), [2, 1]);
+    assert_eq!(Lookup::default().draft(&[1, 2].repeat(9), 5), [1, 2, 1, 2, 1]);
+    assert!(Lookup::default().draft(&[1, 2, 3, 4], 5).is_empty());
+}
+
+#[test]
+fn drafting_rests_only_while_it_loses_time() {
+    let attempts = |accepted: usize, cost: f64| {
+        let mut pace = Pace::default();
+        let mut attempt = |len| pace.is_ready(len).then(|| pace.record(len, accepted, cost));
+        (0..1000).filter_map(&mut attempt).count()
+    };
+    assert_eq!(attempts(3, 0.4), 1000);
+    assert!(attempts(0, 0.4) < 15 && attempts(3, 4.0) < 15);
+}
+
+#[test]
+fn a_failure_wakes_every_caller_and_closes_the_engine() {
+    let patience = Duration::from_secs(60);
+    for (token, cause) in
+        [(fake::FAULT, "the device was lost"), (fake::PANIC, "a kernel is broken")]
+    {
+        let engine = Engine::start(Settings::default(), |_| {
+            let model = fake::model(PLAIN, ROOMY, true, &Arc::default());
+            Ok(Loaded { model, drafter: None, vocabulary: Arc::new(fake::Letters) })
+        });
+        let engine = engine.unwrap();
+        assert_eq!(engine.loading(patience).outcome, Some(Ok(())));
+        let endless = Generation { stream: true, ..greedy(1000) };
+        let submit = |token| engine.submit(Request::Generate(vec![token], endless.clone()));
+        let tickets = [1, 2, 3, 4, 5, 6, token].map(|token| submit(token).unwrap());
+        assert!(engine.join(patience));
+        for ticket in tickets {
+            assert!(ticket.take().outcome.unwrap().unwrap_err().to_string().contains(cause));
+        }
+        assert!(matches!(submit(1), Err(Error::Closed(why)) if why.contains(cause)));
+    }
+}
+
+#[test]
+fn a_load_that_panics_or_is_cancelled_says_so() {
+    let patience = Duration::from_secs(60);
+    let engine = Engine::start(Settings::default(), |_| panic!("no such kernel")).unwrap();
+    assert!(engine.join(patience));
+    let failure = engine.loading(patience).outcome.unwrap().unwrap_err();
+    assert!(matches!(failure, Error::Internal(why) if why.contains("no such kernel")));
+
+    let endless = |monitor: cuca_graph::Monitor| loop {
+        monitor(cuca_graph::Stage::Upload, 1, 2)?;
+    };
+    let engine = Engine::start(Settings::default(), endless).unwrap();
+    assert!(!engine.loading(patience).progress.is_empty());
+    engine.close();
+    assert!(engine.join(patience));
+}

@@ -1,0 +1,188 @@
+//! A backend whose logits depend on every cell of state that a real one would read, and which
+//! asserts the contract of `Backend`.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use cuca_graph::{Backend, Draw, Error, Limits, PAGE, Pool, Result, Sampled, Span, Step, Token};
+
+use crate::{Layout, Model, Vocabulary};
+
+pub const WIDTH: usize = 16;
+pub const END: u32 = 0;
+/// As input, these make the logits NaN, `forward` fail, and `forward` panic.
+pub const POISON: u32 = 16;
+pub const FAULT: u32 = 17;
+pub const PANIC: u32 = 18;
+
+/// Token 1 is `a`, token 2 is `b`, and so on.
+pub struct Letters;
+
+impl Vocabulary for Letters {
+    fn size(&self) -> usize {
+        WIDTH
+    }
+
+    fn bytes(&self, token: u32) -> &[u8] {
+        &b"$abcdefghijklmno"[token as usize..][..1]
+    }
+
+    fn is_marker(&self, token: u32) -> bool {
+        token == END
+    }
+}
+
+pub fn mix(a: u64, b: u64) -> u64 {
+    let x = (a ^ b.wrapping_add(0x9e37_79b9_7f4a_7c15)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x ^ x >> 29
+}
+
+/// The last token mostly decides the next, so that drafts are often right.
+fn logits(token: u32, state: u64) -> Vec<f32> {
+    let logit = |next: u64| {
+        let favoured = next == 1 + mix(token.into(), 0) % (WIDTH as u64 - 1);
+        let bonus = if next == u64::from(END) { -3.0 } else { 2.5 * f32::from(favoured) };
+        bonus + (mix(state, next) % 3000) as f32 / 1000.0
+    };
+    (0..WIDTH as u64).map(|next| if token == POISON { f32::NAN } else { logit(next) }).collect()
+}
+
+/// A cell holds a hash of its whole prefix, and its own token in the low byte.
+fn next_cell(cell: u64, token: u32) -> u64 {
+    mix(cell, token.into()) << 8 | u64::from(token)
+}
+
+/// The logits after `tokens`, computed without pages.
+pub fn reference(tokens: &[u32]) -> Vec<f32> {
+    logits(tokens[tokens.len() - 1], tokens.iter().copied().fold(0, next_cell))
+}
+
+pub struct Fake {
+    layout: Layout,
+    limits: Limits,
+    ahead: bool,
+    pools: [Vec<u64>; 2],
+    slots: Vec<u64>,
+    rows: Vec<Vec<f32>>,
+    drawn: Vec<Sampled>,
+    uncollected: bool,
+    /// Tokens that have been through `forward`.
+    work: Arc<AtomicUsize>,
+}
+
+pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize>) -> Model {
+    let fake = Fake {
+        layout,
+        limits,
+        ahead,
+        pools: [limits.pages, limits.windowed_pages].map(|pages| vec![1; pages * PAGE]),
+        slots: vec![1; limits.slots],
+        rows: vec![],
+        drawn: vec![],
+        uncollected: false,
+        work: work.clone(),
+    };
+    let layout = Layout { widths: [WIDTH, 0], ..layout };
+    Model { backend: Box::new(fake), layout, limits, vocabulary: PANIC as usize + 1 }
+}
+
+fn place(span: &Span, pool: usize, position: usize) -> usize {
+    let table = span.table([Pool::Full, Pool::Windowed][pool]);
+    table[position / PAGE] as usize * PAGE + position % PAGE
+}
+
+impl Fake {
+    /// Each pool in use, with the first position that `span` reads in it.
+    fn visible(&self, span: &Span) -> Vec<(usize, usize)> {
+        let windowed = self.layout.window.map(|size| (1, (span.position + 1).saturating_sub(size)));
+        self.layout.paged.then_some((0, 0)).into_iter().chain(windowed).collect()
+    }
+
+    /// The cell before the span, on which the pools and `known` must agree.
+    fn history(&self, span: &Span, known: Option<u64>) -> u64 {
+        let mut found = Vec::from_iter(known);
+        for (pool, first) in self.visible(span) {
+            let cells = (first..span.position).map(|at| self.pools[pool][place(span, pool, at)]);
+            let cells: Vec<_> = (first == 0).then_some(0).into_iter().chain(cells).collect();
+            let follows = |pair: &[u64]| pair[1] == next_cell(pair[0], pair[1] as u32 & 255);
+            assert!(cells.windows(2).all(follows), "pool {pool} is corrupt before {span:?}");
+            found.extend(cells.last());
+        }
+        assert!(found.iter().all(|&cell| cell == found[0]), "states differ before {span:?}");
+        found[0]
+    }
+}
+
+impl Backend for Fake {
+    fn forward(&mut self, step: &Step, _: &[Vec<f32>]) -> Result<()> {
+        let limits = self.limits;
+        assert!((1..=limits.tokens).contains(&step.tokens.len()));
+        assert!(
+            step.spans.len() <= limits.sequences && step.picked_rows().count() <= limits.picked
+        );
+        assert_eq!(step.tokens.len(), step.spans.iter().map(|span| span.len).sum::<usize>());
+        self.work.fetch_add(step.tokens.len(), Ordering::Relaxed);
+        let slot = |span: &Span| span.slots.from.map_or(0, |slot| self.slots[slot as usize]);
+        let start = |span| self.history(span, self.layout.recurrent.then(|| slot(span)));
+        let starts: Vec<_> = step.spans.iter().map(start).collect();
+        let (mut tokens, mut written) = (step.tokens.iter(), HashSet::new());
+        self.rows.clear();
+        for (span, &start) in step.spans.iter().zip(&starts) {
+            let (end, mut cell) = (span.position + span.len, start);
+            assert!(span.len > 0 && span.picked <= span.len && end <= limits.context);
+            for (position, token) in (span.position..end).zip(&mut tokens) {
+                let token = match *token {
+                    Token::Id(FAULT) => return Err(Error::Device("the device was lost".into())),
+                    Token::Id(PANIC) => panic!("a kernel is broken"),
+                    Token::Id(id) => id,
+                    Token::Sampled(row) => self.drawn[row as usize].token.unwrap_or(0),
+                };
+                cell = next_cell(cell, token);
+                for (pool, _) in self.visible(span) {
+                    assert!(written.insert((pool, place(span, pool, position))));
+                    self.pools[pool][place(span, pool, position)] = cell;
+                }
+                self.rows.extend((position >= end - span.picked).then(|| logits(token, cell)));
+            }
+            if self.layout.recurrent {
+                let to = span.slots.to;
+                let readers = step.spans.iter().filter(|other| other.slots.from == Some(to));
+                assert_eq!(readers.count(), usize::from(span.slots.from == Some(to)));
+                assert!(written.insert((2, to as usize)));
+                self.slots[to as usize] = cell;
+            }
+        }
+        // A real backend writes the whole step's cells before it reads any.
+        for (span, &start) in step.spans.iter().zip(&starts) {
+            self.history(span, Some(start));
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, _: usize) -> Result<Vec<f32>> {
+        Ok(self.rows.concat())
+    }
+
+    fn sample(&mut self, draws: &[Draw]) -> Result<()> {
+        assert!(!std::mem::replace(&mut self.uncollected, true));
+        assert_eq!(draws.len(), self.rows.len());
+        self.drawn = draws.iter().zip(&self.rows).map(|(draw, row)| draw.run(row)).collect();
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Sampled>> {
+        assert!(std::mem::take(&mut self.uncollected));
+        Ok(self.drawn.clone())
+    }
+
+    fn queues_ahead(&self) -> bool {
+        self.ahead
+    }
+
+    fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
+        let [from, to] = [from, to].map(|page| page as usize * PAGE);
+        self.pools[usize::from(pool == Pool::Windowed)].copy_within(from..from + PAGE, to);
+        Ok(())
+    }
+}

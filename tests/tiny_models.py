@@ -1,0 +1,56 @@
+"""Tiny model files with seeded weights, and ways to steer what they say."""
+
+import functools
+import random
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import chat_families
+import cuca
+from cuca.verify import standin
+from cuca.verify.shapes import SHAPES
+from gguf_files import write_gguf
+
+# One of each kind of state: full pages, windowed pages, recurrent slots.
+KINDS = ["llama", "gemma3", "qwen35"]
+_FOLDER = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
+@functools.cache
+def tiny(family="llama", seed=0):
+    shape = replace(SHAPES[f"tiny-{family}"], type="Q8_0")
+    return standin.write(shape, Path(_FOLDER.name, f"{family}-{seed}.gguf"), seed)
+
+
+def custom(path, keys, family="qwen3", change=lambda tensors: None):
+    """A model whose tokens are the 256 bytes and the chat markers. `change` edits its tensors."""
+    words = chat_families.vocabulary_keys()
+    shape = replace(SHAPES[f"tiny-{family}"], layers=2, vocab=len(words["tokenizer.ggml.tokens"]))
+    tensors = {
+        name: standin.fill(name, size, role, kind, 0).view("float32").reshape(size).copy()
+        for name, size, role, kind in standin.typed_tensors(shape)
+    }
+    change(tensors)
+    return write_gguf(path, {**standin.metadata(shape), **words, **keys}, tensors, shape.arch)
+
+
+def load(family="llama", **fields):
+    return cuca.load(tiny(family), **{"threads": 1, **fields})
+
+
+def ids(count, seed=0):
+    return random.Random(seed).choices(range(3, 512), k=count)
+
+
+def script(tokens):
+    """The options that make a model write exactly `tokens`."""
+    return {"grammar": "start: " + " ".join(f"<[{token}]>" for token in tokens)}
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
