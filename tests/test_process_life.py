@@ -183,7 +183,10 @@ def test_progress_comes_on_the_callers_thread_and_its_error_ends_the_load(monkey
     before = resources()
     load(on_progress=note).close()
     asyncio.run(cuca.LocalModel.load(tiny(), on_progress=note))
-    assert seen == [(stage, threading.current_thread()) for stage in ("download", "upload", "upload")] * 2
+    assert (
+        seen
+        == [(stage, threading.current_thread()) for stage in ("download", "upload", "upload")] * 2
+    )
     with pytest.raises(ZeroDivisionError):
         load(on_progress=lambda progress: 1 / 0)
     returns_to(before)
