@@ -4,6 +4,8 @@
 
 use cuca_graph::{Activation, Gate};
 
+use crate::simd::Simd;
+
 /// Added to a small float, it leaves the nearest integer in the low bits.
 pub const ROUNDER: f32 = 12_582_912.0;
 
@@ -93,25 +95,19 @@ pub fn join(gate: Gate, gates: &mut [f32], ups: &[f32]) {
     }
 }
 
-/// Joins `N` values, a power of two, as a balanced tree.
 #[inline(always)]
-pub fn reduce<const N: usize>(mut values: [f32; N], join: impl Fn(f32, f32) -> f32) -> f32 {
-    for level in (0..N.ilog2()).rev() {
-        for i in 0..1 << level {
-            values[i] = join(values[i], values[i + (1 << level)]);
-        }
+pub fn sum_of_squares<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let (mut even, mut odd) = (simd.floats(0.0), simd.floats(0.0));
+    let mut pairs = values.chunks_exact(2 * S::LANES);
+    for pair in &mut pairs {
+        let (first, second) = (simd.get(pair, 0), simd.get(pair, 1));
+        (even, odd) = (simd.mul_add(first, first, even), simd.mul_add(second, second, odd));
     }
-    values[0]
-}
-
-#[inline(always)]
-pub fn sum_of_squares(values: &[f32]) -> f32 {
-    let (whole, rest) = values.as_chunks::<32>();
-    let mut sums = [0.0; 32];
-    for values in whole {
-        update!(sum, x in sums, values => sum + x * x);
-    }
-    reduce(sums, |a, b| a + b) + rest.iter().map(|x| x * x).sum::<f32>()
+    simd.reduce(
+        even + odd,
+        #[inline(always)]
+        |a, b| a + b,
+    ) + pairs.remainder().iter().map(|x| x * x).sum::<f32>()
 }
 
 /// A [`cuca_graph::Norm`] with its gain at hand.
@@ -124,12 +120,12 @@ pub struct Norm<'a> {
 
 /// Copies `x`, normed if there is a norm.
 #[inline(always)]
-pub fn normed(norm: Option<Norm>, x: &[f32], out: &mut [f32]) {
+pub fn normed<S: Simd>(simd: S, norm: Option<Norm>, x: &[f32], out: &mut [f32]) {
     let Some(norm) = norm else {
         return out.copy_from_slice(x);
     };
     for (x, out) in x.chunks(norm.group).zip(out.chunks_mut(norm.group)) {
-        let scale = (sum_of_squares(x) / norm.group as f32 + norm.epsilon).sqrt().recip();
+        let scale = (sum_of_squares(simd, x) / norm.group as f32 + norm.epsilon).sqrt().recip();
         update!(_, x in out, x => x * scale);
         if let Some(gain) = norm.gain {
             update!(y, gain in out, gain => y * gain);

@@ -71,6 +71,13 @@ pub struct Tasks<'a> {
     taken: usize,
 }
 
+impl Tasks<'_> {
+    /// Whether this thread's next task is likely to be the one after its latest.
+    pub fn continues(&self) -> bool {
+        !self.queues[self.thread].0.is_empty()
+    }
+}
+
 impl Iterator for Tasks<'_> {
     type Item = usize;
 

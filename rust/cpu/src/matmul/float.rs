@@ -13,8 +13,7 @@ fn read<S: Simd>(kind: Float, panel: Panel<S>, mut take: impl FnMut(usize, S::Fl
     let simd = panel.simd;
     macro_rules! columns {
         ($word:ident => $columns:expr) => {
-            for number in 0..panel.blocks(LOAD) {
-                let block = panel.block(number, LOAD);
+            for (number, block) in panel.blocks(panel.loads(), LOAD).enumerate() {
                 block.prefetch(0, LOAD);
                 let words = block.words(0);
                 for (index, &$word) in words.iter().enumerate() {
@@ -47,9 +46,7 @@ pub fn unpack<S: Simd>(kind: Float, panel: Panel<S>, out: &mut [f32], lane: usiz
             panel,
             #[inline(always)]
             |column, floats| {
-                let out = &mut out[(column * PANELS + lane) * S::LANES..][..S::LANES];
-                // SAFETY: `out` has just that many values.
-                unsafe { panel.simd.store(out.as_mut_ptr(), floats) }
+                panel.simd.set(out, column * PANELS + lane, floats);
             }
         )
     )
@@ -109,6 +106,8 @@ pub struct Right<'a, E> {
     pub columns: usize,
     /// How many values further on to prefetch.
     pub ahead: usize,
+    /// Whether these are the first terms, so that the output's old values do not count.
+    pub first: bool,
 }
 
 /// `out[r, c] += x[r, k] * right[k, c]`, for one `k` after another.
@@ -181,7 +180,9 @@ fn tile<S: Simd, E: Element, const V: usize, const R: usize>(
         for r in 0..R {
             rows[r] = x.row(first + r).as_ptr();
             for v in 0..V {
-                sums[r][v] = simd.load(out.add(r * stride + v * S::LANES));
+                if !right.first {
+                    sums[r][v] = simd.load(out.add(r * stride + v * S::LANES));
+                }
             }
         }
         for k in 0..depth {

@@ -1,176 +1,243 @@
-//! The reader of every quantized format: it follows a [`Plan`], on a whole panel at once.
+//! The reader of every quantized format. It is compiled once for each row of the format table, whose
+//! widths and places then fold into the shifts and masks of a reader written by hand.
 
-use cuca_graph::format::CHUNK;
+use std::mem::MaybeUninit;
 
-use super::PANELS;
-use super::integer::Chunk;
-use super::panel::Panel;
-use super::plan::{CodePlan, Items, LOADS, Plan, Plane, ScalePlan, SignRule, Term};
-use crate::simd::{Simd, vectorized};
+use cuca_graph::Weight;
+use cuca_graph::format::{CHUNK, FORMATS};
 
-/// 1 in each byte.
-pub const ONES: u32 = 0x0101_0101;
+use super::integer::{Chunk, Shape, Shaped};
+use super::layout::*;
+use super::panel::{LOAD, Panel};
+use super::reader::{ONES, Reader, Routines};
+use crate::simd::Simd;
 
-/// Moves each of the four lowest bits to the bottom of its own byte.
-#[inline(always)]
-pub fn spread<S: Simd>(simd: S, bits: S::Ints) -> S::Ints {
-    ((bits & simd.ints(15)) * simd.ints(0x0020_4081)) & simd.ints(ONES)
+/// The routines and the packed codebook; `None` for a weight that the reader cannot follow.
+pub fn find<S: Simd>(weight: &Weight) -> Option<(Routines<S>, Vec<u32>)> {
+    let row = FORMATS.iter().position(|format| format == weight.format)?;
+    let whole = weight.codebook.len() == FORMATS[row].codebook_len();
+    let codebook =
+        Layout::of(row).filter(|layout| whole && layout.has_runs())?.pack(&weight.codebook)?;
+    macro_rules! rows {
+        ($($row:literal)+) => {
+            const { assert!(FORMATS.len() <= [$($row),+].len(), "list more rows here") };
+            $(if const { Layout::of($row).is_some() } {
+                if row == $row {
+                    return Some((Routines::of::<Row<$row>>(), codebook));
+                }
+            })+
+        };
+    }
+    rows!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
+    None
 }
 
-/// The loads of one block.
-struct Words<S: Simd> {
+struct Row<const ROW: usize>;
+
+impl<const ROW: usize> Row<ROW> {
+    // Rows that are not quantized are named but never used.
+    const LAYOUT: Layout = {
+        let mut row = ROW;
+        while Layout::of(row).is_none() {
+            row = (row + 1) % FORMATS.len();
+        }
+        Layout::of(row).unwrap()
+    };
+}
+
+/// Runs a statement for each piece of a field, with the piece's width and place as constants.
+macro_rules! for_pieces {
+    ($field:ident, |$width:ident, $at:ident, $left:ident| $body:expr) => {
+        let mut $left = 0;
+        for_pieces!(@ $field, $width, $at, $left, $body, 0 1 2 3);
+        let _ = $left;
+    };
+    (@ $field:ident, $width:ident, $at:ident, $left:ident, $body:expr, $($piece:literal)+) => {$(
+        if const { Row::<ROW>::LAYOUT.fields[$field].pieces[$piece].width > 0 } {
+            let $width = const { Row::<ROW>::LAYOUT.fields[$field].pieces[$piece].width as u32 };
+            let $at = const { Row::<ROW>::LAYOUT.fields[$field].pieces[$piece].at };
+            $body;
+            $left += $width;
+        }
+    )+};
+}
+
+/// One block of each row of a panel. Words are cut so that the codes start on one.
+struct Block<'a, S: Simd, const ROW: usize> {
     simd: S,
-    words: [S::Ints; 4 * LOADS],
+    words: &'a [S::Ints],
+    /// The bits in `words` before the block's first.
+    before: usize,
 }
 
-impl<S: Simd> Words<S> {
+impl<S: Simd, const ROW: usize> Block<'_, S, ROW> {
+    /// The `width` bits at `bit`, with anything above them.
     #[inline(always)]
-    fn term(&self, term: Term, word: usize) -> S::Ints {
-        (self.words[term.word + word] >> term.right & self.simd.ints(term.mask)) << term.left
+    fn bits(&self, bit: usize, width: u32) -> S::Ints {
+        let (word, right) = ((self.before + bit) / 32, (self.before + bit) as u32 % 32);
+        let low = self.words[word] >> right;
+        if right + width > 32 { low | self.words[word + 1] << (32 - right) } else { low }
     }
 
+    /// The item that covers a weight.
     #[inline(always)]
-    fn item(&self, items: &Items, index: usize) -> S::Ints {
-        let mut item = self.term(items.terms[index * items.each], 0);
-        for piece in 1..items.each {
-            item = item | self.term(items.terms[index * items.each + piece], 0);
-        }
+    fn item<const FIELD: usize>(&self, weight: usize) -> S::Ints {
+        let index = weight * const { Row::<ROW>::LAYOUT.fields[FIELD].count }
+            / const { Row::<ROW>::LAYOUT.weights };
+        let mut item = self.simd.ints(0);
+        for_pieces!(FIELD, |width, at, left| {
+            item = item | (self.bits(at(index), width) & self.simd.ints((1 << width) - 1)) << left
+        });
         item
     }
 
-    /// 16 codes.
+    /// The items of the [`RUN`] weights from `first` on, a byte each.
     #[inline(always)]
-    fn planes(&self, planes: &[Plane]) -> [S::Ints; 4] {
-        let mut quads = [self.simd.ints(0); 4];
-        for &plane in planes {
-            match plane {
-                Plane::Bytes(term) => {
-                    for (index, quad) in quads.iter_mut().enumerate() {
-                        *quad = *quad | self.term(term, index);
-                    }
+    fn run(&self, first: usize) -> [S::Ints; 4] {
+        let (simd, mut quads) = (self.simd, [self.simd.ints(0); 4]);
+        for_pieces!(CODES, |width, at, left| {
+            let (bit, mask) = (at(first), simd.ints((((1 << width) - 1) * ONES) << left));
+            if at(1) == at(0) + 1 {
+                let bits = self.bits(bit, RUN as u32);
+                for (index, quad) in quads.iter_mut().enumerate() {
+                    *quad = *quad | (simd.spread(bits >> (4 * index as u32)) & mask);
                 }
-                Plane::Bits(term) => {
-                    for (index, quad) in quads.iter_mut().enumerate() {
-                        let bits = self.words[term.word] >> (term.right + 4 * index as u32);
-                        *quad = *quad | spread(self.simd, bits) << term.left;
-                    }
+            } else {
+                let words = &self.words[(self.before + bit) / 32..][..4];
+                for (index, quad) in quads.iter_mut().enumerate() {
+                    *quad = *quad | (words[index] >> (bit as u32 % 8) << left & mask);
                 }
             }
-        }
+        });
         quads
     }
 
-    /// Gives codes `8 * eighth..` their signs. Whole words can be added, since no byte of the
-    /// result overflows.
+    /// The codes of the 8 weights from `first` on, out of the codebook.
     #[inline(always)]
-    fn sign(&self, signs: &Items, rule: SignRule, eighth: usize, quads: &mut [S::Ints; 2]) {
-        let simd = self.simd;
-        match rule {
-            SignRule::Flip { parity, zero } => {
-                let mut bits = self.item(signs, eighth);
-                if parity {
-                    let odd = bits ^ bits << 4;
-                    let odd = odd ^ odd << 2;
-                    bits = bits | ((odd ^ odd << 1) & simd.ints(0x80));
-                }
-                for quad in quads {
-                    let ones = spread(simd, bits);
-                    let negated = *quad & ((ones << 8) - ones);
-                    *quad = simd.ints(zero * ONES) + *quad - (negated << 1);
-                    bits = bits >> 4;
-                }
+    fn entries(&self, codebook: &[u32], first: usize) -> [S::Ints; 2] {
+        let (simd, layout) = (self.simd, const { Row::<ROW>::LAYOUT });
+        let (index, quads) =
+            (self.item::<CODES>(first), layout.weights / layout.fields[CODES].count / 4);
+        assert!(codebook.len() > quads << layout.fields[CODES].width);
+        // SAFETY: by the assertion, there is an entry for every value of an index's bits, and one more word.
+        let [low, high] = unsafe {
+            let pair = simd.pairs(codebook, index << (quads as u32 - 1));
+            if const { Row::<ROW>::LAYOUT.weights == 8 * Row::<ROW>::LAYOUT.fields[CODES].count } {
+                pair
+            } else {
+                [pair[0], simd.pairs(codebook, self.item::<CODES>(first + 4))[0]]
             }
-            SignRule::Nudge { shift } => {
-                let down = self.item(signs, (8 * eighth) >> shift) * simd.ints(2 * ONES);
-                *quads = [quads[0] - down, quads[1] - down];
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn codes(&self, plan: &CodePlan, chunk: usize, flip: S::Ints, out: &mut [S::Ints; 8]) {
-        let simd = self.simd;
-        match plan {
-            CodePlan::Direct { planes, each, table } => {
-                for (half, out) in out.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-                    let mut quads = self.planes(&planes[(2 * chunk + half) * each..][..*each]);
-                    if let Some(table) = table {
-                        for quad in &mut quads {
-                            *quad = simd.lookup(table, *quad);
-                        }
-                    }
-                    *out = [quads[0] ^ flip, quads[1] ^ flip, quads[2] ^ flip, quads[3] ^ flip];
-                }
-            }
-            CodePlan::Grid { index, table, quads, signs, rule } => {
-                for (eighth, out) in (4 * chunk..).zip(out.as_chunks_mut::<2>().0) {
-                    let [first, second] = if *quads == 2 {
-                        let first = self.item(index, eighth) << 1;
-                        [first, first | simd.ints(1)]
-                    } else {
-                        [self.item(index, 2 * eighth), self.item(index, 2 * eighth + 1)]
-                    };
-                    // SAFETY: the plan's table has an entry for every value of an index's bits.
-                    let mut quads =
-                        unsafe { [simd.gather(table, first), simd.gather(table, second)] };
-                    self.sign(signs, *rule, eighth, &mut quads);
-                    *out = [quads[0] ^ flip, quads[1] ^ flip];
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn block_scale(&self, plan: &ScalePlan) -> S::Floats {
-        let (simd, item) = (self.simd, self.item(&plan.block, 0));
-        if !plan.power_of_two {
-            return simd.halves(item)[0] * simd.floats(plan.factor);
-        }
-        // In two factors, since neither end of the range is a normal f32.
-        let (half, rest) = ((item >> 1) + simd.ints(64), item - (item >> 1) + simd.ints(63));
-        simd.reinterpret(half << 23) * simd.floats(plan.factor) * simd.reinterpret(rest << 23)
-    }
-
-    #[inline(always)]
-    fn group_scale(&self, plan: &ScalePlan, whole: S::Floats, group: usize) -> S::Floats {
-        let (simd, Some((items, [flip, times, plus]))) = (self.simd, &plan.groups) else {
-            return whole;
         };
-        let item = simd.convert(self.item(items, group) ^ simd.ints(*flip as u32));
-        whole * simd.mul_add(item, simd.floats(*times as f32), simd.floats(*plus as f32))
+        let mut signs = self.item::<SIGNS>(first);
+        if let Coding::Nudge = layout.coding {
+            let down = (simd.ints(0) - signs) & simd.ints(2 * ONES);
+            return [low - down, high - down];
+        }
+        if layout.fields[SIGNS].width == 7 {
+            let odd = signs ^ signs << 4;
+            let odd = odd ^ odd << 2;
+            signs = signs | ((odd ^ odd << 1) & simd.ints(0x80));
+        }
+        [negate(simd, low, signs), negate(simd, high, signs >> 4)]
+    }
+
+    #[inline(always)]
+    fn codes(&self, codebook: &[u32], first: usize) -> [S::Ints; 8] {
+        let simd = self.simd;
+        if const { Row::<ROW>::LAYOUT.fields[SIGNS].count > 0 } {
+            let mut quads = [simd.ints(0); 8];
+            for (eighth, quads) in quads.as_chunks_mut().0.iter_mut().enumerate() {
+                *quads = self.entries(codebook, first + 8 * eighth);
+            }
+            quads
+        } else {
+            let ([a, b, c, d], [e, f, g, h]) = (self.run(first), self.run(first + RUN));
+            let signed =
+                if const { Row::<ROW>::SHAPE.bits == 8 && !S::UNSIGNED } { 0x80 } else { 0 };
+            let mut quads = [a, b, c, d, e, f, g, h];
+            for quad in &mut quads {
+                *quad = match const { Row::<ROW>::LAYOUT.coding } {
+                    Coding::Lookup(table) => simd.lookup(&table, *quad) ^ simd.ints(signed * ONES),
+                    Coding::Direct(flip) => *quad ^ simd.ints((flip ^ signed) * ONES),
+                    Coding::Flip | Coding::Nudge => unreachable!("these have signs"),
+                };
+            }
+            quads
+        }
+    }
+
+    #[inline(always)]
+    fn block_scale<const FIELD: usize>(&self) -> S::Floats {
+        let (simd, item) = (self.simd, self.item::<FIELD>(0));
+        let factor = simd.floats(const { Row::<ROW>::LAYOUT.fields[FIELD].factor });
+        if const { Row::<ROW>::LAYOUT.fields[FIELD].width != 8 } {
+            return simd.halves(item)[0] * factor;
+        }
+        // A power of two, in two factors, since neither end of its range is a normal f32.
+        let (half, rest) = ((item >> 1) + simd.ints(64), item - (item >> 1) + simd.ints(63));
+        simd.reinterpret(half << 23) * factor * simd.reinterpret(rest << 23)
+    }
+
+    /// For both halves of the chunk that starts at `first`.
+    #[inline(always)]
+    fn group_scales<const FIELD: usize>(&self, whole: S::Floats, first: usize) -> [S::Floats; 2] {
+        let (simd, mut scales) = (self.simd, [whole; 2]);
+        if const { Row::<ROW>::LAYOUT.fields[FIELD].count > 0 } {
+            let Flat { flip, times, plus, .. } = const { Row::<ROW>::LAYOUT.fields[FIELD] };
+            for (half, scale) in scales.iter_mut().enumerate() {
+                let item = self.item::<FIELD>(first + half * CHUNK / 2) ^ simd.ints(flip);
+                *scale =
+                    whole * simd.convert(item * simd.ints(times as u32) + simd.ints(plus as u32));
+            }
+        }
+        scales
     }
 }
 
-/// Fills panel `lane` of each chunk.
-pub fn unpack<S: Simd>(plan: &Plan, panel: Panel<S>, out: &mut [[Chunk<S>; PANELS]], lane: usize) {
-    let (simd, groups) = (panel.simd, CHUNK / plan.rounding.group);
-    let share = plan.bytes.div_ceil(plan.chunks);
-    vectorized!(simd, {
-        let flip = simd.ints(u32::from(plan.flip) * ONES);
-        let mut words = Words { simd, words: [flip; 4 * LOADS] };
-        for (number, out) in out.chunks_exact_mut(plan.chunks).enumerate() {
-            let block = panel.block(number, plan.bytes);
-            for (load, &at) in words.words.as_chunks_mut().0.iter_mut().zip(&plan.loads) {
-                *load = block.words(at);
-            }
-            let scale = words.block_scale(&plan.scale);
-            let offset = match &plan.offset {
-                Some(plan) => words.block_scale(plan),
-                None => scale,
-            };
-            for (chunk, out) in out.iter_mut().enumerate() {
-                let out = &mut out[lane];
-                block.prefetch(chunk, share);
-                words.codes(&plan.codes, chunk, flip, &mut out.quads);
-                for group in 0..groups {
-                    out.scales[group] =
-                        words.group_scale(&plan.scale, scale, chunk * groups + group);
-                    if let Some(plan) = &plan.offset {
-                        out.offsets[group] =
-                            words.group_scale(plan, offset, chunk * groups + group);
-                    }
-                }
+/// Turns `64 + magnitude` into `64 - magnitude` in each byte whose bit, of the lowest four, is set.
+#[inline(always)]
+fn negate<S: Simd>(simd: S, quad: S::Ints, signs: S::Ints) -> S::Ints {
+    let mask = simd.spread(signs);
+    (quad ^ (mask & simd.ints(0x7f * ONES))) + (mask & simd.ints(ONES))
+}
+
+impl<const ROW: usize> Shaped for Row<ROW> {
+    const SHAPE: Shape = Self::LAYOUT.shape;
+}
+
+impl<const ROW: usize> Reader for Row<ROW> {
+    const BYTES: usize = Self::LAYOUT.bytes;
+    const CHUNKS: usize = Self::LAYOUT.weights / CHUNK;
+
+    #[inline(always)]
+    fn block<S: Simd>(panel: Panel<S>, codebook: &[u32], mut take: impl FnMut(usize, Chunk<S>)) {
+        let (simd, skew) =
+            (panel.simd, (const { Self::LAYOUT.fields[CODES].pieces[0].at })(0) / 8 % 4);
+        let loads = (Self::BYTES - skew).div_ceil(LOAD);
+        let mut words = [MaybeUninit::uninit(); 1 + 256 / 4];
+        words[0].write(if skew == 0 {
+            simd.ints(0)
+        } else {
+            panel.words(0)[0] << (32 - 8 * skew as u32)
+        });
+        for load in 0..loads {
+            for (index, &word) in panel.words(skew + LOAD * load).iter().enumerate() {
+                words[1 + 4 * load + index].write(word);
             }
         }
-    })
+        // SAFETY: just that many were written.
+        let words = unsafe { std::slice::from_raw_parts(words.as_ptr().cast(), 1 + 4 * loads) };
+        let block = Block::<S, ROW> { simd, words, before: 32 - 8 * skew };
+        let scale = block.block_scale::<SCALE>();
+        let offset =
+            if const { Self::SHAPE.offset } { block.block_scale::<OFFSET>() } else { scale };
+        for index in 0..Self::CHUNKS {
+            let first = index * CHUNK;
+            let (scales, offsets) = (
+                block.group_scales::<SCALE_GROUP>(scale, first),
+                block.group_scales::<OFFSET_GROUP>(offset, first),
+            );
+            take(index, Chunk { quads: block.codes(codebook, first), scales, offsets });
+        }
+    }
 }

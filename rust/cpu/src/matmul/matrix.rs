@@ -1,18 +1,16 @@
 //! A weight with the reader and the kernel that its format takes.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use cuca_graph::format::{CHUNK, Encoding, Float};
 use cuca_graph::{Error, Result, Weight};
 
 use super::float::{self, Right};
-use super::integer::{self, Chunk, Kernel};
+use super::integer::Chunk;
 use super::panel::Panel;
-use super::plan::Plan;
+use super::reader::Routines;
 use super::rounding::{Rounding, WORDS};
-use super::tuned::Tuned;
-use super::{Inputs, PANELS, generic};
+use super::{Inputs, PANELS, generic, tuned};
 use crate::memory::{Buffer, PanelScratch, pieces};
 use crate::simd::Simd;
 
@@ -21,7 +19,7 @@ const UNPACKED: usize = 16 << 10;
 
 enum Method<S: Simd> {
     Float(Float),
-    Quantized { plan: Arc<Plan>, tuned: Option<Tuned<S>>, kernel: Kernel<S> },
+    Quantized { routines: Routines<S>, codebook: Vec<u32> },
 }
 
 pub struct Matrix<S: Simd> {
@@ -31,33 +29,20 @@ pub struct Matrix<S: Simd> {
 }
 
 impl<S: Simd> Matrix<S> {
-    /// Shares the plan of one of `others`, where it can.
-    pub fn new(simd: S, weight: Weight, others: &[Self]) -> Result<Self> {
-        let format = weight.format;
-        let method = match &format.encoding {
+    pub fn new(simd: S, weight: Weight) -> Result<Self> {
+        let method = match &weight.format.encoding {
             Encoding::Float(kind) => Method::Float(*kind),
-            Encoding::Quantized(parts) => {
-                let alike = |other: &&Self| {
-                    other.weight.format == format && other.weight.codebook == weight.codebook
-                };
-                let plan = match others.iter().find(alike).map(|other| &other.method) {
-                    Some(Method::Quantized { plan, .. }) => Some(Arc::clone(plan)),
-                    _ => Plan::new(
-                        (format.block, format.bytes),
-                        parts,
-                        &weight.codebook,
-                        S::UNSIGNED,
-                    )
-                    .map(Arc::new),
-                };
-                let plan = plan.ok_or_else(|| {
+            Encoding::Quantized(_) => {
+                let (routines, codebook) = generic::find(&weight).ok_or_else(|| {
                     Error::ModelFile(format!(
                         "the CPU cannot read the layout or the codebook of {}, the format of {}",
-                        format.name, weight.name
+                        weight.format.name, weight.name
                     ))
                 })?;
-                let kernel = integer::kernel(plan.bits, plan.rounding);
-                Method::Quantized { plan, tuned: Tuned::find(format), kernel }
+                Method::Quantized {
+                    routines: tuned::find(weight.format).unwrap_or(routines),
+                    codebook,
+                }
             }
         };
         Ok(Self { simd, weight, method })
@@ -67,21 +52,23 @@ impl<S: Simd> Matrix<S> {
     pub fn rounding(&self) -> Option<Rounding> {
         match &self.method {
             Method::Float(_) => None,
-            Method::Quantized { plan, .. } => Some(plan.rounding),
+            Method::Quantized { routines, .. } => Some(routines.rounding),
         }
     }
 
     /// Sets `sums[token * stride + row - rows.start]`. `stride` is a whole number of tiles, and
-    /// what lies between the rows' end and it holds anything.
+    /// what lies between the rows' end and it holds anything. With `more`, the rows that follow
+    /// are prefetched.
     pub fn multiply(
         &self,
-        rows: Range<usize>,
+        (rows, more): (Range<usize>, bool),
         x: Inputs,
         sums: &mut [f32],
         stride: usize,
         scratch: &mut PanelScratch,
     ) {
-        if x.count() == 1 && self.single(rows.clone(), x.row(0), sums, &mut scratch.copied) {
+        if x.count() == 1 && self.single((rows.clone(), more), x.row(0), sums, &mut scratch.copied)
+        {
             return;
         }
         let (simd, weight, tile) = (self.simd, &self.weight, PANELS * S::LANES);
@@ -89,6 +76,7 @@ impl<S: Simd> Matrix<S> {
             Method::Float(_) => UNPACKED / (4 * tile),
             Method::Quantized { .. } => (UNPACKED / tile).next_multiple_of(weight.format.block),
         };
+        let lead = if more { rows.len() } else { 0 };
         sums.fill(0.0);
         for columns in pieces(0..weight.cols, depth) {
             let bytes =
@@ -98,10 +86,7 @@ impl<S: Simd> Matrix<S> {
                 let PanelScratch { copied, unpacked } = scratch;
                 let mut panels = |unpack: &mut dyn FnMut(Panel<S>, usize)| {
                     for (lane, row) in tile_rows.clone().step_by(S::LANES).enumerate() {
-                        unpack(
-                            Panel::new(simd, weight, row, bytes.clone(), rows.len(), copied),
-                            lane,
-                        );
+                        unpack(Panel::new(simd, weight, row, bytes.clone(), lead, copied), lane);
                     }
                 };
                 match &self.method {
@@ -110,7 +95,8 @@ impl<S: Simd> Matrix<S> {
                             unpacked.room(columns.len().next_multiple_of(float::COLUMNS) * tile);
                         panels(&mut |panel, lane| float::unpack(*kind, panel, data, lane));
                         let width = tile_rows.len().next_multiple_of(S::LANES);
-                        let right = Right { data, stride: tile, columns: width, ahead: 0 };
+                        let right =
+                            Right { data, stride: tile, columns: width, ahead: 0, first: false };
                         float::product(
                             simd,
                             x.columns(columns.start, columns.len()),
@@ -119,14 +105,11 @@ impl<S: Simd> Matrix<S> {
                             stride,
                         );
                     }
-                    Method::Quantized { plan, tuned, kernel } => {
+                    Method::Quantized { routines, codebook } => {
                         let chunks = chunks(simd, unpacked, columns.len() / CHUNK);
-                        panels(&mut |panel, lane| match tuned {
-                            Some(tuned) => (tuned.unpack)(panel, chunks, lane),
-                            None => generic::unpack(plan, panel, chunks, lane),
-                        });
+                        panels(&mut |panel, lane| (routines.unpack)(panel, codebook, chunks, lane));
                         let x = x.columns(columns.start / CHUNK * WORDS, chunks.len() * WORDS);
-                        kernel(simd, chunks, x, sums, stride);
+                        (routines.kernel)(simd, chunks, x, sums, stride);
                     }
                 }
             }
@@ -136,7 +119,7 @@ impl<S: Simd> Matrix<S> {
     /// One token, with nothing unpacked to memory. False where the format has no such path.
     fn single(
         &self,
-        rows: Range<usize>,
+        (rows, more): (Range<usize>, bool),
         x: &[f32],
         sums: &mut [f32],
         copied: &mut Buffer<u8>,
@@ -146,15 +129,15 @@ impl<S: Simd> Matrix<S> {
             Method::Float(kind) if weight.cols.is_multiple_of(float::COLUMNS) => {
                 &|panel| float::single(*kind, panel, x)
             }
-            Method::Quantized { tuned: Some(tuned), .. } => {
-                &|panel| (tuned.single)(panel, bytemuck::cast_slice(x))
+            Method::Quantized { routines: Routines { single: Some(single), .. }, codebook } => {
+                &|panel| single(panel, codebook, bytemuck::cast_slice(x))
             }
             _ => return false,
         };
-        for (row, sums) in rows.step_by(S::LANES).zip(sums.chunks_exact_mut(S::LANES)) {
-            let sum = dot(Panel::new(simd, weight, row, 0..weight.row_bytes(), S::LANES, copied));
-            // SAFETY: `sums` has just that many values.
-            unsafe { simd.store(sums.as_mut_ptr(), sum) };
+        for (row, sums) in rows.clone().step_by(S::LANES).zip(sums.chunks_exact_mut(S::LANES)) {
+            let lead = if more || row + S::LANES < rows.end { S::LANES } else { 0 };
+            let sum = dot(Panel::new(simd, weight, row, 0..weight.row_bytes(), lead, copied));
+            simd.set(sums, 0, sum);
         }
         true
     }

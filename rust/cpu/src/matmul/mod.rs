@@ -3,9 +3,10 @@
 pub mod float;
 mod generic;
 mod integer;
+mod layout;
 mod matrix;
 mod panel;
-mod plan;
+mod reader;
 mod rounding;
 mod tuned;
 
@@ -27,6 +28,8 @@ const PANELS: usize = 2;
 /// The most rows and tokens in a task, whose sums and activations then stay in the second-level cache.
 const TASK_ROWS: usize = 128;
 const TASK_TOKENS: usize = 264;
+/// So that a thread that falls behind leaves the others something to take over.
+const TASKS_A_THREAD: usize = 4;
 /// The fewest multiplications that are worth a task.
 const TASK_WORK: usize = 32 << 10;
 /// Up to this many tokens a product, each thread prepares the activations that it needs: that is
@@ -137,13 +140,13 @@ impl<'a> Preparation<'a> {
             let mut x = self.x.row(row);
             if self.norm.is_some() {
                 let spare = spare.room(x.len());
-                normed(self.norm, x, spare);
+                normed(simd, self.norm, x, spare);
                 x = spare;
             }
             for (rounding, place) in &self.forms {
                 let out = &mut out[place.clone()];
                 match rounding {
-                    Some(rounding) => rounding.round(x, bytemuck::cast_slice_mut(out)),
+                    Some(rounding) => rounding.round(simd, x, bytemuck::cast_slice_mut(out)),
                     None => out.copy_from_slice(x),
                 }
             }
@@ -154,7 +157,7 @@ impl<'a> Preparation<'a> {
     fn multiply<S: Simd>(
         &self,
         side: &Side<S>,
-        rows: &Range<usize>,
+        (rows, more): (&Range<usize>, bool),
         (prepared, tokens): (&[f32], &RowList),
         (sums, stride): (&mut [f32], usize),
         scratch: &mut PanelScratch,
@@ -165,7 +168,13 @@ impl<'a> Preparation<'a> {
             Table { data: &prepared[place.start..], stride: self.stride, width: place.len() };
         let x = Inputs { table, rows: tokens.clone() };
         let first = side.first_row;
-        side.matrix.multiply(first + rows.start..first + rows.end, x, sums, stride, scratch);
+        side.matrix.multiply(
+            (first + rows.start..first + rows.end, more),
+            x,
+            sums,
+            stride,
+            scratch,
+        );
         if let Some(bias) = side.bias {
             for sums in sums.chunks_mut(stride) {
                 update!(sum, bias in sums, bias[rows.clone()] => sum + bias);
@@ -183,16 +192,22 @@ struct Cut {
 
 /// The cuts, and the number of tasks.
 fn cut<S: Simd>(products: &[Product<S>], depth: usize, threads: usize) -> (Vec<Cut>, usize) {
-    let blocks = |product: &Product<S>| product.tokens.len().div_ceil(TASK_TOKENS);
-    let all_rows: usize = products.iter().map(|product| product.width * blocks(product)).sum();
+    // Long tasks reuse most. Where they are too few to even out, shorter runs of tokens cost less
+    // than fewer rows, since a row of activations is read again for every task.
+    let all_rows = |tokens: usize| -> usize {
+        products.iter().map(|product| product.width * product.tokens.len().div_ceil(tokens)).sum()
+    };
+    let wanted_tasks = if threads == 1 { 1 } else { TASKS_A_THREAD * threads };
+    let enough = all_rows(TASK_TOKENS) >= wanted_tasks * TASK_ROWS;
+    let most_tokens = if enough { TASK_TOKENS } else { TASK_TOKENS / 2 };
+    let most_rows = all_rows(most_tokens) / wanted_tasks;
     let mut count = 0;
     let cuts = products.iter().map(|product| {
-        let tokens = product.tokens.len().div_ceil(blocks(product));
+        let tokens = product.tokens.len().div_ceil(product.tokens.len().div_ceil(most_tokens));
         // At least a cache line of each output row, so that threads do not share one.
         let unit = if tokens == 1 { WIDEST } else { WIDEST.max(PANELS * S::LANES) };
-        // With few tokens, short tasks keep the prefetched rows close. With many, long ones reuse
-        // the activations, as far as that leaves every thread enough tasks to even out.
-        let wanted = if tokens < 16 { 0 } else { all_rows / (8 * threads) };
+        // With few tokens, short tasks keep the prefetched rows close.
+        let wanted = if tokens < 16 { 0 } else { most_rows };
         let rows = wanted.max(TASK_WORK / (depth * tokens)).clamp(unit, TASK_ROWS) / unit * unit;
         let cut = Cut { first: count, rows, tokens: tokens.next_multiple_of(S::TOKENS) };
         count += product.width.div_ceil(rows) * product.tokens.len().div_ceil(cut.tokens);
@@ -230,7 +245,7 @@ pub fn run<S: Simd>(
         let Scratch { floats: [spare, own, sums, ups], panel } = scratch;
         let own = own.room(if apart { count * size } else { 0 });
         let mut ready = 0u64;
-        for task in tasks {
+        while let Some(task) = tasks.next() {
             let index = cuts.partition_point(|cut| cut.first <= task) - 1;
             let (product, cut) = (&products[index], &cuts[index]);
             let (task, across) = (task - cut.first, product.width.div_ceil(cut.rows));
@@ -245,13 +260,14 @@ pub fn run<S: Simd>(
                     }
                 }
             }
+            let more = rows.end < product.width && tasks.continues();
             let x = (if apart { &*own } else { shared }, &tokens);
             let stride = rows.len().next_multiple_of(PANELS * S::LANES) | WIDEST;
             let sums = sums.room(tokens.len() * stride);
-            preparation.multiply(&product.main, &rows, x, (sums, stride), panel);
+            preparation.multiply(&product.main, (&rows, more), x, (sums, stride), panel);
             if let Some((up, gate)) = &product.up {
                 let ups = ups.room(sums.len());
-                preparation.multiply(up, &rows, x, (ups, stride), panel);
+                preparation.multiply(up, (&rows, more), x, (ups, stride), panel);
                 vectorized!(simd, {
                     for (gates, ups) in sums.chunks_mut(stride).zip(ups.chunks(stride)) {
                         join(*gate, &mut gates[..rows.len()], ups);

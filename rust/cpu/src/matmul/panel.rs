@@ -9,7 +9,7 @@ use std::ops::Range;
 use cuca_graph::Weight;
 
 use crate::memory::Buffer;
-use crate::simd::{Simd, prefetch};
+use crate::simd::{Simd, opaque, prefetch};
 
 /// Bytes of a row in one load, which may reach this far past what it needs.
 pub const LOAD: usize = 16;
@@ -57,21 +57,23 @@ impl<'a, S: Simd> Panel<'a, S> {
         Self { simd, first, stride, len, ahead, borrow: PhantomData }
     }
 
-    /// How many blocks of `size` bytes it has, a last partial one included.
+    /// Its first `count` blocks of `size` bytes. A size of one load may reach past the end.
     #[inline(always)]
-    pub fn blocks(&self, size: usize) -> usize {
-        self.len.div_ceil(size)
+    pub fn blocks(self, count: usize, size: usize) -> impl Iterator<Item = Self> {
+        let (slack, len) = if size == LOAD { (LOAD - 1, 1) } else { (0, size) };
+        assert!(count * size <= self.len + slack);
+        (0..count).map(
+            #[inline(always)]
+            move |index| {
+                let ahead = self.ahead.wrapping_add(index * size * S::LANES);
+                Self { first: opaque(self.first.wrapping_add(index * size)), len, ahead, ..self }
+            },
+        )
     }
 
-    /// Block `index`, of `size` bytes.
-    #[inline(always)]
-    pub fn block(&self, index: usize, size: usize) -> Self {
-        let at = index * size;
-        assert!(at < self.len && (size <= LOAD || at + size <= self.len));
-        // A partial block is shorter than a load, so the slack behind the panel covers it.
-        let len = if size <= LOAD { 1 } else { size };
-        let ahead = self.ahead.wrapping_add(at * S::LANES);
-        Self { first: self.first.wrapping_add(at), len, ahead, ..*self }
+    /// The loads that it takes to read a row.
+    pub fn loads(&self) -> usize {
+        self.len.div_ceil(LOAD)
     }
 
     /// The four words from byte `at` on.

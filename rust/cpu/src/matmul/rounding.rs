@@ -3,7 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use cuca_graph::format::CHUNK;
 
-use crate::math::ROUNDER;
+use crate::math::{ROUNDER, update};
+use crate::simd::Simd;
 
 /// What a format's kernel needs to know of the activations, beyond their codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,26 +33,34 @@ pub const WORDS: usize = size_of::<Rounded>() / 4;
 
 impl Rounding {
     #[inline(always)]
-    pub fn round(self, x: &[f32], out: &mut [Rounded]) {
+    fn term<S: Simd>(self, simd: S, codes: S::Floats, scale: f32) -> u32 {
+        let sum = simd.reduce(
+            codes,
+            #[inline(always)]
+            |a, b| a + b,
+        );
+        if self.offset { (sum * scale).to_bits() } else { (sum * -self.zero as f32) as i32 as u32 }
+    }
+
+    #[inline(always)]
+    pub fn round<S: Simd>(self, simd: S, x: &[f32], out: &mut [Rounded]) {
         for (x, out) in x.as_chunks::<CHUNK>().0.iter().zip(out) {
             // Compared as bits, a NaN is the largest. So it becomes the scale, and is not lost.
             let largest = f32::from_bits(x.iter().fold(0, |top, x| top.max(x.abs().to_bits())));
             let inverse = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
-            let mut codes = [0i8; CHUNK];
-            for (code, x) in codes.iter_mut().zip(x) {
-                *code = (x * inverse + ROUNDER).to_bits() as i8;
-            }
-            let (mut low, mut high) = (0, 0);
-            for i in 0..CHUNK / 2 {
-                low += i32::from(codes[i]);
-                high += i32::from(codes[CHUNK / 2 + i]);
+            let (mut shifted, mut codes) = ([0.0; CHUNK], [0u8; CHUNK]);
+            update!(_, x in shifted, x => x * inverse + ROUNDER);
+            update!(_, shifted in codes, shifted => shifted.to_bits() as u8);
+            let mut halves = [simd.floats(0.0); 2];
+            for index in 0..CHUNK / S::LANES {
+                let half = index * S::LANES / (CHUNK / 2);
+                halves[half] = halves[half] + (simd.get(&shifted, index) + simd.floats(-ROUNDER));
             }
             let scale = largest / 127.0;
-            let term = |sum: i32| match self.offset {
-                true => (sum as f32 * scale).to_bits(),
-                false => (-self.zero * sum) as u32,
+            let terms = match self.group {
+                CHUNK => [self.term(simd, halves[0] + halves[1], scale), 0],
+                _ => [self.term(simd, halves[0], scale), self.term(simd, halves[1], scale)],
             };
-            let terms = [term(if self.group == CHUNK { low + high } else { low }), term(high)];
             *out = Rounded { quads: bytemuck::cast(codes), scale, terms };
         }
     }

@@ -10,7 +10,7 @@ use cuca_graph::{Activation, Attention, PAGE, Result};
 use super::cache::Cache;
 use super::rope::Heads;
 use super::{Context, State};
-use crate::math::{activate, exp, reduce, update};
+use crate::math::{activate, exp, update};
 use crate::matmul::float::{Right, product};
 use crate::matmul::{Inputs, RowList};
 use crate::memory::{Buffer, Parts, Table, pieces};
@@ -190,10 +190,11 @@ impl<S: Simd> Pass<'_, S> {
                 1.0 + by.beta * (((tile.positions.start + token) / by.period) as f32).ln_1p()
             });
             vectorized!(self.context.simd, {
+                let scale = stretch * self.op.scale;
                 for (head, out) in (tile.head * self.group..).zip(out.chunks_mut(self.stride)) {
                     let out = &mut out[..self.cache.shape.head_size];
-                    self.queries.read(tile.first_row + token, head, out);
-                    update!(x in out => x * (stretch * self.op.scale));
+                    self.queries.read(self.context.simd, tile.first_row + token, head, out);
+                    update!(x in out => x * scale);
                 }
             });
         }
@@ -214,13 +215,12 @@ impl<S: Simd> Pass<'_, S> {
         let (seen, rows) =
             (self.seen_in(&tile.positions, page), RowList::Run(0..self.queries(tile)));
         let scores = scores.room(self.queries(tile) * PAGE);
-        scores.fill(0.0);
-        partials.fill(0.0);
 
         let first = seen.start - seen.start % S::LANES;
         let columns = (seen.end - first).next_multiple_of(S::LANES);
         let table = Table { data: queries, stride: self.stride, width: size };
-        let keys = Right { data: &keys[first..], stride: PAGE, columns, ahead: keys.len() };
+        let keys =
+            Right { data: &keys[first..], stride: PAGE, columns, ahead: keys.len(), first: true };
         product(simd, Inputs { table, rows: rows.clone() }, keys, &mut scores[first..], PAGE);
 
         vectorized!(simd, {
@@ -230,7 +230,7 @@ impl<S: Simd> Pass<'_, S> {
             for position in tile.positions.clone() {
                 let own = self.seen_in(&(position..position + 1), page);
                 for (scores, partial) in queries.by_ref().take(self.group) {
-                    [partial[padded], partial[padded + 1]] = weigh(scores, &own);
+                    [partial[padded], partial[padded + 1]] = weigh(simd, scores, &own);
                 }
             }
         });
@@ -238,7 +238,8 @@ impl<S: Simd> Pass<'_, S> {
         // Only positions that this sequence wrote: what an earlier one left may be NaN.
         let table = Table { data: &scores[seen.start..], stride: PAGE, width: seen.len() };
         let data = &values[seen.start * padded..];
-        let values = Right { data, stride: padded, columns: padded, ahead: values.len() };
+        let values =
+            Right { data, stride: padded, columns: padded, ahead: values.len(), first: true };
         product(simd, Inputs { table, rows }, values, partials, self.stride);
     }
 
@@ -263,14 +264,20 @@ impl<S: Simd> Pass<'_, S> {
         let (peak, old, new) =
             if new_peak > peak { (new_peak, lesser, 1.0) } else { (peak, 1.0, lesser) };
         [total[padded], total[padded + 1]] = [peak, total[padded + 1] * old + new_sum * new];
-        update!(sum, value in total[..padded], partial => sum * old + value * new);
+        let simd = self.context.simd;
+        for (total, partial) in
+            total[..padded].chunks_exact_mut(S::LANES).zip(partial.chunks_exact(S::LANES))
+        {
+            let kept = simd.get(total, 0) * simd.floats(old);
+            simd.set(total, 0, simd.mul_add(simd.get(partial, 0), simd.floats(new), kept));
+        }
     }
 
     fn finish(&self, tile: &Tile, query: usize, total: &mut [f32]) {
         let (size, scale) = (self.cache.shape.head_size, total[self.cache.padded + 1].recip());
         let (row, head) =
             (tile.first_row + query / self.group, tile.head * self.group + query % self.group);
-        update!(x in total[..size] => x * scale);
+        vectorized!(self.context.simd, update!(x in total[..size] => x * scale));
         // SAFETY: each query is finished once, and has its own head of its own row.
         unsafe { self.context.out.write(self.context.simd, row, head * size, &mut total[..size]) };
     }
@@ -279,16 +286,44 @@ impl<S: Simd> Pass<'_, S> {
 /// Turns the `seen` scores into weights relative to the largest, and the others into zeros. Gives
 /// that largest score and the sum of the weights.
 #[inline(always)]
-fn weigh(scores: &mut [f32; PAGE], seen: &Range<usize>) -> [f32; 2] {
+fn weigh<S: Simd>(simd: S, scores: &mut [f32; PAGE], seen: &Range<usize>) -> [f32; 2] {
     if seen.is_empty() {
         *scores = [0.0; PAGE];
         return [f32::NEG_INFINITY, 0.0];
     }
     if seen.len() < PAGE {
-        scores[..seen.start].fill(f32::NEG_INFINITY);
-        scores[seen.end..].fill(f32::NEG_INFINITY);
+        let (start, len) = (seen.start as u32, seen.len() as u32);
+        for (at, score) in (0..PAGE as u32).zip(scores.iter_mut()) {
+            *score = if at.wrapping_sub(start) < len { *score } else { f32::NEG_INFINITY };
+        }
     }
-    let peak = reduce(*scores, |a, b| if a > b { a } else { b });
+    let peak = reduce(
+        simd,
+        scores,
+        #[inline(always)]
+        |a, b| simd.max(a, b),
+    );
     update!(score in scores => exp(score - peak));
-    [peak, reduce(*scores, |a, b| a + b)]
+    [
+        peak,
+        reduce(
+            simd,
+            scores,
+            #[inline(always)]
+            |a, b| a + b,
+        ),
+    ]
+}
+
+#[inline(always)]
+fn reduce<S: Simd>(
+    simd: S,
+    scores: &[f32; PAGE],
+    join: impl Fn(S::Floats, S::Floats) -> S::Floats,
+) -> f32 {
+    let mut joined = simd.get(scores, 0);
+    for index in 1..PAGE / S::LANES {
+        joined = join(joined, simd.get(scores, index));
+    }
+    simd.reduce(joined, join)
 }

@@ -92,7 +92,7 @@ fn narrow<S: Simd>(
     out: &mut [f16],
 ) {
     vectorized!(simd, {
-        heads.read(row, head, floats);
+        heads.read(simd, row, head, floats);
         update!(x in floats => x.clamp(-65504.0, 65504.0) + x * 0.0);
     });
     out.convert_from_f32_slice(floats);

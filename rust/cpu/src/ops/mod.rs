@@ -67,10 +67,8 @@ struct Context<'a, S: Simd> {
 
 impl<S: Simd> Runner<S> {
     pub fn boxed(simd: S, graph: &Graph, limits: &Limits) -> Result<Box<dyn Run>> {
-        let mut matrices = vec![];
-        for weight in &graph.weights {
-            matrices.push(Matrix::new(simd, weight.clone(), &matrices)?);
-        }
+        let matrices = graph.weights.iter().map(|weight| Matrix::new(simd, weight.clone()));
+        let matrices = matrices.collect::<Result<_>>()?;
         let caches = graph.caches.iter().map(|&shape| cache::Cache::new(shape, limits));
         let slots = graph.recurrences.iter();
         let slots = slots.map(|&size| Buffer::new(&[limits.slots, size], "recurrent state"));
@@ -198,7 +196,10 @@ impl<'a, S: Simd> Context<'a, S> {
     ) {
         let columns = TASK_VALUES.next_multiple_of(norm.map_or(1, |norm| norm.group));
         self.fill((TASK_VALUES.div_ceil(x.width), columns), pool, &|row, column, y| {
-            vectorized!(self.simd, normed(norm, &x.row(source(row))[column..][..y.len()], y));
+            vectorized!(
+                self.simd,
+                normed(self.simd, norm, &x.row(source(row))[column..][..y.len()], y)
+            );
         });
     }
 

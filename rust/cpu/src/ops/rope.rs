@@ -5,6 +5,7 @@ use cuca_graph::{Pairs, Rope, Rows, Step};
 use crate::math::{Norm, normed, sum_of_squares, update};
 use crate::memory::{Parts, Table, piece};
 use crate::pool::Pool;
+use crate::simd::Simd;
 
 /// Rows in a task.
 const ROWS: usize = 16;
@@ -61,20 +62,20 @@ pub struct Heads<'a> {
 impl Heads<'_> {
     /// One head of one row, normed and rotated. `out` has the head's size.
     #[inline(always)]
-    pub fn read(&self, row: usize, head: usize, out: &mut [f32]) {
+    pub fn read<S: Simd>(&self, simd: S, row: usize, head: usize, out: &mut [f32]) {
         let (x, start) = (self.x.row(row), head * out.len());
         let own = &x[start..][..out.len()];
         match self.norm {
             // A norm over several heads, such as the whole projection.
             Some(Norm { group, gain, epsilon }) if group > own.len() => {
-                let squares = sum_of_squares(&x[start - start % group..][..group]);
+                let squares = sum_of_squares(simd, &x[start - start % group..][..group]);
                 let scale = (squares / group as f32 + epsilon).sqrt().recip();
                 update!(_, x in out, own => x * scale);
                 if let Some(gain) = gain {
                     update!(y, gain in out, gain[start % group..] => y * gain);
                 }
             }
-            norm => normed(norm, own, out),
+            norm => normed(simd, norm, own, out),
         }
         let Some((rope, angles)) = self.rope else { return };
         let (cosines, sines) = angles.row(row).split_at(angles.width / 2);

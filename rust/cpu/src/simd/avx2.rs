@@ -27,7 +27,10 @@ operators! { Ints:
     Shl shl(u32) = |a, b| _mm256_sllv_epi32(a, _mm256_set1_epi32(b as i32));
     Shr shr(u32) = |a, b| _mm256_srlv_epi32(a, _mm256_set1_epi32(b as i32));
 }
-operators! { Floats: Mul mul(Self) = |a, b| _mm256_mul_ps(a, b.0); }
+operators! { Floats:
+    Add add(Self) = |a, b| _mm256_add_ps(a, b.0);
+    Mul mul(Self) = |a, b| _mm256_mul_ps(a, b.0);
+}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
@@ -38,9 +41,30 @@ impl Avx2 {
     }
 }
 
+/// Pins a sum to its place. The compiler would regroup a tile's additions, and run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sums: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags))
+    };
+    sums
+}
+
+/// The pairs of words at indexes 0, 1, 4 and 5.
+#[inline(always)]
+pub(super) unsafe fn four_pairs(table: &[u32], indexes: *const u32) -> __m256 {
+    // Volatile, so that indexes come by loads and not by the busier shuffle unit.
+    let pair = |at: usize| unsafe {
+        table.as_ptr().add(indexes.add(at).read_volatile() as usize).cast::<i64>().read_unaligned()
+    };
+    unsafe { _mm256_castsi256_ps(_mm256_setr_epi64x(pair(0), pair(1), pair(4), pair(5))) }
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
-    const TOKENS: usize = 4;
+    const TOKENS: usize = 3;
     const VECTORS: usize = 2;
     const SHORT_SUMS: bool = true;
 
@@ -89,6 +113,30 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        Floats(unsafe { _mm256_max_ps(a.0, b.0) })
+    }
+
+    #[inline(always)]
+    fn reduce(self, x: Floats, join: impl Fn(Floats, Floats) -> Floats) -> f32 {
+        unsafe {
+            let x = join(x, Floats(_mm256_permute2f128_ps::<1>(x.0, x.0)));
+            let x = join(x, Floats(_mm256_permute_ps::<0b01_00_11_10>(x.0)));
+            _mm256_cvtss_f32(join(x, Floats(_mm256_movehdup_ps(x.0))).0)
+        }
+    }
+
+    #[inline(always)]
+    fn spread(self, bits: Ints) -> Ints {
+        unsafe {
+            let firsts = _mm_setr_epi8(0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12);
+            let copies = Ints(_mm256_shuffle_epi8(bits.0, _mm256_broadcastsi128_si256(firsts)));
+            let own = self.ints(0x0804_0201);
+            Ints(_mm256_cmpeq_epi8((copies & own).0, own.0))
+        }
+    }
+
+    #[inline(always)]
     fn lookup(self, table: &[u8; 16], bytes: Ints) -> Ints {
         unsafe {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
@@ -97,15 +145,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot<const BITS: u32>(self, sums: Ints, codes: Ints, x: Ints) -> Ints {
+    fn dot(self, bits: u32, sums: Ints, codes: Ints, x: Ints) -> Ints {
         unsafe {
             // The multiply wants one side unsigned, and saturates above 2 * 128 * 127: so full
             // bytes hand their signs to `x`.
-            let pairs = match BITS {
+            let pairs = match bits {
                 8 => _mm256_maddubs_epi16(_mm256_abs_epi8(codes.0), _mm256_sign_epi8(x.0, codes.0)),
                 _ => _mm256_maddubs_epi16(codes.0, x.0),
             };
-            Ints(_mm256_add_epi16(sums.0, pairs))
+            Ints(in_order(_mm256_add_epi16(sums.0, pairs)))
         }
     }
 
@@ -134,8 +182,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn gather(self, table: &[u32], indexes: Ints) -> Ints {
-        Ints(unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indexes.0) })
+    unsafe fn pairs(self, table: &[u32], indexes: Ints) -> [Ints; 2] {
+        unsafe {
+            let indexes: [u32; 8] = std::mem::transmute(indexes);
+            let (a, b) =
+                (four_pairs(table, indexes.as_ptr()), four_pairs(table, indexes[2..].as_ptr()));
+            let (firsts, seconds) =
+                (_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b));
+            [Ints(_mm256_castps_si256(firsts)), Ints(_mm256_castps_si256(seconds))]
+        }
     }
 
     #[inline(always)]

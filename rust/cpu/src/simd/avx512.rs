@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::Simd;
+use super::avx2::{Avx2, four_pairs};
+use super::{SPREAD, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -27,11 +28,14 @@ operators! { Ints:
     Shl shl(u32) = |a, b| _mm512_sllv_epi32(a, _mm512_set1_epi32(b as i32));
     Shr shr(u32) = |a, b| _mm512_srlv_epi32(a, _mm512_set1_epi32(b as i32));
 }
-operators! { Floats: Mul mul(Self) = |a, b| _mm512_mul_ps(a, b.0); }
+operators! { Floats:
+    Add add(Self) = |a, b| _mm512_add_ps(a, b.0);
+    Mul mul(Self) = |a, b| _mm512_mul_ps(a, b.0);
+}
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        let present = super::avx2::Avx2::detect().is_some()
+        let present = Avx2::detect().is_some()
             && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
@@ -49,6 +53,14 @@ unsafe fn four_rows(first: *const u8, stride: usize) -> __m512i {
         let rows = _mm512_inserti32x4::<1>(rows, _mm_loadu_si128(first.add(stride).cast()));
         let rows = _mm512_inserti32x4::<2>(rows, _mm_loadu_si128(first.add(2 * stride).cast()));
         _mm512_inserti32x4::<3>(rows, _mm_loadu_si128(first.add(3 * stride).cast()))
+    }
+}
+
+#[inline(always)]
+unsafe fn eight_pairs(table: &[u32], indexes: *const u32) -> __m512 {
+    unsafe {
+        let (low, high) = (four_pairs(table, indexes), four_pairs(table, indexes.add(8)));
+        _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high)
     }
 }
 
@@ -100,6 +112,28 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        Floats(unsafe { _mm512_max_ps(a.0, b.0) })
+    }
+
+    #[inline(always)]
+    fn reduce(self, x: Floats, join: impl Fn(Floats, Floats) -> Floats) -> f32 {
+        unsafe {
+            let x = join(x, Floats(_mm512_shuffle_f32x4::<0b01_00_11_10>(x.0, x.0)));
+            let x = join(x, Floats(_mm512_shuffle_f32x4::<0b10_11_00_01>(x.0, x.0)));
+            let x = join(x, Floats(_mm512_permute_ps::<0b01_00_11_10>(x.0)));
+            _mm512_cvtss_f32(join(x, Floats(_mm512_movehdup_ps(x.0))).0)
+        }
+    }
+
+    #[inline(always)]
+    fn spread(self, bits: Ints) -> Ints {
+        Ints(unsafe {
+            _mm512_permutexvar_epi32(bits.0, _mm512_loadu_si512(SPREAD.as_ptr().cast()))
+        })
+    }
+
+    #[inline(always)]
     fn lookup(self, table: &[u8; 16], bytes: Ints) -> Ints {
         unsafe {
             let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
@@ -108,7 +142,7 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot<const BITS: u32>(self, sums: Ints, codes: Ints, x: Ints) -> Ints {
+    fn dot(self, _: u32, sums: Ints, codes: Ints, x: Ints) -> Ints {
         Ints(unsafe { _mm512_dpbusd_epi32(sums.0, codes.0, x.0) })
     }
 
@@ -131,8 +165,15 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn gather(self, table: &[u32], indexes: Ints) -> Ints {
-        Ints(unsafe { _mm512_i32gather_epi32::<4>(indexes.0, table.as_ptr().cast()) })
+    unsafe fn pairs(self, table: &[u32], indexes: Ints) -> [Ints; 2] {
+        unsafe {
+            let indexes: [u32; 16] = std::mem::transmute(indexes);
+            let (a, b) =
+                (eight_pairs(table, indexes.as_ptr()), eight_pairs(table, indexes[2..].as_ptr()));
+            let (firsts, seconds) =
+                (_mm512_shuffle_ps::<0x88>(a, b), _mm512_shuffle_ps::<0xdd>(a, b));
+            [Ints(_mm512_castps_si512(firsts)), Ints(_mm512_castps_si512(seconds))]
+        }
     }
 
     #[inline(always)]

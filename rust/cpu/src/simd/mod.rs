@@ -46,10 +46,20 @@ pub mod plain;
 /// The most lanes of any level: buffers are padded to a multiple of it.
 pub const WIDEST: usize = 16;
 
+/// [`Simd::spread`] of each nibble.
+const SPREAD: [u32; 16] = {
+    let (mut table, mut bits) = ([0; 16], 0);
+    while bits < 16 {
+        table[bits as usize] = ((bits * 0x0020_4081) & 0x0101_0101) * 0xff;
+        bits += 1;
+    }
+    table
+};
+
 pub trait Simd: Copy + Send + Sync + 'static {
     /// 32-bit lanes in a vector.
     const LANES: usize;
-    /// Tokens in a tile of the integer kernel, as registers allow: 1, 2, 4 or 6.
+    /// Tokens in a tile of the integer kernel, as registers allow: 1, 3 or 6.
     const TOKENS: usize;
     /// Vectors across a tile of the float kernel: 2 or 4.
     const VECTORS: usize;
@@ -68,7 +78,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
         + BitXor<Output = Self::Ints>
         + Shl<u32, Output = Self::Ints>
         + Shr<u32, Output = Self::Ints>;
-    type Floats: Copy + Mul<Output = Self::Floats>;
+    type Floats: Copy + Add<Output = Self::Floats> + Mul<Output = Self::Floats>;
 
     /// Runs `work`, compiled with this level's instructions. Use it through [`vectorized`].
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
@@ -81,12 +91,21 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn halves(self, ints: Self::Ints) -> [Self::Floats; 2];
     /// `a * b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// Either side, where one is a NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// Joins all the lanes, in an order that is fixed for the level.
+    fn reduce(
+        self,
+        floats: Self::Floats,
+        join: impl Fn(Self::Floats, Self::Floats) -> Self::Floats,
+    ) -> f32;
+    /// Sets all of byte `i` to bit `i` of its lane.
+    fn spread(self, bits: Self::Ints) -> Self::Ints;
     /// Replaces each byte, which is under 16, by its entry.
     fn lookup(self, table: &[u8; 16], bytes: Self::Ints) -> Self::Ints;
 
-    /// Adds to each lane the products of its four codes, of `BITS` bits, with four signed bytes.
-    fn dot<const BITS: u32>(self, sums: Self::Ints, codes: Self::Ints, x: Self::Ints)
-    -> Self::Ints;
+    /// Adds to each lane the products of its four codes, of `bits` bits, with four signed bytes.
+    fn dot(self, bits: u32, sums: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
 
     /// With [`Simd::SHORT_SUMS`], adds each lane's two 16-bit sums.
     #[inline(always)]
@@ -100,9 +119,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Those bytes are readable.
     unsafe fn transposed(self, first: *const u8, stride: usize) -> [Self::Ints; 4];
 
+    /// `table[index]` and `table[index + 1]` for each lane. Gather instructions are slower than this.
+    ///
     /// # Safety
-    /// Every index is within the table.
-    unsafe fn gather(self, table: &[u32], indexes: Self::Ints) -> Self::Ints;
+    /// All those are within the table.
+    unsafe fn pairs(self, table: &[u32], indexes: Self::Ints) -> [Self::Ints; 2];
 
     /// # Safety
     /// `LANES` values are readable.
@@ -124,12 +145,39 @@ pub trait Simd: Copy + Send + Sync + 'static {
         unsafe { to.cast::<Self::Floats>().write_unaligned(floats) }
     }
 
+    /// Vector `index` of a slice.
+    #[inline(always)]
+    fn get(self, values: &[f32], index: usize) -> Self::Floats {
+        // SAFETY: the slice has just that many values.
+        unsafe { self.load(values[index * Self::LANES..][..Self::LANES].as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn set(self, values: &mut [f32], index: usize, floats: Self::Floats) {
+        // SAFETY: as in `get`.
+        unsafe { self.store(values[index * Self::LANES..][..Self::LANES].as_mut_ptr(), floats) }
+    }
+
     /// The floats that have these bits.
     #[inline(always)]
     fn reinterpret(self, bits: Self::Ints) -> Self::Floats {
         // SAFETY: both are `LANES` words, and any word is a float.
         unsafe { std::mem::transmute_copy(&bits) }
     }
+}
+
+/// The same address, which the compiler can no longer relate to earlier ones. Else it would keep
+/// and advance a pointer for every row of a panel, in memory for lack of registers.
+#[inline(always)]
+pub fn opaque(pointer: *const u8) -> *const u8 {
+    #[allow(unused_mut)]
+    let mut address = pointer.expose_provenance();
+    // SAFETY: there is no instruction.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags));
+    }
+    std::ptr::with_exposed_provenance(address)
 }
 
 /// Asks for a line to be brought into the second-level cache. Any address will do.

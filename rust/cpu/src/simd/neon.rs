@@ -28,7 +28,10 @@ operators! { Ints:
     Shl shl(u32) = |a, b| vshlq_u32(a, vdupq_n_s32(b as i32));
     Shr shr(u32) = |a, b| vshlq_u32(a, vdupq_n_s32(-(b as i32)));
 }
-operators! { Floats: Mul mul(Self) = |a, b| vmulq_f32(a, b.0); }
+operators! { Floats:
+    Add add(Self) = |a, b| vaddq_f32(a, b.0);
+    Mul mul(Self) = |a, b| vmulq_f32(a, b.0);
+}
 
 impl Neon {
     pub fn detect() -> Option<Self> {
@@ -102,6 +105,31 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        Floats(unsafe { vmaxq_f32(a.0, b.0) })
+    }
+
+    #[inline(always)]
+    fn reduce(self, x: Floats, join: impl Fn(Floats, Floats) -> Floats) -> f32 {
+        unsafe {
+            let x = join(x, Floats(vextq_f32::<2>(x.0, x.0)));
+            vgetq_lane_f32::<0>(join(x, Floats(vrev64q_f32(x.0))).0)
+        }
+    }
+
+    #[inline(always)]
+    fn spread(self, bits: Ints) -> Ints {
+        let (copies, own) =
+            ((bits & self.ints(15)) * self.ints(0x0101_0101), self.ints(0x0804_0201));
+        Ints(unsafe {
+            vreinterpretq_u32_u8(vtstq_u8(
+                vreinterpretq_u8_u32(copies.0),
+                vreinterpretq_u8_u32(own.0),
+            ))
+        })
+    }
+
+    #[inline(always)]
     fn lookup(self, table: &[u8; 16], bytes: Ints) -> Ints {
         unsafe {
             let entries = vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_u32(bytes.0));
@@ -110,7 +138,7 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn dot<const BITS: u32>(self, sums: Ints, codes: Ints, x: Ints) -> Ints {
+    fn dot(self, _: u32, sums: Ints, codes: Ints, x: Ints) -> Ints {
         Ints(unsafe { signed_dot(sums.0, codes.0, x.0) })
     }
 
@@ -125,10 +153,12 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    unsafe fn gather(self, table: &[u32], indexes: Ints) -> Ints {
+    unsafe fn pairs(self, table: &[u32], indexes: Ints) -> [Ints; 2] {
         unsafe {
             let indexes: [u32; 4] = std::mem::transmute(indexes.0);
-            Ints(vld1q_u32(indexes.map(|index| *table.get_unchecked(index as usize)).as_ptr()))
+            let [a, b, c, d] = indexes.map(|index| vld1_u32(table.as_ptr().add(index as usize)));
+            let sorted = vuzpq_u32(vcombine_u32(a, b), vcombine_u32(c, d));
+            [Ints(sorted.0), Ints(sorted.1)]
         }
     }
 

@@ -3,7 +3,7 @@
 use bytemuck::cast;
 use half::f16;
 
-use super::Simd;
+use super::{SPREAD, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Plain;
@@ -31,7 +31,10 @@ operators! { Ints:
     Shl shl(u32) = |a, b| lanes(|i| a[i] << b);
     Shr shr(u32) = |a, b| lanes(|i| a[i] >> b);
 }
-operators! { Floats: Mul mul(Self) = |a, b| lanes(|i| a[i] * b.0[i]); }
+operators! { Floats:
+    Add add(Self) = |a, b| lanes(|i| a[i] + b.0[i]);
+    Mul mul(Self) = |a, b| lanes(|i| a[i] * b.0[i]);
+}
 
 /// The f16 in the low bits, without branches so that it vectorises.
 #[inline(always)]
@@ -81,12 +84,28 @@ impl Simd for Plain {
     }
 
     #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        Floats(lanes(|i| if a.0[i] > b.0[i] { a.0[i] } else { b.0[i] }))
+    }
+
+    #[inline(always)]
+    fn reduce(self, x: Floats, join: impl Fn(Floats, Floats) -> Floats) -> f32 {
+        let x = join(x, Floats(lanes(|i| x.0[i ^ 2])));
+        join(x, Floats(lanes(|i| x.0[i ^ 1]))).0[0]
+    }
+
+    #[inline(always)]
+    fn spread(self, bits: Ints) -> Ints {
+        Ints(lanes(|i| SPREAD[bits.0[i] as usize % 16]))
+    }
+
+    #[inline(always)]
     fn lookup(self, table: &[u8; 16], bytes: Ints) -> Ints {
         Ints(cast(cast::<_, [u8; 16]>(bytes.0).map(|byte| table[usize::from(byte & 15)])))
     }
 
     #[inline(always)]
-    fn dot<const BITS: u32>(self, sums: Ints, codes: Ints, x: Ints) -> Ints {
+    fn dot(self, _: u32, sums: Ints, codes: Ints, x: Ints) -> Ints {
         let (codes, x): ([i16; 8], [i16; 8]) = (cast(codes.0), cast(x.0));
         let mut pairs = [0; 8];
         for i in 0..8 {
@@ -105,8 +124,8 @@ impl Simd for Plain {
     }
 
     #[inline(always)]
-    unsafe fn gather(self, table: &[u32], indexes: Ints) -> Ints {
-        Ints(lanes(|i| table[indexes.0[i] as usize]))
+    unsafe fn pairs(self, table: &[u32], indexes: Ints) -> [Ints; 2] {
+        [0, 1].map(|next| Ints(lanes(|i| table[indexes.0[i] as usize + next])))
     }
 
     #[inline(always)]

@@ -57,7 +57,7 @@ fn check(name: &str, graph: &Graph, x: &[Vec<f32>], expected: &[f64], tolerance:
 
         let mut cpu = Cpu::with_level(graph.clone(), LIMITS, 3, level).unwrap();
         let (width, mut position) = (found.len() / x.len(), 0);
-        for (round, len) in [1, 2, 1, 9, 1, 53, 3, 1, 70].into_iter().cycle().enumerate() {
+        for (round, len) in [1, 3, 2, 9, 1, 53, 3, 1, 70].into_iter().cycle().enumerate() {
             let len = len.min(x.len() - position);
             let mut spans = vec![span(0, position, len)];
             if round % 4 == 1 {

@@ -76,7 +76,7 @@ fn renamed(format: &Format) -> &'static Format {
 
 #[test]
 fn tuned_readers_give_the_bits_of_the_generic_one() {
-    for name in ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"] {
+    for name in ["Q4_K", "Q5_K", "Q6_K"] {
         let mut b = product(format(name), 40, 768);
         let (tuned, mut generic) = (b.finish(), b.finish());
         generic.weights[0].format = renamed(format(name));

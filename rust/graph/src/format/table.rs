@@ -4,6 +4,7 @@ use super::{Bits, Codes, Encoding, Field, Float, Format, Integer, Quantized, Sca
 
 /// Items that fill bytes from `byte` on, in runs: the first `run` items take the lowest `width`
 /// bits of `run` bytes, the next `run` the bits above, and so on until those bytes are full.
+#[inline]
 const fn runs(byte: usize, width: usize, run: usize, item: usize) -> usize {
     let layers = 8 / width;
     8 * (byte + item / (run * layers) * run + item % run) + item / run % layers * width

@@ -1,0 +1,115 @@
+//! What a reader of quantized blocks provides, and the two loops that are built around it.
+
+use cuca_graph::format::CHUNK;
+
+use super::PANELS;
+use super::integer::{self, Chunk, Kernel, Shaped, accumulate};
+use super::panel::Panel;
+use super::rounding::{Rounded, Rounding};
+use crate::simd::{Simd, vectorized};
+
+/// 1 in each byte.
+pub const ONES: u32 = 0x0101_0101;
+
+pub trait Reader: Shaped {
+    /// In a block.
+    const BYTES: usize;
+    const CHUNKS: usize;
+
+    /// Hands `take` each of a block's `CHUNKS` chunks, in order, with its index.
+    fn block<S: Simd>(block: Panel<S>, codebook: &[u32], take: impl FnMut(usize, Chunk<S>));
+}
+
+type Unpack<S> = fn(Panel<S>, &[u32], &mut [[Chunk<S>; PANELS]], usize);
+type Single<S> = fn(Panel<S>, &[u32], &[Rounded]) -> <S as Simd>::Floats;
+
+/// A format's code at one level.
+pub struct Routines<S: Simd> {
+    pub rounding: Rounding,
+    /// Fills one of the panels of each chunk.
+    pub unpack: Unpack<S>,
+    pub kernel: Kernel<S>,
+    /// A panel times one token, straight from the file's bytes.
+    pub single: Option<Single<S>>,
+}
+
+impl<S: Simd> Routines<S> {
+    pub fn of<R: Reader>() -> Self {
+        let shape = R::SHAPE;
+        let zero = if shape.bits == 8 && !S::UNSIGNED { 0 } else { shape.zero };
+        Self {
+            rounding: Rounding { group: shape.group, offset: shape.offset, zero },
+            unpack: unpack::<S, R>,
+            kernel: integer::kernel(shape),
+            // Where tiles have one token, arithmetic is so slow that a second path would not pay.
+            single: if const { S::TOKENS > 1 } { Some(single::<S, R>) } else { None },
+        }
+    }
+}
+
+/// Hands `take` chunks `0..count`.
+#[inline(always)]
+fn read<S: Simd, R: Reader>(
+    panel: Panel<S>,
+    codebook: &[u32],
+    count: usize,
+    mut take: impl FnMut(usize, Chunk<S>),
+) {
+    for (number, block) in panel.blocks(count / R::CHUNKS, R::BYTES).enumerate() {
+        R::block(
+            block,
+            codebook,
+            #[inline(always)]
+            |index, chunk| {
+                assert!(index < R::CHUNKS);
+                take(number * R::CHUNKS + index, chunk);
+                block.prefetch(index, R::BYTES.div_ceil(R::CHUNKS));
+            },
+        );
+    }
+}
+
+fn unpack<S: Simd, R: Reader>(
+    panel: Panel<S>,
+    codebook: &[u32],
+    out: &mut [[Chunk<S>; PANELS]],
+    lane: usize,
+) {
+    vectorized!(panel.simd, {
+        let (panel, lane, groups) = (panel, lane % PANELS, CHUNK / R::SHAPE.group);
+        let out = &mut *out;
+        read::<S, R>(
+            panel,
+            codebook,
+            out.len(),
+            #[inline(always)]
+            |index, chunk| {
+                // SAFETY: `read` stays below the count.
+                let out = unsafe { &mut out.get_unchecked_mut(index)[lane] };
+                out.quads = chunk.quads;
+                out.scales[..groups].copy_from_slice(&chunk.scales[..groups]);
+                if R::SHAPE.offset {
+                    out.offsets[..groups].copy_from_slice(&chunk.offsets[..groups]);
+                }
+            },
+        )
+    })
+}
+
+fn single<S: Simd, R: Reader>(panel: Panel<S>, codebook: &[u32], x: &[Rounded]) -> S::Floats {
+    vectorized!(panel.simd, {
+        let (simd, x, mut sums) = (panel.simd, x, [[panel.simd.floats(0.0)]]);
+        read::<S, R>(
+            panel,
+            codebook,
+            x.len(),
+            #[inline(always)]
+            |index, chunk| {
+                // SAFETY: `read` stays below the count.
+                let x = unsafe { x.get_unchecked(index) };
+                accumulate::<S, R, 1, 1>(simd, &[chunk], [x], &mut sums);
+            },
+        );
+        sums[0][0]
+    })
+}
