@@ -9,7 +9,7 @@ use cuca_graph::PAGE;
 use super::heads::{
     Heads, KEY, QUERY, Reach, Shape, VALUE, cache_row, first_visible, head, store_head, table_start,
 };
-use super::math::{Crew, Curve, LOWEST, apply, dot, halves_of, strided_sum, team_sum};
+use super::math::{Crew, Curve, LOWEST, apply, dot, halves_of, strided_sum, team_sum, unrolls};
 use super::rows::{NONE, Sink, Table, put, row_entry};
 use super::{Floats, Quad};
 
@@ -37,7 +37,7 @@ impl Spec {
 
     /// Keys that a squad has in flight.
     fn together(&self) -> usize {
-        (4 / self.quads().next_power_of_two()).max(1)
+        if unrolls(self.crew.lanes) { (4 / self.quads().next_power_of_two()).max(1) } else { 1 }
     }
 
     /// Keys that a cube takes at a time.
@@ -224,9 +224,9 @@ fn share_heads(
         if job < spec.heads {
             let number = kv_head * shape.group + min(first_head + job, comptime![shape.group - 1]);
             let values = head(heads, row, number, position, QUERY, shape, lanes);
-            #[unroll]
+            #[unroll(unrolls(lanes))]
             for i in 0..comptime![2 * shape.lane_pairs(lanes)] {
-                let column = 2 * (comptime![i / 2 * lanes] + lane) + comptime![i % 2];
+                let column = 2 * (i / 2 * lanes + lane) + i % 2;
                 if column < padded {
                     queries[job * padded + column] = values[i];
                 }

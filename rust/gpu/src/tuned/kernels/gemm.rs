@@ -5,7 +5,7 @@
 use cubecl::prelude::*;
 use half::f16;
 
-use super::math::{Join, dot, join, put_halves};
+use super::math::{Join, dot, join, put_halves, unrolls};
 use super::prepare::PADDING;
 use super::reader::{self, Matrix};
 use super::rows::{NONE, Sink, finish, operands};
@@ -337,7 +337,11 @@ fn write_out(
     let outputs = comptime![tiling.rows / sides];
     let across = comptime![outputs.min(spec.units())];
     let down = comptime![(spec.units() / across).min(spec.staged_tokens())];
-    let together = comptime![(spec.staged_tokens() / down).min(8)];
+    let together = comptime![if spec.unit.is_some_and(|unit| !unrolls(unit.plane)) {
+        1
+    } else {
+        (spec.staged_tokens() / down).min(8)
+    }];
     for local in range_stepped(UNIT_POS as usize % across, outputs, across) {
         let output = CUBE_POS_Y as usize * outputs + local;
         let own_row = local / TILE * comptime![sides * TILE] + local % TILE;

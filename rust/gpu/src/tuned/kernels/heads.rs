@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use cuca_graph::{PAGE, Pairs};
 
 use super::Real;
-use super::math::{Crew, team_sum};
+use super::math::{Crew, team_sum, unrolls};
 use super::reader::pack;
 use super::rows::{NONE, Source, Table, read, row_entry};
 
@@ -134,37 +134,47 @@ pub fn head(
     #[comptime] shape: Shape,
     #[comptime] lanes: usize,
 ) -> Array<f32> {
-    let (source, count) = (&heads.sources[which], comptime![2 * shape.lane_pairs(lanes)]);
-    let mut values = Array::<f32>::new(count);
+    let (source, pairs) = (&heads.sources[which], comptime![shape.lane_pairs(lanes)]);
+    let mut values = Array::<f32>::new(comptime![2 * pairs]);
     let mut squares = 0.0f32;
-    #[unroll]
-    for i in 0..count {
-        let pair = comptime![i / 2 * lanes] + UNIT_POS as usize % lanes;
-        let wanted = 2 * pair + comptime![i % 2];
-        let column = min(wanted, comptime![shape.size - 1]);
-        let raw = select(wanted == column, read(source, row, number * shape.size + column), 0.0f32);
-        squares = fma(raw, raw, squares);
-        let mut value = gained(heads, raw, column, which, shape);
-        if comptime![which != VALUE && shape.rotation.is_some()] {
-            let rotation = comptime![shape.rotation.unwrap()];
-            let adjacent = comptime![rotation.pairs == Pairs::Adjacent];
-            let turn = if adjacent { pair % rotation.count } else { wanted % rotation.count };
-            let second =
-                if adjacent { comptime![i % 2 == 1].runtime() } else { wanted >= rotation.count };
-            let other = if adjacent {
-                2 * turn + comptime![1 - i % 2]
-            } else {
-                select(second, turn, turn + rotation.count)
-            };
-            let partner =
-                gained(heads, read(source, row, number * shape.size + other), other, which, shape);
-            let (sin, cos) =
-                sin_cos(position as f32 * heads.constants[comptime![3 * shape.padded()] + turn]);
-            let turned = (value * cos + select(second, partner, -partner) * sin)
-                * comptime![rotation.magnitude.get()];
-            value = select(wanted < comptime![2 * rotation.count], turned, value);
+    #[unroll(unrolls(lanes))]
+    for i in 0..pairs {
+        let pair = i * lanes + UNIT_POS as usize % lanes;
+        #[unroll]
+        for j in 0..2usize {
+            let wanted = 2 * pair + j;
+            let column = min(wanted, comptime![shape.size - 1]);
+            let raw =
+                select(wanted == column, read(source, row, number * shape.size + column), 0.0f32);
+            squares = fma(raw, raw, squares);
+            let mut value = gained(heads, raw, column, which, shape);
+            if comptime![which != VALUE && shape.rotation.is_some()] {
+                let rotation = comptime![shape.rotation.unwrap()];
+                let adjacent = comptime![rotation.pairs == Pairs::Adjacent];
+                let turn = if adjacent { pair % rotation.count } else { wanted % rotation.count };
+                let second =
+                    if adjacent { comptime![j == 1].runtime() } else { wanted >= rotation.count };
+                let other = if adjacent {
+                    2 * turn + comptime![1 - j]
+                } else {
+                    select(second, turn, turn + rotation.count)
+                };
+                let partner = gained(
+                    heads,
+                    read(source, row, number * shape.size + other),
+                    other,
+                    which,
+                    shape,
+                );
+                let (sin, cos) = sin_cos(
+                    position as f32 * heads.constants[comptime![3 * shape.padded()] + turn],
+                );
+                let turned = (value * cos + select(second, partner, -partner) * sin)
+                    * comptime![rotation.magnitude.get()];
+                value = select(wanted < comptime![2 * rotation.count], turned, value);
+            }
+            values[2 * i + j] = value;
         }
-        values[i] = value;
     }
     let mut scale = f32::new(comptime![if which == QUERY { shape.scale.get() } else { 1.0 }]);
     if comptime![shape.norms[which].is_some()] {
@@ -175,8 +185,8 @@ pub fn head(
         let (beta, period) = comptime![shape.position_scale.unwrap()];
         scale *= 1.0f32 + ((1 + position / period) as f32).ln() * comptime![beta.get()];
     }
-    #[unroll]
-    for i in 0..count {
+    #[unroll(unrolls(lanes))]
+    for i in 0..comptime![2 * pairs] {
         values[i] *= scale;
     }
     values
@@ -192,11 +202,11 @@ pub fn store_head(
     #[comptime] lanes: usize,
 ) {
     let words = comptime![shape.padded() / 2];
-    #[unroll]
+    #[unroll(unrolls(lanes))]
     for i in 0..comptime![shape.lane_pairs(lanes)] {
-        let pair = comptime![i * lanes] + UNIT_POS as usize % lanes;
+        let pair = i * lanes + UNIT_POS as usize % lanes;
         if pair < words {
-            out[row * words + pair] = pack(values[comptime![2 * i]], values[comptime![2 * i + 1]]);
+            out[row * words + pair] = pack(values[2 * i], values[2 * i + 1]);
         }
     }
 }

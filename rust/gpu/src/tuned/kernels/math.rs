@@ -119,6 +119,12 @@ pub struct Crew {
     pub lanes: usize,
 }
 
+/// Whether to unroll a loop in which a team of so many lanes covers a row. With few lanes it is
+/// long, and software drivers, which have few, take minutes to compile long kernels.
+pub fn unrolls(lanes: usize) -> bool {
+    lanes > 8
+}
+
 impl Crew {
     pub fn teams(self) -> usize {
         self.units / self.lanes
@@ -180,11 +186,11 @@ pub fn dot(a: Floats, b: Floats, so_far: f32) -> f32 {
     sum
 }
 
-/// An integer that orders as the float does, and totally.
+/// An integer that orders as the float does, and totally. Both zeros are one.
 #[cube]
 pub fn ordinal(x: f32) -> u32 {
     let bits = u32::reinterpret(x);
-    select(bits >= 0x8000_0000u32, bits ^ 0xffff_ffffu32, bits | 0x8000_0000u32)
+    select(bits > 0x8000_0000u32, bits ^ 0xffff_ffffu32, bits | 0x8000_0000u32)
 }
 
 #[cube]

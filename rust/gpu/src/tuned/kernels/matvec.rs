@@ -7,7 +7,7 @@
 
 use cubecl::prelude::*;
 
-use super::math::{Crew, Join, dot, join, peak_bits, strided_sum, team_sum};
+use super::math::{Crew, Join, dot, join, peak_bits, strided_sum, team_sum, unrolls};
 use super::reader::{self, Matrix};
 use super::route::{Router, Routing, choose};
 use super::rows::{Input, Sink, finish, operands};
@@ -127,9 +127,9 @@ fn round_input(x: &Input, start: usize, scratch: &mut Scratch, #[comptime] spec:
     let (unit, crew) = (UNIT_POS as usize, comptime![spec.crew]);
     let halves = comptime![2 * spec.chunks * spec.inputs()];
     let mut squares = 0.0f32;
-    #[unroll]
+    #[unroll(unrolls(crew.lanes))]
     for round in 0..comptime![halves.div_ceil(crew.units)] {
-        let wanted = comptime![round * crew.units] + unit;
+        let wanted = round * crew.units + unit;
         if wanted - unit % crew.lanes < halves {
             let half = min(wanted, comptime![halves - 1]);
             let mut values = Array::<Floats>::new(4usize);
@@ -303,7 +303,7 @@ fn row_total(
     for input in 0..comptime![spec.inputs()] {
         let first = (row / TILE * comptime![spec.inputs()] + input) * comptime![spec.segments()];
         let mut sum = 0.0f32;
-        #[unroll]
+        #[unroll(unrolls(spec.crew.lanes))]
         for segment in 0..comptime![spec.segments()] {
             sum += scratch.sums[(first + segment) * TILE + row % TILE];
         }

@@ -42,12 +42,11 @@ pub fn choose(
     sync_cube();
     // Four lanes share the count for one expert.
     let quarter = comptime![routing.experts.div_ceil(4)];
-    #[unroll]
     for round in 0..comptime![(4 * routing.experts).div_ceil(units)] {
-        let expert = comptime![round * units / 4] + unit / 4;
+        let expert = round * comptime![units / 4] + unit / 4;
         let mine = keys[min(expert, comptime![routing.experts - 1])];
         let mut rank = 0u32;
-        #[unroll]
+        #[unroll(units > 64)]
         for i in 0..quarter {
             let other = 4 * i + unit % 4;
             let key = keys[min(other, comptime![routing.experts - 1])];

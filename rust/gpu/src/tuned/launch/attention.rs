@@ -110,6 +110,17 @@ impl Pass<'_> {
     fn flash_spec(&self, shape: Shape) -> Option<flash::Spec> {
         let (unit, lanes) = (self.hardware.matrix_unit?, self.hardware.lanes);
         let lockstep = self.hardware.software;
+        if self.hardware.software {
+            // The smallest kernel, and none for wide heads, which would take minutes to compile.
+            return (shape.padded() <= 64).then_some(flash::Spec {
+                shape,
+                unit,
+                lanes,
+                planes: 8,
+                keys: 16,
+                lockstep,
+            });
+        }
         let sizes = [
             (knob("K_FA_PLANES", 8), knob("K_FA_KEYS", 32)),
             (8, 32),
@@ -180,13 +191,11 @@ impl Pass<'_> {
         // Over a short context a cube for each head is the quickest: it needs no second kernel.
         let short = 4 * seen * shape.padded() <= knob("K_SHORT", 256) << 10;
         let alone = spec(1, knob("K_AT_UNITS1", 512))?;
-        let (spec, splits) = if short
-            && self.count * shape.heads() <= 2 * hardware.cores
-            && !hardware.software
-        {
+        let (spec, splits) = if short && self.count * shape.heads() <= 2 * hardware.cores {
             (alone, 1)
         } else {
-            let most = (knob("K_AT_HEADS", 4) / alone.quads()).max(1);
+            let most =
+                if hardware.software { 1 } else { (knob("K_AT_HEADS", 4) / alone.quads()).max(1) };
             let spec =
                 spec(shape.group.div_ceil(shape.group.div_ceil(most)), knob("K_AT_UNITS", 256))?;
             let cubes = self.count * shape.kv_heads * spec.cubes_per_kv_head();

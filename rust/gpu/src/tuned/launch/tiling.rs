@@ -39,6 +39,7 @@ pub fn matvec_spec(
     let most = (knob("K_MV_WORDS", 36) / words)
         .clamp(1, knob("K_MV_STEPS", 4))
         .min(enough.next_power_of_two());
+    let most = if hardware.software { 1 } else { most };
     let steps = (most.div_ceil(2)..=most)
         .rev()
         .min_by_key(|steps| chunks.next_multiple_of(across * steps))?;
@@ -149,7 +150,7 @@ fn choices(hardware: &Hardware) -> Vec<Tiled> {
     };
     let tilings: &[Tiling] = match unit {
         None => &[tiling([64, 64], [64, 64], 1, 1)],
-        Some(_) if hardware.software => &[tiling([32, 32], [16, 16], 1, 2)],
+        Some(_) if hardware.software => &[tiling([16, 32], [8, 16], 1, 2)],
         Some(unit) if unit.m < 16 || hardware.shared_bytes < 48 << 10 => {
             &[tiling([64, 64], [32, 32], 2, 1), tiling([16, 64], [16, 16], 2, 1)]
         }
