@@ -1,16 +1,13 @@
 """Plans on made-up cards, and split graphs against whole ones."""
 
-import asyncio
 import json
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import cuca
-import parity
 from backends import KERNELS, runner
 from cuca import ConfigError, DeviceError, OutOfMemoryError, _native, placement
 from cuca.cli import main
@@ -228,17 +225,14 @@ def test_a_backend_runs_the_pieces_of_a_split_by_row(name, kind):
     ids=str,
 )
 def gpu_matches_cpu_under_each_placement(gpu_device, tmp_path, name, fields):
-    """Against llama.cpp's logits, and decoding against reading a prompt."""
-    shape, seed = parity.parse(case := f"tiny-{name}:F32:0")
-    path = standin.write(shape, tmp_path / "model.gguf", seed)
+    path, tokens = standin.write(SHAPES[f"tiny-{name}"], tmp_path / "model.gguf"), [*range(1, 21)]
     fields = {**fields, "device": [gpu_device] * (1 + ("split_mode" in fields)), "kernels": KERNELS}
-    assert (
-        sum(bool(part.kv_bytes or part.scratch_bytes) for part in cuca.plan(path, **fields).parts)
-        == 2
-    )
-    logits, drift = asyncio.run(parity.run(path, parity.prompt(seed), **fields))
-    expected = np.load(Path(parity.__file__).with_name("reference.npz"))[case]
-    assert max(parity.error(shape, logits, expected), drift) <= parity.TOLERANCE["F32"]
+    small = {"context_length": 64, "batch_tokens": 16, "max_sequences": 1}
+    with cuca.load(path, **fields, **small) as model, cuca.load(path, **small) as cpu:
+        assert sum(part.scratch_bytes > 0 for part in model.placement.parts) == 2
+        assert np.median(row_errors(model.logits(tokens), cpu.logits(tokens))) <= 0.006
+        options = {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
+        assert model.complete(tokens, **options).tokens == cpu.complete(tokens, **options).tokens
 
 
 def test_a_loaded_model_has_the_planned_placement(tmp_path):

@@ -215,7 +215,7 @@ class Interpreter:
     def _delta(self, op: ops.Delta) -> Array:
         count, size = op.beta.width, op.head_size
         heads = self._read(op.qkv).reshape(-1, 2 * op.key_heads + count, size)
-        units = heads / np.maximum(np.linalg.norm(heads, axis=2, keepdims=True), op.epsilon)
+        units = heads / np.sqrt(np.sum(heads**2, axis=2, keepdims=True) + op.epsilon)
         key_head = np.arange(count) % op.key_heads
         q, k, v = (
             units[:, key_head] / size**0.5,

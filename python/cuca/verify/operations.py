@@ -224,12 +224,12 @@ def _conv(kit: Kit, width: int, taps: int) -> Value:
     return _emit(op, width, Tail("silu"))
 
 
-def _delta(kit: Kit, key_heads: int, heads: int, size: int) -> Value:
+def _delta(kit: Kit, key_heads: int, heads: int, size: int, epsilon: float) -> Value:
     width = (2 * key_heads + heads) * size
     qkv, beta, alpha = kit.input(width + 2 * heads).split([width, heads, heads])
     bias, decay = kit.constant(heads), kit.constant(heads, -0.4, -0.01)
     state = ops.Recurrence(heads * size * size)
-    op = ops.Delta(qkv, beta, alpha, bias, decay, key_heads, size, 1e-6, state)
+    op = ops.Delta(qkv, beta, alpha, bias, decay, key_heads, size, epsilon, state)
     return _emit(op, heads * size, Tail(scale=3.0))
 
 
@@ -291,6 +291,6 @@ CASES: dict[str, Case] = {
     "experts-huge": _case(2 * INT8, _experts, ("Q4_0", "Q8_0"), (4, 2, 96, 160), shape=_huge),
     "conv-4": _case(F32, _conv, 333, 4),
     "conv-2": _case(F32, _conv, 64, 2),
-    "delta-128": _case(F16, _delta, 2, 4, 128),
-    "delta-48": _case(F16, _delta, 1, 3, 48),
+    "delta-128": _case(F16, _delta, 2, 4, 128, 1e-6),
+    "delta-48": _case(F16, _delta, 1, 3, 48, 5.0),
 }

@@ -1,5 +1,8 @@
 //! The CPU as a [`Backend`].
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use cuca_graph::{
     Backend, Draw, Error, Graph, Limits, Op, PAGE, Pool as PagePool, Result, Rows, Sampled, Span,
     Step, Token,
@@ -17,7 +20,7 @@ pub struct Cpu {
     limits: Limits,
     runner: Box<dyn Run>,
     values: Values,
-    pool: Pool,
+    pool: Rc<RefCell<Pool>>,
     /// The rows of the smallest embedding table.
     vocabulary: usize,
     /// The tokens and the picked rows of the latest step.
@@ -58,7 +61,7 @@ impl Cpu {
         Ok(Self {
             vocabulary: tables.min().unwrap_or(usize::MAX),
             values: Values::new(&graph, &limits)?,
-            pool: Pool::new(threads)?,
+            pool: Pool::shared(threads)?,
             graph,
             limits,
             runner,
@@ -137,7 +140,8 @@ impl Backend for Cpu {
             }
             self.values.put_back(value, buffer);
         }
-        self.runner.forward(&self.graph, step, &tokens, &mut self.values, &mut self.pool)
+        let pool = &mut self.pool.borrow_mut();
+        self.runner.forward(&self.graph, step, &tokens, &mut self.values, pool)
     }
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
@@ -156,7 +160,7 @@ impl Backend for Cpu {
         let logits = self.values.table(self.graph.whole(self.graph.outputs[0]));
         self.sampled = vec![Sampled::default(); draws.len()];
         let results = Parts::new(&mut self.sampled, 1);
-        self.pool.each(draws.len(), |row, _| {
+        self.pool.borrow_mut().each(draws.len(), |row, _| {
             // SAFETY: a task has its own row.
             let result = unsafe { results.part(row, 0..1) };
             result[0] = draws[row].run(logits.row(row));

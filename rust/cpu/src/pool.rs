@@ -5,8 +5,9 @@
 //! reported: one that sleeps, or has lost its core, holds nobody up.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
+use std::cell::{RefCell, UnsafeCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Mutex};
@@ -167,6 +168,18 @@ impl Pool {
                 Error::Device(format!("cannot start {threads} threads: {error}"))
             })?);
         }
+        Ok(pool)
+    }
+
+    /// One pool for all the backends of the calling thread: a split model has many, which take turns.
+    pub fn shared(threads: usize) -> Result<Rc<RefCell<Self>>> {
+        thread_local!(static LATEST: RefCell<Weak<RefCell<Pool>>> = const { RefCell::new(Weak::new()) });
+        let latest = LATEST.with_borrow(Weak::upgrade);
+        let pool = match latest.filter(|pool| pool.borrow().threads() == threads) {
+            Some(pool) => pool,
+            None => Rc::new(RefCell::new(Self::new(threads)?)),
+        };
+        LATEST.set(Rc::downgrade(&pool));
         Ok(pool)
     }
 

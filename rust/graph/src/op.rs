@@ -200,7 +200,7 @@ pub struct Projection {
 }
 
 /// The gated delta rule. Value head `h` uses key head `h % key_heads`. For each token and head,
-/// with `S` the state [head size, head size] and `unit(x) = x / max(|x|, epsilon)`:
+/// with `S` the state [head size, head size] and `unit(x) = x / sqrt(|x|² + epsilon)`:
 ///
 /// ```text
 /// q = unit(q) / sqrt(head_size);  k = unit(k)

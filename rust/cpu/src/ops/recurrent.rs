@@ -144,7 +144,7 @@ impl<S: Simd> Context<'_, S> {
                             [(&mut *q, key_head, size), (&mut *k, op.key_heads + key_head, 1)];
                         for (unit, head, squared_divisor) in parts {
                             let x = &x[head * size..][..size];
-                            let length = sum_of_squares(self.simd, x).sqrt().max(op.epsilon);
+                            let length = (sum_of_squares(self.simd, x) + op.epsilon).sqrt();
                             let scale = (length * (squared_divisor as f32).sqrt()).recip();
                             update!(_, x in unit, x => x * scale);
                         }

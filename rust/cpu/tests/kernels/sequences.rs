@@ -161,7 +161,7 @@ fn the_delta_rule_matches_its_definition() {
             for (head, state) in states.iter_mut().enumerate() {
                 let [q, k] = [0, key_heads].map(|first| {
                     let x = &row[(first + head % key_heads) * size..][..size];
-                    x.iter().map(|value| value / dot(x, x).sqrt()).collect::<Vec<_>>()
+                    x.iter().map(|value| value / (dot(x, x) + 1e-6).sqrt()).collect::<Vec<_>>()
                 });
                 let [bias, decay] =
                     [alpha_bias, decay].map(|id| f64::from(graph.constants[id][head]));

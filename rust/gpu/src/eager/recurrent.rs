@@ -74,8 +74,8 @@ impl Eager {
         let unit = |first: usize| {
             let key_heads = (0..heads).map(|head| first + head % op.key_heads);
             let x = all.select(1, &Tensor::indices(&self.device, key_heads));
-            let length = (x.clone() * &x).sum().map(Burn::float_sqrt);
-            x / &length.clamp(op.epsilon, f32::MAX)
+            let length = ((x.clone() * &x).sum() + op.epsilon).map(Burn::float_sqrt);
+            x / &length
         };
         let (q, k) = (unit(0) * (size as f32).sqrt().recip(), unit(op.key_heads));
         let v = all.slice(1, 2 * op.key_heads..2 * op.key_heads + heads);

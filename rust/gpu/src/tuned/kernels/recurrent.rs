@@ -156,8 +156,8 @@ pub fn delta(
             sums[i] = team_sum(sums[i], lanes);
         }
         let q_unit = comptime![(size as f32).sqrt().recip()]
-            / max(sums[0usize].sqrt(), comptime![spec.epsilon.get()]);
-        let k_unit = 1.0f32 / max(sums[1usize].sqrt(), comptime![spec.epsilon.get()]);
+            / (sums[0usize] + comptime![spec.epsilon.get()]).sqrt();
+        let k_unit = 1.0f32 / (sums[1usize] + comptime![spec.epsilon.get()]).sqrt();
         let fade = (decay * select(alpha > 20.0f32, alpha, (1.0f32 + alpha.exp()).ln())).exp();
         let update = (value - fade * k_unit * sums[4usize]) * sigmoid(beta) * k_unit;
         #[unroll]
