@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +20,12 @@ from cuca.graph.ops import Weight
 from cuca.placement.budget import find_card
 from cuca.sources import cache_dir
 
+# Products are checked by format. Each further case costs a first load seconds of compiling.
 _CASE_OF_KIND = {
     "attention": "attention-128",
     "conv": "conv-4",
     "delta": "delta-128",
-    "embed": "embed-Q4_K",
     "experts": "experts-Q4_K",
-    "matmul": "matmul-silu",
     "norm": "norm-groups",
 }
 _STEPS = ([(0, 70, 1)], [(0, 1, 1)])  # a prompt's kernels, then those that decode
@@ -52,6 +52,9 @@ def ensure(
     from cuca.verify.compare import Comparison  # slow to import, and seldom needed
     from cuca.verify.operations import CASES
 
+    logging.getLogger("cuca").info(
+        "checking the kernels of `%s`, once: %s", device, ", ".join(names)
+    )
     alone = replace(config, device=device, tensor_split=None)
     comparison = Comparison(native, alone)
     cases = {name: CASES[name] for name in names if name in CASES}
