@@ -270,6 +270,7 @@ CASES: dict[str, Case] = {
     "matmul-selection": Case(_selection, INT8),
     "matmul-huge-Q4_K": _case(INT8, _matmul, [("Q4_K", 75)], 768, shape=_huge),
     "matmul-huge-F16": _case(F16, _matmul, [("F16", 75)], 608, shape=_huge),
+    "attention-32-options": _case(F16, _attention, 6, 2, 32, window=70, extras=True),
     "attention-64": _case(F16, _attention, 9, 3, 64, "adjacent"),
     "attention-128": _case(F16, _attention, 8, 2, 128),
     "attention-80-plain": _case(F16, _attention, 3, 3, 80, None),

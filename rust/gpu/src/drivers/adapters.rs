@@ -77,6 +77,11 @@ fn with_vulkan_facts(adapter: &Adapter, mut card: Card) -> Card {
         card.problem = Some("its driver has only Vulkan 1.0: update it".into());
         return card;
     }
+    let explicit_layout = ash::khr::workgroup_memory_explicit_layout::NAME;
+    if card.kind != Kind::Software && !capabilities.supports_extension(explicit_layout) {
+        let name = explicit_layout.to_string_lossy();
+        card.problem.get_or_insert(format!("its driver lacks {name}: update it"));
+    }
     let has_budget = capabilities.supports_extension(ash::ext::memory_budget::NAME);
     let mut ids = vk::PhysicalDeviceIDProperties::default();
     let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
@@ -111,6 +116,18 @@ fn with_vulkan_facts(adapter: &Adapter, mut card: Card) -> Card {
     let cores = nvidia.shader_sm_count + arrays * amd.compute_units_per_shader_array;
     card.cores = (cores > 0).then_some(cores);
     Card { id: super::uuid(ids.device_uuid), ..card }
+}
+
+/// CubeCL 0.11.3 writes invalid SPIR-V for shared memory where a driver does not list explicit
+/// layouts. Older releases of Mesa's software driver do not, but they accept them.
+#[cfg(feature = "vulkan")]
+pub fn declare_shared_memory_explicitly(client: &cubecl::prelude::Client) {
+    use cubecl::wgpu::{AutoCompiler, WgpuServer};
+    use cubecl_common::device_handle::DeviceHandle;
+
+    let server = DeviceHandle::<WgpuServer<AutoCompiler>>::new(client.service_id().device);
+    server.submit(|server| server.compilation_options.vulkan.supports_explicit_smem = true);
+    server.flush_queue();
 }
 
 #[cfg(all(feature = "metal", target_vendor = "apple"))]

@@ -190,6 +190,10 @@ impl Choice {
         if client.name().contains("wgsl") {
             return Err(refuse("lacks the Vulkan memory model or buffer addresses".into()));
         }
+        #[cfg(feature = "vulkan")]
+        if self.backend == "vulkan" && self.card.kind == Kind::Software {
+            adapters::declare_shared_memory_explicitly(&client);
+        }
         Ok(client)
     }
 }

@@ -13,7 +13,7 @@ use super::resident::Resident;
 use super::table::StepShape;
 
 /// A step of no more tokens, all of them picked, is padded to one of these sizes and replayed.
-const BUCKETS: [usize; 7] = [1, 2, 4, 6, 8, 16, 32];
+const BUCKETS: [usize; 6] = [1, 2, 4, 8, 16, 32];
 /// Contexts up to which attention is launched differently.
 const DEPTHS: [usize; 3] = [128, 256, 512];
 

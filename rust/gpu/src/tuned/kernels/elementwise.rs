@@ -79,6 +79,45 @@ pub fn join_halves(x: &Source, sink: &mut Sink, width: usize, #[comptime] kind: 
     }
 }
 
+/// The most parts that a product's columns are split into.
+pub const PRODUCT_SPLITS: usize = 12;
+
+#[cube]
+fn over_splits(x: &Source, column: usize, splits: usize, count: usize) -> f32 {
+    let mut sum = 0.0f32;
+    #[unroll]
+    for split in 0..PRODUCT_SPLITS {
+        let value = read(x, min(split, splits - 1) * count + CUBE_POS_Y as usize, column);
+        sum += select(split < splits, value, 0.0f32);
+    }
+    sum
+}
+
+/// Sums a product's splits, `count` rows each. With a gate, tiles alternate between gate and up.
+#[cube(launch_unchecked)]
+pub fn sum_splits(
+    x: &Source,
+    sink: &mut Sink,
+    width: usize,
+    splits: usize,
+    count: usize,
+    #[comptime] gate: Option<Join>,
+) {
+    let (column, row) = (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize);
+    if column < width {
+        let (factor, residual) = operands(&*sink, row, column);
+        let value = if comptime![gate.is_some()] {
+            let at = column / TILE * comptime![2 * TILE] + column % TILE;
+            let (gated, up) =
+                (over_splits(x, at, splits, count), over_splits(x, at + TILE, splits, count));
+            join(gated, up, comptime![gate.unwrap()])
+        } else {
+            over_splits(x, column, splits, count)
+        };
+        finish(sink, row, column, value, factor, residual);
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NormSpec {
     pub crew: Crew,

@@ -91,6 +91,9 @@ pub struct Batch {
     pub pairs_at: usize,
     pub tiles_at: usize,
     pub chunks: usize,
+    /// Chunks for each split along the columns, a multiple of 4. Split `z` writes from row
+    /// `z * count` on, for `sum_splits`.
+    pub span: usize,
     /// Tiles of one expert.
     pub tiles: usize,
     pub outputs: usize,
@@ -112,11 +115,25 @@ pub fn expert_of(batch: &Batch) -> usize {
 /// The output row of a prepared row, or [`NONE`].
 #[cube]
 pub fn destination(batch: &Batch, place: usize) -> u32 {
-    let mut row = select(place < batch.count, place as u32, NONE);
+    let mut row =
+        select(place < batch.count, (CUBE_POS_Z as usize * batch.count + place) as u32, NONE);
     if batch.tiles_at != 0 {
         row = batch.order[batch.pairs_at + place];
     }
     row
+}
+
+/// The steps of `depth` chunks that are this cube's.
+#[cube]
+pub fn own_steps(batch: &Batch, #[comptime] depth: usize) -> (usize, usize) {
+    let first = CUBE_POS_Z as usize * batch.span;
+    (first / depth, (min(first + batch.span, batch.chunks) + comptime![depth - 1]) / depth)
+}
+
+/// A row's bias, which only the first split adds.
+#[cube]
+pub fn own_bias(matrix: &Matrix, row: usize) -> f32 {
+    select(CUBE_POS_Z == 0, reader::bias(matrix, row), 0.0f32)
 }
 
 #[cube]
@@ -347,10 +364,8 @@ fn write_out(
         let own_row = local / TILE * comptime![sides * TILE] + local % TILE;
         if (output < batch.outputs) & (UNIT_POS as usize / across < down) {
             let row = expert * batch.tiles * TILE + CUBE_POS_Y as usize * tiling.rows + own_row;
-            let (bias, up_bias) = (
-                reader::bias(matrix, row),
-                reader::bias(matrix, row + comptime![(sides - 1) * TILE]),
-            );
+            let (bias, up_bias) =
+                (own_bias(matrix, row), own_bias(matrix, row + comptime![(sides - 1) * TILE]));
             for first in range_stepped(
                 UNIT_POS as usize / across,
                 comptime![spec.staged_tokens()],
@@ -399,7 +414,7 @@ fn write_out(
     }
 }
 
-/// The grid is [tiles of tokens, tiles of rows].
+/// The grid is [tiles of tokens, tiles of rows, splits].
 #[cube(launch_unchecked)]
 pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
     let (tiling, units) = comptime![(spec.tiling, spec.units())];
@@ -430,9 +445,9 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
         comptime![2 * tiling.stages * spec.stage_quads()],
         32usize,
     );
-    let steps = (batch.chunks + comptime![tiling.depth - 1]) / tiling.depth;
-    fetch(matrix, batch, expert, 0usize, &mut next, spec);
-    for step in 0..steps {
+    let (first, steps) = own_steps(batch, tiling.depth);
+    fetch(matrix, batch, expert, first, &mut next, spec);
+    for step in first..steps {
         let base = step % tiling.stages * comptime![spec.stage_quads()];
         unpack(matrix, step, &next, &mut stages, base, spec);
         sync_cube();

@@ -9,7 +9,7 @@
 use cubecl::prelude::*;
 
 use super::Quad;
-use super::gemm::{Batch, destination, expert_of};
+use super::gemm::{Batch, destination, expert_of, own_bias, own_steps};
 use super::math::{Join, join};
 use super::reader::{self, Matrix};
 use super::rows::{NONE, Sink, finish, operands};
@@ -58,17 +58,18 @@ impl Spec {
     }
 }
 
-/// Starts the copy of a step's columns. A stage's barrier and counter follow the last stage.
+/// Starts the copy of the columns of step `first + step`. A stage's barrier and counter follow the last stage.
 #[cube]
-fn refill(batch: &Batch, stages: u32, step: usize, #[comptime] spec: Spec) {
+fn refill(batch: &Batch, stages: u32, first: usize, step: usize, #[comptime] spec: Spec) {
     let (stage, half_bytes) = ((step % spec.stages) as u32, comptime![spec.half_bytes()]);
     let barrier = stages + comptime![2 * spec.stages as u32 * half_bytes] + 16 * stage;
     let bytes = comptime![2 * half_bytes];
     gpu_asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {bytes};", in(_) barrier);
     #[unroll]
     for half in 0..2usize {
-        let from = batch.halves
-            [((2 * step + half) * batch.places + CUBE_POS_X as usize * spec.tokens) * 8..]
+        let from = batch.halves[((2 * (first + step) + half) * batch.places
+            + CUBE_POS_X as usize * spec.tokens)
+            * 8..]
             .as_ptr();
         let to = stages + (2 * stage + half as u32) * half_bytes;
         gpu_asm!(
@@ -124,7 +125,7 @@ fn write_out(
     #[unroll]
     for side in 0..2usize {
         let tile = expert * batch.tiles + min(2 * plane + side, batch.tiles - 1);
-        biases[side] = reader::bias(matrix, tile * TILE + unit % 32 / 4);
+        biases[side] = own_bias(matrix, tile * TILE + unit % 32 / 4);
     }
     let together = comptime![(spec.tokens / 4).min(16)];
     #[unroll]
@@ -168,7 +169,7 @@ fn write_out(
     }
 }
 
-/// The grid is [tiles of tokens, tiles of rows].
+/// The grid is [tiles of tokens, tiles of rows, splits].
 #[cube(launch_unchecked)]
 pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
     // Named registers, since an asynchronous instruction must find its operands where they were.
@@ -182,7 +183,8 @@ pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
         terminate!();
     }
     let mut raw = Array::<u32>::new(comptime![2 * matrix.layout.loaded_words()]);
-    load_rows(matrix, batch, expert, 0usize, &mut raw, spec);
+    let (first, end) = own_steps(batch, 4usize);
+    load_rows(matrix, batch, expert, first, &mut raw, spec);
 
     let stage_bytes = comptime![2 * spec.half_bytes()];
     let mut memory =
@@ -193,15 +195,14 @@ pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
         address = out(_) address, pointer = mem_inout(_) memory.as_mut_ptr(), options(explicit_mem),
     );
     let stages = (address + 1023) / 1024 * 1024;
-    let (barriers, steps) =
-        (stages + comptime![spec.stages as u32 * stage_bytes], (batch.chunks + 3) / 4);
+    let (barriers, steps) = (stages + comptime![spec.stages as u32 * stage_bytes], end - first);
     if unit == 0 {
         for step in 0..min(steps, spec.stages) {
             gpu_asm!(
                 "mbarrier.init.shared::cta.b64 [{at}], 1; st.shared.u32 [{at}+8], 0; fence.proxy.async.shared::cta;",
                 at = in(_) barriers + 16 * step as u32,
             );
-            refill(batch, stages, step, spec);
+            refill(batch, stages, first, step, spec);
         }
     }
     let mut targets = Shared::<[u32]>::new_slice(spec.tokens);
@@ -220,7 +221,7 @@ pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
             let record = reader::record(
                 &raw,
                 unit % 32 / 4,
-                4 * step + unit % 4,
+                4 * (first + step) + unit % 4,
                 side,
                 comptime![matrix.layout],
             );
@@ -231,7 +232,7 @@ pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
                 gpu_asm!("mov.b32 weight{register}, {};", in(_) words[i], options(nomem));
             }
         }
-        load_rows(matrix, batch, expert, min(step + 1, steps - 1), &mut raw, spec);
+        load_rows(matrix, batch, expert, min(first + step + 1, end - 1), &mut raw, spec);
         let stage = (step % spec.stages) as u32;
         let (barrier, products) = (barriers + 16 * stage, comptime![spec.products()]);
         gpu_asm!(
@@ -244,7 +245,7 @@ pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
             let left: u32;
             gpu_asm!("atom.shared.add.u32 {}, [{}+8], 1;", out(_) left, in(_) barrier);
             if (left + 1) % comptime![4 * spec.groups as u32] == 0 {
-                refill(batch, stages, step + spec.stages, spec);
+                refill(batch, stages, first, step + spec.stages, spec);
             }
         }
         sync_plane();

@@ -111,8 +111,8 @@ impl Pass<'_> {
         let (unit, lanes) = (self.hardware.matrix_unit?, self.hardware.lanes);
         let lockstep = self.hardware.software;
         if self.hardware.software {
-            // The smallest kernel, and none for wide heads, which would take minutes to compile.
-            return (shape.padded() <= 64).then_some(flash::Spec {
+            // The smallest kernel, and none for wider heads, which would take long to compile.
+            return (shape.padded() <= 32).then_some(flash::Spec {
                 shape,
                 unit,
                 lanes,

@@ -6,11 +6,11 @@ use cuca_graph::format::CHUNK;
 use cuca_graph::{Matmul, Norm, Result, View};
 
 use super::small::ACROSS;
-use super::tiling::{Tiled, matvec_spec, shares};
+use super::tiling::{Tiled, matvec_spec, shares, split_span};
 use super::{Columns, Pass, Target, buffer, matrix, units};
 use crate::tuned::hardware::knob;
 use crate::tuned::kernels::Real;
-use crate::tuned::kernels::elementwise::join_halves;
+use crate::tuned::kernels::elementwise::{join_halves, sum_splits};
 use crate::tuned::kernels::gemm::{self, BatchLaunch};
 use crate::tuned::kernels::math::Join;
 use crate::tuned::kernels::matvec::{self, InputNorm, Mode, PartLaunch};
@@ -92,7 +92,9 @@ impl Pass<'_> {
     pub(super) fn matmul(&self, op: &Matmul, out: &Target) -> Result<()> {
         let (product, x) = (&self.on.nodes[self.index].products[0], self.operand(op.x, op.norm)?);
         self.gated(product, op.gate.map(Join::from), self.count, out, |gate, out| {
-            let few = self.count <= knob("K_FEW", 2);
+            // Each row reads the weights again, which beats a mostly empty tile only on plain lanes.
+            let few = self.count
+                <= if self.hardware.matrix_unit.is_some() { knob("K_FEW", 1) } else { 8 };
             match few.then(|| self.matvec_specs(product, &x, gate, Mode::Dense)).flatten() {
                 Some(specs) => self.matvec(product, &x, &specs, None, self.count, out),
                 None => self.tiled(product, &x, gate, None, self.count, out)?,
@@ -231,14 +233,32 @@ impl Pass<'_> {
                 spec,
             );
         });
+        let sides = 1 + usize::from(gate.is_some());
+        let height: usize = product.pieces.iter().map(|piece| piece.tiles * TILE).sum();
+        let span = if order.is_some() {
+            product.chunks
+        } else {
+            split_span(self.hardware, rows, height, product.chunks)
+        };
+        let splits = product.chunks.div_ceil(span);
+        let parts = (splits > 1)
+            .then(|| self.scratch_rows(Scratch::Splits, splits * rows, height))
+            .transpose()?;
+        let (own_gate, own_out) =
+            parts.clone().map_or((gate, out.clone()), |parts| (None, parts.into()));
         for piece in &product.pieces {
             let height = piece.tiles * TILE;
             let kernel = order.map_or_else(
-                || Tiled::choose(self.hardware, rows, height, 1),
+                || Tiled::choose(self.hardware, rows, height, splits),
                 |order| order.kernel,
             );
             let (pairs_at, tiles_at) =
                 order.map_or((0, 0), |order| (order.pairs_at, order.pairs_at + places));
+            let (outputs, column) = if own_gate == gate {
+                (piece.outputs, piece.column)
+            } else {
+                (height, sides * piece.column)
+            };
             let batch = BatchLaunch::new(
                 buffer(&halves),
                 buffer(&scales),
@@ -248,17 +268,19 @@ impl Pass<'_> {
                 pairs_at,
                 tiles_at,
                 product.chunks,
+                span,
                 piece.tiles,
-                piece.outputs,
-                piece.column,
+                outputs,
+                column,
                 piece.first_expert,
                 piece.experts,
             );
             let tokens = if order.is_some() { places } else { rows };
-            let cubes = [tokens.div_ceil(kernel.tile().0), height.div_ceil(kernel.tile().1), 1];
+            let cubes =
+                [tokens.div_ceil(kernel.tile().0), height.div_ceil(kernel.tile().1), splits];
             // SAFETY: see the note in `launch`.
             self.launch("gemm", piece.bytes * piece.experts, cubes, |grid| unsafe {
-                let (matrix, sink) = (matrix(piece), self.sink(out));
+                let (matrix, sink, gate) = (matrix(piece), self.sink(&own_out), own_gate);
                 match kernel {
                     Tiled::Gemm(spec) => gemm::gemm::launch_unchecked(
                         self.client,
@@ -280,6 +302,27 @@ impl Pass<'_> {
                     ),
                 }
             });
+        }
+        if let Some(parts) = parts {
+            // SAFETY: see the note in `launch`.
+            self.launch(
+                "sum splits",
+                0,
+                [product.outputs.div_ceil(ACROSS), rows, 1],
+                |grid| unsafe {
+                    sum_splits::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(ACROSS),
+                        parts.source(),
+                        self.sink(out),
+                        product.outputs,
+                        splits,
+                        rows,
+                        gate,
+                    );
+                },
+            );
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! load meets every kernel that a request can.
 
 use crate::tuned::hardware::{Hardware, knob};
+use crate::tuned::kernels::elementwise::PRODUCT_SPLITS;
 use crate::tuned::kernels::gemm::{self, Tiling};
 use crate::tuned::kernels::math::Join;
 use crate::tuned::kernels::matvec::{self, InputNorm, Mode};
@@ -118,10 +119,22 @@ impl Tiled {
         let suits = |choice: &&Self| {
             let (tile_tokens, tile_rows) = choice.tile();
             let cubes = groups * tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
-            tile_tokens <= tokens && 10 * cubes >= 7 * hardware.cores
+            tile_tokens <= tokens.max(32) && 10 * cubes >= 7 * hardware.cores
         };
         *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1])
     }
+}
+
+/// The chunks for each split of a product. Only few tokens by few rows leave a device idle
+/// enough to be worth a second kernel.
+pub fn split_span(hardware: &Hardware, tokens: usize, rows: usize, chunks: usize) -> usize {
+    let tokens = tokens.next_power_of_two();
+    let (tile_tokens, tile_rows) = Tiled::choose(hardware, tokens, rows, PRODUCT_SPLITS).tile();
+    let cubes = tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
+    // Small tiles wait on memory, so several must share a core.
+    let wanted = hardware.cores * if tile_tokens <= 32 { knob("K_SPLIT", 3) } else { 1 };
+    let splits = if tokens > 256 { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
+    chunks.div_ceil(splits).max(16).next_multiple_of(4)
 }
 
 /// From the largest tile to the smallest.
@@ -136,7 +149,7 @@ fn choices(hardware: &Hardware) -> Vec<Tiled> {
         let spec = |(tokens, groups, stages)| {
             Tiled::Warpgroup(warpgroup::Spec { tokens, groups, stages, gate: None })
         };
-        return [large, (128, 2, 3), (64, 2, 4), (32, 1, 4)].map(spec).into();
+        return [large, (128, 2, 3), (64, 2, 4), (32, 2, 4)].map(spec).into();
     }
     let unit = hardware.matrix_unit;
     let large = match knob("K_TILE", 0) {
@@ -154,7 +167,7 @@ fn choices(hardware: &Hardware) -> Vec<Tiled> {
         Some(unit) if unit.m < 16 || hardware.shared_bytes < 48 << 10 => {
             &[tiling([64, 64], [32, 32], 2, 1), tiling([16, 64], [16, 16], 2, 1)]
         }
-        Some(_) => &[large, tiling([64, 64], [32, 32], 2, 2), tiling([16, 64], [16, 16], 4, 1)],
+        Some(_) => &[large, tiling([64, 64], [32, 32], 2, 2), tiling([32, 64], [32, 16], 4, 1)],
     };
     let specs = tilings.iter().map(|&tiling| gemm::Spec { tiling, unit, gate: None });
     specs.filter(|spec| spec.shared_bytes() <= hardware.shared_bytes).map(Tiled::Gemm).collect()
