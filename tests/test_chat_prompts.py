@@ -1,5 +1,6 @@
 """Conversations to prompts: equal to transformers', sandboxed, and with text kept as text."""
 
+import json
 from dataclasses import dataclass
 from typing import Literal
 
@@ -269,6 +270,9 @@ def untyped(city):
         ("qwen3", "A", {"tools": [{"name": "a b"}]}, "a b"),
         ("qwen3", "A", {"tools": [{"type": "web_search"}]}, "web_search"),
         ("qwen3", "A", {"tools": [WEATHER], "tool_choice": "other"}, "other"),
+        ("qwen3.5", "A", {"tools": [{"name": "f", "parameters": {"enum": 3}}]}, "bad `enum`"),
+        ("qwen3", "A", {"schema": json.loads('{"not":' * 200 + "{}" + "}" * 200)}, "deep"),
+        ("qwen3", "A", {"regex": "\ud800"}, "surrogate"),
         ("qwen3", "A", {"tool_choice": "required"}, "no `tools`"),
         ("qwen3", "A", {"schema": {}, "regex": "a"}, "only one"),
         ("qwen3", "A", {"schema": "{}"}, "JSON Schema dict"),

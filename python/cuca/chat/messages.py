@@ -13,17 +13,27 @@ Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MAX_DEPTH = 100  # well within what the recursive code that reads the copy can take
 _MEDIA_KEYS = ("images", "image", "audio", "video")
 
 
 def json_copy(value: Any, what: str) -> Any:
     """`value` as plain JSON data, so that a template can reach no other kind of object."""
     try:
-        return json.loads(json.dumps(value, ensure_ascii=False, default=_mapping).encode())
+        copy = json.loads(json.dumps(value, ensure_ascii=False, default=_mapping).encode())
     except UnicodeEncodeError:
         raise ConfigError(f"{what} holds a lone surrogate, which is not text") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{what} must be JSON data: {error}") from None
+    level = [copy]
+    for _ in range(_MAX_DEPTH):
+        containers = (item for item in level if isinstance(item, (dict, list)))
+        level = [
+            x for item in containers for x in (item.values() if isinstance(item, dict) else item)
+        ]
+        if not level:
+            return copy
+    raise ConfigError(f"{what} is nested more than {_MAX_DEPTH} deep")
 
 
 def _mapping(value: Any) -> Any:

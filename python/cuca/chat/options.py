@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from cuca.chat.messages import json_copy
 from cuca.errors import ConfigError
 
 # Tokens of thinking for each level, on a model that has no levels of its own.
@@ -42,6 +43,8 @@ class ChatOptions:
             value = getattr(self, name)
             if value is not None and not isinstance(value, kind):
                 raise ConfigError(f"`{name}` must be {words}, not {value!r}")
+        for name in ("regex", "grammar"):
+            json_copy(getattr(self, name), f"`{name}`")
         thinking, budget = self.thinking, self.thinking_budget
         if not isinstance(thinking, bool) and thinking not in (None, *LEVEL_BUDGETS):
             raise ConfigError(f'`thinking` is a bool, "low", "medium" or "high", not {thinking!r}')

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from cuca.chat.messages import json_copy
@@ -15,6 +16,14 @@ from cuca.errors import ConfigError
 
 _NAME = re.compile(r"\w[\w.:/-]*")
 _SECTION = re.compile(r"^(?:(?:Args|Arguments|Parameters|Returns|Raises):\s*$|:param )", re.M)
+_KEYWORDS: dict[str, type | tuple[type, ...]] = {
+    "type": (str, list),
+    "properties": dict,
+    "pattern": str,
+    "required": (list, bool),  # older drafts mark the property itself
+    **dict.fromkeys(("enum", "anyOf", "oneOf", "allOf", "prefixItems"), list),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
+}
 
 
 @dataclass(frozen=True)
@@ -91,14 +100,22 @@ def _tool(given: Any, where: str) -> Tool:
     if not isinstance(function.get("description", ""), str):
         raise ConfigError(f"the description of the tool `{name}` must be a string")
     parameters = function.get("parameters", {})
-    if not (
-        isinstance(parameters, dict)
-        and parameters.get("type", "object") == "object"
-        and isinstance(parameters.get("properties", {}), dict)
-        and isinstance(parameters.get("required", []), list)
-    ):
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise ConfigError(f"the parameters of the tool `{name}` must be the schema of an object")
+    rewritten(parameters, partial(_well_formed, name))
     return Tool(definition)
+
+
+def _well_formed(tool: str, node: Schema) -> Schema:
+    """Checks the keywords that the families' own grammars and parsers read."""
+    for key, kind in _KEYWORDS.items():
+        value = node.get(key)
+        listed = value if key in ("type", "required") and isinstance(value, list) else ()
+        if key in node and not (
+            isinstance(value, kind) and all(isinstance(x, str) for x in listed)
+        ):
+            raise ConfigError(f"the schema of the tool `{tool}` has a bad `{key}`: {value!r}")
+    return node
 
 
 def _describe(function: Callable[..., Any]) -> dict[str, Any]:

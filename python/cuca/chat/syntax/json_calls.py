@@ -17,8 +17,8 @@ from cuca.chat.tools import Tool, Toolbox
 
 def arguments_grammar(lark: Lark, tool: Tool) -> str:
     schema = tool.parameters
-    named = schema.get("properties")
-    if named is not None and all(key in named for key in schema.get("required", ())):
+    named, required = schema.get("properties"), schema.get("required", [])
+    if named is not None and isinstance(required, list) and all(key in named for key in required):
         schema = {"additionalProperties": False, **schema}
     return lark.json(schema)
 

@@ -23,7 +23,7 @@ def variants(schema: Any, root: Schema) -> list[Schema]:
         node = dict(node) if isinstance(node, dict) else {}
         if "$ref" in node:
             pending.append({**referenced(node.pop("$ref"), root), **node})
-        elif len(node.get("allOf", ())) == 1:
+        elif [type(part) for part in node.get("allOf", ())] == [dict]:
             pending.append({**node.pop("allOf")[0], **node})
         elif choices := node.pop("anyOf", None) or node.pop("oneOf", None):
             pending += [{**node, **choice} for choice in choices if isinstance(choice, dict)]
@@ -70,7 +70,7 @@ def refuse_unenforced(variant: Schema) -> None:
 def members(schema: Schema) -> list[tuple[str, Any, bool]]:
     """The name and schema of each member of an object, and whether it is required."""
     refuse_unenforced(schema)
-    required = schema.get("required", [])
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
     named = dict(schema.get("properties", {}))
     named.update({key: {} for key in required if key not in named})
     return [(key, value, key in required) for key, value in named.items()]
