@@ -64,6 +64,7 @@ jobs:
         with:
           name: verify-${{ matrix.backend }}
           path: ${{ matrix.backend }}.json
+      - run: bash .ci/test-live "$BACKEND"
 
   software:
     name: vulkan (software)
