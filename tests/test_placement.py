@@ -73,8 +73,8 @@ def test_a_roomy_card_takes_everything_with_four_contexts():
 
 
 def test_a_tight_card_leaves_the_table_in_the_file_and_keeps_pools_small():
-    found = plan("llama-8b", machine(80 * GIB), memory_limit="6GiB")
-    assert found.fits and found.parts[0].total_bytes <= 6 * GIB
+    found = plan("llama-8b", machine(80 * GIB), memory_limit="7GiB")
+    assert found.fits and found.parts[0].total_bytes <= 6.25 * GIB
     assert found.parts[1].weights_bytes == 128256 * 4096 // 256 * 144
     assert 8192 <= found.kv_tokens < 16384 and found.batch_tokens < 4096
 
@@ -108,7 +108,7 @@ def test_fit_moves_experts_before_layers():
     fields = {"gpu_layers": "fit", "memory_limit": "12GiB", "context_length": 32768}
     found = plan("qwen3-30b-a3b", machine(80 * GIB), **fields)
     assert found.fits and found.gpu_layers == 48 and 0 < found.cpu_expert_layers < 48
-    assert 11 * GIB < found.parts[0].total_bytes <= 12 * GIB
+    assert 10.75 * GIB < found.parts[0].total_bytes <= 11.25 * GIB  # the rest is the driver's
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,8 @@ def gpu_budget(native: Any, device: LocalDevice, memory_limit: int | None) -> Bu
     card = find_card(native, device)
     free = card["total_memory"] if card["free_memory"] is None else card["free_memory"]
     usable = None if free is None else max(free - HEADROOM, free // 2)
+    if memory_limit and memory_limit > 2**30:  # a smaller one cannot be meant to cover the driver
+        memory_limit -= min(HEADROOM, (memory_limit - 2**30) // 8)
     most = min((size for size in (usable, memory_limit) if size is not None), default=None)
     return Budget(device, card["id"], most, most, card["shared_memory"], card["kind"] == "software")
 

@@ -179,6 +179,7 @@ class Planner:
         places = {place for place, _, _ in plan.layout.runs}
         slow = any(place == HOST or self.budgets[place].software for place in places)
         slow |= self.config.kernels == "burn"  # whose temporaries grow with the step
+        slow |= bool(self.shards)  # which make many runs, each with its own scratch
         for tokens in (SMALL_BATCH,) if slow else (4096, 2048, 1024, SMALL_BATCH):
             limits = self._least(plan.limits.context, tokens)
             most = self.largest_buffer // (4 * self.model.vocabulary)
