@@ -133,11 +133,12 @@ def test_loads_loops_and_cancelled_loads_leave_nothing_behind():
         loading.cancel()
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(cuca.LocalModel.load(tiny(), threads=2), delay)
+        return model
 
     before = resources()
-    for delay in (0, 1e-5, 1e-4):
-        asyncio.run(main(delay))
+    models = [asyncio.run(main(delay)) for delay in (0, 1e-5, 1e-4)]
     returns_to(before)
+    assert all(model.closed for model in models)
 
 
 def test_a_stream_outlives_its_event_loop():

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
 import weakref
 from array import array
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from pathlib import Path
@@ -48,8 +49,7 @@ class Core:
         self.rerank_template = metadata.get("tokenizer.chat_template.rerank")
         self.in_flight = 2 * config.max_sequences
         """How many requests a job of many keeps submitted."""
-        # Keeps prompts' preparation off the event loop. More threads would fight for the GIL.
-        self.workers = ThreadPoolExecutor(2, "cuca-prompts")
+        self._workers = _new_workers()
         self._compile = lru_cache(32)(_Grammars(native, tokenizer, self.vocabulary).compile)
 
     def options(self, given: Mapping[str, Any]) -> Options:
@@ -58,6 +58,7 @@ class Core:
     def prompt(
         self, given: Any, options: Options, chat: bool
     ) -> tuple[Prompt, _native.Grammar | None]:
+        self.engine.check_open()
         if chat:
             prompt = self.format.chat(given, options.chat)
         else:
@@ -87,12 +88,21 @@ class Core:
         return tokens
 
     async def perform(self, steps: Steps[T]) -> T:
-        return await awaiting(steps, self.native, self.workers)
+        return await awaiting(steps, self.native, self._offload)
+
+    def _offload(self, work: Callable[[], T]) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(self._workers, work)
 
     def close(self) -> Steps[None]:
         self.engine.close()
         while not self.engine.join(0) and not (yield lambda: self.engine.join(SLICE_S)):
             pass
+        self._workers = _new_workers()  # dropping the old pool ends its threads
+
+
+def _new_workers() -> ThreadPoolExecutor:
+    """They keep slow work off the event loop, and start on demand. More would fight for the GIL."""
+    return ThreadPoolExecutor(2, "cuca-prompts")
 
 
 class _Grammars:

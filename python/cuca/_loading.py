@@ -34,11 +34,16 @@ _PADDING = 1024  # how many of their last tokens the vocabularies of one family 
 
 # Those whose threads may be running. At exit, a driver must not be torn down under one.
 _engines: set[_native.Engine] = set()
+_loads: set[Load] = set()  # past their download, and so perhaps checking a device
 
 
 @atexit.register
 def _close_engines() -> None:
-    engines, deadline = list(_engines), time.monotonic() + _EXIT_PATIENCE_S
+    deadline = time.monotonic() + _EXIT_PATIENCE_S
+    for load in list(_loads):
+        load.cancel()
+        load.thread.join(max(0.0, deadline - time.monotonic()))
+    engines = list(_engines)
     for engine in engines:
         engine.close()
     for engine in engines:
@@ -74,10 +79,10 @@ class Load:
         self._post = post
         self._cancelled = threading.Event()
         self._engine: _native.Engine | None = None
-        self._thread = threading.Thread(None, self._run, "cuca-load", [config], daemon=True)
+        self.thread = threading.Thread(None, self._run, "cuca-load", [config], daemon=True)
 
     def __enter__(self) -> Load:
-        self._thread.start()
+        self.thread.start()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -101,6 +106,8 @@ class Load:
         except BaseException as error:
             self.cancel()
             self._tell(error)
+        finally:
+            _loads.discard(self)
 
     def _tell(self, news: News) -> None:
         try:
@@ -123,6 +130,7 @@ class Load:
         for device in config.devices:  # before a long download
             find_card(native, device)
         file = self._open(native, config)
+        _loads.add(self)
         prepared = placement.prepare(native, file, config)
         tokenizer = Tokenizer(native, file)
         drafter = None

@@ -65,10 +65,14 @@ class Run:
         self._decoder, self._prompt_tokens, self._given = decoder, len(prompt.tokens), None
 
     def whole(self) -> Steps[Reply]:
-        yield from self.start()
-        while self.finish_reason is None:
-            yield from self._wait()
-            self.catch_up()
+        try:
+            yield from self.start()
+            while self.finish_reason is None:
+                yield from self._wait()
+                self.catch_up()
+        finally:
+            if self.ticket is not None:  # a traceback may keep it alive
+                self.ticket.cancel()
         return self.result()
 
     def next(self) -> Steps[Event | None]:

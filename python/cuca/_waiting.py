@@ -11,7 +11,6 @@ import itertools
 import socket
 import weakref
 from collections.abc import Awaitable, Callable, Generator
-from concurrent.futures import Executor
 from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator["list[Ticket] | Callable[[], Any] | Awaitable[Any]", Any, T]
+
+Offload: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 SLICE_S = 0.05
 """How long a blocking call waits without the GIL, and so without seeing Ctrl-C."""
@@ -47,7 +48,7 @@ def blocking(steps: Steps[T]) -> T:
         steps.close()
 
 
-async def awaiting(steps: Steps[T], native: ModuleType, workers: Executor) -> T:
+async def awaiting(steps: Steps[T], native: ModuleType, offload: Offload) -> T:
     resume, value = steps.send, None
     try:
         while True:
@@ -57,10 +58,7 @@ async def awaiting(steps: Steps[T], native: ModuleType, workers: Executor) -> T:
                 await _Waker.of(native).wait(wanted)
                 continue
             try:
-                loop = asyncio.get_running_loop()
-                value = await (
-                    loop.run_in_executor(workers, wanted) if callable(wanted) else wanted
-                )
+                value = await (offload(wanted) if callable(wanted) else wanted)
             except Exception as error:
                 resume, value = steps.throw, error
     except StopIteration as end:

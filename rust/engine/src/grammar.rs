@@ -43,7 +43,7 @@ impl Grammars {
             return Err(refusal(warning));
         }
         matcher.compute_mask_or_eos().map_err(refusal)?;
-        Ok(Grammar(matcher))
+        Ok(Grammar(matcher.into()))
     }
 }
 
@@ -53,25 +53,12 @@ fn refusal(cause: impl std::fmt::Display) -> Error {
 
 /// A grammar, and how far a reply has come in it. Clones share a lexer, and so its limits.
 #[derive(Clone)]
-pub struct Grammar(Matcher);
+pub struct Grammar(Box<Matcher>);
 
 impl Grammar {
     /// A copy that shares nothing, for another request.
     pub(crate) fn fresh(&self) -> Self {
-        Self(self.0.deep_clone())
-    }
-
-    /// Whether each of `tokens` in turn is in the mask, and they make a whole match.
-    pub fn accepts(&self, tokens: &[u32]) -> Result<bool> {
-        let mut matcher = self.fresh().0;
-        for &token in tokens {
-            let mask = matcher.compute_mask_or_eos().map_err(refusal)?;
-            if matcher.is_stopped() || token as usize >= mask.len() || !mask.is_allowed(token) {
-                return Ok(false);
-            }
-            matcher.consume_token(token).map_err(refusal)?;
-        }
-        matcher.is_accepting().map_err(refusal)
+        Self(self.0.deep_clone().into())
     }
 
     pub(crate) fn mask(&mut self) -> Result<Arc<[u32]>> {

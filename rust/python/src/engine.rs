@@ -220,13 +220,6 @@ impl Grammars {
     }
 }
 
-#[pymethods]
-impl Grammar {
-    fn accepts(&self, py: Python<'_>, tokens: Vec<u32>) -> PyResult<bool> {
-        py.detach(|| guard(|| self.0.accepts(&tokens)))
-    }
-}
-
 /// The bytes of `tokens`, without those of control tokens other than `shown`.
 #[pyfunction]
 fn spell(tokenizer: &Tokenizer, tokens: Vec<u32>, shown: Vec<u32>) -> Vec<u8> {

@@ -75,7 +75,8 @@ fn scenario(seed: u64, grammar: &Grammar) -> [usize; 3] {
         1 => Drafts::Lookup(1 + random.below(6)),
         _ => Drafts::Model(1 + random.below(6), LAYOUTS[random.below(LAYOUTS.len())]),
     };
-    let mut rig = Rig::new(LAYOUTS[seed as usize % LAYOUTS.len()], limits, seed % 2 == 0, drafts);
+    let mut rig =
+        Rig::new(LAYOUTS[seed as usize % LAYOUTS.len()], limits, seed.is_multiple_of(2), drafts);
     let (mut earlier, mut callers) = (vec![random.tokens(150), vec![]], Vec::<Caller>::new());
     let (mut arrivals, mut cached) = (24, 0);
     for step in 0.. {
