@@ -135,7 +135,7 @@ def test_a_forked_child_is_told_to_spawn(process, gpu_device):
 
 
 @linux
-@pytest.mark.parametrize("kernels", ["burn"])
+@pytest.mark.parametrize("kernels", ["tuned", "burn"])
 def test_memory_goes_back_to_the_driver(process, gpu_device, kernels):
     loaded, closed = np.array(process(f"rounds:{kernels}", gpu_device)).T
     assert (loaded - closed).min() > 60 * MIB
