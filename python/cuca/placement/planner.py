@@ -24,6 +24,7 @@ DEFAULT_CONTEXT = 8192
 SMALL_BATCH = 512  # tokens a step on a CPU, and on a GPU that is short of memory
 PICKED_ROWS = 192
 POOL_CONTEXTS = 4
+BURN_SCRATCH = 128 * 2**20  # four slices of unpacked weights, or of attention scores
 
 
 @dataclass(frozen=True)
@@ -222,6 +223,9 @@ class Planner:
             sizes[place][2] += footprint.scratch(plan.limits)
             for table, size in footprint.tables.items():
                 sizes[place if table in plan.uploaded else HOST][0] += size
+        if self.config.kernels == "burn":
+            for place in {place for place, _, _ in plan.layout.runs} - {HOST}:
+                sizes[place][2] += BURN_SCRATCH
         layers = Counter(place % len(sizes) for place in plan.layout.split.places)
         return tuple(
             Part(budget.device, layers[place], weights, state, scratch, budget.most)

@@ -1,8 +1,12 @@
 //! A backend's stay on a device: start-up, panics as errors, and giving the memory back.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
 use cubecl::Device;
 use cubecl::future::block_on;
 use cubecl::prelude::Client;
+use cubecl_environment::stream::StreamId;
 use cuca_graph::{Backend, Draw, Error, KernelTime, Pool, Result, Sampled, Step};
 
 use crate::{Card, Options, cache, drivers};
@@ -16,6 +20,7 @@ pub struct Session {
 struct Tenancy {
     name: String,
     client: Client,
+    stream: StreamId,
 }
 
 impl Session {
@@ -26,9 +31,9 @@ impl Session {
         let name = &options.device;
         let choice = drivers::choose(name)?;
         let _selected = cache::select(options.cache_dir.as_deref(), &choice);
-        let tenancy = Tenancy { name: name.clone(), client: choice.connect()? };
+        let tenancy = Tenancy::new(name, choice.connect()?);
         let backend =
-            guard(name, || build(&choice.device, &choice.card)).map_err(|error| match error {
+            tenancy.run(|| build(&choice.device, &choice.card)).map_err(|error| match error {
                 Error::OutOfMemory { message, needed, available: None } => {
                     Error::OutOfMemory { message, needed, available: choice.card.free_memory }
                 }
@@ -39,21 +44,42 @@ impl Session {
     }
 }
 
-/// CubeCL reports some of a driver's failures by panicking.
-fn guard<T>(device: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    Error::catch(|cause| Error::Device(format!("device `{device}` failed: {cause}")), work)
+impl Tenancy {
+    fn new(name: &str, client: Client) -> Self {
+        let stream = idle_streams().pop().unwrap_or_else(StreamId::allocate);
+        Self { name: name.into(), client, stream }
+    }
+
+    /// Works on this backend's stream. CubeCL reports some of a driver's failures by panicking.
+    fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let failed = |cause| Error::Device(format!("device `{}` failed: {cause}", self.name));
+        Error::catch(failed, || self.stream.executes(work))
+    }
+}
+
+/// CubeCL would give each model's thread a new stream, and it frees neither a stream nor its
+/// read-back buffers. So a closed model's stream goes to the next one.
+fn idle_streams() -> MutexGuard<'static, Vec<StreamId>> {
+    static IDLE: Mutex<Vec<StreamId>> = Mutex::new(Vec::new());
+    IDLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Drop for Tenancy {
     fn drop(&mut self) {
         // CubeCL pools what is freed. The first wait ends the work that still holds buffers, and
         // the second is where wgpu destroys them. A lost device has nothing to give back.
-        let _ = guard(&self.name, || {
+        let sound = self.run(|| {
             let _ = block_on(self.client.sync());
-            let _ = self.client.memory_cleanup();
-            let _ = block_on(self.client.sync());
-            Ok(())
+            // A clean-up is refused for as long as another model's load records a graph.
+            let cleaned = (0..100).any(|attempt| {
+                std::thread::sleep(Duration::from_millis(attempt.min(20)));
+                self.client.memory_cleanup().is_ok()
+            });
+            Ok(cleaned & block_on(self.client.sync()).is_ok())
         });
+        if sound == Ok(true) {
+            idle_streams().push(self.stream);
+        }
         cache::seal();
     }
 }
@@ -61,27 +87,27 @@ impl Drop for Tenancy {
 #[deny(clippy::missing_trait_methods)]
 impl Backend for Session {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        guard(&self.tenancy.name, || self.backend.forward(step, inputs))
+        self.tenancy.run(|| self.backend.forward(step, inputs))
     }
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
-        guard(&self.tenancy.name, || self.backend.read(output))
+        self.tenancy.run(|| self.backend.read(output))
     }
 
     fn wait(&mut self) -> Result<()> {
-        guard(&self.tenancy.name, || self.backend.wait())
+        self.tenancy.run(|| self.backend.wait())
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<()> {
-        guard(&self.tenancy.name, || self.backend.sample(draws))
+        self.tenancy.run(|| self.backend.sample(draws))
     }
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
-        guard(&self.tenancy.name, || self.backend.collect())
+        self.tenancy.run(|| self.backend.collect())
     }
 
     fn profile(&mut self) -> Result<Vec<KernelTime>> {
-        guard(&self.tenancy.name, || self.backend.profile())
+        self.tenancy.run(|| self.backend.profile())
     }
 
     fn queues_ahead(&self) -> bool {
@@ -89,6 +115,6 @@ impl Backend for Session {
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
-        guard(&self.tenancy.name, || self.backend.copy_page(pool, from, to))
+        self.tenancy.run(|| self.backend.copy_page(pool, from, to))
     }
 }
