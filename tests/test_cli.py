@@ -123,6 +123,7 @@ def test_the_device_defaults_to_the_environments(config_of, monkeypatch):
         ("bench MODEL --sweep colour=red", "--sweep"),
         ("bench MODEL --sweep threads=1,x", "--sweep threads"),
         ("bench MODEL --plot chart.txt", "--plot"),
+        ("bench MODEL --profile", "needs a GPU"),
         ("bench missing.gguf", "missing.gguf"),
     ],
 )
@@ -232,3 +233,13 @@ def test_bench_keeps_the_results_before_a_setting_that_fails(cli, path):
     flags = "-p 0 -n 2 -r 1 --sweep device=cpu,rocm:99"
     status, out, err = cli("bench", path, *flags.split())
     assert status == 1 and "device=cpu" in out and "tg2 " in out and "`rocm:99`" in err
+
+
+def test_bench_profiles_the_weights_that_a_step_reads(cli, path, gpu_device):
+    flags = f"-p 0 -n 2 -r 1 --profile --bandwidth 100 --json --device {gpu_device}"
+    [result] = json.loads(cli("bench", path, *flags.split())[1])["results"]
+    kernels = result["tests"][0]["profile"]
+    assert all(kernel["seconds"] > 0 and kernel["launches"] for kernel in kernels)
+    weights = standin.bytes_per_token(SHAPES["tiny-llama"])
+    assert sum(kernel["bytes"] for kernel in kernels) == pytest.approx(weights, rel=0.05)
+    assert result["devices"][0]["bandwidth"] == 10**11

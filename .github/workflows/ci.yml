@@ -101,4 +101,5 @@ jobs:
         with:
           key: ${{ matrix.backend }}
       - run: bash .ci/install-backend "$BACKEND"
+      - run: bash .ci/test-backends
       - run: bash .ci/test-rust "$BACKEND"

@@ -33,6 +33,7 @@ class DeviceInfo:
     total_memory: int | None  # in bytes, as is free_memory
     free_memory: int | None
     shared_memory: bool  # whether that memory is the host's
+    bandwidth: int | None = None  # of that memory, in bytes a second; only CUDA tells
     problem: str | None = None  # why it cannot be used
 
 
@@ -97,7 +98,7 @@ def _survey(backend: str) -> tuple[BackendInfo, list[DeviceInfo]]:
         return BackendInfo(backend, installed, str(error)), []
     found = []
     for card in survey["devices"]:
-        facts = {field.name: card[field.name] for field in fields(DeviceInfo)}
+        facts = {field.name: card.get(field.name) for field in fields(DeviceInfo)}
         facts["device"] = LocalDevice.parse(card["device"])
         try:
             _runtime.prepare_compiler(survey, card)

@@ -15,7 +15,6 @@ pub struct Target {
     /// For the CPU. By default, its physical cores.
     pub threads: Option<usize>,
     /// A GPU's compiled kernels are kept under it; without one, only in memory.
-    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     pub cache_dir: Option<PathBuf>,
 }
 

@@ -23,6 +23,7 @@ fn cpu() -> Value {
         "total_memory": host.total_memory,
         "free_memory": host.free_memory,
         "shared_memory": true,
+        "bandwidth": null,
         "compute_capability": null,
         "problem": null,
     });

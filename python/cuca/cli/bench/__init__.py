@@ -48,6 +48,13 @@ def command(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw a chart: .png, .svg or .pdf.")
     ] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Also time one step of each test, kernel by kernel.")
+    ] = False,
+    bandwidth: Annotated[
+        float | None,
+        Option(min=1, metavar="GB/S", help="The card's, for --profile, if its driver gives none."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Measure prompt and decoding speed, start-up and memory."""
@@ -68,10 +75,19 @@ def command(
         for swept in _sweeps(sweep or [])
     ]
 
+    if profile and any(
+        c.device == cuca.LocalDevice.cpu() or c.kernels != "tuned" for _, c in settings
+    ):
+        raise ConfigError("--profile needs a GPU and its tuned kernels")
+    if bandwidth and not profile:
+        raise ConfigError("--bandwidth is for --profile")
+
     results = []
     try:
         for swept, config in settings:
-            results.append({"sweep": swept, **measure_apart(config, tests, runs)})
+            results.append({"sweep": swept, **measure_apart(config, tests, runs, profile)})
+            if bandwidth:
+                results[-1]["devices"][0]["bandwidth"] = int(bandwidth * 1e9)
             if not as_json:
                 report.show(results[-1], first=len(results) == 1)
     finally:  # A setting that fails does not lose those before it.

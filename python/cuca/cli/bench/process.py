@@ -13,26 +13,30 @@ from pathlib import Path
 from typing import Any
 
 import cuca
+from cuca._runtime import native_for
 from cuca.cli.bench.measure import Test, random_tokens, spread
 from cuca.cli.output import progress_bars
+from cuca.placement.budget import find_card
 
 _POLL_S = 0.25
 _UNREPORTED = ("hf_token", "on_progress", "cache_dir")
 _STATUS_KEYS = ("VmHWM", "RssAnon")
 
 
-def measure_apart(config: cuca.LocalModelConfig, tests: list[Test], runs: int) -> dict[str, Any]:
+def measure_apart(
+    config: cuca.LocalModelConfig, tests: list[Test], runs: int, profile: bool
+) -> dict[str, Any]:
     """Meanwhile this process watches the GPUs' free memory, as their driver reports it."""
     if config.device == "auto":
         config = dataclasses.replace(config, device=cuca.best_device())
     gpus = {device.backend for device in config.devices} - {"cpu"}
 
-    def free_memory() -> dict[cuca.LocalDevice, int | None]:
-        return {info.device: info.free_memory for name in gpus for info in cuca.devices(name)}
+    def free_memory() -> dict[str, int | None]:
+        return {str(info.device): info.free_memory for name in gpus for info in cuca.devices(name)}
 
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    child = context.Process(target=_child, args=(theirs, config, tests, runs), daemon=True)
+    child = context.Process(target=_child, args=(theirs, config, tests, runs, profile), daemon=True)
     readings = [free_memory()]
     child.start()
     theirs.close()
@@ -41,7 +45,9 @@ def measure_apart(config: cuca.LocalModelConfig, tests: list[Test], runs: int) -
             readings.append(free_memory())
         result: dict[str, Any] | Exception = ours.recv()
         readings.append(free_memory())
-        ours.close()
+        if isinstance(result, dict):
+            ours.send("read")
+            result = ours.recv()
         child.join()
     except EOFError:
         child.join()
@@ -56,7 +62,9 @@ def measure_apart(config: cuca.LocalModelConfig, tests: list[Test], runs: int) -
     return result
 
 
-def _child(pipe: Any, config: cuca.LocalModelConfig, tests: list[Test], runs: int) -> None:
+def _child(
+    pipe: Any, config: cuca.LocalModelConfig, tests: list[Test], runs: int, profile: bool
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
 
     async def work() -> None:
@@ -69,8 +77,15 @@ def _child(pipe: Any, config: cuca.LocalModelConfig, tests: list[Test], runs: in
             start_up = {"load_s": load_s, "first_token_s": time.perf_counter() - start}
             rows = [await spread(model, test, runs) for test in tests]
             result = {**start_up, "tests": rows, "host": _host_memory()}
-            pipe.send({**_describe(model, config), **result})
-            pipe.poll(None)  # The model stays until the parent has read the GPU's memory.
+            result = {**_describe(model, config), **result}
+            pipe.send({})
+            pipe.recv()  # The model stays until the parent has read the GPU's memory.
+        if profile:
+            from cuca.cli.bench.profile import profile as kernels_of
+
+            for row, kernels in zip(rows, kernels_of(config, tests), strict=True):
+                row["profile"] = kernels
+        pipe.send(result)
 
     try:
         asyncio.run(work())
@@ -81,14 +96,16 @@ def _child(pipe: Any, config: cuca.LocalModelConfig, tests: list[Test], runs: in
 def _describe(model: cuca.LocalModel, config: cuca.LocalModelConfig) -> dict[str, Any]:
     settings = {name: value for name, value in vars(config).items() if name not in _UNREPORTED}
     settings.update(sampling=vars(model.sampling), context_length=model.context_length)
-    used = {part.device for part in model.placement.parts}
-    cards = [info for name in sorted({d.backend for d in used}) for info in cuca.devices(name)]
+    cards = [find_card(native_for(part.device), part.device) for part in model.placement.parts]
+    # CUDA knows the bandwidth of a card that Vulkan runs, too.
+    known = cuca.devices("cuda") if model.device.required_feature else []
+    bandwidths = {info.id: info.bandwidth for info in known}
     return {
         "settings": settings,
         "devices": [
-            {"device": info.device, "name": info.name, "driver": info.driver}
-            for info in cards
-            if info.device in used
+            {name: card[name] for name in ("device", "name", "driver")}
+            | {"bandwidth": bandwidths.get(card["id"])}
+            for card in cards
         ],
         "placement": [vars(part) for part in model.placement.parts],
     }

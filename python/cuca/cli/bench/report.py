@@ -35,6 +35,29 @@ def show(result: Result, first: bool) -> None:
             for row in result["tests"]
         ],
     )
+    for row in result["tests"]:
+        if "profile" in row:
+            print(f"\nOne step of {row['name']}")
+            _show_profile(row["profile"], result["devices"][0]["bandwidth"])
+
+
+def _show_profile(kernels: list[Result], bandwidth: int | None) -> None:
+    total: Result = {
+        key: sum(row[key] for row in kernels) for key in ("launches", "seconds", "bytes")
+    }
+
+    def cells(row: Result) -> list[object]:
+        seconds, rate = row["seconds"], row["bytes"] / row["seconds"]
+        return [
+            *(row["name"], row["launches"], f"{seconds * 1e6:.1f}"),
+            *(f"{seconds / total['seconds']:.1%}", size(row["bytes"]), f"{rate / 1e9:.1f}"),
+            f"{rate / bandwidth:.0%}" if bandwidth else "-",
+        ]
+
+    print_table(
+        ["KERNEL", "LAUNCHES", "MICROSECONDS", "OF STEP", "READ", "GB/S", "OF BANDWIDTH"],
+        map(cells, [*kernels, {"name": "total", **total}]),
+    )
 
 
 def draw(results: list[Result], path: Path) -> None:

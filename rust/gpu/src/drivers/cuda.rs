@@ -63,6 +63,9 @@ fn card(index: i32) -> Result<Card, DriverError> {
     let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     let integrated = attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+    let amount = |which| attribute(which).map_or(0, |value| value as u64);
+    let kilohertz = amount(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+    let bus_bits = amount(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
     let id = uuid(bytemuck::cast(device::get_uuid(handle)?.bytes));
     Ok(Card {
         device: format!("cuda:{index}"),
@@ -73,6 +76,8 @@ fn card(index: i32) -> Result<Card, DriverError> {
         free_memory: free_by_nvml(&id).or_else(|| free_by_context(handle).ok()),
         id,
         shared_memory: integrated,
+        // Two transfers a cycle.
+        bandwidth: Some(2 * 1000 * kilohertz * bus_bits / 8).filter(|&rate| rate > 0),
         compute_capability: Some((major, minor)),
         problem: ((major, minor) < OLDEST_CARD)
             .then(|| format!("its compute capability is {major}.{minor}, and 6.1 is needed")),

@@ -38,6 +38,8 @@ pub struct Card {
     pub free_memory: Option<u64>,
     /// Whether that memory is the host's.
     pub shared_memory: bool,
+    /// The peak of that memory in bytes a second, on CUDA.
+    pub bandwidth: Option<u64>,
     /// (major, minor), on CUDA.
     pub compute_capability: Option<(i32, i32)>,
     /// Multiprocessors, where Vulkan tells.
