@@ -138,7 +138,8 @@ class Comparison:
     ) -> Check:
         """The logits. Where they differ, or with `every_node`, also each node on its own."""
         tolerance = _tolerance(graph.uses(Weight), 0.08)
-        if any(op.used < op.logits.width for op in graph.uses(Experts)):
+        experts = [node.op for node in graph.nodes if isinstance(node.op, Experts)]
+        if any(op.used < op.logits.width for op in experts):
             # Rounding sends some tokens to other experts. Nodes on their own are free of that.
             tolerance, every_node = 2 * tolerance, True
         tables = list(Footprint(graph, self.native.formats()).tables)
