@@ -28,11 +28,12 @@ def counts(record, version):
 def row(record, name):
     models = sum(check["kind"] == "model" for check in record["checks"])
     real = record["weights"] == "real"
+    model = re.sub(r"-[0-9a-f]{16}(?=-)|\.gguf$", "", record["model"] or "")  # a cache's digest
     return [
         BACKENDS[record["backend"]] + ', `kernels="burn"`' * (record["kernels"] == "burn"),
         f"[{'software' if record['kind'] == 'software' else 'verified'}](docs/verified/{name})",
         f"{record['card']} ({record['driver']})",
-        f"real: {record['model']}" if real else f"stand-in: {models} tiny models",
+        f"real: {model}" if real else f"stand-in: {models} tiny models",
         f"{record['top1_agreement']:.1%}",
         f"{record['logit_error']:.1e}",
     ]
