@@ -37,10 +37,10 @@ pub fn load(
         let version = card.strip_prefix("sm_").and_then(|version| version.parse::<i32>().ok());
         let mut card = Card::default();
         card.compute_capability = version.map(|version| (version / 10, version % 10));
-        return Ok(Box::new(Tuned::new(client, &card, graph, limits, monitor)?));
+        return Ok(Box::new(Tuned::new(client, &card, None, graph, limits, monitor)?));
     }
-    Session::start(options, |device, card| match options.eager {
+    Session::start(options, |device, card, waiter| match options.eager {
         true => Ok(Box::new(eager::Eager::new(device, graph, limits, monitor)?)),
-        false => Ok(Box::new(Tuned::new(device.client(), card, graph, limits, monitor)?)),
+        false => Ok(Box::new(Tuned::new(device.client(), card, waiter, graph, limits, monitor)?)),
     })
 }

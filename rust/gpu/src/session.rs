@@ -26,19 +26,21 @@ struct Tenancy {
 impl Session {
     pub fn start(
         options: &Options,
-        build: impl FnOnce(&Device, &Card) -> Result<Box<dyn Backend>>,
+        build: impl FnOnce(&Device, &Card, Option<drivers::Waiter>) -> Result<Box<dyn Backend>>,
     ) -> Result<Box<dyn Backend>> {
         let name = &options.device;
         let choice = drivers::choose(name)?;
         let _selected = cache::select(options.cache_dir.as_deref(), &choice);
-        let tenancy = Tenancy::new(name, choice.connect()?);
-        let backend =
-            tenancy.run(|| build(&choice.device, &choice.card)).map_err(|error| match error {
+        let (client, waiter) = choice.connect()?;
+        let tenancy = Tenancy::new(name, client);
+        let backend = tenancy.run(|| build(&choice.device, &choice.card, waiter)).map_err(
+            |error| match error {
                 Error::OutOfMemory { message, needed, available: None } => {
                     Error::OutOfMemory { message, needed, available: choice.card.free_memory }
                 }
                 error => error,
-            })?;
+            },
+        )?;
         cache::seal();
         Ok(Box::new(Self { backend, tenancy }))
     }

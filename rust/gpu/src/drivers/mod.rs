@@ -5,6 +5,8 @@ mod adapters;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod hip;
+#[cfg(any(feature = "vulkan", feature = "metal"))]
+mod queue;
 
 use std::sync::{Mutex, Once, OnceLock, PoisonError};
 
@@ -129,6 +131,9 @@ fn uuid(bytes: [u8; 16]) -> String {
 }
 
 /// A card that is present and meets the minimum.
+/// Marks the work submitted so far, and gives what waits for just that.
+pub type Waiter = Box<dyn Fn() -> Box<dyn FnOnce()>>;
+
 pub struct Choice {
     pub backend: String,
     pub card: Card,
@@ -183,9 +188,16 @@ fn refusal(device: &str, problem: String) -> Error {
 
 impl Choice {
     /// Starts CubeCL's thread for this device, unless it runs already.
-    pub fn connect(&self) -> Result<Client> {
+    pub fn connect(&self) -> Result<(Client, Option<Waiter>)> {
         let Card { device, name, .. } = &self.card;
         let refuse = |cause| refusal(device, format!("{name} {cause}: update its driver"));
+        let waiter = match &self.device {
+            #[cfg(any(feature = "vulkan", feature = "metal"))]
+            Device::Wgpu(device) => Some(
+                queue::start(device).map_err(|cause| refuse(format!("did not start ({cause})")))?,
+            ),
+            _ => None,
+        };
         let client = catch_any_thread(|| self.device.client())
             .map_err(|cause| refuse(format!("did not start ({cause})")))?;
         // CubeCL falls back to WGSL, which cannot express our kernels.
@@ -196,7 +208,7 @@ impl Choice {
         if self.backend == "vulkan" && self.card.kind == Kind::Software {
             adapters::declare_shared_memory_explicitly(&client);
         }
-        Ok(client)
+        Ok((client, waiter))
     }
 }
 

@@ -60,7 +60,7 @@ impl Hardware {
                 plane: hardware.plane_size_max as usize,
                 plane_is_fixed: hardware.plane_size_min == hardware.plane_size_max,
             });
-        let software = card.kind == Kind::Software;
+        let software = card.kind == Kind::Software && knob("K_SOFT", 1) == 1;
         let cores = hardware.num_streaming_multiprocessors.or(card.cores);
         Ok(Self {
             lanes,

@@ -80,6 +80,13 @@ impl Layout {
         }
     }
 
+    /// Passes of the matrix units over a row. F32 is cut into a high and a low half, as is the
+    /// input, and takes high by high, high by low, then low by high. Routers are F32, and one
+    /// rounded to halves would choose other experts.
+    pub fn passes(self) -> usize {
+        if self.float() == Some(Float::F32) { 3 } else { 1 }
+    }
+
     pub fn chunks_per_block(self) -> usize {
         self.0.block.div_ceil(CHUNK)
     }

@@ -19,6 +19,7 @@ use cuca_graph::{
 };
 
 use crate::Card;
+use crate::drivers::Waiter;
 use hardware::Hardware;
 use kernels::elementwise::copy_within;
 use launch::{Purpose, buffer, grid, units};
@@ -40,6 +41,7 @@ impl Tuned {
     pub fn new(
         client: Client,
         card: &Card,
+        waiter: Option<Waiter>,
         graph: Graph,
         limits: Limits,
         monitor: Monitor,
@@ -50,7 +52,7 @@ impl Tuned {
         let empty = StepShape::of(&Step::default());
         let mut tuned = Self {
             replays: replay::warm_up(&on, monitor)?,
-            sampler: Sampler::default(),
+            sampler: Sampler::new(waiter),
             on,
             latest: (empty, empty),
         };

@@ -15,12 +15,19 @@ use super::kernels::sample::{self, DRAW_WORDS, GROUPS, Spec};
 use super::launch::{buffer, grid, units};
 use super::memory::{failed, part, stride};
 use super::resident::{Resident, Scratch};
+use crate::drivers::Waiter;
 
 type Reading = Pin<Box<dyn Future<Output = std::result::Result<Vec<Bytes>, ServerError>> + Send>>;
 
-#[derive(Default)]
+struct Pending {
+    reading: Reading,
+    wait: Option<Box<dyn FnOnce()>>,
+    draws: Vec<Draw>,
+}
+
 pub struct Sampler {
-    pending: Option<(Reading, Vec<Draw>)>,
+    waiter: Option<Waiter>,
+    pending: Option<Pending>,
     /// The latest draws' results, once they have arrived.
     arrived: Vec<Sampled>,
 }
@@ -77,6 +84,9 @@ fn logits(on: &Resident) -> (&Handle, usize) {
 }
 
 impl Sampler {
+    pub fn new(waiter: Option<Waiter>) -> Self {
+        Self { waiter, pending: None, arrived: vec![] }
+    }
     pub fn queue(&mut self, on: &Resident, draws: &[Draw]) -> Result<()> {
         self.arrived.clear();
         if draws.is_empty() {
@@ -149,13 +159,16 @@ impl Sampler {
         let reported = draws.iter().enumerate().filter(|(_, draw)| draw.logprobs.is_some());
         wanted.extend(reported.map(|(row, _)| part(logits, row * row_bytes, row_bytes)));
         let reports = draws.iter().map(|draw| Draw { logprobs: draw.logprobs, ..Draw::default() });
-        self.pending = Some((start_reading(client.clone(), wanted), reports.collect()));
+        let reading = start_reading(client.clone(), wanted);
+        let wait = self.waiter.as_ref().map(|mark| mark());
+        self.pending = Some(Pending { reading, wait, draws: reports.collect() });
         Ok(())
     }
 
     /// Waits for the latest draws.
     pub fn results(&mut self, on: &Resident) -> Result<&[Sampled]> {
-        if let Some((reading, draws)) = self.pending.take() {
+        if let Some(Pending { reading, wait, draws }) = self.pending.take() {
+            wait.into_iter().for_each(|wait| wait());
             let buffers = block_on(reading).map_err(failed)?;
             let mut rows = buffers[1..]
                 .iter()

@@ -72,42 +72,44 @@ struct Running {
     sums: Array<Floats>,
 }
 
-/// Adds `count` keys, from `first` on, of which those in `low..end` count.
+/// The weights [key, head] of `count` keys from `first` on, of which those in `low..end` are seen.
 #[cube]
-fn absorb(
+fn weigh(
     queries: &Array<Floats>,
     keys: &Array<Quad>,
-    values: &Array<Quad>,
     first: usize,
     low: usize,
     end: usize,
     running: &mut Running,
     #[comptime] count: usize,
     #[comptime] spec: Spec,
-) {
-    let fours = comptime![2 * spec.quads()];
+) -> Array<f32> {
+    let (fours, heads) = comptime![(2 * spec.quads(), spec.heads)];
+    let mut weights = Array::<f32>::new(comptime![count * heads]);
     #[unroll]
-    for h in 0..spec.heads {
-        let mut scores = Array::<f32>::new(count);
+    for at in 0..comptime![count * heads] {
+        let (key, h) = comptime![(at / heads, at % heads)];
+        let mut score = 0.0f32;
+        #[unroll]
+        for i in 0..fours {
+            let four = halves_of(keys[comptime![(key * fours + i) / 2]], comptime![i % 2]);
+            score = dot(queries[comptime![h * fours + i]], Floats::cast_from(four), score);
+        }
+        weights[at] = score;
+    }
+    #[unroll]
+    for h in 0..heads {
         let mut peak = running.peaks[h];
         #[unroll]
         for key in 0..count {
-            let mut score = 0.0f32;
-            #[unroll]
-            for i in 0..fours {
-                let four = Floats::cast_from(halves_of(
-                    keys[comptime![(key * fours + i) / 2]],
-                    comptime![i % 2],
-                ));
-                score = dot(queries[comptime![h * fours + i]], four, score);
-            }
-            score = team_sum(score, comptime![spec.squad()]);
-            score =
+            let at = comptime![key * heads + h];
+            let score = team_sum(weights[at], comptime![spec.squad()]);
+            let score =
                 apply(score, comptime![spec.shape.softcap.map_or(Curve::Identity, Curve::Softcap)]);
             // Far below the first peak, so that a hidden key weighs exactly 0.
-            scores[key] =
+            weights[at] =
                 select((first + key >= low) & (first + key < end), score, comptime![2.0 * LOWEST]);
-            peak = max(peak, scores[key]);
+            peak = max(peak, weights[at]);
         }
         let fade = (running.peaks[h] - peak).exp();
         running.peaks[h] = peak;
@@ -118,17 +120,31 @@ fn absorb(
         }
         #[unroll]
         for key in 0..count {
-            let weight = (scores[key] - peak).exp();
-            running.totals[h] += weight;
-            #[unroll]
-            for i in 0..fours {
-                let four = Floats::cast_from(halves_of(
-                    values[comptime![(key * fours + i) / 2]],
-                    comptime![i % 2],
-                ));
-                let at = comptime![h * fours + i];
-                running.sums[at] = fma(Floats::new(weight), four, running.sums[at]);
-            }
+            let at = comptime![key * heads + h];
+            weights[at] = (weights[at] - peak).exp();
+            running.totals[h] += weights[at];
+        }
+    }
+    weights
+}
+
+#[cube]
+fn absorb(
+    weights: &Array<f32>,
+    values: &Array<Quad>,
+    running: &mut Running,
+    #[comptime] count: usize,
+    #[comptime] spec: Spec,
+) {
+    let fours = comptime![2 * spec.quads()];
+    #[unroll]
+    for i in 0..comptime![count * fours] {
+        let four = Floats::cast_from(halves_of(values[comptime![i / 2]], comptime![i % 2]));
+        #[unroll]
+        for h in 0..spec.heads {
+            let (at, weight) =
+                (comptime![h * fours + i % fours], weights[comptime![i / fours * spec.heads + h]]);
+            running.sums[at] = fma(Floats::new(weight), four, running.sums[at]);
         }
     }
 }
@@ -141,14 +157,13 @@ fn own_quad(#[comptime] i: usize, #[comptime] spec: Spec) -> usize {
 }
 
 #[cube]
-fn load_keys(
-    cache: &Cache,
+fn load_rows(
+    cache: &[Quad],
     page: u32,
     kv_head: usize,
     first: usize,
     end: usize,
-    keys: &mut Array<Quad>,
-    values: &mut Array<Quad>,
+    rows: &mut Array<Quad>,
     #[comptime] spec: Spec,
 ) {
     #[unroll]
@@ -157,8 +172,7 @@ fn load_keys(
             cache_row(page, kv_head, min(first + comptime![i / spec.quads()], end - 1), spec.shape);
         let at =
             row * comptime![spec.shape.padded() / 8] + own_quad(comptime![i % spec.quads()], spec);
-        keys[i] = cache.keys[at];
-        values[i] = cache.values[at];
+        rows[i] = cache[at];
     }
 }
 
@@ -288,7 +302,8 @@ pub fn attend(
     );
     if first - in_team < end {
         let page = table.words[pages + min(first, end - 1) / PAGE];
-        load_keys(&*cache, page, kv_head, first, end, &mut keys, &mut values, spec);
+        load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
+        load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
     }
     let own_page = table.words[pages + position / PAGE];
 
@@ -322,10 +337,14 @@ pub fn attend(
 
     while first - in_team < end {
         let page = table.words[pages + min(first + leap, end - 1) / PAGE];
-        absorb(&queries, &keys, &values, first, low, end, &mut running, together, spec);
+        let weights = weigh(&queries, &keys, first, low, end, &mut running, together, spec);
         first += leap;
         if first - in_team < end {
-            load_keys(&*cache, page, kv_head, first, end, &mut keys, &mut values, spec);
+            load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
+        }
+        absorb(&weights, &values, &mut running, together, spec);
+        if first - in_team < end {
+            load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
         }
     }
     // The last team has the fewest keys, so it takes the row's own.
@@ -347,7 +366,8 @@ pub fn attend(
                 cache.values[at] = value;
             }
         }
-        absorb(&queries, &keys, &values, in_team, 0usize, 1usize, &mut running, 1usize, spec);
+        let weights = weigh(&queries, &keys, in_team, 0usize, 1usize, &mut running, 1usize, spec);
+        absorb(&weights, &values, &mut running, 1usize, spec);
     }
 
     let teams = comptime![crew.teams()];

@@ -85,6 +85,7 @@ pub struct Batch {
     pub halves: Box<[Quad]>,
     pub scales: Box<[f32]>,
     pub places: usize,
+    pub row_quads: usize,
     pub count: usize,
     /// From `route::sort`. `tiles_at` is 0 for a product without experts.
     pub order: Box<[u32]>,
@@ -125,9 +126,27 @@ pub fn destination(batch: &Batch, place: usize) -> u32 {
 
 /// The steps of `depth` chunks that are this cube's.
 #[cube]
-pub fn own_steps(batch: &Batch, #[comptime] depth: usize) -> (usize, usize) {
-    let first = CUBE_POS_Z as usize * batch.span;
-    (first / depth, (min(first + batch.span, batch.chunks) + comptime![depth - 1]) / depth)
+pub fn own_steps(
+    batch: &Batch,
+    #[comptime] depth: usize,
+    #[comptime] passes: usize,
+) -> (usize, usize) {
+    let first = CUBE_POS_Z as usize * batch.span * passes;
+    let all = if comptime![passes > 1] { passes * padded_chunks(batch) } else { batch.chunks };
+    (first / depth, (min(first + batch.span * passes, all) + comptime![depth - 1]) / depth)
+}
+
+#[cube]
+fn padded_chunks(batch: &Batch) -> usize {
+    (batch.chunks + comptime![PADDING / 32 - 1]) / comptime![PADDING / 32] * comptime![PADDING / 32]
+}
+
+/// The weights' chunk for a chunk of the prepared input, and whether their low half is meant.
+/// Past a row's end the input is zeros, so any chunk will do.
+#[cube]
+pub fn weight_chunk(batch: &Batch, chunk: usize, #[comptime] passes: usize) -> (usize, bool) {
+    let own = if comptime![passes > 1] { chunk % padded_chunks(batch) } else { chunk };
+    (min(own, batch.chunks - 1), chunk >= 2 * padded_chunks(batch))
 }
 
 /// A row's bias, which only the first split adds.
@@ -192,13 +211,12 @@ fn fetch(
 ) {
     let (tiling, units) = comptime![(spec.tiling, spec.units())];
     let (across, chunks) = comptime![(4 * tiling.depth, tiling.rows * tiling.depth)];
-    let row_quads = (batch.chunks + comptime![PADDING / 32 - 1]) / comptime![PADDING / 32]
-        * comptime![PADDING / 8];
+
     #[unroll]
     for i in 0..comptime![(tiling.tokens * across).div_ceil(units)] {
         let at = (comptime![i * units] + UNIT_POS as usize) % comptime![tiling.tokens * across];
         let place = CUBE_POS_X as usize * tiling.tokens + at / across;
-        next.inputs[i] = batch.halves[place * row_quads + step * across + at % across];
+        next.inputs[i] = batch.halves[place * batch.row_quads + step * across + at % across];
     }
     #[unroll]
     for i in 0..comptime![chunks.div_ceil(units)] {
@@ -207,7 +225,11 @@ fn fetch(
             + at / comptime![TILE * tiling.depth];
         let tile = expert * batch.tiles + min(tile, batch.tiles - 1);
         let start = reader::tile_start(tile, batch.chunks, comptime![matrix.layout]);
-        let chunk = min(step * tiling.depth + at / TILE % tiling.depth, batch.chunks - 1);
+        let (chunk, _) = weight_chunk(
+            batch,
+            step * tiling.depth + at / TILE % tiling.depth,
+            comptime![matrix.layout.passes()],
+        );
         reader::load(matrix, start, at % TILE, chunk, batch.chunks, &mut next.weights, i);
     }
 }
@@ -215,6 +237,7 @@ fn fetch(
 #[cube]
 fn unpack(
     matrix: &Matrix,
+    batch: &Batch,
     step: usize,
     next: &InFlight,
     stages: &mut [Halves],
@@ -238,14 +261,10 @@ fn unpack(
         if comptime![(i + 1) * units <= chunks].runtime() | (at < chunks) {
             let (row, chunk) =
                 (at / comptime![TILE * tiling.depth] * TILE + at % TILE, at / TILE % tiling.depth);
-            let record = reader::record(
-                &next.weights,
-                at % TILE,
-                step * tiling.depth + chunk,
-                i,
-                comptime![matrix.layout],
-            );
-            let words = reader::halves(matrix, &record);
+            let (own, low) =
+                weight_chunk(batch, step * tiling.depth + chunk, comptime![matrix.layout.passes()]);
+            let record = reader::record(&next.weights, at % TILE, own, i, comptime![matrix.layout]);
+            let words = reader::halves(matrix, &record, low);
             #[unroll]
             for eight in 0..4usize {
                 let mut quad = Quad::empty();
@@ -445,11 +464,11 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
         comptime![2 * tiling.stages * spec.stage_quads()],
         32usize,
     );
-    let (first, steps) = own_steps(batch, tiling.depth);
+    let (first, steps) = own_steps(batch, tiling.depth, comptime![matrix.layout.passes()]);
     fetch(matrix, batch, expert, first, &mut next, spec);
     for step in first..steps {
         let base = step % tiling.stages * comptime![spec.stage_quads()];
-        unpack(matrix, step, &next, &mut stages, base, spec);
+        unpack(matrix, batch, step, &next, &mut stages, base, spec);
         sync_cube();
         fetch(matrix, batch, expert, min(step + 1, steps - 1), &mut next, spec);
         if comptime![spec.unit.is_some()] {

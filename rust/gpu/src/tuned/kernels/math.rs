@@ -55,7 +55,9 @@ fn at_most(x: f32, limit: f32) -> f32 {
 
 #[cube]
 pub fn sigmoid(x: f32) -> f32 {
-    1.0f32 / (1.0f32 + at_most(-x, 80.0f32).exp())
+    // A division would compile to a call on CUDA.
+    let root = (1.0f32 + at_most(-x, 80.0f32).exp()).inverse_sqrt();
+    root * root
 }
 
 #[cube]

@@ -121,28 +121,57 @@ fn gained(x: &Input, at: usize, value: Floats, #[comptime] norm: Option<InputNor
     if comptime![norm.is_some_and(|norm| norm.gain)] { value * x.gain[at] } else { value }
 }
 
-/// Each unit rounds 16 values; two neighbours share a scale.
+/// The 16 values that a unit rounds in a round, times their gain, and the sum of their squares.
 #[cube]
-fn round_input(x: &Input, start: usize, scratch: &mut Scratch, #[comptime] spec: Spec) {
+fn load_input(
+    x: &Input,
+    start: usize,
+    round: usize,
+    values: &mut Array<Floats>,
+    #[comptime] spec: Spec,
+) -> f32 {
+    let halves = comptime![2 * spec.chunks * spec.inputs()];
+    let (wanted, mut squares) = (round * spec.crew.units + UNIT_POS as usize, 0.0f32.runtime());
+    if wanted - UNIT_POS as usize % spec.crew.lanes < halves {
+        let half = min(wanted, comptime![halves - 1]);
+        #[unroll]
+        for i in 0..4usize {
+            let value = x.values[start + 4 * half + i];
+            squares = dot(value, value, squares);
+            values[i] = gained(x, 4 * half + i, value, spec.norm);
+        }
+    }
+    select(wanted < halves, squares, 0.0f32)
+}
+
+/// Goes on from the first round of [`load_input`]. Two neighbouring units share a scale.
+#[cube]
+fn round_input(
+    x: &Input,
+    start: usize,
+    values: &mut Array<Floats>,
+    first_squares: f32,
+    scratch: &mut Scratch,
+    #[comptime] spec: Spec,
+) {
     let (unit, crew) = (UNIT_POS as usize, comptime![spec.crew]);
     let halves = comptime![2 * spec.chunks * spec.inputs()];
-    let mut squares = 0.0f32;
+    let mut squares = first_squares;
     #[unroll(unrolls(crew.lanes))]
     for round in 0..comptime![halves.div_ceil(crew.units)] {
-        let wanted = round * crew.units + unit;
-        if wanted - unit % crew.lanes < halves {
-            let half = min(wanted, comptime![halves - 1]);
-            let mut values = Array::<Floats>::new(4usize);
-            let (mut peak, mut own) = (0x0d00_0000u32.runtime(), 0.0f32.runtime());
-            #[unroll]
-            for i in 0..4usize {
-                let value = x.values[start + 4 * half + i];
-                own = dot(value, value, own);
-                values[i] = gained(x, 4 * half + i, value, spec.norm);
-                peak = peak_bits(values[i], peak);
+        if comptime![halves > crew.units] {
+            if round > 0 {
+                squares += load_input(x, start, round, values, spec);
             }
-            squares += select(wanted < halves, own, 0.0f32);
+        }
+        let half = round * crew.units + unit;
+        if half - unit % crew.lanes < halves {
             if spec.rounds {
+                let mut peak = 0x0d00_0000u32;
+                #[unroll]
+                for i in 0..4usize {
+                    peak = peak_bits(values[i], peak);
+                }
                 let peak = f32::reinterpret(max(peak, plane_shuffle_xor(peak, 1u32)));
                 let (inverse, scale) = (127.0f32 / peak, peak * comptime![1.0f32 / 127.0]);
                 let (mut quad, mut total) = (Quad::empty(), 0i32.runtime());
@@ -160,7 +189,7 @@ fn round_input(x: &Input, start: usize, scratch: &mut Scratch, #[comptime] spec:
                 }
                 let first = f32::cast_from(total) * scale;
                 let second = plane_shuffle_xor(first, 1u32);
-                if wanted < halves {
+                if half < halves {
                     scratch.codes[half] = quad;
                     if half % 2 == 0 {
                         let mut scales = Floats::new(scale);
@@ -331,6 +360,14 @@ fn multiply(
     let tiles = min(part.share, part.tiles - own_tile);
     let first_tile = expert * part.tiles + own_tile;
     let items = tiles * comptime![spec.tile_items()];
+    let x_row = row * comptime![spec.inputs()]
+        / comptime![if let Mode::Route(routing) = spec.mode { routing.used } else { 1 }];
+    let x_start = x.start + x_row * x.stride;
+    // Loads return in order, so the input's must not queue behind the weights'.
+    let (mut values, mut squares) = (Array::<Floats>::new(4usize), 0.0f32.runtime());
+    if comptime![spec.rounds || spec.norm.is_some()] {
+        squares = load_input(x, x_start, 0usize, &mut values, spec);
+    }
     let mut item = unit / crew.lanes;
     let mut raw = Array::<u32>::new(comptime![spec.steps * part.matrix.layout.loaded_words()]);
     if item < items {
@@ -347,11 +384,8 @@ fn multiply(
         residual = loaded_residual;
     }
 
-    let x_row = row * comptime![spec.inputs()]
-        / comptime![if let Mode::Route(routing) = spec.mode { routing.used } else { 1 }];
-    let x_start = x.start + x_row * x.stride;
     if comptime![spec.rounds || spec.norm.is_some()] {
-        round_input(x, x_start, scratch, spec);
+        round_input(x, x_start, &mut values, squares, scratch, spec);
         sync_cube();
     }
     while item < items {

@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::math::{Crew, cube_max, cube_sum, dot, peak_bits};
 use super::matvec::InputNorm;
-use super::reader::pack;
+use super::reader::{high_or_low, pack};
 use super::rows::Input;
 use super::{Floats, Quad};
 
@@ -22,6 +22,8 @@ pub struct Spec {
     pub norm: Option<InputNorm>,
     /// Lay the rows out for `warpgroup`, not one after another.
     pub swizzled: bool,
+    /// Each row is written once for each of `Layout::passes`.
+    pub passes: usize,
 }
 
 /// One cube a row. It goes to `copies` places that `order` lists, or with none, to its own.
@@ -78,29 +80,31 @@ pub fn prepare(
         if unit == 0 {
             scales[place] = scale;
         }
-        #[unroll]
-        for i in 0..comptime![2 * rounds] {
-            let sixteen = comptime![i / 2 * crew.units] + unit;
-            let mut quad = Quad::empty();
+        for pass in 0..spec.passes {
             #[unroll]
-            for word in 0..4usize {
-                let (four, odd) = comptime![if spec.swizzled {
-                    (word, i % 2)
-                } else {
-                    (i % 2 * 2 + word / 2, word % 2)
-                }];
-                let value = values[comptime![i / 2 * 4 + four]];
-                quad.insert(
-                    word,
-                    pack(value.extract(odd) * inverse, value.extract(comptime![odd + 2]) * inverse),
-                );
-            }
-            let at = 2 * sixteen + comptime![i % 2];
-            if sixteen < sixteens {
-                if spec.swizzled {
-                    halves[(at / 8 * places + place) * 8 + ((at % 8) ^ (place % 8))] = quad;
-                } else {
-                    halves[place * comptime![2 * sixteens] + at] = quad;
+            for i in 0..comptime![2 * rounds] {
+                let sixteen = comptime![i / 2 * crew.units] + unit;
+                let mut quad = Quad::empty();
+                #[unroll]
+                for word in 0..4usize {
+                    let (four, odd) = comptime![if spec.swizzled {
+                        (word, i % 2)
+                    } else {
+                        (i % 2 * 2 + word / 2, word % 2)
+                    }];
+                    let mut value = values[comptime![i / 2 * 4 + four]] * Floats::new(inverse);
+                    if comptime![spec.passes > 1] {
+                        value = high_or_low(value, pass == 1);
+                    }
+                    quad.insert(word, pack(value.extract(odd), value.extract(comptime![odd + 2])));
+                }
+                let at = 2 * (pass * sixteens + sixteen) + comptime![i % 2];
+                if sixteen < sixteens {
+                    if spec.swizzled {
+                        halves[(at / 8 * places + place) * 8 + ((at % 8) ^ (place % 8))] = quad;
+                    } else {
+                        halves[place * comptime![2 * spec.passes * sixteens] + at] = quad;
+                    }
                 }
             }
         }

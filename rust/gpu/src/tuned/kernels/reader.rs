@@ -263,6 +263,20 @@ pub fn floats(matrix: &Matrix, record: &Array<u32>, #[comptime] four: usize) -> 
     values
 }
 
+/// The values rounded to a half's 11 bits, or what that leaves of them. A compiler may drop a
+/// conversion there and back, but not a mask.
+#[cube]
+pub fn high_or_low(values: Floats, low: bool) -> Floats {
+    let mut part = Floats::empty();
+    #[unroll]
+    for i in 0..4usize {
+        let high =
+            f32::reinterpret((u32::reinterpret(values.extract(i)) + 0x1000u32) & 0xffff_e000u32);
+        part.insert(i, select(low, values.extract(i) - high, high));
+    }
+    part
+}
+
 #[cube]
 pub fn pack(low: f32, high: f32) -> u32 {
     let mut both = Vector::<f32, Const<2>>::empty();
@@ -272,8 +286,9 @@ pub fn pack(low: f32, high: f32) -> u32 {
 }
 
 /// The chunk as 16 words of two halves. Each four weights come in the order 0 2 1 3.
+/// `low` says which half of F32 weights: see `Layout::passes`.
 #[cube]
-pub fn halves(matrix: &Matrix, record: &Array<u32>) -> Array<u32> {
+pub fn halves(matrix: &Matrix, record: &Array<u32>, low: bool) -> Array<u32> {
     let layout = comptime![matrix.layout];
     let mut words = Array::<u32>::new(16usize);
     if comptime![layout.float() == Some(Float::F16)] {
@@ -284,7 +299,10 @@ pub fn halves(matrix: &Matrix, record: &Array<u32>) -> Array<u32> {
     } else if comptime![layout.float().is_some()] {
         #[unroll]
         for four in 0..8usize {
-            let values = floats(matrix, record, four);
+            let mut values = floats(matrix, record, four);
+            if comptime![layout.passes() > 1] {
+                values = high_or_low(values, low);
+            }
             words[comptime![2 * four]] = pack(values.extract(0usize), values.extract(2usize));
             words[comptime![2 * four + 1]] = pack(values.extract(1usize), values.extract(3usize));
         }

@@ -9,7 +9,7 @@
 use cubecl::prelude::*;
 
 use super::Quad;
-use super::gemm::{Batch, destination, expert_of, own_bias, own_steps};
+use super::gemm::{Batch, destination, expert_of, own_bias, own_steps, weight_chunk};
 use super::math::{Join, join};
 use super::reader::{self, Matrix};
 use super::rows::{NONE, Sink, finish, operands};
@@ -89,7 +89,7 @@ fn load_rows(
     #[comptime] spec: Spec,
 ) {
     let unit = UNIT_POS as usize;
-    let chunk = min(4 * step + unit % 4, batch.chunks - 1);
+    let (chunk, _) = weight_chunk(batch, 4 * step + unit % 4, comptime![matrix.layout.passes()]);
     #[unroll]
     for side in 0..2usize {
         let tile = CUBE_POS_Y as usize * comptime![spec.rows() / TILE] + unit / 32 * 2 + side;
@@ -183,7 +183,7 @@ pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
         terminate!();
     }
     let mut raw = Array::<u32>::new(comptime![2 * matrix.layout.loaded_words()]);
-    let (first, end) = own_steps(batch, 4usize);
+    let (first, end) = own_steps(batch, 4usize, comptime![matrix.layout.passes()]);
     load_rows(matrix, batch, expert, first, &mut raw, spec);
 
     let stage_bytes = comptime![2 * spec.half_bytes()];
@@ -216,16 +216,12 @@ pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
     sync_cube();
 
     for step in 0..steps {
+        let (chunk, low) =
+            weight_chunk(batch, 4 * (first + step) + unit % 4, comptime![matrix.layout.passes()]);
         #[unroll]
         for side in 0..2usize {
-            let record = reader::record(
-                &raw,
-                unit % 32 / 4,
-                4 * (first + step) + unit % 4,
-                side,
-                comptime![matrix.layout],
-            );
-            let words = reader::halves(matrix, &record);
+            let record = reader::record(&raw, unit % 32 / 4, chunk, side, comptime![matrix.layout]);
+            let words = reader::halves(matrix, &record, low);
             #[unroll]
             for i in 0..16usize {
                 let register = comptime![16 * side + i];

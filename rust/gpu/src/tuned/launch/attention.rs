@@ -197,11 +197,11 @@ impl Pass<'_> {
             let most =
                 if hardware.software { 1 } else { (knob("K_AT_HEADS", 4) / alone.quads()).max(1) };
             let spec =
-                spec(shape.group.div_ceil(shape.group.div_ceil(most)), knob("K_AT_UNITS", 256))?;
+                spec(shape.group.div_ceil(shape.group.div_ceil(most)), knob("K_AT_UNITS", 512))?;
             let cubes = self.count * shape.kv_heads * spec.cubes_per_kv_head();
             (
                 spec,
-                (knob("K_AT_CUBES", 2) * hardware.cores / cubes)
+                (knob("K_AT_CUBES", 1) * hardware.cores / cubes)
                     .min(seen.div_ceil(spec.stride()))
                     .clamp(1, MAX_SPLITS),
             )

@@ -211,12 +211,14 @@ impl Pass<'_> {
             product.chunks * CHUNK,
             order.map_or(rows.next_multiple_of(WIDEST_TILE), |order| order.places),
         );
-        let halves =
-            self.on.scratch(Scratch::Halves, 2 * places * cols.next_multiple_of(PADDING))?;
+        let passes = product.pieces.iter().map(|piece| piece.layout.passes()).max().unwrap_or(1);
+        let row_quads = passes * cols.next_multiple_of(PADDING) / 8;
+        let halves = self.on.scratch(Scratch::Halves, 16 * places * row_quads)?;
         let scales = self.on.scratch(Scratch::Scales, 4 * places)?;
         let order_buffer = || order.map_or_else(|| self.nothing(), |order| buffer(&order.handle));
         let crew = self.hardware.crew((cols / 16).min(512));
-        let spec = prepare::Spec { crew, cols, norm: x.norm, swizzled: self.hardware.warpgroups };
+        let spec =
+            prepare::Spec { crew, cols, norm: x.norm, swizzled: self.hardware.warpgroups, passes };
         // SAFETY: see the note in `launch`.
         self.launch("prepare", 0, [rows, 1, 1], |grid| unsafe {
             let (dim, copies) = (units(crew.units), order.map_or(0, |order| order.copies));
@@ -263,6 +265,7 @@ impl Pass<'_> {
                 buffer(&halves),
                 buffer(&scales),
                 places,
+                row_quads,
                 rows,
                 order_buffer(),
                 pairs_at,

@@ -12,6 +12,9 @@ use crate::tuned::kernels::warpgroup;
 use crate::tuned::layout::TILE;
 use crate::tuned::weights::Piece;
 
+/// A product with more outputs is not split: its partial sums would cost more than it gains.
+const SPLIT_OUTPUTS: usize = 1 << 20;
+
 /// More would take room from the L1 cache, on cards where the two are one memory.
 const MATVEC_SHARED_BYTES: usize = 48 << 10;
 
@@ -133,7 +136,8 @@ pub fn split_span(hardware: &Hardware, tokens: usize, rows: usize, chunks: usize
     let cubes = tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
     // Small tiles wait on memory, so several must share a core.
     let wanted = hardware.cores * if tile_tokens <= 32 { knob("K_SPLIT", 3) } else { 1 };
-    let splits = if tokens > 256 { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
+    let splits =
+        if tokens * rows > SPLIT_OUTPUTS { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
     chunks.div_ceil(splits).max(16).next_multiple_of(4)
 }
 
@@ -153,8 +157,8 @@ fn choices(hardware: &Hardware) -> Vec<Tiled> {
     }
     let unit = hardware.matrix_unit;
     let large = match knob("K_TILE", 0) {
-        0 => tiling([128, 128], [64, 64], 1, 2),
-        1 => tiling([128, 128], [64, 32], 2, 1),
+        1 => tiling([128, 128], [64, 64], 1, 2),
+        0 => tiling([128, 128], [64, 32], 2, 1),
         2 => tiling([128, 128], [64, 64], 2, 1),
         3 => tiling([128, 128], [32, 64], 1, 2),
         4 => tiling([256, 128], [64, 64], 1, 1),

@@ -1,0 +1,37 @@
+//! Starts a Vulkan or Metal device, and keeps hold of its queue.
+
+use std::sync::{Mutex, PoisonError};
+
+use cubecl::device::WgpuDevice;
+use cubecl::wgpu::{AutoGraphicsApi, RuntimeOptions, WgpuSetup, try_init_setup};
+
+use super::{Answer, Waiter};
+
+/// Launches in one submission. Each submission leaves the GPU idle for some microseconds.
+const LAUNCHES: usize = 64;
+
+static STARTED: Mutex<Vec<(WgpuDevice, WgpuSetup)>> = Mutex::new(Vec::new());
+
+/// CubeCL's own polling thread waits for the newest submission, so a read would end only with the
+/// step that was queued behind it. The waiter that this gives waits for no more than it must.
+pub fn start(device: &WgpuDevice) -> Answer<Waiter> {
+    let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = started.iter().find(|(known, _)| known == device).map(|(_, setup)| setup.clone());
+    let setup = match known {
+        Some(setup) => setup,
+        None => {
+            let setup = RuntimeOptions::with_tasks_max(Some(LAUNCHES))
+                .and_then(|options| try_init_setup::<AutoGraphicsApi>(device, options))
+                .map_err(|error| error.to_string())?;
+            started.push((device.clone(), setup.clone()));
+            setup
+        }
+    };
+    Ok(Box::new(move || {
+        let (submission_index, device) = (Some(setup.queue.submit([])), setup.device.clone());
+        // A failure shows in the read that this waits for.
+        Box::new(move || {
+            drop(device.poll(wgpu::PollType::Wait { submission_index, timeout: None }))
+        })
+    }))
+}
