@@ -19,6 +19,7 @@ from cuca.cli.output import progress_bars
 from cuca.placement.budget import find_card
 
 _POLL_S = 0.25
+_MEASURED = "measured"
 _UNREPORTED = ("hf_token", "on_progress", "cache_dir")
 _STATUS_KEYS = ("VmHWM", "RssAnon")
 
@@ -43,19 +44,20 @@ def measure_apart(
     try:
         while not ours.poll(_POLL_S):
             readings.append(free_memory())
-        result: dict[str, Any] | Exception = ours.recv()
-        readings.append(free_memory())
-        if isinstance(result, dict):
+        answer = ours.recv()
+        if answer == _MEASURED:
+            readings.append(free_memory())
             ours.send("read")
-            result = ours.recv()
+            answer = ours.recv()
         child.join()
     except EOFError:
         child.join()
         raise cuca.CucaError(f"the measuring process died with status {child.exitcode}") from None
     finally:
         child.terminate()
-    if isinstance(result, Exception):
-        raise result
+    if isinstance(answer, Exception):
+        raise answer
+    result: dict[str, Any] = answer
     for card in result["devices"]:
         free = [n for reading in readings if (n := reading.get(card["device"])) is not None]
         card["peak_bytes"] = free[0] - min(free) if free else None
@@ -78,7 +80,7 @@ def _child(
             rows = [await spread(model, test, runs) for test in tests]
             result = {**start_up, "tests": rows, "host": _host_memory()}
             result = {**_describe(model, config), **result}
-            pipe.send({})
+            pipe.send(_MEASURED)
             pipe.recv()  # The model stays until the parent has read the GPU's memory.
         if profile:
             from cuca.cli.bench.profile import profile as kernels_of
