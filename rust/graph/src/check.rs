@@ -41,7 +41,11 @@ impl Weight {
         sizes("it", &[self.rows, self.cols, run, stride, start.saturating_add(1)])?;
         require!(run <= stride, "its rows overlap");
         let Format { name, block, .. } = self.format;
-        require!(self.cols % block == 0, "its {} columns are not whole {name} blocks", self.cols);
+        require!(
+            self.cols.is_multiple_of(*block),
+            "its {} columns are not whole {name} blocks",
+            self.cols
+        );
         let last = self.selection.tensor_row(self.rows - 1);
         require!(last < self.bytes.len() / self.row_bytes(), "it has no row {last}");
         equal("its codebook's length", self.codebook.len(), self.format.codebook_len())
@@ -206,7 +210,10 @@ impl Walk<'_> {
     fn attention(&mut self, op: &Attention) -> Checked {
         let Cache { heads, head_size, .. } = *entry("cache", &self.graph.caches, op.cache)?;
         let kv = heads * head_size;
-        require!(op.q.width % kv == 0, "its queries do not share {heads} K/V heads evenly");
+        require!(
+            op.q.width.is_multiple_of(kv),
+            "its queries do not share {heads} K/V heads evenly"
+        );
         self.norm(op.q_norm, head_size)?;
         if let Some(write) = op.write {
             equal("its keys' width", write.k.width, kv)?;
@@ -249,7 +256,11 @@ impl Walk<'_> {
     fn delta(&mut self, op: &Delta) -> Checked<usize> {
         let heads = op.beta.width;
         sizes("it", &[op.key_heads, op.head_size])?;
-        require!(heads % op.key_heads == 0, "{heads} heads cannot share {} keys", op.key_heads);
+        require!(
+            heads.is_multiple_of(op.key_heads),
+            "{heads} heads cannot share {} keys",
+            op.key_heads
+        );
         equal("its alpha's width", op.alpha.width, heads)?;
         equal("its input's width", op.qkv.width, (2 * op.key_heads + heads) * op.head_size)?;
         self.constant("its alpha's bias", Some(op.alpha_bias), heads)?;
