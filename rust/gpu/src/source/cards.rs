@@ -76,6 +76,7 @@ impl Card {
         register_wmma_features(shapes, &mut card.properties);
         register_mma_features(cuda::supported_mma_combinations(&chip), &mut card.properties);
         card.properties.register_opaque_type(OpaqueType::Barrier);
+        card.properties.identity.fingerprint = format!("ptx_sm{version}");
         let (features, language) =
             (&mut card.properties.features, &mut card.options.supports_features);
         features.plane.insert(Plane::Sync);

@@ -9,7 +9,7 @@ use cuca_graph::PAGE;
 use super::heads::{
     Heads, KEY, QUERY, Reach, Shape, VALUE, cache_row, first_visible, head, store_head, table_start,
 };
-use super::math::{Crew, Curve, LOWEST, apply, dot, halves_of, strided_sum, team_sum, unrolls};
+use super::math::{exchange, Crew, Curve, LOWEST, apply, dot, halves_of, strided_sum, team_sum, unrolls};
 use super::rows::{NONE, Sink, Table, put, row_entry};
 use super::{Floats, Quad};
 
@@ -294,13 +294,13 @@ pub fn attend(
     let (low, end) = (first_visible(position, reach), position + 1 - writes as usize);
     let leap = CUBE_COUNT_Y as usize * comptime![spec.stride()];
     let in_team = unit % crew.lanes / squad * together;
-    let mut first =
-        low / together * together + split * comptime![spec.stride()] + unit / squad * together;
+    let start = low / together * together + split * comptime![spec.stride()];
+let mut first = start + unit / squad * together;
     let (mut keys, mut values) = (
         Array::<Quad>::new(comptime![together * quads]),
         Array::<Quad>::new(comptime![together * quads]),
     );
-    if first - in_team < end {
+    if start < end {
         let page = table.words[pages + min(first, end - 1) / PAGE];
         load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
         load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
@@ -335,17 +335,14 @@ pub fn attend(
         running.totals[h] = 0.0f32;
     }
 
-    while first - in_team < end {
+    // The bound is the same for the whole cube, so compilers know that shuffles are convergent.
+    for _ in range_stepped(start, end, leap) {
         let page = table.words[pages + min(first + leap, end - 1) / PAGE];
         let weights = weigh(&queries, &keys, first, low, end, &mut running, together, spec);
         first += leap;
-        if first - in_team < end {
-            load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
-        }
+        load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
         absorb(&weights, &values, &mut running, together, spec);
-        if first - in_team < end {
-            load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
-        }
+        load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
     }
     // The last team has the fewest keys, so it takes the row's own.
     if fresh & (unit / crew.lanes == comptime![crew.teams() - 1]) {
@@ -379,7 +376,7 @@ pub fn attend(
         let mut peak = running.peaks[h];
         #[unroll]
         for step in comptime![squad.ilog2()]..comptime![crew.lanes.ilog2()] {
-            peak = max(peak, plane_shuffle_xor(peak, comptime![1u32 << step]));
+            peak = max(peak, exchange::<f32>(peak, step));
         }
         let (fade, slot) =
             ((running.peaks[h] - peak).exp(), comptime![h * teams] + unit / crew.lanes);

@@ -12,7 +12,7 @@ use half::f16;
 use super::attend::{Cache, with_sink};
 use super::gemm::{MatrixUnit, fragment, plane_index, zeros};
 use super::heads::{Reach, Shape, cache_row, first_visible, table_start};
-use super::math::{Curve, LOWEST, apply, put_halves, strided_sum};
+use super::math::{exchange, Curve, LOWEST, apply, put_halves, strided_sum};
 use super::rows::{Sink, Table, put, row_entry, span_entry};
 use super::{Floats, Halves, Quad};
 
@@ -335,7 +335,7 @@ pub fn flash(
             if plane_any((peak > reference + SLACK) & (first_query + seat.row < count)) {
                 #[unroll]
                 for step in comptime![unit.m.ilog2()]..comptime![spec.lanes.ilog2()] {
-                    peak = max(peak, plane_shuffle_xor(peak, comptime![1u32 << step]));
+                    peak = max(peak, exchange::<f32>(peak, step));
                 }
                 peak = max(peak, reference);
                 let fade = (reference - peak).exp();

@@ -68,13 +68,13 @@ impl Spec {
     }
 
     /// Tokens that leave through shared memory at a time.
-    fn staged_tokens(&self) -> usize {
-        self.tiling.tokens / self.tiling.plane_tokens * self.fragment().0
-    }
+    fn staged_tokens(&self) -> usize { self.fragment().0 }
+
+    /// Floats from one of them to the next. Two large stages leave no room for padding.
+    fn results_pitch(&self) -> usize { self.tiling.rows + if self.tiling.stages * self.tiling.rows < 256 { 4 } else { 0 } }
 
     pub fn shared_bytes(&self) -> usize {
-        let results = 4 * self.staged_tokens() * (self.tiling.rows + 4);
-        results.max(16 * self.tiling.stages * self.stage_quads())
+        4 * self.staged_tokens() * self.results_pitch() + 16 * self.tiling.stages * self.stage_quads()
     }
 }
 
@@ -357,7 +357,7 @@ fn multiply_on_lanes(
     }
 }
 
-/// Finishes the tokens that each plane holds in its fragments number `round`.
+/// Finishes one fragment's height of tokens, number `round`.
 #[cube]
 fn write_out(
     matrix: &Matrix,
@@ -397,9 +397,7 @@ fn write_out(
                 for i in 0..together {
                     let staged = first + comptime![i * down];
                     let place = CUBE_POS_X as usize * tiling.tokens
-                        + staged / m * tiling.plane_tokens
-                        + round * m
-                        + staged % m;
+                        + round * m + staged;
                     targets[i] = destination(batch, place);
                     let target = select(targets[i] == NONE, 0usize, targets[i] as usize);
                     let (factor, residual) = operands(&*sink, target, batch.column + output);
@@ -409,7 +407,7 @@ fn write_out(
                 }
                 #[unroll]
                 for i in 0..together {
-                    let at = (first + comptime![i * down]) * comptime![tiling.rows + 4] + own_row;
+                    let at = (first + comptime![i * down]) * comptime![spec.results_pitch()] + own_row;
                     let mut value = fma(results[at], loaded[comptime![3 * i]], bias);
                     if comptime![spec.gate.is_some()] {
                         let up = fma(results[at + TILE], loaded[comptime![3 * i]], up_bias);
@@ -480,17 +478,16 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
             sync_cube();
         }
     }
-    // SAFETY: a barrier comes between its last read and the first write to what takes its place.
-    unsafe { stages.free() };
+    
 
-    let pitch = comptime![tiling.rows + 4];
+    let pitch = comptime![spec.results_pitch()];
     let mut results =
         Shared::<[f32]>::new_aligned_slice(comptime![spec.staged_tokens() * pitch], 32usize);
-    for round in 0..rounds {
+    for round in 0..comptime![tiling.tokens / m] {
         sync_cube();
         #[unroll]
         for r in 0..rounds {
-            if round == r {
+            if round % rounds == r {
                 #[unroll]
                 for c in 0..columns {
                     if comptime![spec.unit.is_some()] {
@@ -498,11 +495,10 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
                             comptime![tiling.rows / tiling.plane_rows],
                             plane_index(comptime![spec.unit.unwrap()]),
                         );
-                        let at = plane / across * comptime![m * pitch]
-                            + plane % across * tiling.plane_rows
+                        let at = plane % across * tiling.plane_rows
                             + comptime![c * n];
-                        if plane < comptime![spec.planes()] {
-                            let sum = &fragments[comptime![r * columns + c]];
+                        if plane / across == round / rounds {
+let sum = &fragments[comptime![r * columns + c]];
                             cmma::store(
                                 &mut results[at..],
                                 sum,

@@ -87,13 +87,30 @@ pub fn join(gate: f32, up: f32, #[comptime] kind: Join) -> f32 {
     }
 }
 
+/// The value of the lane whose number differs in bit `bit`. Every lane of a team must call it.
+#[cube]
+pub fn exchange<T: Numeric>(x: T, #[comptime] bit: u32) -> T {
+    let (device, apart) = (cubecl::frontend::comptime::device_properties(), comptime![1u32 << bit]);
+    if comptime![device.identity.fingerprint.starts_with("ptx")] {
+        // CubeCL's own shuffle asks which lanes are active, and that puts a branch before each.
+        let other: u32;
+        gpu_asm!(
+            "shfl.sync.bfly.b32 {}, {}, {apart}, 31, -1;",
+            out(_) other, in(_) u32::reinterpret(x), options(nomem),
+        );
+        T::reinterpret(other)
+    } else {
+        plane_shuffle_xor(x, apart)
+    }
+}
+
 /// The sum over lanes that are `apart` apart, in aligned teams of `lanes`; both are powers of two.
 #[cube]
 pub fn strided_sum(x: f32, #[comptime] apart: usize, #[comptime] lanes: usize) -> f32 {
     let mut sum = x;
     #[unroll]
     for step in comptime![apart.ilog2()]..comptime![lanes.ilog2()] {
-        sum += plane_shuffle_xor(sum, comptime![1u32 << step]);
+        sum += exchange::<f32>(sum, step);
     }
     sum
 }
@@ -109,7 +126,7 @@ pub fn team_max<T: Numeric>(x: T, #[comptime] lanes: usize) -> T {
     let mut peak = x;
     #[unroll]
     for step in 0..comptime![lanes.ilog2()] {
-        peak = max(peak, plane_shuffle_xor(peak, comptime![1u32 << step]));
+        peak = max(peak, exchange::<T>(peak, step));
     }
     peak
 }

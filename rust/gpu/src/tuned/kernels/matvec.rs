@@ -7,7 +7,7 @@
 
 use cubecl::prelude::*;
 
-use super::math::{Crew, Join, dot, join, peak_bits, strided_sum, team_sum, unrolls};
+use super::math::{exchange, Crew, Join, dot, join, peak_bits, strided_sum, team_sum, unrolls};
 use super::reader::{self, Matrix};
 use super::route::{Router, Routing, choose};
 use super::rows::{Input, Sink, finish, operands};
@@ -172,7 +172,7 @@ fn round_input(
                 for i in 0..4usize {
                     peak = peak_bits(values[i], peak);
                 }
-                let peak = f32::reinterpret(max(peak, plane_shuffle_xor(peak, 1u32)));
+                let peak = f32::reinterpret(max(peak, exchange::<u32>(peak, 0u32)));
                 let (inverse, scale) = (127.0f32 / peak, peak * comptime![1.0f32 / 127.0]);
                 let (mut quad, mut total) = (Quad::empty(), 0i32.runtime());
                 #[unroll]
@@ -188,7 +188,7 @@ fn round_input(
                     quad.insert(i, word);
                 }
                 let first = f32::cast_from(total) * scale;
-                let second = plane_shuffle_xor(first, 1u32);
+                let second = exchange::<f32>(first, 0u32);
                 if half < halves {
                     scratch.codes[half] = quad;
                     if half % 2 == 0 {

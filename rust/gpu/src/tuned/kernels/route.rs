@@ -5,7 +5,7 @@
 
 use cubecl::prelude::*;
 
-use super::math::{from_ordinal, ordinal};
+use super::math::{exchange, from_ordinal, ordinal};
 use super::rows::{NONE, Sink, Source, put, read};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,8 +53,8 @@ pub fn choose(
             let ahead = (key > mine) | ((key == mine) & (other < expert));
             rank += u32::cast_from(ahead & (other < routing.experts));
         }
-        rank += plane_shuffle_xor(rank, 1u32);
-        rank += plane_shuffle_xor(rank, 2u32);
+        rank += exchange::<u32>(rank, 0u32);
+        rank += exchange::<u32>(rank, 1u32);
         if (unit % 4 == 0) & (expert < routing.experts) & ((rank as usize) < routing.used) {
             chosen[rank as usize] = expert as u32;
         }

@@ -135,7 +135,7 @@ pub fn split_span(hardware: &Hardware, tokens: usize, rows: usize, chunks: usize
     let (tile_tokens, tile_rows) = Tiled::choose(hardware, tokens, rows, PRODUCT_SPLITS).tile();
     let cubes = tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
     // Small tiles wait on memory, so several must share a core.
-    let wanted = hardware.cores * if tile_tokens <= 32 { knob("K_SPLIT", 3) } else { 1 };
+    let wanted = hardware.cores * if tile_tokens <= 32 { knob("K_SPLIT", 6) } else { 1 };
     let splits =
         if tokens * rows > SPLIT_OUTPUTS { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
     chunks.div_ceil(splits).max(16).next_multiple_of(4)
@@ -153,17 +153,17 @@ fn choices(hardware: &Hardware) -> Vec<Tiled> {
         let spec = |(tokens, groups, stages)| {
             Tiled::Warpgroup(warpgroup::Spec { tokens, groups, stages, gate: None })
         };
-        return [large, (128, 2, 3), (64, 2, 4), (32, 2, 4)].map(spec).into();
+        return [large, (128, 2, 3), (64, 2, 4), (knob("K_SN", 32), knob("K_SG", 2), 4)].map(spec).into();
     }
     let unit = hardware.matrix_unit;
     let large = match knob("K_TILE", 0) {
         1 => tiling([128, 128], [64, 64], 1, 2),
         0 => tiling([128, 128], [64, 32], 2, 1),
         2 => tiling([128, 128], [64, 64], 2, 1),
-        3 => tiling([128, 128], [32, 64], 1, 2),
+        3 => tiling([128, 128], [32, 64], 2, 1),
         4 => tiling([256, 128], [64, 64], 1, 1),
         5 => tiling([128, 256], [64, 64], 1, 1),
-        _ => tiling([128, 128], [64, 32], 2, 2),
+        _ => tiling([128, 128], [64, 32], 1, 2),
     };
     let tilings: &[Tiling] = match unit {
         None => &[tiling([64, 64], [64, 64], 1, 1)],
