@@ -20,7 +20,7 @@ const HALF: Field = Field { count: 1, pieces: &[Bits { width: 16, at: |_| 0 }] }
 pub enum Reader {
     /// The words are the weights.
     F32,
-    Lookup(Lookup),
+    Lookup(Box<Lookup>),
     Product(Box<[Reader; 2]>),
     Sum(Box<[Reader; 2]>),
 }
@@ -69,7 +69,8 @@ impl Reader {
         };
         match self {
             Self::F32 => words.clone().with_dtype(DType::F32),
-            Self::Lookup(Lookup { pieces, table }) => {
+            Self::Lookup(lookup) => {
+                let Lookup { pieces, table } = &**lookup;
                 let mut pieces = pieces.iter().rev();
                 let top = pieces.next().expect("a field has bits").read(words);
                 let items = pieces.fold(top, |high, piece| {
@@ -162,10 +163,10 @@ impl Builder<'_> {
     {
         let items = 1 << field.width();
         let values: Vec<f32> = (0..items as u32).flat_map(values).collect();
-        Reader::Lookup(Lookup {
+        Reader::Lookup(Box::new(Lookup {
             pieces: field.pieces.iter().map(|bits| self.piece(bits, field.count)).collect(),
             table: Tensor::floats(self.device, [1, items, values.len() / items], values),
-        })
+        }))
     }
 
     fn piece(&self, bits: &Bits, count: usize) -> Piece {

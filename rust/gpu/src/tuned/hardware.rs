@@ -24,12 +24,10 @@ pub struct Hardware {
     pub matrix_unit: Option<MatrixUnit>,
     /// Hopper's asynchronous matrix instructions.
     pub warpgroups: bool,
+    /// The compiler fits a kernel's registers to the size of its cube, as CUDA's does.
+    pub fits_registers: bool,
     /// A CPU that plays a GPU: compiling is slow there, and large cubes gain nothing.
     pub software: bool,
-}
-
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
 }
 
 impl Hardware {
@@ -60,7 +58,7 @@ impl Hardware {
                 plane: hardware.plane_size_max as usize,
                 plane_is_fixed: hardware.plane_size_min == hardware.plane_size_max,
             });
-        let software = card.kind == Kind::Software && knob("K_SOFT", 1) == 1;
+        let software = card.kind == Kind::Software;
         let cores = hardware.num_streaming_multiprocessors.or(card.cores);
         Ok(Self {
             lanes,
@@ -71,9 +69,8 @@ impl Hardware {
             // Kernels index with 32 bits.
             largest_buffer: properties.memory.max_page_size.min((1 << 31) - 256) as usize,
             matrix_unit,
-            warpgroups: matrix_unit.is_some()
-                && card.compute_capability == Some((9, 0))
-                && knob("K_WG", 1) == 1,
+            warpgroups: matrix_unit.is_some() && card.compute_capability == Some((9, 0)),
+            fits_registers: card.compute_capability.is_some(),
             software,
         })
     }

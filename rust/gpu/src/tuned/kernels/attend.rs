@@ -9,7 +9,9 @@ use cuca_graph::PAGE;
 use super::heads::{
     Heads, KEY, QUERY, Reach, Shape, VALUE, cache_row, first_visible, head, store_head, table_start,
 };
-use super::math::{exchange, Crew, Curve, LOWEST, apply, dot, halves_of, strided_sum, team_sum, unrolls};
+use super::math::{
+    Crew, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum, unrolls,
+};
 use super::rows::{NONE, Sink, Table, put, row_entry};
 use super::{Floats, Quad};
 
@@ -295,7 +297,7 @@ pub fn attend(
     let leap = CUBE_COUNT_Y as usize * comptime![spec.stride()];
     let in_team = unit % crew.lanes / squad * together;
     let start = low / together * together + split * comptime![spec.stride()];
-let mut first = start + unit / squad * together;
+    let mut first = start + unit / squad * together;
     let (mut keys, mut values) = (
         Array::<Quad>::new(comptime![together * quads]),
         Array::<Quad>::new(comptime![together * quads]),

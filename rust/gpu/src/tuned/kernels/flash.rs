@@ -12,7 +12,7 @@ use half::f16;
 use super::attend::{Cache, with_sink};
 use super::gemm::{MatrixUnit, fragment, plane_index, zeros};
 use super::heads::{Reach, Shape, cache_row, first_visible, table_start};
-use super::math::{exchange, Curve, LOWEST, apply, put_halves, strided_sum};
+use super::math::{Curve, LOWEST, apply, exchange, put_halves, strided_sum};
 use super::rows::{Sink, Table, put, row_entry, span_entry};
 use super::{Floats, Halves, Quad};
 

@@ -68,13 +68,18 @@ impl Spec {
     }
 
     /// Tokens that leave through shared memory at a time.
-    fn staged_tokens(&self) -> usize { self.fragment().0 }
+    fn staged_tokens(&self) -> usize {
+        self.fragment().0
+    }
 
-    /// Floats from one of them to the next. Two large stages leave no room for padding.
-    fn results_pitch(&self) -> usize { self.tiling.rows + if self.tiling.stages * self.tiling.rows < 256 { 4 } else { 0 } }
+    /// Floats from one of them to the next.
+    fn results_pitch(&self) -> usize {
+        self.tiling.rows + 4
+    }
 
     pub fn shared_bytes(&self) -> usize {
-        4 * self.staged_tokens() * self.results_pitch() + 16 * self.tiling.stages * self.stage_quads()
+        4 * self.staged_tokens() * self.results_pitch()
+            + 16 * self.tiling.stages * self.stage_quads()
     }
 }
 
@@ -396,8 +401,7 @@ fn write_out(
                 #[unroll]
                 for i in 0..together {
                     let staged = first + comptime![i * down];
-                    let place = CUBE_POS_X as usize * tiling.tokens
-                        + round * m + staged;
+                    let place = CUBE_POS_X as usize * tiling.tokens + round * m + staged;
                     targets[i] = destination(batch, place);
                     let target = select(targets[i] == NONE, 0usize, targets[i] as usize);
                     let (factor, residual) = operands(&*sink, target, batch.column + output);
@@ -407,7 +411,8 @@ fn write_out(
                 }
                 #[unroll]
                 for i in 0..together {
-                    let at = (first + comptime![i * down]) * comptime![spec.results_pitch()] + own_row;
+                    let at =
+                        (first + comptime![i * down]) * comptime![spec.results_pitch()] + own_row;
                     let mut value = fma(results[at], loaded[comptime![3 * i]], bias);
                     if comptime![spec.gate.is_some()] {
                         let up = fma(results[at + TILE], loaded[comptime![3 * i]], up_bias);
@@ -478,7 +483,6 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
             sync_cube();
         }
     }
-    
 
     let pitch = comptime![spec.results_pitch()];
     let mut results =
@@ -495,10 +499,9 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
                             comptime![tiling.rows / tiling.plane_rows],
                             plane_index(comptime![spec.unit.unwrap()]),
                         );
-                        let at = plane % across * tiling.plane_rows
-                            + comptime![c * n];
+                        let at = plane % across * tiling.plane_rows + comptime![c * n];
                         if plane / across == round / rounds {
-let sum = &fragments[comptime![r * columns + c]];
+                            let sum = &fragments[comptime![r * columns + c]];
                             cmma::store(
                                 &mut results[at..],
                                 sum,

@@ -7,7 +7,7 @@
 
 use cubecl::prelude::*;
 
-use super::math::{exchange, Crew, Join, dot, join, peak_bits, strided_sum, team_sum, unrolls};
+use super::math::{Crew, Join, dot, exchange, join, peak_bits, strided_sum, team_sum, unrolls};
 use super::reader::{self, Matrix};
 use super::route::{Router, Routing, choose};
 use super::rows::{Input, Sink, finish, operands};

@@ -5,7 +5,7 @@ use cubecl::server::Handle;
 use cuca_graph::{Attention, Error, Norm, Result};
 
 use super::{Pass, Target, buffer, units};
-use crate::tuned::hardware::knob;
+
 use crate::tuned::kernels::attend::{self, CacheLaunch, MAX_SPLITS, MERGE_COLUMNS, merge_splits};
 use crate::tuned::kernels::heads::{
     HeadNorm, HeadsLaunch, ReachLaunch, Rotation, Shape, place_heads,
@@ -15,6 +15,11 @@ use crate::tuned::resident::Scratch;
 
 /// The most rows that `attend` takes where there are matrix units.
 const FEW_ROWS: usize = 32;
+/// The most keys and values that one cube reads sooner than a second kernel could merge splits.
+const SHORT_BYTES: usize = 256 << 10;
+/// Units of `attend` that a core has registers for, and heads whose sums a lane has.
+const CORE_UNITS: usize = 512;
+const LANE_HEADS: usize = 4;
 
 impl Pass<'_> {
     fn attention_shape(&self, op: &Attention) -> Shape {
@@ -121,14 +126,7 @@ impl Pass<'_> {
                 lockstep,
             });
         }
-        let sizes = [
-            (knob("K_FA_PLANES", 8), knob("K_FA_KEYS", 32)),
-            (8, 32),
-            (4, 32),
-            (8, 16),
-            (4, 16),
-            (2, 16),
-        ];
+        let sizes = [(8, 32), (4, 32), (8, 16), (4, 16), (2, 16)];
         let mut specs = sizes.into_iter().map(|(planes, keys)| flash::Spec {
             shape,
             unit,
@@ -189,19 +187,18 @@ impl Pass<'_> {
             specs.find(|spec| spec.shared_bytes() <= hardware.shared_bytes).ok_or_else(too_wide)
         };
         // Over a short context a cube for each head is the quickest: it needs no second kernel.
-        let short = 4 * seen * shape.padded() <= knob("K_SHORT", 256) << 10;
-        let alone = spec(1, knob("K_AT_UNITS1", 512))?;
+        let short = 4 * seen * shape.padded() <= SHORT_BYTES;
+        let alone = spec(1, CORE_UNITS)?;
         let (spec, splits) = if short && self.count * shape.heads() <= 2 * hardware.cores {
             (alone, 1)
         } else {
-            let most =
-                if hardware.software { 1 } else { (knob("K_AT_HEADS", 4) / alone.quads()).max(1) };
-            let spec =
-                spec(shape.group.div_ceil(shape.group.div_ceil(most)), knob("K_AT_UNITS", 512))?;
+            let units = if hardware.fits_registers { CORE_UNITS } else { CORE_UNITS / 2 };
+            let most = if hardware.software { 1 } else { (LANE_HEADS / alone.quads()).max(1) };
+            let spec = spec(shape.group.div_ceil(shape.group.div_ceil(most)), units)?;
             let cubes = self.count * shape.kv_heads * spec.cubes_per_kv_head();
             (
                 spec,
-                (knob("K_AT_CUBES", 1) * hardware.cores / cubes)
+                (CORE_UNITS / units * hardware.cores / cubes)
                     .min(seen.div_ceil(spec.stride()))
                     .clamp(1, MAX_SPLITS),
             )

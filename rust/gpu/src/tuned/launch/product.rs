@@ -8,7 +8,7 @@ use cuca_graph::{Matmul, Norm, Result, View};
 use super::small::ACROSS;
 use super::tiling::{Tiled, matvec_spec, shares, split_span};
 use super::{Columns, Pass, Target, buffer, matrix, units};
-use crate::tuned::hardware::knob;
+
 use crate::tuned::kernels::Real;
 use crate::tuned::kernels::elementwise::{join_halves, sum_splits};
 use crate::tuned::kernels::gemm::{self, BatchLaunch};
@@ -93,8 +93,7 @@ impl Pass<'_> {
         let (product, x) = (&self.on.nodes[self.index].products[0], self.operand(op.x, op.norm)?);
         self.gated(product, op.gate.map(Join::from), self.count, out, |gate, out| {
             // Each row reads the weights again, which beats a mostly empty tile only on plain lanes.
-            let few = self.count
-                <= if self.hardware.matrix_unit.is_some() { knob("K_FEW", 1) } else { 8 };
+            let few = self.count <= if self.hardware.matrix_unit.is_some() { 1 } else { 8 };
             match few.then(|| self.matvec_specs(product, &x, gate, Mode::Dense)).flatten() {
                 Some(specs) => self.matvec(product, &x, &specs, None, self.count, out),
                 None => self.tiled(product, &x, gate, None, self.count, out)?,

@@ -3,7 +3,7 @@
 //! A choice depends on the number of tokens only through its next power of two, so the warm-up at
 //! load meets every kernel that a request can.
 
-use crate::tuned::hardware::{Hardware, knob};
+use crate::tuned::hardware::Hardware;
 use crate::tuned::kernels::elementwise::PRODUCT_SPLITS;
 use crate::tuned::kernels::gemm::{self, Tiling};
 use crate::tuned::kernels::math::Join;
@@ -14,6 +14,11 @@ use crate::tuned::weights::Piece;
 
 /// A product with more outputs is not split: its partial sums would cost more than it gains.
 const SPLIT_OUTPUTS: usize = 1 << 20;
+
+/// A matvec runs one cube on each core, so that the input is rounded there only once.
+const MATVEC_UNITS: usize = 1024;
+/// Words of weights that a lane of so large a cube has registers for.
+const LANE_WORDS: usize = 36;
 
 /// More would take room from the L1 cache, on cards where the two are one memory.
 const MATVEC_SHARED_BYTES: usize = 48 << 10;
@@ -27,7 +32,7 @@ pub fn matvec_spec(
     gate: Option<Join>,
     mode: Mode,
 ) -> Option<matvec::Spec> {
-    let crew = hardware.crew(knob("K_MV_UNITS", 1024));
+    let crew = hardware.crew(MATVEC_UNITS);
     let rounds = pieces.iter().any(|piece| piece.layout.float().is_none());
     let sides = 1 + usize::from(gate.is_some());
     let words = pieces.iter().map(|piece| piece.layout.loaded_words()).max()?;
@@ -39,10 +44,8 @@ pub fn matvec_spec(
         Mode::Dense | Mode::Listed => 1,
     };
     // As many loads in flight as registers allow, but no more than it takes to cover the matrix.
-    let enough = (tiles * copies * chunks).div_ceil(across * crew.teams() * matvec_cubes(hardware));
-    let most = (knob("K_MV_WORDS", 36) / words)
-        .clamp(1, knob("K_MV_STEPS", 4))
-        .min(enough.next_power_of_two());
+    let enough = (tiles * copies * chunks).div_ceil(across * crew.teams() * hardware.cores);
+    let most = (LANE_WORDS / words).clamp(1, 4).min(enough.next_power_of_two());
     let most = if hardware.software { 1 } else { most };
     let steps = (most.div_ceil(2)..=most)
         .rev()
@@ -63,11 +66,6 @@ pub fn matvec_spec(
     within(MATVEC_SHARED_BYTES).or_else(|| within(usize::MAX))
 }
 
-/// Cubes of a matvec that the device runs at once.
-fn matvec_cubes(hardware: &Hardware) -> usize {
-    hardware.cores * knob("K_MV_CUBES", 1)
-}
-
 /// The tiles for each cube of each piece: about equal bytes, in whole waves of cubes.
 pub fn shares(
     hardware: &Hardware,
@@ -78,7 +76,7 @@ pub fn shares(
     let sides = 1 + usize::from(spec.gate.is_some());
     let bytes: usize = pieces.iter().map(|piece| piece.bytes).sum();
     let cut = |waves: usize| {
-        let cubes = waves * matvec_cubes(hardware) / rows;
+        let cubes = waves * hardware.cores / rows;
         let share = |piece: &Piece| {
             piece.tiles.div_ceil((cubes * piece.bytes / bytes).max(1)).next_multiple_of(sides)
         };
@@ -122,7 +120,10 @@ impl Tiled {
         let suits = |choice: &&Self| {
             let (tile_tokens, tile_rows) = choice.tile();
             let cubes = groups * tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
-            tile_tokens <= tokens.max(32) && 10 * cubes >= 7 * hardware.cores
+            // A core holds only one of the widest portable tiles, which pays only over many waves.
+            let alone = matches!(choice, Self::Gemm(_)) && tile_rows > 128;
+            tile_tokens <= tokens.max(32)
+                && 10 * cubes >= hardware.cores * if alone { 40 } else { 7 }
         };
         *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1])
     }
@@ -135,7 +136,7 @@ pub fn split_span(hardware: &Hardware, tokens: usize, rows: usize, chunks: usize
     let (tile_tokens, tile_rows) = Tiled::choose(hardware, tokens, rows, PRODUCT_SPLITS).tile();
     let cubes = tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
     // Small tiles wait on memory, so several must share a core.
-    let wanted = hardware.cores * if tile_tokens <= 32 { knob("K_SPLIT", 6) } else { 1 };
+    let wanted = hardware.cores * if tile_tokens <= 32 { 6 } else { 1 };
     let splits =
         if tokens * rows > SPLIT_OUTPUTS { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
     chunks.div_ceil(splits).max(16).next_multiple_of(4)
@@ -144,34 +145,24 @@ pub fn split_span(hardware: &Hardware, tokens: usize, rows: usize, chunks: usize
 /// From the largest tile to the smallest.
 fn choices(hardware: &Hardware) -> Vec<Tiled> {
     if hardware.warpgroups {
-        let large = match knob("K_TILE", 0) {
-            0 => (128, 4, 4),
-            1 => (256, 2, 3),
-            2 => (128, 3, 4),
-            _ => (128, 2, 3),
-        };
         let spec = |(tokens, groups, stages)| {
             Tiled::Warpgroup(warpgroup::Spec { tokens, groups, stages, gate: None })
         };
-        return [large, (128, 2, 3), (64, 2, 4), (knob("K_SN", 32), knob("K_SG", 2), 4)].map(spec).into();
+        return [(128, 4, 4), (128, 2, 3), (64, 2, 4), (32, 2, 4)].map(spec).into();
     }
     let unit = hardware.matrix_unit;
-    let large = match knob("K_TILE", 0) {
-        1 => tiling([128, 128], [64, 64], 1, 2),
-        0 => tiling([128, 128], [64, 32], 2, 1),
-        2 => tiling([128, 128], [64, 64], 2, 1),
-        3 => tiling([128, 128], [32, 64], 2, 1),
-        4 => tiling([256, 128], [64, 64], 1, 1),
-        5 => tiling([128, 256], [64, 64], 1, 1),
-        _ => tiling([128, 128], [64, 32], 1, 2),
-    };
     let tilings: &[Tiling] = match unit {
         None => &[tiling([64, 64], [64, 64], 1, 1)],
         Some(_) if hardware.software => &[tiling([16, 32], [8, 16], 1, 2)],
         Some(unit) if unit.m < 16 || hardware.shared_bytes < 48 << 10 => {
             &[tiling([64, 64], [32, 32], 2, 1), tiling([16, 64], [16, 16], 2, 1)]
         }
-        Some(_) => &[large, tiling([64, 64], [32, 32], 2, 2), tiling([32, 64], [32, 16], 4, 1)],
+        Some(_) => &[
+            tiling([128, 256], [64, 64], 1, 1),
+            tiling([128, 128], [64, 32], 2, 1),
+            tiling([64, 64], [32, 32], 2, 2),
+            tiling([32, 64], [32, 16], 4, 1),
+        ],
     };
     let specs = tilings.iter().map(|&tiling| gemm::Spec { tiling, unit, gate: None });
     specs.filter(|spec| spec.shared_bytes() <= hardware.shared_bytes).map(Tiled::Gemm).collect()
