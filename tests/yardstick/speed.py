@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time cuca from outside, through its public interface, as a multiple of llama.cpp's speed.
 
-    speed.py --device cuda llama-8b llama-1b                 # against the H100 figures in peer.md
+    speed.py --device cuda llama-8b llama-1b                 # against the H100 in docs/speed.md
     speed.py --tests batch4,batch8,batch32 llama-8b          # batches run only when named
     speed.py --device cpu --peer bin/llama-bench llama-1b    # against a run beside it
 
@@ -44,14 +44,12 @@ MOST_DRIFT = 0.25
 
 
 def recorded(model: str, device: str) -> dict[str, float]:
-    backend, found = device.split(":")[0], {}
-    for line in Path(__file__).with_name("peer.md").read_text().splitlines():
-        cells = [cell.strip().replace(",", "") for cell in line.strip("|").split("|")]
-        if cells[0] == model and len(cells) == 10 and cells[1].lower() == backend:
-            found.update(zip(list(TESTS)[:4], map(float, cells[2:6]), strict=False))
-        elif cells[0] == model and len(cells) == 4 and "%" not in line and backend == "cuda":
-            found.update(zip(list(TESTS)[4:], map(float, cells[1:]), strict=False))
-    return found
+    page = Path(__file__).parents[2] / "docs" / "speed.md"
+    for line in page.read_text("utf-8").partition("## llama.cpp's rates")[2].splitlines():
+        cells = [cell.strip().replace(",", "").lower() for cell in line.strip("|").split("|")]
+        if cells[:2] == [model, device.split(":")[0]]:
+            return {test: float(cell) for test, cell in zip(TESTS, cells[2:], strict=True) if cell}
+    return {}
 
 
 def beside(bench: Path, path: Path, threads: int) -> dict[str, float]:
