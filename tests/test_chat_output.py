@@ -149,6 +149,18 @@ def test_other_spellings_of_a_call(family, text):
     assert ([call.arguments for call in parser.tool_calls], parser.text) == ([{"city": "A"}], "")
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    ['"arguments": {"city": "A\nB"}', r'"arguments": "{\"city\": \"A\nB\"}"'],
+)
+def test_a_raw_line_break_in_a_string_streams_as_valid_json(arguments):
+    """Found by fuzz/tool_calls.py."""
+    for members in (f'"name": "weather", {arguments}', f'{arguments}, "name": "weather"'):
+        text = f"<tool_call>{{{members}}}</tool_call>"
+        _, (delta, call) = parse_at_every_split(prompt("qwen3", tools=[WEATHER]), text)
+        assert json.loads(delta[3]) == call[3] == {"city": "A\nB"}
+
+
 class Note(pydantic.BaseModel):
     text: str
 

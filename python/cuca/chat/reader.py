@@ -14,6 +14,7 @@ Step: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
 _IN_STRING, _IN_VALUE = re.compile(r'["\\]'), re.compile(r'["{}\[\]]')
+_CONTROL_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)}
 
 
 class MalformedError(ValueError):
@@ -104,7 +105,10 @@ class Reader:
         return "".join(pieces), marker
 
     def json(self, sink: Sink = len) -> Step[str]:
-        """The text of a JSON string, object or array, which `sink` gets as it comes."""
+        """The text of a JSON string, object or array, which `sink` gets as it comes.
+
+        Models write raw line breaks in strings, which clients refuse, so those are escaped.
+        """
         yield from self.space()
         if (yield from self.peek('"', "{", "[")) is None:
             raise MalformedError("expected JSON")
@@ -116,7 +120,8 @@ class Reader:
             found = (
                 None if escaped else (_IN_STRING if in_string else _IN_VALUE).search(self.buffer)
             )
-            pieces.append(self.take(1 if escaped else found.end() if found else len(self.buffer)))
+            piece = self.take(1 if escaped else found.end() if found else len(self.buffer))
+            pieces.append(piece.translate(_CONTROL_ESCAPES) if in_string and not escaped else piece)
             sink(pieces[-1])
             character = found[0] if found else " "
             escaped = character == "\\"

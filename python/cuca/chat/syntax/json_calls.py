@@ -58,7 +58,9 @@ def _read_object(reader: Reader, output: Output) -> Step[None]:
     if not named:
         raise MalformedError("it has no name")
     if not streamed:
-        output.arguments(load_json(held) if held.startswith('"') else held)
+        if held.startswith('"'):
+            held = json.dumps(load_json(load_json(held)), ensure_ascii=False)
+        output.arguments(held)
     output.end_call()
 
 
