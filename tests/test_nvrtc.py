@@ -64,6 +64,16 @@ def test_an_old_driver_or_card_gets_cuda_12_with_its_headers_in_one_folder(machi
     assert (include / "cuda_runtime_api.h").exists() and (include / "crt/mma.h").exists()
 
 
+def test_a_new_card_beside_an_old_one_gets_the_compiler_that_serves_both(machine):
+    assert prepare((13, 0), HOPPER, (HOPPER, VOLTA)) == (12, 4)
+
+
+def test_a_compiler_that_predates_the_card_is_passed_over(machine):
+    lay_out(*[machine.root / "mine"] * 3, (12, 8))
+    os.environ["CUDA_PATH"] = str(machine.root / "mine")
+    assert prepare((13, 0), (12, 1)) == (13, 0)
+
+
 def test_a_toolkit_serves_where_the_packages_do_not(machine):
     lay_out(*[machine.root / "toolkit"] * 3, (12, 2))
     assert prepare((12, 2), HOPPER) == (12, 2)

@@ -46,10 +46,17 @@ class Headers(NamedTuple):
 
 
 @functools.cache
-def prepare(driver: Version, card: Version) -> Version:
-    """Readies a compiler for this driver's CUDA version and this compute capability."""
+def prepare(driver: Version, card: Version, beside: tuple[Version, ...] = ()) -> Version:
+    """Readies a compiler for this driver's CUDA version and this compute capability.
+
+    A process gets only one, so one that also serves the cards `beside` is preferred.
+    """
     found = list(compilers())
-    fitting = next((c for c in found if misfit(c.version, driver, card) is None), None)
+    fitting = min(
+        (c for c in found if misfit(c.version, driver, card) is None),
+        key=lambda c: sum(misfit(c.version, driver, other) is not None for other in beside),
+        default=None,
+    )
     if fitting:
         try:
             for file in fitting.files:
@@ -82,7 +89,9 @@ def misfit(nvrtc: Version, driver: Version, card: Version) -> str | None:
 
 
 def _oldest_for(card: Version) -> Version:
-    return (12, 8) if card >= (10, 0) else (12, 0)
+    """CubeCL compiles for the card's exact architecture, which NVRTC must therefore know."""
+    later = {(10, 3): (12, 9), (11, 0): (13, 0), (12, 1): (12, 9)}
+    return later.get(card, (12, 8) if card >= (10, 0) else (12, 0))
 
 
 def _cure(driver: Version, card: Version) -> str:

@@ -63,7 +63,9 @@ def prepare_compiler(survey: Survey, card: Card) -> None:
     if driver and capability and not card["problem"]:
         from cuca import _nvrtc
 
-        _nvrtc.prepare((driver[0], driver[1]), (capability[0], capability[1]))
+        usable = (each["compute_capability"] for each in survey["devices"] if not each["problem"])
+        beside = tuple((each[0], each[1]) for each in usable if each)
+        _nvrtc.prepare((driver[0], driver[1]), (capability[0], capability[1]), beside)
 
 
 def install_command(backend: str) -> str:
