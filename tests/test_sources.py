@@ -3,11 +3,14 @@
 import json
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 
+import mock_hub
 from checkpoints import checkpoint_files, write_checkpoint
 from cuca import ClosedError, ConfigError, DownloadError, ModelFileError, cli, sources
 from cuca._native import Gguf
@@ -237,6 +240,28 @@ def test_a_broken_transfer_resumes(hub):
     whole = hub.repositories["me/one"]["one.gguf"]
     assert resolve("me/one").read_bytes() == whole
     assert hub.sent <= len(whole) + 4096
+
+
+def test_a_mirror_that_names_no_commit_is_not_blamed_on_the_token(hub, monkeypatch):
+    monkeypatch.setattr(mock_hub._Handler, "describe", lambda _, data, __: {"X-Linked-Size": 1})
+    with pytest.raises(DownloadError, match="missing the 'X-Repo-Commit' header"):
+        resolve("me/one")
+
+
+def test_a_xet_transfer_reports_its_progress_and_its_failure(hub, monkeypatch):
+    def transfer(*_, tqdm_class, **__):
+        options = {"reconstruction_desc": "", "log_level": 0, "tqdm_class": tqdm_class}
+        with XetDownloadProgressReporter(**options) as reporter:
+            counts = {"total_bytes_completed": 100, "total_transfer_bytes_completed": 700}
+            rates = {f"total_{kind}bytes_completion_rate": 1.0 for kind in ("", "transfer_")}
+            reporter.update_progress(SimpleNamespace(total_bytes=900, **counts, **rates))
+            assert reported.wait(60)
+            raise RuntimeError("No space left on device (os error 28)")
+
+    reported = threading.Event()
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", transfer)
+    with pytest.raises(DownloadError, match=r"download of me/one/one.gguf failed: No space left"):
+        resolve("me/one", lambda progress: progress.done == 700 and reported.set())
 
 
 def test_a_half_fetched_set_is_not_a_model_offline(hub, capsys):

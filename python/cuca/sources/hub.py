@@ -186,11 +186,12 @@ class Repository:
             if transfer and not result.done():
                 transfer.abandoned = True
                 wait([result], 0.5)  # time to delete its partial file
-        with self._explaining(file):
+        with self._explaining(file, begun=bool(transfer and transfer.bars)):
             return result.result()
 
     @contextmanager
-    def _explaining(self, file: str) -> Iterator[None]:
+    def _explaining(self, file: str, begun: bool) -> Iterator[None]:
+        """`begun`: the Hub has answered, and the file's transfer has started."""
         login = "log in with `hf auth login`, or set HF_TOKEN or hf_token"
         try:
             yield
@@ -233,8 +234,11 @@ class Repository:
                     f"{self}/{file} cannot be stored in {constants.HF_HUB_CACHE}: "
                     f"{error.strerror}; HF_HOME moves that folder"
                 ) from error
-            # The text of an error about a header would show the token.
-            cause = "a bad token" if "header" in str(error).lower() else str(error) or repr(error)
+            cause = str(error) or repr(error)
+            if "Bearer" in cause:  # an error about its header would show the token
+                cause = "a bad token"
+            if begun:  # Xet reports a full disk too as a plain error
+                raise DownloadError(f"the download of {self}/{file} failed: {cause}") from error
             raise _Unavailable(
                 f"`{self.name}` has not been downloaded, and the Hub cannot be reached: {cause}"
             ) from error
