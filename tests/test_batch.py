@@ -125,6 +125,19 @@ def test_resuming_takes_corrected_rows_and_refuses_changed_ones(batch, tmp_path)
     assert read_results(tmp_path / "out.jsonl") == second
 
 
+def test_resuming_knows_a_model_by_its_weights_and_not_its_name(path, batch, tmp_path):
+    def resume(model):
+        with pytest.raises(SystemExit) as ending:
+            main(["batch", str(model), str(tmp_path / "in.jsonl"), "-o", str(output), *FLAGS])
+        return ending.value.code
+
+    batch(batch_file(1))
+    output, weights = tmp_path / "out.jsonl", path.read_bytes()
+    (tmp_path / "moved.gguf").write_bytes(weights)
+    (tmp_path / path.name).write_bytes(weights[:-64] + bytes(64))
+    assert (resume(tmp_path / "moved.gguf"), resume(tmp_path / path.name)) == (0, 1)
+
+
 @pytest.mark.parametrize(
     "content", ["notes", "notes\n", '{"id": 1, "error": 0, "cuca_format": 2}\n']
 )

@@ -43,7 +43,7 @@ def command(
 ) -> None:
     """Answer a file of requests, on this machine or on a Ray cluster."""
     from cuca.api.service import checked_defaults, name_of
-    from cuca.batch import Job
+    from cuca.batch import Job, fingerprint
 
     if flags.model is not None and requests is None and flags.source is not None:
         requests, flags = Path(flags.source), replace(flags, source=None)
@@ -52,7 +52,8 @@ def command(
     if replicas is not None and ray is None:
         raise cuca.ConfigError("--replicas needs --ray")
     config, options = flags.config(), checked_defaults(request.options())
-    settings = [name_of(config), config.quantize, config.chat_template, options]
+    model = fingerprint(config.source) or name_of(config)
+    settings = [model, config.quantize, config.chat_template, options]
     with closing(Job(requests, output, json.dumps(settings, sort_keys=True))) as job:
         tally = job.tally
         if tally.resumed:
