@@ -44,6 +44,18 @@ def test_operation(name):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.parametrize("name", ["matmul-huge-Q4_K", "matmul-huge-F16", "experts-huge"])
+def test_activations_past_f16s_range_hold_at_every_batch_size(name):
+    kit, graph = build(name)
+    schedule = [[(0, rows, 1)] for rows in (1, 63, 64, 512)]
+    reference = Interpreter(kit.source, graph)
+    with runner(kit.source, graph, limits_for(schedule)) as backend:
+        for spans, inputs in kit.steps(graph, schedule):
+            (found,), (expected,) = backend.run(spans, inputs), reference.run(spans, inputs)
+            assert np.isfinite(found).all()
+            assert row_errors(found, expected).max() <= CASES[name].tolerance
+
+
 @pytest.mark.parametrize("name", ["attention-64", "attention-window"])
 def test_a_copied_page_continues_the_sequence(name):
     kit, graph = build(name)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     import cuca
 
 # Control characters but tab and newline. Text from a model or a file must not drive the terminal.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# The surrogates stand for bytes of a path that are not UTF-8, which cannot be printed.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _STAGES = {
     "download": "Downloading",
     "convert": "Converting",

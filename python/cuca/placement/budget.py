@@ -66,6 +66,14 @@ def host_budget(native: Any) -> Budget:
     return Budget(LocalDevice.cpu(), "host", card["total_memory"], card["free_memory"])
 
 
+def _as_text(folder: os.PathLike[str]) -> str | None:
+    """JSON cannot name a folder whose name is not Unicode. Kernels are then not kept."""
+    try:
+        return os.fspath(folder).encode().decode()
+    except UnicodeEncodeError:
+        return None
+
+
 def target(device: LocalDevice, config: LocalModelConfig) -> str:
     """The JSON that opens a backend on `device`."""
     hosts_a_part = device != config.devices[0] and device.required_feature is None
@@ -74,6 +82,6 @@ def target(device: LocalDevice, config: LocalModelConfig) -> str:
             "device": str(device),
             "kernels": "tuned" if hosts_a_part else config.kernels,
             "threads": config.threads,
-            "cache_dir": os.fspath(cache_dir(config)),
+            "cache_dir": _as_text(cache_dir(config)),
         }
     )
