@@ -90,6 +90,8 @@ def _chat(model: cuca.BlockingModel, start: list[Any], options: dict[str, Any]) 
         if line == "/clear":
             history = list(start)
             note("The chat is forgotten.")
+        elif line in ("/help", "/?"):
+            note(_HELP)
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
