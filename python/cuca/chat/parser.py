@@ -8,6 +8,9 @@ from cuca.chat.output import Output
 from cuca.chat.reader import Reader, Step
 from cuca.chat.shape import Shape
 
+# Characters read at a time. The reader copies its buffer at each quote, so that must stay short.
+_PIECE = 4096
+
 
 class OutputParser:
     """Give it the decoded text, with `Prompt.marker_tokens` spelled out and no end token."""
@@ -22,8 +25,9 @@ class OutputParser:
         """Set by `finish` if a tool call is malformed: the message of an `OutputError`."""
 
     def feed(self, text: str) -> list[Event]:
-        self._reader.buffer += text
-        next(self._steps, None)
+        for start in range(0, len(text) or 1, _PIECE):
+            self._reader.buffer += text[start : start + _PIECE]
+            next(self._steps, None)
         events = self._output.events.copy()
         self._output.events.clear()
         return events
