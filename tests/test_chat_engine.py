@@ -1,6 +1,7 @@
 """Each family's grammar and parser around the real engine, whose random weights say anything."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 import gguf
@@ -111,3 +112,30 @@ def test_cut_and_malformed_output(path):
         with pytest.raises(cuca.OutputError, match="malformed") as raised:
             model.chat("Go", tools=[weather], regex="<tool_call>oops", logit_bias=bias)
         assert raised.value.reply.text == "<tool_call>oops"
+
+
+def test_formats_that_any_string_has_are_no_obstacle(path):
+    class Upload(pydantic.BaseModel):
+        where: Path
+        data: bytes
+        format: pydantic.SecretStr
+
+    with load(path, "qwen3") as model:
+        assert model.chat("Go", schema=Upload, max_tokens=8).text == '{"where"'
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(path):
+    links = 20_000
+    definitions = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(links)}
+    schema = {"$ref": "#/$defs/d0", "$defs": {**definitions, f"d{links}": {"const": 7}}}
+    rules = "".join(f"r{i}:((r{i + 1}))\n" for i in range(links)) + f'r{links}: "7"'
+    constraints = [
+        {"schema": schema},
+        {"grammar": "start: r0\n" + rules},
+        {"grammar": "start: R0\n" + rules.upper()},
+    ]
+    with load(path, "qwen3") as model:
+        for options in constraints:
+            assert model.complete("Go", **options).text == "7"
+        with pytest.raises(cuca.ConfigError, match="the limit is 2097152"):
+            model.complete("Go", regex="a" * 2**21)

@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterable, Mapping
 
 from cuca.chat.guard import any_of
-from cuca.chat.schema import Schema
+from cuca.chat.schema import Schema, rewritten
 
 ANY_TEXT = "/(?s:.*)/"
 # At most one space after a separator, so that a reply cannot spend its tokens on white space.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Formats of pydantic's that any string has, and that llguidance would refuse as unknown.
+_FREE_FORMATS = ("binary", "password", "path")
 
 
 def either(choices: Iterable[str]) -> str:
@@ -26,6 +28,10 @@ def regex(pattern: str) -> str:
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", "\\": "\\\\"}
     body = re.sub(r"\\.?|[/\n\r]", lambda c: escapes.get(c[0], c[0]), pattern, flags=re.S)
     return f"/{body}/" if body else '""'
+
+
+def _without_free_format(node: Schema) -> Schema:
+    return {k: v for k, v in node.items() if k != "format" or v not in _FREE_FORMATS}
 
 
 class Lark:
@@ -58,6 +64,7 @@ class Lark:
         )
 
     def json(self, schema: Schema) -> str:
+        schema = rewritten(schema, _without_free_format)
         return self.rule("%json " + json.dumps({**schema, "x-guidance": _LAYOUT}))
 
     def token_except(self, *markers: str) -> str:

@@ -1,6 +1,8 @@
 //! Constrained output, through llguidance.
 
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::thread;
 
 use cuca_graph::{Error, Result};
 use llguidance::api::TopLevelGrammar;
@@ -8,6 +10,10 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
 use crate::Vocabulary;
+
+const GRAMMAR_BYTES: usize = 2 << 20;
+/// Stack that is reserved for each byte of a grammar. Only what is used takes memory.
+const STACK_PER_BYTE: usize = 2 << 10;
 
 /// Compiles grammars for one vocabulary. Making it takes a while; keep it.
 pub struct Grammars(ParserFactory);
@@ -36,6 +42,19 @@ impl Grammars {
 
     /// From llguidance's dialect of Lark, which can hold JSON schemas and regular expressions.
     pub fn compile(&self, lark: &str) -> Result<Grammar> {
+        if lark.len() > GRAMMAR_BYTES {
+            let size = lark.len();
+            return Err(refusal(format!("it has {size} bytes; the limit is {GRAMMAR_BYTES}")));
+        }
+        // llguidance recurses along a chain of rules or `$ref`s, which only the length bounds.
+        let thread = thread::Builder::new().stack_size((1 << 20) + STACK_PER_BYTE * lark.len());
+        thread::scope(|scope| {
+            let compiling = thread.spawn_scoped(scope, || self.compile_here(lark));
+            compiling.map_err(refusal)?.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })
+    }
+
+    fn compile_here(&self, lark: &str) -> Result<Grammar> {
         let grammar = TopLevelGrammar::from_lark(lark.into());
         let mut matcher = Matcher::new(self.0.create_parser(grammar));
         // A warning is of something that was left out, such as an unknown format.
