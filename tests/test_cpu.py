@@ -62,6 +62,14 @@ def test_the_thread_count_does_not_change_a_bit(path):
     np.testing.assert_array_equal(logits(path, threads=1), logits(path, threads=5))
 
 
+def test_a_quantized_cache_changes_the_logits_a_little(path):
+    exact, rounded = logits(path), logits(path, kv_type="q8_0")
+    assert not np.array_equal(rounded, exact)
+    assert_near(rounded, exact)
+    with cuca.load(path, context_length=128, kv_type="q8_0", batch_tokens=7) as model:
+        np.testing.assert_array_equal(model.logits(TOKENS, last=1)[0], rounded)
+
+
 def workers():
     """The scheduler's state letter for each thread of a CPU pool."""
     found = []

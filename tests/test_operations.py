@@ -56,7 +56,15 @@ def test_activations_past_f16s_range_hold_at_every_batch_size(name):
             assert row_errors(found, expected).max() <= CASES[name].tolerance
 
 
-@pytest.mark.parametrize("name", ["attention-64", "attention-window"])
+def test_the_tolerance_tells_a_quantized_cache_from_f16():
+    results = []
+    for name in ("attention-128", "attention-q8_0-128"):
+        kit, graph = build(name)
+        results += Interpreter(kit.source, graph).run(*next(kit.steps(graph, CASES[name].schedule)))
+    assert np.median(row_errors(*results)) > 1.5 * CASES[name].tolerance
+
+
+@pytest.mark.parametrize("name", ["attention-64", "attention-window", "attention-q8_0-80"])
 def test_a_copied_page_continues_the_sequence(name):
     kit, graph = build(name)
     inputs = [np.random.default_rng(0).standard_normal((95, x.width)) for x in graph.inputs]

@@ -9,7 +9,7 @@ import pytest
 
 import cuca
 from backends import KERNELS, runner
-from cuca import ConfigError, DeviceError, OutOfMemoryError, _native, placement
+from cuca import DeviceError, OutOfMemoryError, _native, placement
 from cuca.cli import main
 from cuca.config import LocalModelConfig
 from cuca.models import trace
@@ -153,9 +153,15 @@ def test_memory_that_is_shared_counts_once():
     assert not plan("llama-8b", machine(5 * GIB, host=5 * GIB, shared=True), gpu_layers=16).fits
 
 
+@pytest.mark.parametrize("name", ["llama-1b", "gemma4-e2b"])
+def test_a_quantized_cache_takes_34_bytes_for_64(name):
+    f16, q8_0 = (
+        plan(name, machine(80 * GIB), kv_type=kind).parts[0].kv_bytes for kind in ("f16", "q8_0")
+    )
+    assert 64 * q8_0 == 34 * f16 > 0
+
+
 def test_what_cannot_be_honoured_raises():
-    with pytest.raises(ConfigError, match="q8_0"):
-        plan("llama-1b", machine(80 * GIB), kv_type="q8_0")
     with pytest.raises(DeviceError, match=r"cuda:1.*found: cuda:0"):
         plan("llama-1b", machine(80 * GIB), "cuda:1")
 

@@ -97,7 +97,9 @@ class ModelFlags:
         str | None,
         _flag("--memory-limit", metavar="SIZE", help="Most to take on each GPU, such as 10GiB."),
     ] = None
-    kv_type: Annotated[str | None, _flag("--kv-type", metavar="TYPE", help="f16 or q8_0.")] = None
+    kv_type: Annotated[
+        str | None, _flag("--kv-type", metavar="TYPE", help="The K/V cache: f16 or q8_0.")
+    ] = None
     kv_tokens: Annotated[
         int | None, _number("--kv-tokens", help="The K/V pool that all requests share.")
     ] = None

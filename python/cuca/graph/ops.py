@@ -56,6 +56,7 @@ class Cache:
     heads: int
     head_size: int
     window: int | None = None
+    quantized: bool = False  # 8-bit codes with an f16 scale for every 32 columns of a head
 
 
 @dataclass(frozen=True, eq=False)

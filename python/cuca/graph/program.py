@@ -92,7 +92,7 @@ class Graph:
             "codebooks": {
                 name: book.tolist() for name, book in codebooks.items() if book is not None
             },
-            "caches": [asdict(cache) for cache in encoder.caches],
+            "caches": [{k: v for k, v in asdict(cache).items() if v} for cache in encoder.caches],
             "recurrences": [state.size for state in encoder.recurrences],
             "nodes": nodes,
             "inputs": list(range(len(encoder.values) - len(nodes))),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cuca import sources
@@ -12,7 +12,8 @@ from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import ConfigError
 from cuca.graph import Graph, Source
-from cuca.models import Pooling, trace
+from cuca.graph.ops import Cache
+from cuca.models import Pooling, Traced, trace
 from cuca.placement.budget import gpu_budget, host_budget, target
 from cuca.placement.limits import Limits
 from cuca.placement.planner import Planner
@@ -82,8 +83,6 @@ def _self_check(
 
 
 def planner_for(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:
-    if config.kv_type != "f16":
-        raise ConfigError(f'kv_type="{config.kv_type}" is not supported yet: use "f16"')
     gpus = [device for device in config.devices if device != LocalDevice.cpu()]
     if config.split_mode == "none":
         if len(gpus) > 1 and config.tensor_split:
@@ -91,4 +90,14 @@ def planner_for(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:
         gpus = gpus[:1]
     limit = config.memory_limit if isinstance(config.memory_limit, int) else None
     budgets = [*(gpu_budget(native, gpu, limit) for gpu in gpus), host_budget(native)]
-    return Planner(trace(gguf), config, budgets, native.formats())
+    return Planner(trace_for(gguf, config), config, budgets, native.formats())
+
+
+def trace_for(gguf: Source, config: LocalModelConfig) -> Traced:
+    """The model, with its keys and values stored as `kv_type` says."""
+    model = trace(gguf)
+    if config.kv_type == "q8_0":
+        caches = {cache: replace(cache, quantized=True) for cache in model.graph.uses(Cache)}
+        for node in model.graph.nodes:
+            node.rewrite(Cache, caches.__getitem__)
+    return model

@@ -29,7 +29,9 @@ def weight_bytes(weight: Weight, formats: Formats) -> int:
 
 
 def page_bytes(state: Cache) -> int:
-    """Of keys and values, as f16. Backends pad a head to 16 columns."""
+    """Of keys and values. Backends pad an f16 head to 16 columns."""
+    if state.quantized:
+        return 2 * PAGE * state.heads * (state.head_size + 2 * -(-state.head_size // 32))
     return 2 * PAGE * state.heads * -(-state.head_size // 16) * 16 * 2
 
 

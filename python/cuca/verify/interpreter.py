@@ -66,6 +66,15 @@ def _rotate(x: Array, positions: Array, rope: ops.Rope | None) -> Array:
     return x
 
 
+def _stored(heads: Array, cache: ops.Cache) -> Any:
+    """What a cache gives back of [..., head size]."""
+    if not cache.quantized:
+        return heads.astype(np.float16)
+    peaks = np.maximum.reduceat(np.abs(heads), range(0, cache.head_size, 32), axis=-1)
+    peaks = peaks.repeat(32, axis=-1)[..., : cache.head_size]
+    return np.round(heads * 127 / np.maximum(peaks, 1e-30)) * (peaks / 127).astype(np.float16)
+
+
 def _softmax(scores: Array) -> Any:
     powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return powers / powers.sum(axis=-1, keepdims=True)
@@ -144,7 +153,7 @@ class Interpreter:
         table = span.windowed_pages if cache.window else span.pages
         key = cache, table[position // PAGE]
         if key not in self._pages:
-            self._pages[key] = np.zeros((PAGE, 2, cache.heads, cache.head_size), np.float16)
+            self._pages[key] = np.zeros((PAGE, 2, cache.heads, cache.head_size), np.float32)
         return self._pages[key]
 
     def _attention(self, op: ops.Attention, picked: bool) -> Array:
@@ -158,7 +167,7 @@ class Interpreter:
             k = _rotate(heads(write.k, write.k_norm), positions, op.rope)
             for span, rows in self._by_span(np.stack([k, heads(write.v, write.v_norm)], axis=1)):
                 for position, row in zip(span.positions(False), rows, strict=True):
-                    self._page(cache, span, position)[position % PAGE] = row
+                    self._page(cache, span, position)[position % PAGE] = _stored(row, cache)
         q = _rotate(heads(op.q, op.q_norm), positions, op.rope)
         if growth := op.position_scale:
             q = q * (1 + growth.beta * np.log1p(positions // growth.period))[:, None, None]

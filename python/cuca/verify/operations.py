@@ -164,6 +164,7 @@ def _attention(
     window: int | None = None,
     extras: bool = False,
     shared: bool = False,
+    quantized: bool = False,
 ) -> Value:
     """`extras` are all the options. If `shared`, a second node reads the cache for picked rows."""
     q, k, v = kit.input((heads + 2 * kv_heads) * size, 4 * extras).split(
@@ -172,7 +173,8 @@ def _attention(
     count = (turned or size) // 2
     frequencies = Constant(count, lambda: 1e4 ** -(np.arange(count) / count))
     rope = pairs and ops.Rope(frequencies, pairs, 1.2 if extras else 1.0)
-    op = ops.Attention(q, ops.Cache(kv_heads, size, window), ops.CacheWrite(k, v), size**-0.5, rope)
+    cache = ops.Cache(kv_heads, size, window, quantized)
+    op = ops.Attention(q, cache, ops.CacheWrite(k, v), size**-0.5, rope)
     if extras:
         op = replace(
             op,
@@ -237,6 +239,14 @@ def _case(tolerance: float, build: Callable[..., Value], *args: Any, **options: 
     return Case(lambda kit: build(kit, *args, **options), tolerance)
 
 
+def _quantized_case(*args: Any, schedule: Schedule = MIXED, **options: Any) -> Case:
+    """The judge rounds to the same codes, but for a rare near tie, which moves a row by about 1e-3.
+
+    So f16's tolerance holds. A backend that does not round at all is off by twice that.
+    """
+    return Case(lambda kit: _attention(kit, *args, quantized=True, **options), F16, schedule)
+
+
 def _format_case(name: str) -> Case:
     block = GGML_QUANT_SIZES[Type[name]][0]
     tolerance = {"F32": F16, "F16": F16, "BF16": BF16}.get(name, INT8)
@@ -283,6 +293,12 @@ CASES: dict[str, Case] = {
     "attention-long-window": Case(
         partial(_attention, heads=4, kv_heads=2, size=64, window=700), F16, LONG
     ),
+    "attention-q8_0-64": _quantized_case(9, 3, 64, "adjacent"),
+    "attention-q8_0-80": _quantized_case(6, 3, 80, None),
+    "attention-q8_0-128": _quantized_case(8, 2, 128),
+    "attention-q8_0-256-options": _quantized_case(4, 2, 256, turned=64, extras=True),
+    "attention-q8_0-window-shared": _quantized_case(4, 2, 64, window=70, shared=True),
+    "attention-q8_0-long": _quantized_case(8, 2, 128, schedule=LONG),
     "experts-Q4_K": _case(1.5 * INT8, _experts, ("Q4_K", "Q6_K"), (12, 4, 512, 256)),
     "experts-60": _case(1.5 * INT8, _experts, ("Q4_0", "Q8_0"), (60, 7, 96, 160), "gelu"),
     "experts-options": _case(

@@ -16,7 +16,7 @@ from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import DeviceError
 from cuca.graph import Graph
-from cuca.graph.ops import Weight
+from cuca.graph.ops import Cache, Weight
 from cuca.placement.budget import find_card
 from cuca.sources import cache_dir
 
@@ -41,6 +41,7 @@ def ensure(
     for run in runs:
         wanted |= {_CASE_OF_KIND[n.op.kind] for n in run.nodes if n.op.kind in _CASE_OF_KIND}
         wanted |= {f"format-{weight.format}" for weight in run.uses(Weight)}
+        wanted |= {"attention-q8_0-128" for cache in run.uses(Cache) if cache.quantized}
     card = find_card(native, device)
     identity = json.dumps([device.backend, card["id"], card["name"], card["driver"], VERSION])
     key = hashlib.sha256(identity.encode()).hexdigest()[:24]

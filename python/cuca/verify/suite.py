@@ -14,7 +14,7 @@ from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, CucaError
 from cuca.graph.ops import Weight
 from cuca.hardware import best_device
-from cuca.models import trace
+from cuca.placement import trace_for
 from cuca.placement.budget import find_card
 from cuca.tokenizer import Tokenizer
 from cuca.verify import standin
@@ -125,7 +125,8 @@ def _built_in(comparison: Comparison, only: str) -> Iterator[Check]:
 
     def model(name: str, shape: Shape) -> Check:
         source = standin.in_memory(shape)
-        return comparison.model(name, source, trace(source).graph, range(shape.vocab))
+        graph = trace_for(source, comparison.config).graph
+        return comparison.model(name, source, graph, range(shape.vocab))
 
     jobs: list[tuple[str, str, Callable[[], Check]]] = [
         *((name, "operation", partial(operation, name)) for name in CASES),
@@ -146,7 +147,7 @@ def _own_model(comparison: Comparison) -> Check:
     config = comparison.config
     path = sources.resolve(config, config.on_progress)
     source = comparison.native.Gguf(path)
-    graph = trace(source).graph
+    graph = trace_for(source, config).graph
     weights = sum(weight.rows * weight.cols for weight in graph.uses(Weight))
     if not comparison.on_gpu and weights > _MOST_INTERPRETED_WEIGHTS:
         raise ConfigError(

@@ -1,6 +1,6 @@
 //! Times the kernels on seeded weights, and prints the best of several runs.
 //!
-//! `speed THREADS CASE...`, where a case is a format, `attention` or `memory`.
+//! `speed THREADS CASE...`, where a case is a format, `attention`, `attention-q8_0` or `memory`.
 
 #[allow(dead_code)]
 #[path = "../tests/kernels/build.rs"]
@@ -107,13 +107,13 @@ fn products(name: &str, threads: usize) {
     println!();
 }
 
-fn attend(threads: usize) {
+fn attend(threads: usize, quantized: bool) {
     for (heads, group, head_size) in [(8, 4, 64), (8, 4, 128), (1, 8, 256)] {
         let (mut b, q, kv) = (Builder::new(), heads * group * head_size, heads * head_size);
         let x = b.input(q + 2 * kv);
         let views =
             [(0, q), (q, kv), (q + kv, kv)].map(|(start, width)| View { start, width, ..x });
-        b.graph.caches.push(Cache { heads, head_size, window: None });
+        b.graph.caches.push(Cache { heads, head_size, window: None, quantized });
         b.node(Op::Attention(attention(0, views)), Tail::default(), q);
         print!("{heads} x {group} heads of {head_size}:");
         for (position, len) in [(0, PROMPT), (64, 1), (1024, 1)] {
@@ -150,7 +150,8 @@ fn main() {
     println!("{}, threads: {threads}", simd_level());
     for case in arguments {
         match case.as_str() {
-            "attention" => attend(threads),
+            "attention" => attend(threads, false),
+            "attention-q8_0" => attend(threads, true),
             "memory" => memory(threads),
             name => products(name, threads),
         }

@@ -55,7 +55,7 @@ pub struct View {
     pub width: usize,
 }
 
-/// Paged keys and values, as f16. One node writes a cache; later ones may read it too.
+/// Paged keys and values. One node writes a cache; later ones may read it too.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
 #[serde(deny_unknown_fields)]
 pub struct Cache {
@@ -63,6 +63,14 @@ pub struct Cache {
     pub head_size: usize,
     /// A query sees this many positions, its own included. Such a cache is in the windowed pool.
     pub window: Option<usize>,
+    /// Not f16, but 8-bit codes in blocks of [`Cache::BLOCK`] columns of a head, the last of which
+    /// may be shorter. A block's scale is `peak / 127` as f16, and a code is `round(x * 127 / peak)`.
+    #[serde(default)]
+    pub quantized: bool,
+}
+
+impl Cache {
+    pub const BLOCK: usize = 32;
 }
 
 /// `out = tail(op)`. All its operands have the rows of `out`, but for that of [`Op::Pick`].

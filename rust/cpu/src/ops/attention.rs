@@ -5,9 +5,12 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
 use cuca_graph::{Activation, Attention, PAGE, Result};
+use half::f16;
 
 use super::cache::Cache;
+use super::codes;
 use super::rope::Heads;
 use super::{Context, State};
 use crate::math::{activate, exp, update};
@@ -214,14 +217,21 @@ impl<S: Simd> Pass<'_, S> {
         let (keys, values) = self.cache.page(tile.head, tile.pages[page]);
         let (seen, rows) =
             (self.seen_in(&tile.positions, page), RowList::Run(0..self.queries(tile)));
-        let scores = scores.room(self.queries(tile) * PAGE);
+        // A quantized page passes through `floats`: first its keys, then its values.
+        let (quantized, count) = (self.cache.shape.quantized, self.queries(tile) * PAGE);
+        let (scores, floats) =
+            scores.room(count + usize::from(quantized) * PAGE * padded).split_at_mut(count);
 
         let first = seen.start - seen.start % S::LANES;
         let columns = (seen.end - first).next_multiple_of(S::LANES);
         let table = Table { data: queries, stride: self.stride, width: size };
-        let keys =
-            Right { data: &keys[first..], stride: PAGE, columns, ahead: keys.len(), first: true };
-        product(simd, Inputs { table, rows: rows.clone() }, keys, &mut scores[first..], PAGE);
+        let (x, out) = (Inputs { table, rows: rows.clone() }, &mut scores[first..]);
+        if quantized {
+            vectorized!(simd, codes::read_keys(simd, keys, size, floats));
+            product(simd, x, part_of(floats, first, PAGE, columns), out, PAGE);
+        } else {
+            product(simd, x, part_of::<f16>(cast_slice(keys), first, PAGE, columns), out, PAGE);
+        }
 
         vectorized!(simd, {
             activate(self.op.softcap.map(Activation::Softcap), scores);
@@ -237,10 +247,15 @@ impl<S: Simd> Pass<'_, S> {
 
         // Only positions that this sequence wrote: what an earlier one left may be NaN.
         let table = Table { data: &scores[seen.start..], stride: PAGE, width: seen.len() };
-        let data = &values[seen.start * padded..];
-        let values =
-            Right { data, stride: padded, columns: padded, ahead: values.len(), first: true };
-        product(simd, Inputs { table, rows }, values, partials, self.stride);
+        let (x, first) = (Inputs { table, rows }, seen.start * padded);
+        if quantized {
+            let floats = &mut floats[..seen.end * padded];
+            vectorized!(simd, codes::read_values(simd, values, [size, padded], floats));
+            product(simd, x, part_of(floats, first, padded, padded), partials, self.stride);
+        } else {
+            let values = part_of::<f16>(cast_slice(values), first, padded, padded);
+            product(simd, x, values, partials, self.stride);
+        }
     }
 
     /// The result before any page, which holds the sink if there is one.
@@ -281,6 +296,11 @@ impl<S: Simd> Pass<'_, S> {
         // SAFETY: each query is finished once, and has its own head of its own row.
         unsafe { self.context.out.write(self.context.simd, row, head * size, &mut total[..size]) };
     }
+}
+
+/// A page's keys or values from `first` on, with what follows them to prefetch.
+fn part_of<E>(page: &[E], first: usize, stride: usize, columns: usize) -> Right<'_, E> {
+    Right { data: &page[first..], stride, columns, ahead: page.len(), first: true }
 }
 
 /// Turns the `seen` scores into weights relative to the largest, and the others into zeros. Gives

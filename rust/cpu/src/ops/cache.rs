@@ -1,9 +1,11 @@
 //! Paged keys and values.
 
+use bytemuck::cast_slice_mut;
 use cuca_graph::{Limits, PAGE, Result, Step};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::codes;
 use super::rope::Heads;
 use crate::math::update;
 use crate::memory::{Buffer, Parts};
@@ -11,30 +13,37 @@ use crate::pool::Pool;
 use crate::simd::{Simd, WIDEST, vectorized};
 
 /// [heads, pages, block]. A block has the keys as [head size, positions], so that scores need no
-/// horizontal sum, and then the values as [positions, padded head size].
+/// horizontal sum, and then the values as [positions, padded head size]. Both are f16, or else
+/// [`codes`], which have no padding.
 pub struct Cache {
     pub shape: cuca_graph::Cache,
     /// The head size, in whole vectors.
     pub padded: usize,
     pages: usize,
+    /// In bytes: a block, and its keys.
     block: usize,
-    data: Buffer<f16>,
+    keys: usize,
+    data: Buffer<u8>,
 }
 
 impl Cache {
     pub fn new(shape: cuca_graph::Cache, limits: &Limits) -> Result<Self> {
         let pages = if shape.window.is_some() { limits.windowed_pages } else { limits.pages };
         let padded = shape.head_size.next_multiple_of(WIDEST);
-        let block = PAGE * (shape.head_size + padded);
+        let [keys, values] = match shape.quantized {
+            true => [codes::bytes(shape.head_size); 2],
+            false => [shape.head_size, padded].map(|width| PAGE * width * size_of::<f16>()),
+        };
+        let block = keys + values;
         let data = Buffer::new(&[shape.heads, pages, block], "the K/V cache")?;
-        Ok(Self { shape, padded, pages, block, data })
+        Ok(Self { shape, padded, pages, block, keys, data })
     }
 
     /// The keys and the values.
     #[inline(always)]
-    pub fn page(&self, head: usize, page: u32) -> (&[f16], &[f16]) {
+    pub fn page(&self, head: usize, page: u32) -> (&[u8], &[u8]) {
         let block = &self.data[(head * self.pages + page as usize) * self.block..][..self.block];
-        block.split_at(PAGE * self.shape.head_size)
+        block.split_at(self.keys)
     }
 
     pub fn copy_page(&mut self, from: usize, to: usize) {
@@ -70,8 +79,19 @@ impl Cache {
             let (head, run) = (task / runs.len(), runs[task % runs.len()]);
             // SAFETY: a task has its own head of its own page.
             let block = unsafe { blocks.part(head * pages + run[0].0, 0..block) };
-            let (key_block, value_block) = block.split_at_mut(PAGE * size);
+            let (key_block, value_block) = block.split_at_mut(self.keys);
             let floats = scratch.floats[0].room(size);
+            if self.shape.quantized {
+                return vectorized!(simd, {
+                    for &(_, row, at) in run {
+                        keys.read(simd, row, head, floats);
+                        codes::store(floats, at, (at, PAGE), key_block);
+                        values.read(simd, row, head, floats);
+                        codes::store(floats, at, (at * size, 1), value_block);
+                    }
+                });
+            }
+            let [key_block, value_block] = [key_block, value_block].map(cast_slice_mut::<u8, f16>);
             for &(_, row, at) in run {
                 // The key passes through the value's place on its way to being transposed.
                 let halves = &mut value_block[at * padded..][..size];

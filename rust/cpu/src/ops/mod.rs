@@ -2,6 +2,7 @@
 
 mod attention;
 mod cache;
+mod codes;
 mod experts;
 mod recurrent;
 mod rope;

@@ -138,7 +138,7 @@ fn picked_rows_are_sampled_and_fed_back() {
 #[test]
 fn a_cache_too_large_to_allocate_is_an_error() {
     let mut b = build::Builder::new();
-    b.graph.caches.push(Cache { heads: 8, head_size: 128, window: None });
+    b.graph.caches.push(Cache { heads: 8, head_size: 128, window: None, quantized: false });
     let result = Cpu::new(b.finish(), Limits { pages: 1 << 44, ..LIMITS }, 1);
     assert!(matches!(result, Err(Error::OutOfMemory { needed, .. }) if needed == 1 << 62));
 }

@@ -24,6 +24,12 @@ fn rotate(graph: &Graph, rope: Option<Rope>, position: usize, head: &mut [f64]) 
     }
 }
 
+fn quantize(block: &mut [f64]) {
+    let peak = block.iter().fold(0.0, |peak, x| x.abs().max(peak));
+    let scale = half::f16::from_f64(peak / 127.0).to_f64();
+    block.iter_mut().for_each(|x| *x = (*x * 127.0 / peak).round() * scale);
+}
+
 fn attend(graph: &Graph, op: &Attention, rows: &[Vec<f32>]) -> Vec<f64> {
     let (shape, write) = (graph.caches[0], op.write.unwrap());
     let (size, group) = (shape.head_size, op.q.width / write.k.width);
@@ -40,6 +46,12 @@ fn attend(graph: &Graph, op: &Attention, rows: &[Vec<f32>]) -> Vec<f64> {
         heads(write.k, write.k_norm, op.rope),
         heads(write.v, write.v_norm, None),
     );
+    let [k, v] = [k, v].map(|mut rows| {
+        let heads =
+            rows.iter_mut().flat_map(|row| row.chunks_mut(size)).filter(|_| shape.quantized);
+        heads.flat_map(|head| head.chunks_mut(32)).for_each(quantize);
+        rows
+    });
     let mut out = vec![];
     for (position, q) in q.iter().enumerate() {
         let seen = (position + 1).saturating_sub(shape.window.unwrap_or(usize::MAX))..position + 1;
@@ -66,13 +78,16 @@ fn attend(graph: &Graph, op: &Attention, rows: &[Vec<f32>]) -> Vec<f64> {
 
 #[test]
 fn attention_matches_its_definition() {
-    for (heads, group, head_size, window, pairs) in [
+    let cases = [
         (1, 7, 80, None, Pairs::Halves),
         (2, 1, 20, Some(70), Pairs::Adjacent),
         (3, 2, 96, Some(5), Pairs::Halves),
-    ] {
+    ];
+    for ((heads, group, head_size, window, pairs), quantized) in
+        cases.into_iter().flat_map(|case| [(case, false), (case, true)])
+    {
         let mut b = Builder::new();
-        let mut op = attention_of(&mut b, Cache { heads, head_size, window }, group);
+        let mut op = attention_of(&mut b, Cache { heads, head_size, window, quantized }, group);
         op.rope = Some(Rope { frequencies: b.random_constant(9), pairs, magnitude: 1.2 });
         op.q_norm = b.norm(if heads == 2 { op.q.width } else { head_size });
         if heads != 1 {
@@ -89,8 +104,12 @@ fn attention_matches_its_definition() {
 
 #[test]
 fn pages_are_copied_and_their_old_contents_never_show() {
+    [false, true].into_iter().for_each(copy_a_poisoned_page);
+}
+
+fn copy_a_poisoned_page(quantized: bool) {
     let mut b = Builder::new();
-    let op = attention_of(&mut b, Cache { heads: 2, head_size: 16, window: None }, 1);
+    let op = attention_of(&mut b, Cache { heads: 2, head_size: 16, window: None, quantized }, 1);
     b.node(Op::Attention(op), Tail::default(), 32);
     let mut rows: Vec<_> = (0..30).map(|_| b.floats(96)).collect();
     rows[3][70] = 1e9;
