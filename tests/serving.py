@@ -27,14 +27,13 @@ TEMPLATE = (
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 ONLY_CITY = {**CITY, "additionalProperties": False}
 HELLO = [{"role": "user", "content": "Hello"}]
+_SMALL = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32, "layers": 1}
+_KEYS = {**SHAPES["tiny-llama"].keys, "pooling_type": 3}
+SHAPE = replace(SHAPES["tiny-llama"], **_SMALL, vocab=300, context=65536, type="F32", keys=_KEYS)
 
 
 def write_model(folder):
-    small = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32, "layers": 1}
-    shape = SHAPES["tiny-llama"]
-    keys = {**shape.keys, "pooling_type": 3}
-    shape = replace(shape, **small, vocab=300, context=65536, type="F32", keys=keys)
-    return standin.write(shape, folder / "tiny.gguf")
+    return standin.write(SHAPE, folder / "tiny.gguf")
 
 
 def eventually(condition, seconds=60):

@@ -66,7 +66,7 @@ class Opaque(ctypes.Structure):
     _fields_ = (("words", ctypes.c_uint32 * 256),)
 
 
-def llama_cpp_rows(library, path, shape):
+def llama_cpp_rows(library, path, shape, adapter=None):
     """The logits of `TOKENS`, or what a model with pooling makes of the query and the document."""
 
     def call(name, result, *arguments):
@@ -83,6 +83,10 @@ def llama_cpp_rows(library, path, shape):
     parameters = call("context_default_params", Opaque)
     parameters.words[0], parameters.words[5], parameters.words[6] = CONTEXT, 1, 1  # and threads
     context, floats = handle("init_from_model", model, parameters), ctypes.POINTER(ctypes.c_float)
+    if adapter:
+        lora, scale = handle("adapter_lora_init", model, bytes(adapter)), ctypes.c_float(1)
+        arguments = context, ctypes.byref(lora), ctypes.c_size_t(1), ctypes.byref(scale)
+        assert call("set_adapters_lora", ctypes.c_int, *arguments) == 0
 
     def decode(*tokens):
         ids = (ctypes.c_int32 * len(tokens))(*tokens)

@@ -53,7 +53,7 @@ class Core:
         self._compile = lru_cache(32)(_Grammars(native, tokenizer, self.vocabulary).compile)
 
     def options(self, given: Mapping[str, Any]) -> Options:
-        return Options(given, self.sampling)
+        return Options(given, self.sampling, self.config.adapters)
 
     def prompt(
         self, given: Any, options: Options, chat: bool

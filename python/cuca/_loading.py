@@ -18,6 +18,7 @@ from cuca._runtime import native_for
 from cuca._waiting import SLICE_S
 from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ClosedError, ConfigError
+from cuca.graph import Bundle
 from cuca.hardware import best_device
 from cuca.placement import Placement, Prepared
 from cuca.placement.budget import find_card
@@ -51,12 +52,17 @@ def _close_engines() -> None:
 
 
 def plan(config: LocalModelConfig) -> Placement:
-    return placement.plan(_settled(config))
+    config = _settled(config)
+    header = sources.header(config)
+    return placement.plan(Bundle(header, _adapters(native_for(), config)), config)
+
+
+def _adapters(native: ModuleType, config: LocalModelConfig) -> dict[str, _native.Gguf]:
+    files = config.adapters.items()
+    return {name: native.Gguf(os.path.expanduser(path), adapter=True) for name, path in files}
 
 
 def _settled(config: LocalModelConfig) -> LocalModelConfig:
-    if config.adapters:
-        raise ConfigError("LoRA adapters are not supported yet: merge the adapter into the model")
     if config.drafter == "in-trunk":
         raise _untrained_only('drafter="in-trunk"')
     if config.device != "auto":
@@ -129,9 +135,11 @@ class Load:
         native = native_for(config.devices[0])
         for device in config.devices:  # before a long download
             find_card(native, device)
+        adapters = _adapters(native, config)
         file = self._open(native, config)
         _loads.add(self)
-        prepared = placement.prepare(native, file, config)
+        bundle = Bundle(file, adapters)
+        prepared = placement.prepare(native, bundle, config)
         tokenizer = Tokenizer(native, file)
         drafter = None
         if config.drafter not in (None, "lookup"):
@@ -140,8 +148,9 @@ class Load:
 
         _engines.difference_update([engine for engine in list(_engines) if engine.join(0)])
         draft_tokens = config.draft_tokens if config.drafter else 0
+        masks = bundle.adapters.masks()
         self._engine = engine = native.Engine(
-            _described(prepared), drafter, tokenizer.native, config.max_queue, draft_tokens
+            _described(prepared), masks, drafter, tokenizer.native, config.max_queue, draft_tokens
         )
         _engines.add(engine)
         core, loaded = Core(native, engine, config, file.metadata(), prepared, tokenizer), False

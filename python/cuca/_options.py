@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
@@ -46,9 +46,11 @@ def default_sampling(configured: Sampling, metadata: Mapping[str, Any]) -> Sampl
 
 
 class Options:
-    """The engine reads the sampling fields, `max_tokens` and `logprobs` as attributes."""
+    """The engine reads the sampling fields, `max_tokens`, `logprobs` and `adapter` from it."""
 
-    def __init__(self, given: Mapping[str, Any], defaults: Sampling) -> None:
+    def __init__(
+        self, given: Mapping[str, Any], defaults: Sampling, adapters: Collection[str]
+    ) -> None:
         check.known("option", given, _ALL)
         given = {name: value for name, value in given.items() if value is not None}
         sampling = dict(vars(defaults))
@@ -68,12 +70,20 @@ class Options:
         self.logprobs: int | None = None
         if "logprobs" in given:
             self.logprobs = check.whole("logprobs", given["logprobs"], 0, _ENDLESS)
-        if "adapter" in given:
-            raise ConfigError(f"there is no adapter named {given['adapter']!r}")
+        self.adapter = adapter_number(given.get("adapter"), adapters)
 
     def seed(self) -> int:
         """The one asked for, or else a new one at each call."""
         return int.from_bytes(os.urandom(8), "little") if self._seed is None else self._seed % 2**64
+
+
+def adapter_number(name: object, adapters: Collection[str]) -> int:
+    """As the engine counts them: 0 is none, and 1 the first of the config's."""
+    names = [None, *adapters]
+    if not (name is None or isinstance(name, str)) or name not in names:
+        loaded = ", ".join(map(repr, adapters)) or "none"
+        raise ConfigError(f"there is no adapter named {name!r}; the model's `adapters`: {loaded}")
+    return names.index(name)
 
 
 def _stops(value: object) -> list[str]:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuca import _checks as check
+from cuca._options import adapter_number
 from cuca._waiting import Steps
 from cuca.errors import BusyError, ConfigError, ContextLengthError
 
@@ -23,13 +24,16 @@ Floats: TypeAlias = NDArray[np.float32]
 _LOGITS, _POOLED = 0, 1  # the graph's outputs
 
 
-def logits(core: Core, given: Any, last: int | None) -> Steps[Floats]:
+def logits(core: Core, given: Any, last: int | None, adapter: str | None) -> Steps[Floats]:
     tokens = core.tokens(given)
     count = len(tokens) if last is None else check.whole("last", last, 1, max(1, len(tokens)))
-    return (yield from _read(core, core.engine.read(tokens, count, _LOGITS), count, _LOGITS))
+    ticket = core.engine.read(tokens, count, _LOGITS, adapter_number(adapter, core.config.adapters))
+    return (yield from _read(core, ticket, count, _LOGITS))
 
 
-def embed(core: Core, texts: str | Iterable[str], normalize: bool) -> Steps[Floats]:
+def embed(
+    core: Core, texts: str | Iterable[str], normalize: bool, adapter: str | None
+) -> Steps[Floats]:
     core.engine.check_open()
     if core.pooling in (None, "rank"):
         kind = "ranks texts: use `rerank`" if core.pooling else "has no pooling_type"
@@ -37,19 +41,21 @@ def embed(core: Core, texts: str | Iterable[str], normalize: bool) -> Steps[Floa
     check.flag("normalize", normalize)
     listed = [texts] if isinstance(texts, str) else _texts("texts", texts)
     prompts = yield lambda: [_framed(core, core.tokenizer.encode(text)) for text in listed]
-    rows = yield from _pooled(core, prompts)
+    rows = yield from _pooled(core, prompts, adapter)
     if normalize:
         rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), np.float32(1e-30))
     return rows[0] if isinstance(texts, str) else rows
 
 
-def rerank(core: Core, query: str, documents: Iterable[str]) -> Steps[Floats]:
+def rerank(core: Core, query: str, documents: Iterable[str], adapter: str | None) -> Steps[Floats]:
     core.engine.check_open()
     if core.pooling != "rank":
         raise ConfigError(f"`{core.name}` is not a reranker: its file has no ranking head")
     pair = partial(_pair, core, check.text("query", query))
     listed = _texts("documents", documents)
-    rows = yield from _pooled(core, (yield lambda: [pair(document) for document in listed]))
+    rows = yield from _pooled(
+        core, (yield lambda: [pair(document) for document in listed]), adapter
+    )
     if rows.shape[1] > 1:  # classes, of which the first is "relevant"
         rows = np.exp(rows - np.logaddexp.reduce(rows, axis=1, keepdims=True))
     return rows[:, 0].copy()
@@ -78,8 +84,9 @@ def _pair(core: Core, query: str, document: str) -> list[int]:
     return tokenizer.with_bos(tokenizer.encode_parts(parts))
 
 
-def _pooled(core: Core, prompts: list[list[int]]) -> Steps[Floats]:
+def _pooled(core: Core, prompts: list[list[int]], adapter: str | None) -> Steps[Floats]:
     """A row for each prompt. All are checked before any is run."""
+    number = adapter_number(adapter, core.config.adapters)
     for index, tokens in enumerate(prompts):
         if not tokens:
             raise ConfigError(f"text {index} is empty, and this model adds no token of its own")
@@ -93,7 +100,7 @@ def _pooled(core: Core, prompts: list[list[int]]) -> Steps[Floats]:
                 tokens = prompts[index + len(submitted)][: 1 if core.pooling == "first" else None]
                 count = len(tokens) if core.pooling == "mean" else 1
                 try:
-                    submitted.append((core.engine.read(tokens, count, _POOLED), count))
+                    submitted.append((core.engine.read(tokens, count, _POOLED, number), count))
                 except BusyError:
                     if not submitted:
                         raise

@@ -146,17 +146,23 @@ class LocalModel(_Model):
         """Yields `(index, Reply or CucaError)` as each finishes, reading its input lazily."""
         return Results(self._many(conversations, options, awaited=True))
 
-    async def logits(self, tokens: TextOrTokens, last: int | None = None) -> Floats:
+    async def logits(
+        self, tokens: TextOrTokens, last: int | None = None, *, adapter: str | None = None
+    ) -> Floats:
         """A row for each token, or for the `last` so many."""
-        return await self._core.perform(_rows.logits(self._core, tokens, last))
+        return await self._core.perform(_rows.logits(self._core, tokens, last, adapter))
 
-    async def embed(self, texts: str | Iterable[str], *, normalize: bool = True) -> Floats:
+    async def embed(
+        self, texts: str | Iterable[str], *, normalize: bool = True, adapter: str | None = None
+    ) -> Floats:
         """A row for each text, by the file's pooling, of length 1 unless `normalize` is false."""
-        return await self._core.perform(_rows.embed(self._core, texts, normalize))
+        return await self._core.perform(_rows.embed(self._core, texts, normalize, adapter))
 
-    async def rerank(self, query: str, documents: Iterable[str]) -> Floats:
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, adapter: str | None = None
+    ) -> Floats:
         """A score for each document, in their order. Higher is more relevant."""
-        return await self._core.perform(_rows.rerank(self._core, query, documents))
+        return await self._core.perform(_rows.rerank(self._core, query, documents, adapter))
 
     async def close(self) -> None:
         """Ends open requests with `ClosedError`, and returns once the memory is given back."""
@@ -187,14 +193,18 @@ class BlockingModel(_Model):
     def chat_many(self, conversations: Iterable[Messages], **options: Any) -> BlockingResults:
         return BlockingResults(self._many(conversations, options, awaited=False))
 
-    def logits(self, tokens: TextOrTokens, last: int | None = None) -> Floats:
-        return blocking(_rows.logits(self._core, tokens, last))
+    def logits(
+        self, tokens: TextOrTokens, last: int | None = None, *, adapter: str | None = None
+    ) -> Floats:
+        return blocking(_rows.logits(self._core, tokens, last, adapter))
 
-    def embed(self, texts: str | Iterable[str], *, normalize: bool = True) -> Floats:
-        return blocking(_rows.embed(self._core, texts, normalize))
+    def embed(
+        self, texts: str | Iterable[str], *, normalize: bool = True, adapter: str | None = None
+    ) -> Floats:
+        return blocking(_rows.embed(self._core, texts, normalize, adapter))
 
-    def rerank(self, query: str, documents: Iterable[str]) -> Floats:
-        return blocking(_rows.rerank(self._core, query, documents))
+    def rerank(self, query: str, documents: Iterable[str], *, adapter: str | None = None) -> Floats:
+        return blocking(_rows.rerank(self._core, query, documents, adapter))
 
     def close(self) -> None:
         blocking(self._core.close())

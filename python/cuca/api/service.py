@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Collection
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from cuca import LocalModel, LocalModelConfig, Sampling
+from cuca import ConfigError, LocalModel, LocalModelConfig, Sampling
+from cuca._options import adapter_number
 from cuca.api.common import Frames, Json, Request, Served
 from cuca.api.completions import ChatCompletion, Completion
 from cuca.api.errors import ApiError
@@ -34,6 +37,7 @@ class Service(Protocol):
     """What the HTTP application needs. Whatever fails raises `ApiError`."""
 
     name: str
+    adapters: Collection[str]
 
     async def answer(self, route: str, body: Json) -> Json: ...
     def frames(self, route: str, body: Json) -> Frames: ...
@@ -55,9 +59,10 @@ def requests_at_once(config: LocalModelConfig) -> int:
     return max(1, min(2 * config.max_sequences, config.max_queue))
 
 
-def checked_defaults(options: Json) -> Json:
+def checked_defaults(options: Json, config: LocalModelConfig) -> Json:
     """Refuses at the start what would otherwise fail every request."""
     rest = dict(options)
+    adapter_number(options.get("adapter"), config.adapters)
     ChatOptions.take(rest)
     Sampling(**{key: value for key, value in rest.items() if hasattr(Sampling, key)})
     return options
@@ -79,17 +84,31 @@ def parse_body(data: bytes | str) -> Json:
 class ModelService:
     def __init__(self, model: LocalModel, name: str | None = None, defaults: Json | None = None):
         self.name = name or name_of(model.config)
+        self.adapters: Collection[str] = tuple(model.config.adapters)
+        if self.name in self.adapters:
+            raise ConfigError(f"the model and one of its adapters are both named `{self.name}`")
         self._served = Served(model, self.name, defaults or {})
+
+    def _served_as(self, name: object) -> Served:
+        """With adapters a request's `model` decides the answer, so a wrong one is refused."""
+        if not self.adapters or name in (None, self.name):
+            return self._served
+        if not isinstance(name, str) or name not in self.adapters:
+            names = ", ".join(f"`{known}`" for known in (self.name, *self.adapters))
+            raise ApiError(f"`model` must be one of {names}", 404, "model_not_found", "model")
+        return replace(self._served, name=name, defaults=self._served.defaults | {"adapter": name})
 
     async def answer(self, route: str, body: Json) -> Json:
         try:
-            return await ROUTES[route].model_validate(body).answer(self._served)
+            served = self._served_as(body.get("model"))
+            return await ROUTES[route].model_validate(body).answer(served)
         except Exception as error:
             raise ApiError.of(error) from None
 
     async def frames(self, route: str, body: Json) -> Frames:
         try:
-            async with aclosing(ROUTES[route].model_validate(body).frames(self._served)) as frames:
+            served = self._served_as(body.get("model"))
+            async with aclosing(ROUTES[route].model_validate(body).frames(served)) as frames:
                 async for frame in frames:
                     yield frame
         except Exception as error:

@@ -35,7 +35,7 @@ class Embeddings(Request):
         if not 0 < len(inputs) <= MAX_INPUTS or not all(inputs):
             raise ApiError(f"`input` must be 1 to {MAX_INPUTS} texts, none empty", param="input")
         texts = [x if isinstance(x, str) else served.model.tokenizer.decode(x) for x in inputs]
-        vectors = await served.model.embed(texts)
+        vectors = await served.model.embed(texts, adapter=served.defaults.get("adapter"))
         if self.dimensions is not None and self.dimensions != vectors.shape[1]:
             if self.dimensions > vectors.shape[1]:
                 raise ApiError(f"the model has {vectors.shape[1]} dimensions", param="dimensions")
@@ -72,7 +72,9 @@ class Rerank(Request):
 
     async def answer(self, served: Served) -> Json:
         texts = [given if isinstance(given, str) else given.text for given in self.documents]
-        scores = await served.model.rerank(self.query, texts)
+        scores = await served.model.rerank(
+            self.query, texts, adapter=served.defaults.get("adapter")
+        )
         results = [
             {"index": index, "relevance_score": float(scores[index])}
             | ({"document": {"text": texts[index]}} if self.return_documents else {})

@@ -51,9 +51,11 @@ def command(
         raise cuca.ConfigError("name a model and a file of requests")
     if replicas is not None and ray is None:
         raise cuca.ConfigError("--replicas needs --ray")
-    config, options = flags.config(), checked_defaults(request.options())
+    config = flags.config()
+    options = checked_defaults(request.options(), config)
     model = fingerprint(config.source) or name_of(config)
     settings = [model, config.quantize, config.chat_template, options]
+    settings += [f"{name}={Path(path).name}" for name, path in sorted(config.adapters.items())]
     with closing(Job(requests, output, json.dumps(settings, sort_keys=True))) as job:
         tally = job.tally
         if tally.resumed:

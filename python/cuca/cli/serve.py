@@ -55,8 +55,8 @@ def command(
     from cuca.server.app import application
 
     defaults = {"context_length": "fit", "max_queue": MAX_QUEUE}
-    options = checked_defaults(request.options())
-    flags.config(**defaults)  # A wrong flag is reported before the port is taken.
+    # A wrong flag is reported before the port is taken.
+    options = checked_defaults(request.options(), flags.config(**defaults))
     access = Access.of(api_key, [host, *(hosts or ())], origins or ())
 
     async def serve(listener: socket.socket) -> None:

@@ -1,7 +1,8 @@
 """The graph of operations that a model family is traced into."""
 
 from cuca.graph.builder import Builder, Layer
+from cuca.graph.bundle import Bundle
 from cuca.graph.ops import Value
 from cuca.graph.program import Graph, Source
 
-__all__ = ["Builder", "Graph", "Layer", "Source", "Value"]
+__all__ = ["Builder", "Bundle", "Graph", "Layer", "Source", "Value"]

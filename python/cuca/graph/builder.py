@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from cuca.errors import ModelFileError
+from cuca.graph.adapters import Adapters
 from cuca.graph.ops import (
     Constant,
     Embed,
@@ -105,9 +106,8 @@ class Scope:
                 f"tensor `{weight.tensor}` has {weight.cols} columns, but its input has {x.width}"
             )
         product = Matmul(x, (weight,), bias=projection.bias)
-        return emit(
-            weight.tensor.removesuffix(".weight"), product, weight.rows, self._layer(product)
-        )
+        y = emit(weight.tensor.removesuffix(".weight"), product, weight.rows, self._layer(product))
+        return self.model.adapted(y, weight, x)
 
     def norm(self, gain: str | Constant | None, x: Value, group: int | None = None) -> Value:
         """The RMS norm of the whole row, or of each `group` columns."""
@@ -145,8 +145,8 @@ class Layer(Scope):
 class Builder(Scope):
     """A model file, as a family's function sees it."""
 
-    def __init__(self, source: Source) -> None:
-        self.model, self.index, self.prefix = self, -1, ""
+    def __init__(self, source: Source, adapters: Adapters | None = None) -> None:
+        self.model, self.index, self.prefix, self.adapters = self, -1, "", adapters
         self.source, self.metadata, self.tensors = source, source.metadata(), source.tensors()
         self.architecture = architecture_of(self.metadata)
         self.keys_read: set[str] = set()
@@ -176,7 +176,10 @@ class Builder(Scope):
 
     def embed(self, name: str = "token_embd") -> Value:
         table = self.weight(name)
-        return emit(name, Embed(table), table.cols, -1)
+        return self.adapted(emit(name, Embed(table), table.cols, -1), table, None)
+
+    def adapted(self, y: Value, weight: Weight, x: Value | None) -> Value:
+        return self.adapters.added(y, weight, x) if self.adapters else y
 
     def head(self, x: Value) -> Value:
         """The logits: by the `output` matrix, or by the embedding table where there is none."""

@@ -8,7 +8,7 @@ from typing import Literal
 
 from cuca import fuse
 from cuca.errors import ModelFileError
-from cuca.graph import Builder, Graph, Source, Value
+from cuca.graph import Builder, Bundle, Graph, Source, Value
 from cuca.graph.builder import architecture_of
 
 Family = Callable[[Builder], Value]
@@ -75,7 +75,8 @@ def trace(source: Source, fused: bool = True) -> Traced:
     name = architecture_of(source.metadata())
     if name not in _FAMILIES:
         raise ModelFileError(f"unknown architecture `{name}`; supported: {', '.join(families())}")
-    model = Builder(source)
+    bundle = source if isinstance(source, Bundle) else Bundle(source)
+    model = Builder(bundle.model, bundle.adapters)
     outputs = [_FAMILIES[name](model)]
     code = model.integer("pooling_type", 0)
     if code not in _POOLINGS:
@@ -86,6 +87,7 @@ def trace(source: Source, fused: bool = True) -> Traced:
         outputs.append(model.linear("cls.output", model.hidden) if ranks else model.hidden)
     model.ignore("cls.output.")
     _refuse_what_was_not_read(model)
+    bundle.adapters.refuse_unapplied(model)
     graph = Graph.of(*outputs)
     if fused:
         fuse.fuse(graph)

@@ -6,7 +6,6 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cuca import sources
 from cuca._runtime import native_for
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
@@ -40,9 +39,9 @@ class Prepared:
     pooling: Pooling | None
 
 
-def plan(config: LocalModelConfig) -> Placement:
+def plan(header: Source, config: LocalModelConfig) -> Placement:
     """What `prepare` would choose, from the file's header alone."""
-    planner = planner_for(native_for(config.devices[0]), sources.header(config), config)
+    planner = planner_for(native_for(config.devices[0]), header, config)
     return planner.placement(planner.plan())
 
 

@@ -6,6 +6,8 @@ block's result is the sum of the pieces', so nothing as wide as the inner width 
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
@@ -15,6 +17,7 @@ from cuca.placement.memory import Formats, weight_bytes
 
 _MOST_PIECES = 8
 _CHUNK = 32  # columns that every piece is a multiple of
+_DENSE = re.compile(r"blk\.\d+\.ffn_(gate|up|down)(_shexp)?\.weight(?P<adapter>\.lora_[ab])?")
 
 
 def shard(
@@ -65,13 +68,27 @@ def _blocks(graph: Graph) -> dict[Node, list[Node]]:
             is_gated = isinstance(gated.op, Matmul) and gated.op.gate and gated.tail == NO_TAIL
             if is_gated and readers[gated] == 1:
                 blocks[node] = [gated, node]
-    return blocks
+    return blocks | _adapted_blocks(graph)
+
+
+def _adapted_blocks(graph: Graph) -> dict[Node, list[Node]]:
+    """Dense blocks with the products of LoRA adapters among theirs. They are dealt out whole."""
+    places: dict[int, list[int]] = defaultdict(list)
+    adapted = set()
+    for place, node in enumerate(graph.nodes):
+        for match in filter(None, (_DENSE.fullmatch(w.tensor) for w in node.uses(Weight))):
+            places[node.layer].append(place)
+            adapted |= {node.layer} if match["adapter"] else set()
+    blocks = [graph.nodes[places[layer][0] : places[layer][-1] + 1] for layer in adapted]
+    return {b[-1]: b for b in blocks if not any(isinstance(node.op, Experts) for node in b)}
 
 
 def _pieces(block: list[Node], gpus: int, formats: Formats) -> list[list[Node]]:
     """Equal pieces: the fewest that give each GPU one, as far as the format's blocks allow."""
     last = block[-1]
     op, tail, gated = last.op, last.tail, block[0].op
+    if len(block) > 2:
+        return [block]
     assert isinstance(op, Experts | Matmul)
     down = op.down if isinstance(op, Experts) else Projection(op.weights[0], op.bias)
     inner, unit = down.weight.cols, max(_CHUNK, formats[down.weight.format][0])

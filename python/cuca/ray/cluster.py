@@ -77,9 +77,10 @@ class Share:
             raise ConfigError("call `ray.init()` first, or use `cuca.ray.local_cluster()`")
         if not isinstance(config, LocalModelConfig):
             config = LocalModelConfig(source=config)
-        source = os.path.expanduser(config.source)
-        source = os.path.abspath(source) if os.path.exists(source) else source
-        config = replace(config, source=source, on_progress=None)
+        adapters = {name: _anchored(path) for name, path in config.adapters.items()}
+        config = replace(
+            config, source=_anchored(config.source), adapters=adapters, on_progress=None
+        )
         nodes = _nodes()
         has_gpus = any(node.get("GPU") for node in nodes)
         if gpus := (int(has_gpus) if config.device == "auto" else _gpus_of(config)):
@@ -113,6 +114,12 @@ class Share:
                 raise DeviceError(f"Ray gave the GPU `{given}`, which has no number in Vulkan")
             return replace(config, device=LocalDevice.vulkan(GpuAdapter.discrete(int(given))))
         return config
+
+
+def _anchored(source: str | os.PathLike[str]) -> str:
+    """A replica has another working folder."""
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) else path
 
 
 def _nodes() -> list[dict[str, float]]:

@@ -30,8 +30,7 @@ def generate(
     Adds the columns `text`, `thinking`, `tool_calls` (JSON), `finish_reason`, `prompt_tokens`,
     `completion_tokens` and `error`, which is null but for a row that failed.
     """
-    arguments = (column, checked_defaults(options))
-    return _stage(dataset, _Generate, config, replicas, batch_size, arguments)
+    return _stage(dataset, _Generate, config, replicas, batch_size, column, options)
 
 
 def embed(
@@ -41,9 +40,10 @@ def embed(
     column: str = "text",
     replicas: int = 1,
     batch_size: int = 256,
+    adapter: str | None = None,
 ) -> Dataset:
     """Adds the columns `embedding` and `error`, one of which is null."""
-    return _stage(dataset, _Embed, config, replicas, batch_size, (column, {}))
+    return _stage(dataset, _Embed, config, replicas, batch_size, column, {"adapter": adapter})
 
 
 def _stage(
@@ -52,14 +52,15 @@ def _stage(
     config: LocalModelConfig | str,
     replicas: int,
     batch_size: int,
-    arguments: tuple[str, dict[str, Any]],
+    column: str,
+    options: dict[str, Any],
 ) -> Dataset:
     from ray.data import ActorPoolStrategy
 
     share = Share.of(config, replicas, _SPARE_CPUS)
     return dataset.map_batches(
         worker,
-        fn_constructor_args=(share, *arguments),
+        fn_constructor_args=(share, column, checked_defaults(options, share.config)),
         batch_size=batch_size,
         batch_format="pyarrow",
         compute=ActorPoolStrategy(size=replicas),
@@ -126,7 +127,7 @@ class _Embed(_Stage):
     def _vectors(self, texts: list[Any]) -> list[Any]:
         """A batch with a bad row is halved until that row stands alone."""
         try:
-            return list(self.model.embed(texts))
+            return list(self.model.embed(texts, **self.options))
         except (ConfigError, cuca.ContextLengthError) as error:
             half = len(texts) // 2
             return self._vectors(texts[:half]) + self._vectors(texts[half:]) if half else [error]

@@ -59,7 +59,7 @@ def build_app(
             max_ongoing_requests=_MAX_CONNECTIONS,
             ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
         )
-        .bind(share, known_as, checked_defaults(defaults))
+        .bind(share, known_as, checked_defaults(defaults, share.config))
         for index in range(replicas)
     ]
 
@@ -90,6 +90,7 @@ class Router:
 
     def __init__(self, name: str, handles: Collection[Any], config: LocalModelConfig) -> None:
         self.name, self._handles = name, list(handles)
+        self.adapters: Collection[str] = tuple(config.adapters)
         self._running = [0] * len(handles)
         self._full = config.max_sequences
         self._most = requests_at_once(config) * len(handles) + (config.max_queue or _MAX_QUEUE)

@@ -91,39 +91,45 @@ class _Server:
     metrics: Metrics
     started: int
 
-    async def get(self, page: Callable[[], Awaitable[Response]], request: Request) -> Response:
+    async def get(
+        self, page: Callable[[Request], Awaitable[Response]], request: Request
+    ) -> Response:
         try:
             self.access.check(request.scope, needs_key=page != self.health)
-            return await page()
+            return await page(request)
         except ApiError as error:
             anthropic = "anthropic-version" in request.headers
             return _refusal(error, "/v1/messages" if anthropic else "")
 
-    async def health(self) -> Response:
+    async def health(self, _: Request) -> Response:
         await self.service.stats()
         return _json({"status": "ok"})
 
-    async def scrape(self) -> Response:
+    async def scrape(self, _: Request) -> Response:
         text = self.metrics.text(await self.service.stats())
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
-    async def model(self) -> Response:
-        return _json(await self._card())
+    async def model(self, request: Request) -> Response:
+        name, service = request.path_params["name"], self.service
+        if service.adapters and name not in (service.name, *service.adapters):
+            raise ApiError(f"there is no model named `{name}`", 404, "model_not_found")
+        return _json(await self._card(name if service.adapters else service.name))
 
-    async def models(self) -> Response:
-        name, cards = self.service.name, [await self._card()]
-        paging = {"has_more": False, "first_id": name, "last_id": name}
+    async def models(self, _: Request) -> Response:
+        names = [self.service.name, *self.service.adapters]
+        cards = [await self._card(name) for name in names]
+        paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return _json({"object": "list", "data": cards, **paging})
 
-    async def _card(self) -> Json:
+    async def _card(self, name: str) -> Json:
         """With the fields of both APIs."""
         return {
-            "id": self.service.name,
+            "id": name,
             "object": "model",
             "created": self.started,
             "owned_by": "cuca",
             "type": "model",
-            "display_name": self.service.name,
+            "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.started)),
             "max_model_len": (await self.service.stats())["context_length"],
         }

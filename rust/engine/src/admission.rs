@@ -126,7 +126,8 @@ impl Scheduler {
         let others = self.running.iter().filter(|other| other.generator.is_some());
         let others = others.map(|other| (other.tokens.as_slice(), &other.state));
         // The last token is always computed, for its logits.
-        let (state, shared) = self.memory.find(&sequence.tokens[..sequence.len() - 1], others);
+        let (state, shared) =
+            self.memory.find(&sequence.tokens[..sequence.len() - 1], sequence.adapter, others);
         sequence.state = state;
         shared
     }
@@ -135,7 +136,9 @@ impl Scheduler {
     fn awaits_prefix(&mut self, sequence: &Sequence) -> bool {
         let tokens = &sequence.tokens[..sequence.len() - 1];
         let readers = self.running.iter_mut().filter(|other| other.state.len < other.prompt_len);
-        for other in readers.filter(|other| other.generator.is_some()) {
+        for other in
+            readers.filter(|other| other.generator.is_some() && other.adapter == sequence.adapter)
+        {
             let common = common_prefix(tokens, &other.tokens[..other.prompt_len]);
             let gains = common >= sequence.state.len + PAGE && sequence.generator.is_some();
             if gains && common > other.state.len {

@@ -39,6 +39,9 @@ pub struct Model {
     pub limits: Limits,
     /// The ids that it takes are below this.
     pub vocabulary: usize,
+    /// A token's row of the graph's one input: under no adapter, then under each. Empty where the
+    /// model has neither adapters nor that input.
+    pub masks: Vec<Vec<f32>>,
 }
 
 impl Model {
@@ -61,7 +64,7 @@ impl Model {
         if !earlier.is_empty() {
             backend = Box::new(Chain { earlier, last: backend, sampled: vec![], drawing: false });
         }
-        Ok(Self { backend, layout, limits, vocabulary })
+        Ok(Self { backend, layout, limits, vocabulary, masks: vec![] })
     }
 }
 

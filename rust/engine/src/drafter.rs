@@ -29,7 +29,7 @@ impl Drafter {
             let (tokens, state) = (&sequence.tokens, &mut sequence.drafter_state);
             if state.len == 0 {
                 self.memory.release(std::mem::take(state));
-                *state = self.memory.find(&tokens[..tokens.len() - 1], std::iter::empty()).0;
+                *state = self.memory.find(&tokens[..tokens.len() - 1], 0, std::iter::empty()).0;
             }
             self.memory.shed(state, 0);
             let end = tokens.len().min(state.len + limits.tokens - step.tokens.len());

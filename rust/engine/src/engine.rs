@@ -60,6 +60,15 @@ pub(crate) enum Message {
     Close,
 }
 
+/// What requests are checked against, once the model is loaded.
+#[derive(Clone, Copy)]
+struct Bounds {
+    context: usize,
+    vocabulary: usize,
+    adapters: usize,
+    layout: Layout,
+}
+
 pub(crate) struct Shared {
     sender: Sender<Message>,
     /// Requests that have neither ended nor been cancelled.
@@ -67,8 +76,7 @@ pub(crate) struct Shared {
     pub stats: Mutex<Stats>,
     loading: Mutex<Loading>,
     load_signal: Signal,
-    /// The context length, the vocabulary's size and the layout, once loaded.
-    bounds: OnceLock<(usize, usize, Layout)>,
+    bounds: OnceLock<Bounds>,
     /// What open requests end with, once the engine is closed or has failed.
     ended: OnceLock<Error>,
     exited: (Mutex<bool>, Condvar),
@@ -159,10 +167,14 @@ impl Engine {
     pub fn submit(&self, request: Request) -> Result<Ticket> {
         self.check_open()?;
         let not_loaded = || Error::Internal("the model is not loaded yet".into());
-        let &(context, vocabulary, _) = self.shared.bounds.get().ok_or_else(not_loaded)?;
+        let &Bounds { context, vocabulary, adapters, .. } =
+            self.shared.bounds.get().ok_or_else(not_loaded)?;
         request.check(context, vocabulary)?;
         if matches!(request, Request::Read(_, reading) if self.width(reading.output) == 0) {
             return Err(Error::Config("the model has no such output".into()));
+        }
+        if request.adapter() > adapters {
+            return Err(Error::Config("the model has no such adapter".into()));
         }
         let queue = self.max_queue.unwrap_or(usize::MAX);
         let room = queue.saturating_add(lock(&self.shared.stats).seats);
@@ -181,7 +193,11 @@ impl Engine {
 
     /// Floats in a row of an output; 0 if the model lacks it.
     pub fn width(&self, output: usize) -> usize {
-        self.shared.bounds.get().and_then(|bounds| bounds.2.widths.get(output)).map_or(0, |&n| n)
+        self.shared
+            .bounds
+            .get()
+            .and_then(|bounds| bounds.layout.widths.get(output))
+            .map_or(0, |&n| n)
     }
 
     pub fn stats(&self) -> Stats {
@@ -223,7 +239,13 @@ fn work(
         let loaded = load(&|stage, done, total| shared.report(stage, done, total))?;
         let scheduler = kept.insert(Scheduler::new(loaded, settings.draft_tokens, shared.clone()));
         let Model { limits, vocabulary, layout, .. } = scheduler.model;
-        shared.bounds.get_or_init(|| (limits.context, vocabulary, layout));
+        let adapters = scheduler.model.masks.len().saturating_sub(1);
+        shared.bounds.get_or_init(|| Bounds {
+            context: limits.context,
+            vocabulary,
+            adapters,
+            layout,
+        });
         scheduler.publish();
         shared.end_load(Ok(()));
         serve(scheduler, &receiver)

@@ -26,10 +26,18 @@ pub struct Table {
 #[derive(Default)]
 pub struct State {
     pub len: usize,
+    /// It serves only sequences under the same one.
+    pub adapter: usize,
     pub tables: [Table; 2],
     slot: Option<u32>,
     /// The length and slot to go back to, if a draft is rejected.
     mark: Option<(usize, Option<u32>)>,
+}
+
+impl State {
+    pub fn empty(adapter: usize) -> Self {
+        Self { adapter, ..Self::default() }
+    }
 }
 
 /// What a span needs.
@@ -66,7 +74,7 @@ impl Memory {
             Table { pages, first, borrowed: !len.is_multiple_of(PAGE) }
         });
         pools[SLOTS].hold(state.slot.as_slice());
-        State { len, tables, slot: state.slot, mark: None }
+        State { len, adapter: state.adapter, tables, slot: state.slot, mark: None }
     }
 
     pub fn release(&mut self, state: State) {

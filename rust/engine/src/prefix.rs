@@ -32,10 +32,14 @@ impl Memory {
     pub fn find<'a>(
         &mut self,
         tokens: &[u32],
+        adapter: usize,
         running: impl Iterator<Item = (&'a [u32], &'a State)>,
     ) -> (State, usize) {
         let mut longest = 0;
         let mut usable = |theirs: &[u32], state: &State| {
+            if state.adapter != adapter {
+                return 0;
+            }
             let common = common_prefix(tokens, &theirs[..state.len]);
             longest = longest.max(common);
             self.usable(state, common)
@@ -56,7 +60,7 @@ impl Memory {
                 }
                 state
             }
-            _ => State::default(),
+            _ => State::empty(adapter),
         };
         (state, longest)
     }
@@ -71,7 +75,8 @@ impl Memory {
         let mut entries = std::mem::take(&mut self.entries);
         let redundant = entries.extract_if(.., |entry| {
             let len = entry.tokens.len();
-            tokens.starts_with(&entry.tokens)
+            entry.state.adapter == state.adapter
+                && tokens.starts_with(&entry.tokens)
                 && (len == tokens.len() || self.layout.keeps_every_position())
         });
         let redundant: Vec<_> = redundant.collect();

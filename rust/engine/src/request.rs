@@ -42,6 +42,8 @@ pub struct Generation {
     pub stream: bool,
     /// A prefix length that a later prompt is likely to go on from: worth a recurrent snapshot.
     pub checkpoint: Option<usize>,
+    /// An index into [`Model::masks`](crate::Model); 0 is the model as it is.
+    pub adapter: usize,
 }
 
 /// The rows of one of the model's outputs, for so many of the last tokens.
@@ -49,6 +51,7 @@ pub struct Generation {
 pub struct Reading {
     pub output: usize,
     pub last: usize,
+    pub adapter: usize,
 }
 
 #[derive(Clone)]
@@ -59,6 +62,13 @@ pub enum Request {
 }
 
 impl Request {
+    pub(crate) fn adapter(&self) -> usize {
+        match self {
+            Self::Generate(_, generation) => generation.adapter,
+            Self::Read(_, reading) => reading.adapter,
+        }
+    }
+
     /// `vocabulary` counts the ids that the model takes.
     pub(crate) fn check(&self, context_length: usize, vocabulary: usize) -> Result<()> {
         let (Self::Generate(tokens, _) | Self::Read(tokens, _)) = self;

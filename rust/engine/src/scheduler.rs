@@ -28,6 +28,8 @@ struct Plan {
     step: Step,
     /// One for each span.
     parts: Vec<Part>,
+    /// A row of the model's masks for each token.
+    masks: Vec<f32>,
     /// Whether it holds more than decoding, so that its time says nothing about drafts.
     mixed: bool,
 }
@@ -173,6 +175,9 @@ impl Scheduler {
                 let sequence = &self.running[index];
                 plan.mixed |= sequence.state.len < sequence.prompt_len || span.picked == 0;
                 plan.step.tokens.extend(sequence.input().take(span.len));
+                if let Some(mask) = self.model.masks.get(sequence.adapter) {
+                    (0..span.len).for_each(|_| plan.masks.extend(mask));
+                }
                 plan.parts.push(Part { id: sequence.id, row, rows: span.picked });
                 row += span.picked;
                 plan.step.spans.push(span);
@@ -216,7 +221,8 @@ impl Scheduler {
         if plan.parts.is_empty() {
             return Ok(());
         }
-        self.model.backend.forward(&plan.step, &[])?;
+        let inputs = if plan.masks.is_empty() { &[] } else { std::slice::from_ref(&plan.masks) };
+        self.model.backend.forward(&plan.step, inputs)?;
         // A prompt that has come further may be shared by the request that did not fit.
         self.blocked &= !plan.mixed;
         for (part, span) in plan.parts.iter().zip(&plan.step.spans) {

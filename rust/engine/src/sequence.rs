@@ -25,6 +25,7 @@ pub struct Sequence {
     pub prompt_len: usize,
     /// The length at which it ends.
     pub max_len: usize,
+    pub adapter: usize,
     /// Absent where rows are read instead.
     pub generator: Option<Generator>,
     /// The output that is read, and the first position whose row is still to be.
@@ -48,6 +49,7 @@ pub fn not_finite() -> Error {
 
 impl Sequence {
     pub fn new(id: u64, request: Request, context: usize, outlet: Outlet) -> Self {
+        let adapter = request.adapter();
         let (tokens, max_tokens, (output, unread), generator, checkpoint) = match request {
             Request::Read(tokens, reading) => {
                 let unread = tokens.len() - reading.last;
@@ -67,6 +69,7 @@ impl Sequence {
             tokens,
             prompt_len,
             max_len: prompt_len.saturating_add(max_tokens).min(context),
+            adapter,
             generator,
             output,
             unread,

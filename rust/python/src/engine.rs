@@ -91,6 +91,7 @@ impl Blueprint {
 struct Options {
     max_tokens: usize,
     logprobs: Option<usize>,
+    adapter: usize,
     temperature: f32,
     top_k: u32,
     top_p: f32,
@@ -111,6 +112,7 @@ impl Engine {
     #[new]
     fn new(
         model: Described<'_>,
+        masks: Vec<Vec<f32>>,
         drafter: Option<Described<'_>>,
         tokenizer: &Tokenizer,
         max_queue: Option<usize>,
@@ -119,7 +121,7 @@ impl Engine {
         let (model, drafter) = (Blueprint::new(model)?, drafter.map(Blueprint::new).transpose()?);
         let vocabulary = Arc::new(Words(tokenizer.tokenizer.clone()));
         let load = move |monitor: Monitor| {
-            let model = model.open(monitor)?;
+            let model = Model { masks, ..model.open(monitor)? };
             let drafter = drafter.map(|drafter| drafter.open(monitor)).transpose()?;
             Ok(Loaded { model, drafter, vocabulary })
         };
@@ -148,7 +150,8 @@ impl Engine {
         stream: bool,
         checkpoint: Option<usize>,
     ) -> PyResult<Ticket> {
-        let Options { max_tokens, logprobs, temperature, top_k, top_p, min_p, .. } = options;
+        let Options { max_tokens, logprobs, adapter, temperature, top_k, top_p, min_p, .. } =
+            options;
         let sampling = Sampling {
             temperature,
             top_k,
@@ -162,13 +165,28 @@ impl Engine {
         };
         let stop = stop.into_iter().map(String::into_bytes).collect();
         let grammar = grammar.map(|grammar| grammar.0.clone());
-        let generation =
-            Generation { max_tokens, sampling, ends, stop, logprobs, grammar, stream, checkpoint };
+        let generation = Generation {
+            max_tokens,
+            sampling,
+            ends,
+            stop,
+            logprobs,
+            grammar,
+            stream,
+            checkpoint,
+            adapter,
+        };
         self.submit(Request::Generate(tokens, generation))
     }
 
-    fn read(&self, tokens: Vec<u32>, last: usize, output: usize) -> PyResult<Ticket> {
-        self.submit(Request::Read(tokens, Reading { output, last }))
+    fn read(
+        &self,
+        tokens: Vec<u32>,
+        last: usize,
+        output: usize,
+        adapter: usize,
+    ) -> PyResult<Ticket> {
+        self.submit(Request::Read(tokens, Reading { output, last, adapter }))
     }
 
     fn width(&self, output: usize) -> PyResult<usize> {

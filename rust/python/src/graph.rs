@@ -44,7 +44,8 @@ pub struct Graph {
 
 #[pymethods]
 impl Graph {
-    /// `source` is a `Gguf`, or any object whose `raw(name)` gives a tensor's bytes.
+    /// `source` is a `Gguf`, or any object whose `raw(name)` gives a tensor's bytes, or another
+    /// source and the tensor's name there.
     #[new]
     fn new(source: &Bound<'_, PyAny>, json: &str, constants: Vec<PyBackedBytes>) -> PyResult<Self> {
         let Description { values, weights, codebooks, caches, recurrences, nodes, inputs, outputs } =
@@ -98,7 +99,11 @@ fn tensor_bytes(source: &Bound<'_, PyAny>, name: &str) -> PyResult<Bytes> {
         let bytes = gguf.get().file.tensor(name).map(|tensor| tensor.bytes.clone());
         return bytes.ok_or_else(|| raise(Error::ModelFile(format!("no tensor `{name}`"))));
     }
-    let bytes = source.call_method1("raw", (name,))?.extract::<PyBackedBytes>()?.to_vec();
+    let raw = source.call_method1("raw", (name,))?;
+    if let Ok((other, name)) = raw.extract::<(Bound<'_, PyAny>, String)>() {
+        return tensor_bytes(&other, &name);
+    }
+    let bytes = raw.extract::<PyBackedBytes>()?.to_vec();
     let range = 0..bytes.len();
     Ok(Bytes::new(Arc::new(bytes), range))
 }

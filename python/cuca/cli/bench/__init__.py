@@ -79,6 +79,8 @@ def command(
         c.device == cuca.LocalDevice.cpu() or c.kernels != "tuned" for _, c in settings
     ):
         raise ConfigError("--profile needs a GPU and its tuned kernels")
+    if profile and any(config.adapters or config.drafter for _, config in settings):
+        raise ConfigError("--profile times the model alone: leave out --adapters and --drafter")
     if bandwidth and not profile:
         raise ConfigError("--bandwidth is for --profile")
 

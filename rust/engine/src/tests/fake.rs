@@ -10,6 +10,7 @@ use cuca_graph::{Backend, Draw, Error, Limits, PAGE, Pool, Result, Sampled, Span
 use crate::{Layout, Model, Vocabulary};
 
 pub const WIDTH: usize = 16;
+pub const ADAPTERS: usize = 2;
 pub const END: u32 = 0;
 /// As input, these make the logits NaN, `forward` fail, and `forward` panic.
 pub const POISON: u32 = 16;
@@ -48,14 +49,17 @@ fn logits(token: u32, state: u64) -> Vec<f32> {
     (0..WIDTH as u64).map(|next| if token == POISON { f32::NAN } else { logit(next) }).collect()
 }
 
-/// A cell holds a hash of its whole prefix, and its own token in the low byte.
-fn next_cell(cell: u64, token: u32) -> u64 {
-    mix(cell, token.into()) << 8 | u64::from(token)
+/// A cell holds a hash of its whole prefix and of the adapter, and its own token in the low byte.
+fn next_cell(cell: u64, token: u32, adapter: usize) -> u64 {
+    mix(cell + adapter as u64, token.into()) << 8 | u64::from(token)
 }
 
 /// The logits after `tokens`, computed without pages.
-pub fn reference(tokens: &[u32]) -> Vec<f32> {
-    logits(tokens[tokens.len() - 1], tokens.iter().copied().fold(0, next_cell))
+pub fn reference(tokens: &[u32], adapter: usize) -> Vec<f32> {
+    logits(
+        tokens[tokens.len() - 1],
+        tokens.iter().fold(0, |cell, &token| next_cell(cell, token, adapter)),
+    )
 }
 
 pub struct Fake {
@@ -84,7 +88,8 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
         work: work.clone(),
     };
     let layout = Layout { widths: [WIDTH, 0], ..layout };
-    Model { backend: Box::new(fake), layout, limits, vocabulary: PANIC as usize + 1 }
+    let masks = (0..=ADAPTERS).map(|adapter| vec![adapter as f32]).collect();
+    Model { backend: Box::new(fake), layout, limits, vocabulary: PANIC as usize + 1, masks }
 }
 
 fn place(span: &Span, pool: usize, position: usize) -> usize {
@@ -100,12 +105,13 @@ impl Fake {
     }
 
     /// The cell before the span, on which the pools and `known` must agree.
-    fn history(&self, span: &Span, known: Option<u64>) -> u64 {
+    fn history(&self, span: &Span, adapter: usize, known: Option<u64>) -> u64 {
         let mut found = Vec::from_iter(known);
         for (pool, first) in self.visible(span) {
             let cells = (first..span.position).map(|at| self.pools[pool][place(span, pool, at)]);
             let cells: Vec<_> = (first == 0).then_some(0).into_iter().chain(cells).collect();
-            let follows = |pair: &[u64]| pair[1] == next_cell(pair[0], pair[1] as u32 & 255);
+            let follows =
+                |pair: &[u64]| pair[1] == next_cell(pair[0], pair[1] as u32 & 255, adapter);
             assert!(cells.windows(2).all(follows), "pool {pool} is corrupt before {span:?}");
             found.extend(cells.last());
         }
@@ -115,7 +121,7 @@ impl Fake {
 }
 
 impl Backend for Fake {
-    fn forward(&mut self, step: &Step, _: &[Vec<f32>]) -> Result<()> {
+    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
         let limits = self.limits;
         assert!((1..=limits.tokens).contains(&step.tokens.len()));
         assert!(
@@ -124,11 +130,18 @@ impl Backend for Fake {
         assert_eq!(step.tokens.len(), step.spans.iter().map(|span| span.len).sum::<usize>());
         self.work.fetch_add(step.tokens.len(), Ordering::Relaxed);
         let slot = |span: &Span| span.slots.from.map_or(0, |slot| self.slots[slot as usize]);
-        let start = |span| self.history(span, self.layout.recurrent.then(|| slot(span)));
+        assert!(inputs.iter().all(|masks| masks.len() == step.tokens.len()));
+        let mut masks = inputs.iter().flatten().map(|&mask| mask as usize);
+        let start = |span: &Span| {
+            let own: Vec<_> = masks.by_ref().take(span.len).collect();
+            let adapter = own.first().copied().unwrap_or(0);
+            assert!(own.iter().all(|&mask| mask == adapter));
+            (self.history(span, adapter, self.layout.recurrent.then(|| slot(span))), adapter)
+        };
         let starts: Vec<_> = step.spans.iter().map(start).collect();
         let (mut tokens, mut written) = (step.tokens.iter(), HashSet::new());
         self.rows.clear();
-        for (span, &start) in step.spans.iter().zip(&starts) {
+        for (span, &(start, adapter)) in step.spans.iter().zip(&starts) {
             let (end, mut cell) = (span.position + span.len, start);
             assert!(span.len > 0 && span.picked <= span.len && end <= limits.context);
             for (position, token) in (span.position..end).zip(&mut tokens) {
@@ -138,7 +151,7 @@ impl Backend for Fake {
                     Token::Id(id) => id,
                     Token::Sampled(row) => self.drawn[row as usize].token.unwrap_or(0),
                 };
-                cell = next_cell(cell, token);
+                cell = next_cell(cell, token, adapter);
                 for (pool, _) in self.visible(span) {
                     assert!(written.insert((pool, place(span, pool, position))));
                     self.pools[pool][place(span, pool, position)] = cell;
@@ -154,8 +167,8 @@ impl Backend for Fake {
             }
         }
         // A real backend writes the whole step's cells before it reads any.
-        for (span, &start) in step.spans.iter().zip(&starts) {
-            self.history(span, Some(start));
+        for (span, &(start, adapter)) in step.spans.iter().zip(&starts) {
+            self.history(span, adapter, Some(start));
         }
         Ok(())
     }

@@ -67,6 +67,7 @@ fn generation(max_tokens: usize, temperature: f32, seed: u64) -> Generation {
         grammar: None,
         stream: false,
         checkpoint: None,
+        adapter: 0,
     }
 }
 
@@ -77,7 +78,8 @@ fn expected(request: &Request, context: usize) -> Update {
         Request::Generate(prompt, asked) => (prompt, asked),
         Request::Read(tokens, reading) => {
             let ends = tokens.len() - reading.last + 1..=tokens.len();
-            update.rows = ends.flat_map(|end| fake::reference(&tokens[..end])).collect();
+            update.rows =
+                ends.flat_map(|end| fake::reference(&tokens[..end], reading.adapter)).collect();
             return update;
         }
     };
@@ -85,7 +87,7 @@ fn expected(request: &Request, context: usize) -> Update {
     let mut tokens = prompt;
     while update.tokens.len() < asked.max_tokens && tokens.len() < context {
         let draw = sampler.draws(tokens.len(), &[], &[]).unwrap().remove(0);
-        let sampled = draw.run(&fake::reference(&tokens));
+        let sampled = draw.run(&fake::reference(&tokens, asked.adapter));
         let token = sampled.token.unwrap();
         tokens.push(token);
         update.tokens.push(token);

@@ -43,12 +43,14 @@ fn request(
     let more = random.below(2) * random.below(120) + usize::from(prompt.is_empty());
     prompt.extend(random.tokens(more));
     prompt.truncate(context);
+    let adapter = random.below(2) * random.below(fake::ADAPTERS + 1);
     if random.below(8) == 0 {
         let last = 1 + random.below(prompt.len());
-        return Request::Read(prompt, Reading { output: 0, last });
+        return Request::Read(prompt, Reading { output: 0, last, adapter });
     }
     let most = [3, 40, 400][random.below(3)];
     let mut asked = generation(random.below(most), random.below(3) as f32 / 3.0, random.0);
+    asked.adapter = adapter;
     asked.stream = random.below(2) == 0;
     asked.checkpoint = Some(random.below(prompt.len() + 1)).filter(|&len| len % 3 == 0);
     if random.below(3) == 0 {

@@ -1,0 +1,35 @@
+"""A model's file together with those that are loaded beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cuca.graph.adapters import Adapters
+from cuca.graph.program import Source
+
+
+class Bundle:
+    """It serves as the model's own file, and also finds the weights that the others add."""
+
+    def __init__(self, model: Source, adapters: Mapping[str, Source] | None = None) -> None:
+        self.model, self.adapters = model, Adapters(model, adapters or {})
+
+    def metadata(self) -> Mapping[str, Any]:
+        return self.model.metadata()
+
+    def tensors(self) -> Mapping[str, tuple[str, Sequence[int]]]:
+        return self.model.tensors()
+
+    def floats(self, name: str, *codebook: bytes) -> bytes:
+        stack = self.adapters.stack(name)
+        if stack is None:
+            return self.model.floats(name, *codebook)
+        return stack.astype(np.float32).tobytes()
+
+    def raw(self, name: str) -> bytes | tuple[Source, str]:
+        """For `_native.Graph`: a tensor's bytes, or where it is to be found."""
+        stack = self.adapters.stack(name)
+        return (self.model, name) if stack is None else stack.tobytes()
