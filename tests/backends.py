@@ -11,10 +11,11 @@ DEVICE = LocalDevice.parse(os.environ.get("CUCA_LOCAL_DEVICE") or "cpu")
 KERNELS = os.environ.get("CUCA_KERNELS") or "tuned"
 
 
-def runner(source, graph, limits, on_host=(), device=DEVICE):
+def runner(source, graph, limits, on_host=(), device=DEVICE, host_nodes=()):
     target = {
         "device": str(device),
         "kernels": KERNELS if device.required_feature else "tuned",
         "cache_dir": os.environ.get("CUCA_CACHE_DIR"),
+        "host_nodes": host_nodes,
     }
     return Runner(native_for(device), json.dumps(target), source, graph, limits, on_host)

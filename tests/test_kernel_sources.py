@@ -20,8 +20,9 @@ CARDS = {
     "metal": ("metal", "[[kernel]]"),
     "gfx1100": ("hip", "__global__"),
     "gfx942": ("hip", "__global__"),
+    "sm_86": ("cu", "__global__"),
 }
-CUDA_ONLY = {"Warpgroup"}
+CUDA_ONLY = {"Staged", "Streamed", "Warpgroup"}
 
 
 def kernel_names():
@@ -41,14 +42,16 @@ def native():
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_every_kernel_has_source(native, card, tmp_path):
-    target = json.dumps({"device": f"source:{card}", "cache_dir": str(tmp_path)})
+def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUCA_STREAM_TOKENS", "1")
     for name, case in CASES.items():
-        if card == "gfx942" and name.startswith("format"):
-            continue  # It is here for its 64 lanes.
+        if card in ("gfx942", "sm_86") and name.startswith("format") and name != "format-Q4_K":
+            continue  # They are here for 64 lanes, and for the kernels in PTX.
         kit = Kit()
         graph, limits = Graph.of(case.build(kit)), limits_for(case.schedule)
-        with Runner(native, target, kit.source, graph, limits, kit.on_host) as device:
+        target = {"device": f"source:{card}", "cache_dir": str(tmp_path)}
+        target["host_nodes"] = [0] * name.startswith("format")
+        with Runner(native, json.dumps(target), kit.source, graph, limits, kit.on_host) as device:
             for spans, inputs in kit.steps(graph, case.schedule[:5]):
                 device.run(spans, inputs)
                 if graph.outputs[0].picked:
@@ -59,4 +62,5 @@ def test_every_kernel_has_source(native, card, tmp_path):
     extension, mark = CARDS[card]
     sources = list(tmp_path.glob(f"*.{extension}"))
     assert all(mark in file.read_text() for file in sources)
-    assert {file.name.split("-")[0] for file in sources} == kernel_names() - CUDA_ONLY
+    absent = {"Gemm", "Warpgroup"} if card == "sm_86" else CUDA_ONLY
+    assert {file.name.split("-")[0] for file in sources} == kernel_names() - absent

@@ -259,9 +259,3 @@ def test_awaited_calls_give_what_blocking_ones_do(model):
     assert text == reply.text == model.chat("w1 w2", **options).text
     assert reply.message == {"role": "assistant", "content": text}
     np.testing.assert_array_equal(rows, model.logits([1, 2]))
-
-
-@pytest.mark.parametrize("fields", [{"drafter": "in-trunk"}])
-def test_what_is_not_built_raises(fields):
-    with pytest.raises(cuca.ConfigError, match="not supported yet"):
-        load(**fields)

@@ -13,7 +13,7 @@ from cuca import ConfigError, _native
 from cuca.graph import Graph, ops
 from cuca.placement import Limits
 from cuca.verify.interpreter import Interpreter
-from cuca.verify.operations import CASES, Kit
+from cuca.verify.operations import CASES, INT8, Kit
 from cuca.verify.steps import Draw, Span, limits_for, row_errors, to_json
 
 pytestmark = [pytest.mark.gpu] if DEVICE.required_feature else []
@@ -78,6 +78,33 @@ def test_a_copied_page_continues_the_sequence(name):
         original = backend.run(*span(90, 95, [4, 1]))
         backend.run(*span(0, 60, [1]))  # the source page goes to another sequence
         np.testing.assert_array_equal(backend.run(*span(90, 95, [4, 3])), original)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name.startswith(("format", "matmul", "experts"))]
+)
+def test_streamed_weights_give_what_resident_ones_do(gpu_device, monkeypatch, name):
+    monkeypatch.setenv("CUCA_STREAM_TOKENS", "1")
+    (kit, graph), schedule = build(name), CASES[name].schedule
+    step, results = next(kit.steps(graph, schedule)), []
+    for host_nodes in ([], [len(graph.nodes) - 1]):
+        with runner(kit.source, graph, limits_for(schedule), host_nodes=host_nodes) as backend:
+            results += backend.run(*step)
+    np.testing.assert_array_equal(*results)
+
+
+def test_no_tile_size_overflows(gpu_device):
+    """A card's larger tiles serve only products that fill it."""
+    rows, most = (72, 64) if "software" in str(gpu_device) else (8200, 4096)
+    kit = Kit()
+    x = kit.input(512, shape=lambda x: 1e5 * x)
+    graph = Graph.of(ops.emit("product", ops.Matmul(x, (kit.weight("Q4_K", rows, 512),)), rows))
+    sizes = (1, 2, 7, 13, 32, 63, 64, 128, 250, 512, 1000, 4096)
+    schedule = [[(0, size, 1)] for size in sizes if size <= most]
+    reference = Interpreter(kit.source, graph)
+    with runner(kit.source, graph, limits_for(schedule)) as backend:
+        for step in kit.steps(graph, schedule):
+            assert row_errors(backend.run(*step)[0], reference.run(*step)[0]).max() < INT8
 
 
 @pytest.mark.parametrize("name", ["conv-4", "delta-48"])

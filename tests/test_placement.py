@@ -230,7 +230,8 @@ def test_a_backend_runs_the_pieces_of_a_split_by_row(name, kind):
     ],
     ids=str,
 )
-def gpu_matches_cpu_under_each_placement(gpu_device, tmp_path, name, fields):
+def gpu_matches_cpu_under_each_placement(gpu_device, tmp_path, monkeypatch, name, fields):
+    monkeypatch.setenv("CUCA_STREAM_TOKENS", "10")  # of the prompt's two chunks, the first
     path, tokens = standin.write(SHAPES[f"tiny-{name}"], tmp_path / "model.gguf"), [*range(1, 21)]
     fields = {**fields, "device": [gpu_device] * (1 + ("split_mode" in fields)), "kernels": KERNELS}
     small = {"context_length": 64, "batch_tokens": 16, "max_sequences": 1}

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from cuca import placement, sources
 from cuca._core import Core
@@ -18,8 +18,9 @@ from cuca._runtime import native_for
 from cuca._waiting import SLICE_S
 from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ClosedError, ConfigError
-from cuca.graph import Bundle
+from cuca.graph import Bundle, Source
 from cuca.hardware import best_device
+from cuca.models.drafters import ASSISTANT
 from cuca.placement import Placement, Prepared
 from cuca.placement.budget import find_card
 from cuca.tokenizer import Tokenizer
@@ -53,8 +54,22 @@ def _close_engines() -> None:
 
 def plan(config: LocalModelConfig) -> Placement:
     config = _settled(config)
-    header = sources.header(config)
-    return placement.plan(Bundle(header, _adapters(native_for(), config)), config)
+    header, drafter = sources.header(config), _drafter_source(config)
+    follower = _follower(config, sources.header(drafter) if drafter else None)
+    return placement.plan(Bundle(header, _adapters(native_for(), config), follower), config)
+
+
+def _drafter_source(config: LocalModelConfig) -> LocalModelConfig | None:
+    """What finds the drafter's file, where it has one."""
+    if config.drafter is None or config.drafter in ("lookup", "in-trunk"):
+        return None
+    return LocalModelConfig(config.drafter, cache_dir=config.cache_dir, hf_token=config.hf_token)
+
+
+def _follower(config: LocalModelConfig, file: Source | None) -> Source | Literal["in-trunk"] | None:
+    if file and file.metadata().get("general.architecture") == ASSISTANT:
+        return file
+    return "in-trunk" if config.drafter == "in-trunk" else None
 
 
 def _adapters(native: ModuleType, config: LocalModelConfig) -> dict[str, _native.Gguf]:
@@ -63,8 +78,6 @@ def _adapters(native: ModuleType, config: LocalModelConfig) -> dict[str, _native
 
 
 def _settled(config: LocalModelConfig) -> LocalModelConfig:
-    if config.drafter == "in-trunk":
-        raise _untrained_only('drafter="in-trunk"')
     if config.device != "auto":
         return config
     device = best_device()
@@ -72,10 +85,6 @@ def _settled(config: LocalModelConfig) -> LocalModelConfig:
         layers = None if config.gpu_layers == "fit" else config.gpu_layers
         return replace(config, device=device, gpu_layers=layers, memory_limit=None)
     return replace(config, device=device)
-
-
-def _untrained_only(what: str) -> ConfigError:
-    return ConfigError(f'{what} is not supported yet: use "lookup", or a smaller model')
 
 
 class Load:
@@ -137,20 +146,30 @@ class Load:
             find_card(native, device)
         adapters = _adapters(native, config)
         file = self._open(native, config)
+        drafter_source = _drafter_source(config)
+        drafter_file = self._open(native, drafter_source) if drafter_source else None
         _loads.add(self)
-        bundle = Bundle(file, adapters)
+        bundle = Bundle(file, adapters, _follower(config, drafter_file))
         prepared = placement.prepare(native, bundle, config)
         tokenizer = Tokenizer(native, file)
         drafter = None
-        if config.drafter not in (None, "lookup"):
-            drafter = _described(self._drafter(native, config, prepared.placement, tokenizer))
+        if drafter_file and not bundle.follower:
+            _check_vocabulary(native, tokenizer, Tokenizer(native, drafter_file), config)
+            own = _drafter_config(config, prepared.placement)
+            drafter = _described(placement.prepare(native, drafter_file, own))
         self._check()
 
         _engines.difference_update([engine for engine in list(_engines) if engine.join(0)])
         draft_tokens = config.draft_tokens if config.drafter else 0
         masks = bundle.adapters.masks()
         self._engine = engine = native.Engine(
-            _described(prepared), masks, drafter, tokenizer.native, config.max_queue, draft_tokens
+            _described(prepared),
+            masks,
+            drafter,
+            prepared.follower,
+            tokenizer.native,
+            config.max_queue,
+            draft_tokens,
         )
         _engines.add(engine)
         core, loaded = Core(native, engine, config, file.metadata(), prepared, tokenizer), False
@@ -169,40 +188,37 @@ class Load:
         log.info("loaded %s: %s", os.fspath(config.source), prepared.placement)
         return core
 
-    def _drafter(
-        self, native: ModuleType, config: LocalModelConfig, main: Placement, tokenizer: Tokenizer
-    ) -> Prepared:
-        """It goes on the main device, in the memory that the model leaves there."""
-        assert config.drafter is not None
-        part = main.parts[0]
-        device = config.devices[0] if main.gpu_layers else main.parts[-1].device
-        left = None
-        if device.required_feature and part.available_bytes is not None:
-            left = max(1, part.available_bytes - part.total_bytes)
-        own = LocalModelConfig(
-            config.drafter,
-            device,
-            context_length=main.context_length,
-            kv_tokens=main.kv_tokens,
-            memory_limit=left,
-            kernels=config.kernels if device.required_feature else "tuned",
-            **{name: getattr(config, name) for name in _DRAFTER_SHARES},
-        )
-        file = self._open(native, own)
-        if file.metadata().get("general.architecture") == "gemma4-assistant":
-            raise _untrained_only("a `gemma4-assistant` drafter")
-        theirs = Tokenizer(native, file)
-        common = min(len(tokenizer), len(theirs))
-        ids = list(range(common - min(_PADDING, common // 16)))
-        spellings = {native.spell(each.native, ids, []) for each in (tokenizer, theirs)}
-        if len(spellings) > 1 or abs(len(tokenizer) - len(theirs)) > _PADDING:
-            raise ConfigError(
-                f"the drafter `{config.drafter}` has another vocabulary than the model"
-            )
-        return placement.prepare(native, file, own)
+
+def _drafter_config(config: LocalModelConfig, main: Placement) -> LocalModelConfig:
+    """A smaller model goes on the main device, in the memory that the model leaves there."""
+    assert config.drafter is not None
+    part = main.parts[0]
+    device = config.devices[0] if main.gpu_layers else main.parts[-1].device
+    left = None
+    if device.required_feature and part.available_bytes is not None:
+        left = max(1, part.available_bytes - part.total_bytes)
+    return LocalModelConfig(
+        config.drafter,
+        device,
+        context_length=main.context_length,
+        kv_tokens=main.kv_tokens,
+        memory_limit=left,
+        kernels=config.kernels if device.required_feature else "tuned",
+        **{name: getattr(config, name) for name in _DRAFTER_SHARES},
+    )
 
 
-_DRAFTER_SHARES = ("batch_tokens", "max_sequences", "threads", "cache_dir", "hf_token")
+def _check_vocabulary(
+    native: ModuleType, ours: Tokenizer, theirs: Tokenizer, config: LocalModelConfig
+) -> None:
+    common = min(len(ours), len(theirs))
+    ids = list(range(common - min(_PADDING, common // 16)))
+    spellings = {native.spell(each.native, ids, []) for each in (ours, theirs)}
+    if len(spellings) > 1 or abs(len(ours) - len(theirs)) > _PADDING:
+        raise ConfigError(f"the drafter `{config.drafter}` has another vocabulary than the model")
+
+
+_DRAFTER_SHARES = ("batch_tokens", "max_sequences", "threads", "cache_dir")
 
 
 def _described(prepared: Prepared) -> tuple[list[tuple[Any, str]], str, int]:

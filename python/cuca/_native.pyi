@@ -92,6 +92,7 @@ class Engine:
         model: _Described,
         masks: list[list[float]],
         drafter: _Described | None,
+        follower: tuple[Graph, str] | None,
         tokenizer: Tokenizer,
         max_queue: int | None,
         draft_tokens: int,

@@ -45,16 +45,20 @@ def fuse(graph: Graph) -> None:
         _drop_dead(graph)
 
 
-def pick_rows(graph: Graph) -> None:
-    """Leaves only the picked rows to every node that writes no state and feeds none."""
-    on_all_rows = set(graph.inputs)
+def pick_rows(graph: Graph, whole: int = 0) -> None:
+    """Leaves only the picked rows to every node that writes no state and feeds none.
+
+    The last `whole` outputs keep all their rows too.
+    """
+    end = len(graph.outputs) - whole
+    on_all_rows = {node for node in graph.inputs if not node.picked}.union(graph.outputs[end:])
     for node in reversed(graph.nodes):
         if node.writes_state or isinstance(node.op, Embed) or node in on_all_rows:
             on_all_rows.add(node)
             on_all_rows.update(value.node for value in node.uses(Value))
     late = [node for node in graph.nodes if node not in on_all_rows]
     wanted: dict[Node, list[Value]] = defaultdict(list)
-    for value in (*Graph(late, []).uses(Value), *(node.value for node in graph.outputs)):
+    for value in (*Graph(late, []).uses(Value), *(node.value for node in graph.outputs[:end])):
         if value.node in on_all_rows:
             wanted[value.node].append(value)
 
@@ -84,7 +88,7 @@ def pick_rows(graph: Graph) -> None:
         node.rewrite(Value, picked)
         node.picked = True
         nodes.append(node)
-    graph.outputs = [picked(node.value).node for node in graph.outputs]
+    graph.outputs[:end] = [picked(node.value).node for node in graph.outputs[:end]]
     graph.nodes = nodes
 
 

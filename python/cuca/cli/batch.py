@@ -55,7 +55,7 @@ def command(
     options = checked_defaults(request.options(), config)
     model = fingerprint(config.source) or name_of(config)
     settings = [model, config.quantize, config.chat_template, options]
-    settings += [f"{name}={Path(path).name}" for name, path in sorted(config.adapters.items())]
+    settings += [f"{name}={fingerprint(path)}" for name, path in sorted(config.adapters.items())]
     with closing(Job(requests, output, json.dumps(settings, sort_keys=True))) as job:
         tally = job.tally
         if tally.resumed:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,14 @@ from cuca.graph.program import Source
 class Bundle:
     """It serves as the model's own file, and also finds the weights that the others add."""
 
-    def __init__(self, model: Source, adapters: Mapping[str, Source] | None = None) -> None:
+    def __init__(
+        self,
+        model: Source,
+        adapters: Mapping[str, Source] | None = None,
+        follower: Source | Literal["in-trunk"] | None = None,
+    ) -> None:
+        """`follower` is a drafter that reads the model's hidden states."""
+        self.follower = follower
         self.model, self.adapters = model, Adapters(model, adapters or {})
 
     def metadata(self) -> Mapping[str, Any]:

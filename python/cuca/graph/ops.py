@@ -110,6 +110,7 @@ class Rope(Record):
     frequencies: Constant
     pairs: Pairs
     magnitude: float = 1.0
+    lead: int = 0  # added to the position
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,7 @@ from cuca.models.rotary import head_size, heads, rope
 
 @family("gemma4")
 def gemma4(m: Builder) -> Value:
-    x, far = m.embed() * m.width**0.5, rope(m, "halves")
-    columns = m.integer("rope.dimension_count_swa", 2 * far.frequencies.size)
-    near = rope(
-        m, "halves", base=m.number("rope.freq_base_swa", 1e4), columns=columns, scaled=False
-    )
+    x, (near, far) = m.embed() * m.width**0.5, ropes(m)
     embeddings = _layer_embeddings(m, x)
     caches: dict[int | None, Cache] = {}  # the latest for each window
     for layer in m.layers:
@@ -35,6 +31,13 @@ def gemma4(m: Builder) -> Value:
             x += layer.norm("post_norm", layer.linear("proj", gated))
         x *= layer.optional_constant("layer_output_scale.weight", 1) or 1.0
     return m.head(m.norm("output_norm", x)).softcap(m.number("final_logit_softcapping", 30.0))
+
+
+def ropes(m: Builder) -> tuple[Rope, Rope]:
+    """For the layers with a window, and for the others."""
+    far, base = rope(m, "halves"), m.number("rope.freq_base_swa", 1e4)
+    columns = m.integer("rope.dimension_count_swa", 2 * far.frequencies.size)
+    return rope(m, "halves", base=base, columns=columns, scaled=False), far
 
 
 def _layer_embeddings(m: Builder, x: Value) -> list[Value]:

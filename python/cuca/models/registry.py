@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -65,6 +65,7 @@ class Traced:
     builder: Builder
     vocabulary: int
     pooling: Pooling | None
+    follower: Traced | None = None  # a drafter, whose inputs are this graph's last outputs
 
     @property
     def layers(self) -> int:
@@ -72,7 +73,11 @@ class Traced:
 
 
 def trace(source: Source, fused: bool = True) -> Traced:
+    from cuca.models import drafters  # it builds on families, which register here
+
     name = architecture_of(source.metadata())
+    if name == drafters.ASSISTANT:
+        raise ModelFileError(f"a `{name}` cannot run alone: name it as a Gemma 4 model's drafter")
     if name not in _FAMILIES:
         raise ModelFileError(f"unknown architecture `{name}`; supported: {', '.join(families())}")
     bundle = source if isinstance(source, Bundle) else Bundle(source)
@@ -88,11 +93,26 @@ def trace(source: Source, fused: bool = True) -> Traced:
     model.ignore("cls.output.")
     _refuse_what_was_not_read(model)
     bundle.adapters.refuse_unapplied(model)
+    vocabulary = outputs[0].width
+    if bundle.follower is None:
+        return Traced(_lowered(outputs, fused), model, vocabulary, pooling)
+    if isinstance(bundle.follower, str):
+        drafter = drafters.in_trunk(model)
+    else:
+        drafter = drafters.assistant(model, outputs[0], bundle.follower)
+        _refuse_what_was_not_read(drafter.builder)
+    follower = Traced(_lowered(drafter.outputs, fused), drafter.builder, vocabulary, None)
+    outputs += [drafter.hidden, *drafter.shared]
+    whole = sum(not node.picked for node in follower.graph.inputs)
+    return Traced(_lowered(outputs, fused, whole), model, vocabulary, pooling, follower)
+
+
+def _lowered(outputs: Sequence[Value], fused: bool, whole: int = 0) -> Graph:
     graph = Graph.of(*outputs)
     if fused:
         fuse.fuse(graph)
-    fuse.pick_rows(graph)
-    return Traced(graph, model, outputs[0].width, pooling)
+    fuse.pick_rows(graph, whole)
+    return graph
 
 
 def _refuse_what_was_not_read(model: Builder) -> None:

@@ -37,6 +37,7 @@ class Prepared:
     vocabulary: int
     placement: Placement
     pooling: Pooling | None
+    follower: tuple[Any, str] | None  # the run of a drafter that reads the model's hidden states
 
 
 def plan(header: Source, config: LocalModelConfig) -> Placement:
@@ -64,12 +65,17 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
             config,
             [(planner.budgets[where].device, run) for where, run, _ in chosen.layout.runs],
         )
-    runs = []
+    runs, drafter = [], model.follower
     for where, run, footprint in chosen.layout.runs:
         on_host = footprint.tables.keys() - chosen.uploaded
         device = planner.budgets[where].device
-        runs.append((run.to_native(native, gguf, on_host), target(device, config)))
-    return Prepared(runs, chosen.limits, context, model.vocabulary, placement, model.pooling)
+        described = target(device, config, footprint.host_nodes)
+        source = drafter.builder.source if drafter and run is drafter.graph else gguf
+        runs.append((run.to_native(native, source, on_host), described))
+    follower = runs.pop() if drafter else None
+    return Prepared(
+        runs, chosen.limits, context, model.vocabulary, placement, model.pooling, follower
+    )
 
 
 def _self_check(
@@ -96,7 +102,8 @@ def trace_for(gguf: Source, config: LocalModelConfig) -> Traced:
     """The model, with its keys and values stored as `kv_type` says."""
     model = trace(gguf)
     if config.kv_type == "q8_0":
-        caches = {cache: replace(cache, quantized=True) for cache in model.graph.uses(Cache)}
-        for node in model.graph.nodes:
-            node.rewrite(Cache, caches.__getitem__)
+        for graph in (part.graph for part in (model, model.follower) if part):
+            caches = {cache: replace(cache, quantized=True) for cache in graph.uses(Cache)}
+            for node in graph.nodes:
+                node.rewrite(Cache, caches.__getitem__)
     return model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,8 +75,8 @@ def _as_text(folder: os.PathLike[str]) -> str | None:
         return None
 
 
-def target(device: LocalDevice, config: LocalModelConfig) -> str:
-    """The JSON that opens a backend on `device`."""
+def target(device: LocalDevice, config: LocalModelConfig, host_nodes: Sequence[int] = ()) -> str:
+    """The JSON that opens a backend on `device`. A GPU leaves `host_nodes` to the CPU."""
     hosts_a_part = device != config.devices[0] and device.required_feature is None
     return json.dumps(
         {
@@ -83,5 +84,6 @@ def target(device: LocalDevice, config: LocalModelConfig) -> str:
             "kernels": "tuned" if hosts_a_part else config.kernels,
             "threads": config.threads,
             "cache_dir": _as_text(cache_dir(config)),
+            "host_nodes": host_nodes,
         }
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 
 from cuca.graph import Graph
@@ -13,6 +13,7 @@ from cuca.graph.ops import (
     Embed,
     Experts,
     Matmul,
+    Node,
     Recurrence,
     Value,
     Weight,
@@ -21,6 +22,7 @@ from cuca.placement.limits import Limits
 from cuca.pools import PAGE
 
 Formats = Mapping[str, tuple[int, int, int]]  # as `_native.formats` gives them
+_TRANSFER = 32 * 2**20  # of streamed weights, as the file has them
 
 
 def weight_bytes(weight: Weight, formats: Formats) -> int:
@@ -36,16 +38,22 @@ def page_bytes(state: Cache) -> int:
 
 
 class Footprint:
-    """A run's sizes in bytes."""
+    """A run's sizes in bytes. A GPU's run may leave some nodes to the host, which has `lent`."""
 
-    def __init__(self, run: Graph, formats: Formats) -> None:
-        others = Graph([node for node in run.nodes if not isinstance(node.op, Embed)], [])
-        sizes = {weight: weight_bytes(weight, formats) for weight in run.uses(Weight)}
+    def __init__(self, run: Graph, formats: Formats, hosted: Collection[Node] = ()) -> None:
+        self.host_nodes = [index for index, node in enumerate(run.nodes) if node in hosted]
+        lent = [run.nodes[index] for index in self.host_nodes]
+        self.lent = Footprint(Graph(lent, []), formats) if lent else None
+        streamed = [sum(weight_bytes(w, formats) for w in node.uses(Weight)) for node in lent]
+        self.staging = max(streamed) + min(max(streamed), _TRANSFER) if lent else 0
+        own = Graph([node for node in run.nodes if node not in hosted], [])
+        others = Graph([node for node in own.nodes if not isinstance(node.op, Embed)], [])
+        sizes = {weight: weight_bytes(weight, formats) for weight in own.uses(Weight)}
         multiplied = sum(sizes.pop(weight) for weight in others.uses(Weight))
         self.weights = multiplied + 4 * sum(constant.size for constant in run.uses(Constant))
         self.tables = sizes  # those that are only looked up in, and so can stay in the file
-        self._caches = run.uses(Cache)
-        self._slot = 4 * sum(state.size for state in run.uses(Recurrence))
+        self._caches = own.uses(Cache)
+        self._slot = 4 * sum(state.size for state in own.uses(Recurrence))
         self._run = run
         self._last_reads = {
             v.node: at for at, node in enumerate(run.nodes) for v in node.uses(Value)

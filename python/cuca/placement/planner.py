@@ -11,17 +11,18 @@ from cuca import pools
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, OutOfMemoryError
 from cuca.graph import Graph
-from cuca.graph.ops import Cache, Experts, Recurrence, Weight
+from cuca.graph.ops import Cache, Embed, Experts, Recurrence, Weight
 from cuca.models import Traced
 from cuca.placement.budget import Budget
 from cuca.placement.limits import Limits
 from cuca.placement.memory import Footprint, Formats, page_bytes
 from cuca.placement.report import Part, Placement, in_units
 from cuca.placement.shards import shard
-from cuca.placement.split import HOST, Split, boundaries, cut, layer_places
+from cuca.placement.split import HOST, Split, borrowed, boundaries, cut, layer_places
 
 DEFAULT_CONTEXT = 8192
 SMALL_BATCH = 512  # tokens a step on a CPU, and on a GPU that is short of memory
+LARGE_BATCHES = (4096, 2048, 1024)
 PICKED_ROWS = 192
 POOL_CONTEXTS = 4
 BURN_SCRATCH = 128 * 2**20  # four slices of unpacked weights, or of attention scores
@@ -32,7 +33,8 @@ class Layout:
     """A split, cut into runs."""
 
     split: Split
-    runs: list[tuple[int, Graph, Footprint]]
+    runs: list[tuple[int, Graph, Footprint]]  # the model's, then that of any follower
+    tokens: int = SMALL_BATCH  # in a step, at the least
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Planner:
         context = self.context
         if config.context_length == "fit":
             context = self.max_context(layout) or context
-        plan = Plan(layout, self._least(context), frozenset())
+        plan = Plan(layout, self._least(context, layout.tokens), frozenset())
         return self._upload_tables(self._grow_pools(self._grow_steps(plan)))
 
     def max_context(self, layout: Layout) -> int:
@@ -140,8 +142,16 @@ class Planner:
         places = layer_places(self.starts, gpu_layers if self.shares else 0, self.shares)
         moved = frozenset(n for n in self.expert_layers[:host_experts] if places[n] != HOST)
         split, graph = Split(places, moved, self.shards), self.model.graph
-        runs = cut(graph, [split.place(node) for node in graph.nodes])
-        return Layout(split, [(place, run, Footprint(run, self.formats)) for place, run in runs])
+        owners = [split.place(node) for node in graph.nodes]
+        hosted = set()
+        if split.gpu_layers and self.config.kernels == "tuned":  # which stream the host's weights
+            pairs = zip(graph.nodes, owners, strict=True)
+            hosted = {n for n, place in pairs if place == HOST and not isinstance(n.op, Embed)}
+            owners = borrowed(owners)
+        runs = cut(graph, owners)
+        if self.model.follower:
+            runs.append((runs[-1][0], self.model.follower.graph))
+        return Layout(split, [(at, run, Footprint(run, self.formats, hosted)) for at, run in runs])
 
     def _fastest_that_fits(self) -> Layout:
         """Experts move to the host first, since a token reads few of them; then whole layers do."""
@@ -151,10 +161,24 @@ class Planner:
             ladder += [(layers, moved) for moved in reversed(range(experts))]
         if self._fits(best := self._layout(*ladder[-1]), self.context):
             return best
-        rung = _most(len(ladder) - 1, lambda n: self._fits(self._layout(*ladder[n]), self.context))
-        return self._layout(*ladder[rung])
 
-    def _least(self, context: int, tokens: int = SMALL_BATCH) -> Limits:
+        def highest(tokens: int) -> Layout:
+            def rung(number: int) -> Layout:
+                return replace(self._layout(*ladder[number]), tokens=tokens)
+
+            return rung(_most(len(ladder) - 1, lambda n: self._fits(rung(n), self.context)))
+
+        tight = highest(SMALL_BATCH)
+        if self._has_small_steps(tight):
+            return tight
+        # Streamed experts cross the bus once a step, so large steps are worth a few more of them.
+        spared = len(tight.split.host_experts) + max(1, experts // 16)
+        for roomy in map(highest, LARGE_BATCHES):
+            if roomy.split.gpu_layers == layers and len(roomy.split.host_experts) <= spared:
+                return roomy
+        return tight
+
+    def _least(self, context: int, tokens: int) -> Limits:
         """The smallest limits that honour the config."""
         config = self.config
         pages = pools.pages_for(max(context, config.kv_tokens or 0))
@@ -175,13 +199,15 @@ class Planner:
         sizes = limits.context, limits.pages, limits.tokens, limits.sequences
         return pools.windowed_pages(self.window, *sizes) if self.window else pools.Need(0, 0)
 
+    def _has_small_steps(self, layout: Layout) -> bool:
+        slow = any(place == HOST or self.budgets[place].software for place in layout.split.places)
+        slow |= self.config.kernels == "burn"  # whose temporaries grow with the step
+        return slow or bool(self.shards)  # which make many runs, each with its own scratch
+
     def _grow_steps(self, plan: Plan) -> Plan:
         """The largest step that takes at most half of the memory that is left."""
-        places = {place for place, _, _ in plan.layout.runs}
-        slow = any(place == HOST or self.budgets[place].software for place in places)
-        slow |= self.config.kernels == "burn"  # whose temporaries grow with the step
-        slow |= bool(self.shards)  # which make many runs, each with its own scratch
-        for tokens in (SMALL_BATCH,) if slow else (4096, 2048, 1024, SMALL_BATCH):
+        larger = () if self._has_small_steps(plan.layout) else LARGE_BATCHES
+        for tokens in (size for size in (*larger, SMALL_BATCH) if size >= plan.layout.tokens):
             limits = self._least(plan.limits.context, tokens)
             most = self.largest_buffer // (4 * self.model.vocabulary)
             picked = max(limits.picked, min(limits.tokens, PICKED_ROWS, most))
@@ -220,7 +246,11 @@ class Planner:
         for place, _, footprint in plan.layout.runs:
             sizes[place][0] += footprint.weights
             sizes[place][1] += footprint.state(plan.limits)
-            sizes[place][2] += footprint.scratch(plan.limits)
+            sizes[place][2] += footprint.scratch(plan.limits) + footprint.staging
+            if footprint.lent:
+                sizes[HOST][0] += footprint.lent.weights
+                sizes[HOST][1] += footprint.lent.state(plan.limits)
+                sizes[HOST][2] += footprint.scratch(plan.limits)
             for table, size in footprint.tables.items():
                 sizes[place if table in plan.uploaded else HOST][0] += size
         if self.config.kernels == "burn":
@@ -252,7 +282,7 @@ class Planner:
         return [(b, load, b.most) for b, load in pairs if b.most is not None and load > b.most]
 
     def _fits(self, layout: Layout, context: int) -> bool:
-        return not self._shortfalls(Plan(layout, self._least(context), frozenset()))
+        return not self._shortfalls(Plan(layout, self._least(context, layout.tokens), frozenset()))
 
     def _affords(self, plan: Plan, grown: Plan, share: float) -> bool:
         """Whether growing takes at most `share` of what `plan` leaves free, everywhere."""

@@ -32,6 +32,12 @@ class Split:
         return place if place == HOST else self.shards.get(node, place)
 
 
+def borrowed(places: Sequence[int]) -> list[int]:
+    """The places, with each of the host's replaced by the GPU before it, or else by the first."""
+    gpu = next((place for place in places if place != HOST), HOST)
+    return [gpu := gpu if place == HOST else place for place in places]
+
+
 def boundaries(model: Traced) -> list[int]:
     """The layers that a device can start with: none of them reads an earlier layer's K/V."""
     first: dict[Cache, int] = {}

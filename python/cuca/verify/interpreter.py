@@ -55,7 +55,7 @@ def _rotate(x: Array, positions: Array, rope: ops.Rope | None) -> Array:
     """`x` is [rows, heads, head size]."""
     if rope is None:
         return x
-    angles = positions.astype(np.float32)[:, None, None] * rope.frequencies.values()
+    angles = (positions + rope.lead).astype(np.float32)[:, None, None] * rope.frequencies.values()
     pair = np.arange(rope.frequencies.size)
     first, second = (
         (2 * pair, 2 * pair + 1) if rope.pairs == "adjacent" else (pair, pair + len(pair))

@@ -172,7 +172,7 @@ def _attention(
     )
     count = (turned or size) // 2
     frequencies = Constant(count, lambda: 1e4 ** -(np.arange(count) / count))
-    rope = pairs and ops.Rope(frequencies, pairs, 1.2 if extras else 1.0)
+    rope = pairs and ops.Rope(frequencies, pairs, 1.2 if extras else 1.0, int(extras))
     cache = ops.Cache(kv_heads, size, window, quantized)
     op = ops.Attention(q, cache, ops.CacheWrite(k, v), size**-0.5, rope)
     if extras:
@@ -244,7 +244,8 @@ def _quantized_case(*args: Any, schedule: Schedule = MIXED, **options: Any) -> C
 
     So f16's tolerance holds. A backend that does not round at all is off by twice that.
     """
-    return Case(lambda kit: _attention(kit, *args, quantized=True, **options), F16, schedule)
+    options["quantized"] = True
+    return Case(lambda kit: _attention(kit, *args, **options), F16, schedule)
 
 
 def _format_case(name: str) -> Case:

@@ -28,7 +28,7 @@ _CASE_OF_KIND = {
     "experts": "experts-Q4_K",
     "norm": "norm-groups",
 }
-_STEPS = ([(0, 70, 1)], [(0, 1, 1)])  # a prompt's kernels, then those that decode
+_STEPS = ([(0, 70, 1)], [(0, 1, 1)], [(0, 3, 3)])  # the kernels for a prompt, a token and a few
 
 _passed: set[tuple[str, str]] = set()  # in this process, which serves where no cache is writable
 

@@ -1,11 +1,12 @@
 //! The CPU as a [`Backend`].
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use cuca_graph::{
-    Backend, Draw, Error, Graph, Limits, Op, PAGE, Pool as PagePool, Result, Rows, Sampled, Span,
-    Step, Token,
+    Backend, Draw, Error, Graph, Limits, Op, PAGE, Piecewise, Pool as PagePool, Result, Rows,
+    Sampled, Span, Step, Token,
 };
 
 use crate::level::{Kind, Level};
@@ -23,7 +24,9 @@ pub struct Cpu {
     pool: Rc<RefCell<Pool>>,
     /// The rows of the smallest embedding table.
     vocabulary: usize,
-    /// The tokens and the picked rows of the latest step.
+    /// The latest step, its tokens' ids, and the counts of those and of its picked rows.
+    step: Step,
+    tokens: Vec<u32>,
     counts: (usize, usize),
     /// The latest draws, and their tokens, which outlive collection.
     sampled: Vec<Sampled>,
@@ -65,6 +68,8 @@ impl Cpu {
             graph,
             limits,
             runner,
+            step: Step::default(),
+            tokens: vec![],
             counts: (0, 0),
             sampled: vec![],
             drawn: vec![],
@@ -118,8 +123,8 @@ impl Cpu {
     }
 }
 
-impl Backend for Cpu {
-    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+impl Piecewise for Cpu {
+    fn begin(&mut self, step: &Step) -> Result<()> {
         step.spans.iter().try_for_each(|span| self.check(span))?;
         let counts = (step.count(Rows::Tokens), step.count(Rows::Picked));
         require(counts.0 == step.tokens.len(), "spans that do not add up to the tokens")?;
@@ -127,28 +132,47 @@ impl Backend for Cpu {
             counts.0 <= self.limits.tokens && counts.1 <= self.limits.picked,
             "too large a step",
         )?;
-        require(inputs.len() == self.graph.inputs.len(), "the wrong number of inputs")?;
-        let tokens =
-            step.tokens.iter().map(|&token| self.token(token)).collect::<Result<Vec<_>>>()?;
+        self.tokens = step.tokens.iter().map(|&token| self.token(token)).collect::<Result<_>>()?;
         self.counts = counts;
-        for (&value, input) in self.graph.inputs.iter().zip(inputs) {
-            let width = self.graph.values[value].width;
-            require(input.len() == self.count(value) * width, "an input of the wrong size")?;
-            let (mut buffer, stride) = self.values.take(value);
-            for (to, from) in buffer.chunks_mut(stride).zip(input.chunks(width)) {
-                to[..width].copy_from_slice(from);
-            }
-            self.values.put_back(value, buffer);
+        self.step.clone_from(step);
+        Ok(())
+    }
+
+    fn put(&mut self, value: usize, rows: &[f32]) -> Result<()> {
+        let width = self.graph.values[value].width;
+        require(rows.len() == self.count(value) * width, "an input of the wrong size")?;
+        let (mut buffer, stride) = self.values.take(value);
+        for (to, from) in buffer.chunks_mut(stride).zip(rows.chunks(width)) {
+            to[..width].copy_from_slice(from);
         }
+        self.values.put_back(value, buffer);
+        Ok(())
+    }
+
+    fn run(&mut self, nodes: Range<usize>) -> Result<()> {
         let pool = &mut self.pool.borrow_mut();
-        self.runner.forward(&self.graph, step, &tokens, &mut self.values, pool)
+        self.runner.forward(&self.graph, nodes, &self.step, &self.tokens, &mut self.values, pool)
+    }
+
+    fn get(&self, value: usize) -> Vec<f32> {
+        let table = self.values.table(self.graph.whole(value));
+        (0..self.count(value)).map(|row| table.row(row)).collect::<Vec<_>>().concat()
+    }
+}
+
+impl Backend for Cpu {
+    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        require(inputs.len() == self.graph.inputs.len(), "the wrong number of inputs")?;
+        self.begin(step)?;
+        for (number, rows) in inputs.iter().enumerate() {
+            self.put(self.graph.inputs[number], rows)?;
+        }
+        self.run(0..self.graph.nodes.len())
     }
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
         require(output < self.graph.outputs.len(), "an output out of range")?;
-        let value = self.graph.outputs[output];
-        let table = self.values.table(self.graph.whole(value));
-        Ok((0..self.count(value)).map(|row| table.row(row)).collect::<Vec<_>>().concat())
+        Ok(self.get(self.graph.outputs[output]))
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<()> {

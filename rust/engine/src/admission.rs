@@ -65,6 +65,7 @@ impl Scheduler {
             drafter.memory.retire(&sequence.tokens, std::mem::take(&mut sequence.drafter_state));
         }
         sequence.draft.clear();
+        sequence.handover.clear();
         self.blocked = false;
         sequence
     }

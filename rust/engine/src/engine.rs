@@ -10,7 +10,7 @@ use cuca_graph::{Error, Monitor, Result, Stage};
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::ticket::connect;
-use crate::{Layout, Model, Request, Signal, Ticket, Vocabulary, lock};
+use crate::{Follower, Layout, Model, Request, Signal, Ticket, Vocabulary, lock};
 
 /// How long the idle thread polls before it sleeps: the next request often follows at once.
 const LINGER: Duration = Duration::from_micros(300);
@@ -27,7 +27,9 @@ pub struct Settings {
 
 pub struct Loaded {
     pub model: Model,
+    /// At most one of these two.
     pub drafter: Option<Model>,
+    pub follower: Option<Follower>,
     pub vocabulary: Arc<dyn Vocabulary>,
 }
 

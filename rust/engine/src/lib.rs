@@ -8,6 +8,7 @@ mod chain;
 mod draft;
 mod drafter;
 mod engine;
+mod follower;
 mod grammar;
 mod memory;
 mod pool;
@@ -23,6 +24,7 @@ mod ticket;
 
 pub use chain::{Layout, Model};
 pub use engine::{Engine, Loaded, Loading, Settings, Stats};
+pub use follower::Follower;
 pub use grammar::{Grammar, Grammars};
 pub use request::{Generation, Reading, Request, Sampling, Vocabulary};
 pub use signal::Signal;

@@ -38,6 +38,14 @@ impl State {
     pub fn empty(adapter: usize) -> Self {
         Self { adapter, ..Self::default() }
     }
+
+    /// Over pages that it holds. It picks no row and has no slots.
+    pub fn span(&self, position: usize, len: usize) -> Span {
+        let count = (position + len).div_ceil(PAGE);
+        let [pages, windowed_pages] =
+            self.tables.each_ref().map(|table| table.pages.iter().take(count).copied().collect());
+        Span { position, len, pages, windowed_pages, ..Span::default() }
+    }
 }
 
 /// What a span needs.
@@ -98,6 +106,17 @@ impl Memory {
     /// Makes room for a span, at the cost of cached prefixes if `evict`. Each span that it gives
     /// must go to [`Self::advance`]. Where it fails, `state` keeps the pages that it got so far.
     pub fn grow(&mut self, state: &mut State, growth: Growth, evict: bool) -> Option<Span> {
+        self.reserve(state, state.len + growth.len, evict)?;
+        let mut slots = Slots::default();
+        if self.layout.recurrent {
+            let reusable = state.slot.filter(|_| !growth.tentative);
+            slots = Slots { from: state.slot, to: self.claim(SLOTS, reusable, evict)? };
+        }
+        Some(Span { picked: growth.picked, slots, ..state.span(state.len, growth.len) })
+    }
+
+    /// Gives `state` pages of its own to write in, up to `len` tokens.
+    pub fn reserve(&mut self, state: &mut State, len: usize, evict: bool) -> Option<()> {
         let used = [self.layout.paged, self.layout.window.is_some()];
         for (pool, table) in state.tables.iter_mut().enumerate().filter(|(pool, _)| used[*pool]) {
             if let (true, Some(last)) = (table.borrowed, table.pages.last_mut()) {
@@ -108,20 +127,11 @@ impl Memory {
                 }
             }
             table.borrowed = false;
-            while table.pages.len() * PAGE < state.len + growth.len {
+            while table.pages.len() * PAGE < len {
                 table.pages.push(self.claim(pool, None, evict)?);
             }
         }
-        let mut slots = Slots::default();
-        if self.layout.recurrent {
-            let reusable = state.slot.filter(|_| !growth.tentative);
-            slots = Slots { from: state.slot, to: self.claim(SLOTS, reusable, evict)? };
-        }
-        let count = (state.len + growth.len).div_ceil(PAGE);
-        let [pages, windowed_pages] =
-            state.tables.each_ref().map(|table| table.pages.iter().take(count).copied().collect());
-        let Growth { len, picked, .. } = growth;
-        Some(Span { position: state.len, len, picked, pages, windowed_pages, slots })
+        Some(())
     }
 
     /// Something to write in: `held` if nobody else holds it, else a free one.

@@ -11,7 +11,7 @@ use crate::drafter::Drafter;
 use crate::engine::Shared;
 use crate::memory::{Growth, Memory};
 use crate::sequence::{Sequence, not_finite};
-use crate::{Finish, Loaded, Model, Stats, Vocabulary};
+use crate::{Finish, Follower, Loaded, Model, Stats, Vocabulary};
 
 /// About the most work that is queued on a device unawaited, and so the wait of a cancellation.
 const BURST: Duration = Duration::from_millis(100);
@@ -38,7 +38,8 @@ pub struct Scheduler {
     pub model: Model,
     pub memory: Memory,
     pub drafter: Option<Drafter>,
-    /// 0 is no drafting. Without a drafter, drafts come from lookup.
+    follower: Option<Follower>,
+    /// 0 is no drafting. Without a drafter or a follower, drafts come from lookup.
     draft_tokens: usize,
     vocabulary: Arc<dyn Vocabulary>,
     pub shared: Arc<Shared>,
@@ -61,10 +62,11 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(loaded: Loaded, draft_tokens: usize, shared: Arc<Shared>) -> Self {
-        let Loaded { model, drafter, vocabulary } = loaded;
+        let Loaded { model, drafter, follower, vocabulary } = loaded;
         Self {
             memory: Memory::new(model.layout, &model.limits),
             drafter: drafter.map(|drafter| Drafter::new(drafter, model.vocabulary)),
+            follower,
             model,
             draft_tokens,
             vocabulary,
@@ -95,16 +97,24 @@ impl Scheduler {
             self.publish();
         }
         let mixed = !self.propose()?;
-        let plan = self.plan(mixed);
+        let mut plan = self.plan(mixed);
         let started = Instant::now();
         self.forward(&plan)?;
         self.collect()?;
+        let step = std::mem::take(&mut plan.step);
+        let ids: Vec<_> = plan.parts.iter().map(|part| part.id).collect();
         if plan.parts.iter().any(|part| part.rows > 0) {
             self.burst = None;
             self.read(&plan)?;
             self.sample(plan)?;
         } else if !plan.parts.is_empty() {
             self.pace_chunks(started)?;
+        }
+        if let Some(follower) = self.follower.as_mut().filter(|_| !ids.is_empty()) {
+            follower.follow(&mut *self.model.backend, step, &ids, &mut self.running)?;
+        }
+        if self.flight.is_some() && !self.may_run_ahead() {
+            self.collect()?;
         }
         self.publish();
         Ok(())
@@ -118,6 +128,14 @@ impl Scheduler {
             && self.clock.knows(self.running.len());
         let room = sequence.max_len.saturating_sub(sequence.len() + 1);
         if ready { room.min(self.draft_tokens) } else { 0 }
+    }
+
+    /// Whether the next step can be queued before this one's tokens are known.
+    fn may_run_ahead(&mut self) -> bool {
+        self.model.backend.queues_ahead()
+            && self.follower.is_none()
+            && self.running.iter().all(|sequence| sequence.draft.is_empty())
+            && !self.expects_drafts()
     }
 
     /// Whether the next step may have drafts, and so must know this one's tokens.
@@ -138,20 +156,23 @@ impl Scheduler {
         let rooms: Vec<_> = self.running.iter().map(|each| self.draft_room(each)).collect();
         let mut wanted = vec![];
         for (sequence, room) in self.running.iter_mut().zip(rooms) {
-            match (room.min(spare), &self.drafter) {
+            match (room.min(spare), self.drafter.is_some() || self.follower.is_some()) {
                 (0, _) => {}
-                (count, Some(_)) => {
+                (count, true) => {
                     spare -= count;
                     wanted.push((sequence, count));
                 }
-                (count, None) => {
+                (count, false) => {
                     sequence.draft = sequence.lookup.draft(&sequence.tokens, count);
                     spare -= sequence.draft.len();
                 }
             }
         }
-        match &mut self.drafter {
-            Some(drafter) if !wanted.is_empty() => drafter.propose(wanted),
+        match (&mut self.drafter, &mut self.follower) {
+            (Some(drafter), _) if !wanted.is_empty() => drafter.propose(wanted),
+            (_, Some(follower)) => {
+                follower.propose(&mut *self.model.backend, &mut self.memory, wanted).map(|()| true)
+            }
             _ => Ok(true),
         }
     }
@@ -217,6 +238,7 @@ impl Scheduler {
     fn forward(&mut self, plan: &Plan) -> Result<()> {
         for (pool, from, to) in self.memory.copies.drain(..) {
             self.model.backend.copy_page(pool, from, to)?;
+            self.follower.iter_mut().try_for_each(|it| it.backend.copy_page(pool, from, to))?;
         }
         if plan.parts.is_empty() {
             return Ok(());
@@ -298,11 +320,7 @@ impl Scheduler {
             return Ok(());
         }
         self.model.backend.sample(&draws)?;
-        let checks_drafts = self.running.iter().any(|sequence| !sequence.draft.is_empty());
         self.flight = Some(plan);
-        if checks_drafts || !self.model.backend.queues_ahead() || self.expects_drafts() {
-            self.collect()?;
-        }
         Ok(())
     }
 

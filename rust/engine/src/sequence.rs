@@ -3,6 +3,7 @@
 use cuca_graph::{Draw, Error, Result, Sampled, Token};
 
 use crate::draft::{Lookup, Pace};
+use crate::follower::Handover;
 use crate::memory::{Growth, State};
 use crate::sampler::Sampler;
 use crate::ticket::Outlet;
@@ -41,6 +42,7 @@ pub struct Sequence {
     pub lookup: Lookup,
     pub pace: Pace,
     pub drafter_state: State,
+    pub handover: Handover,
 }
 
 pub fn not_finite() -> Error {
@@ -80,6 +82,7 @@ impl Sequence {
             lookup: Lookup::default(),
             pace: Pace::default(),
             drafter_state: State::default(),
+            handover: Handover::new(),
         }
     }
 

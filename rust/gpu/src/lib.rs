@@ -9,7 +9,7 @@ mod tuned;
 
 use std::path::PathBuf;
 
-use cuca_graph::{Backend, Graph, Limits, Monitor, Result};
+use cuca_graph::{Backend, Error, Graph, Limits, Monitor, Piecewise, Result};
 
 pub use drivers::{Card, Kind, Survey, survey};
 use session::Session;
@@ -25,9 +25,17 @@ pub struct Options {
     pub cache_dir: Option<PathBuf>,
 }
 
+/// The nodes of a graph that the host keeps, and how to open the CPU backend that runs them.
+#[derive(Clone, Copy)]
+pub struct Host<'a> {
+    pub nodes: &'a [usize],
+    pub open: &'a dyn Fn(Graph) -> Result<Box<dyn Piecewise>>,
+}
+
 /// Makes a graph ready on a GPU. Call it on the thread that will use the backend.
 pub fn load(
     graph: Graph,
+    host: Option<Host>,
     limits: Limits,
     options: &Options,
     monitor: Monitor,
@@ -37,10 +45,13 @@ pub fn load(
         let version = card.strip_prefix("sm_").and_then(|version| version.parse::<i32>().ok());
         let mut card = Card::default();
         card.compute_capability = version.map(|version| (version / 10, version % 10));
-        return Ok(Box::new(Tuned::new(client, &card, None, graph, limits, monitor)?));
+        return Ok(Box::new(Tuned::new(client, &card, None, graph, host, limits, monitor)?));
     }
     Session::start(options, |device, card, waiter| match options.eager {
+        true if host.is_some() => Err(Error::Config("burn's kernels take no host nodes".into())),
         true => Ok(Box::new(eager::Eager::new(device, graph, limits, monitor)?)),
-        false => Ok(Box::new(Tuned::new(device.client(), card, waiter, graph, limits, monitor)?)),
+        false => {
+            Ok(Box::new(Tuned::new(device.client(), card, waiter, graph, host, limits, monitor)?))
+        }
     })
 }

@@ -1,6 +1,8 @@
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Draw, Error, Pool, Result, Sampled, Step};
+use crate::{Draw, Error, Pool, Result, Sampled, Step, ValueId};
 
 /// The most that a backend is ever asked for. It allocates for these at load.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -79,4 +81,17 @@ pub trait Backend {
     fn profile(&mut self) -> Result<Vec<KernelTime>> {
         Err(Error::Config("only the tuned GPU kernels have a profile".into()))
     }
+}
+
+/// A backend that can run a part of its graph, so that another one can run the rest.
+pub trait Piecewise: Backend {
+    /// Starts a step, and runs nothing.
+    fn begin(&mut self, step: &Step) -> Result<()>;
+
+    /// Sets the rows of a value that is live.
+    fn put(&mut self, value: ValueId, rows: &[f32]) -> Result<()>;
+
+    fn run(&mut self, nodes: Range<usize>) -> Result<()>;
+
+    fn get(&self, value: ValueId) -> Vec<f32>;
 }

@@ -10,7 +10,7 @@ pub mod sampling;
 mod step;
 mod weight;
 
-pub use backend::{Backend, KernelTime, Limits, Monitor, Stage};
+pub use backend::{Backend, KernelTime, Limits, Monitor, Piecewise, Stage};
 pub use error::{Error, Result};
 pub use format::Format;
 pub use graph::*;

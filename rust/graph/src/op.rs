@@ -143,7 +143,7 @@ pub struct CacheWrite {
     pub v_norm: Option<Norm>,
 }
 
-/// Turns pair `i` of each head by `position * frequencies[i]` radians (an f32 product), and
+/// Turns pair `i` of each head by `(position + lead) * frequencies[i]` radians (an f32 product), and
 /// multiplies it by `magnitude`. Columns from `2 * frequencies.len()` on are left alone.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
@@ -151,6 +151,8 @@ pub struct Rope {
     pub frequencies: ConstantId,
     pub pairs: Pairs,
     pub magnitude: f32,
+    #[serde(default)]
+    pub lead: u8,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]

@@ -16,6 +16,10 @@ pub struct Target {
     pub threads: Option<usize>,
     /// A GPU's compiled kernels are kept under it; without one, only in memory.
     pub cache_dir: Option<PathBuf>,
+    /// The nodes that a GPU leaves to the CPU.
+    #[serde(default)]
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
+    pub host_nodes: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
@@ -37,8 +41,12 @@ impl Target {
                 "kernels=\"burn\" is for GPUs: the CPU has one set of kernels".into(),
             ));
         }
+        Ok(self.open_cpu(graph, limits)?)
+    }
+
+    fn open_cpu(&self, graph: Graph, limits: Limits) -> Result<Box<cuca_cpu::Cpu>> {
         let threads = self.threads.unwrap_or_else(cuca_cpu::default_threads);
-        Ok(Box::new(cuca_cpu::Cpu::new(graph, limits, threads)?))
+        cuca_cpu::Cpu::new(graph, limits, threads).map(Box::new)
     }
 
     #[cfg(feature = "gpu")]
@@ -48,7 +56,15 @@ impl Target {
             eager: self.kernels == Kernels::Burn,
             cache_dir: self.cache_dir.clone(),
         };
-        cuca_gpu::load(graph, limits, &options, monitor)
+        let open = |graph| Ok(self.open_cpu(graph, limits)? as _);
+        let host = cuca_gpu::Host { nodes: &self.host_nodes, open: &open };
+        cuca_gpu::load(
+            graph,
+            Some(host).filter(|host| !host.nodes.is_empty()),
+            limits,
+            &options,
+            monitor,
+        )
     }
 
     #[cfg(not(feature = "gpu"))]

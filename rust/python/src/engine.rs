@@ -6,7 +6,9 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cuca_engine::{Generation, Loaded, Model, Reading, Request, Sampling, Settings, Vocabulary};
+use cuca_engine::{
+    Follower, Generation, Loaded, Model, Reading, Request, Sampling, Settings, Vocabulary,
+};
 use cuca_gguf::Kind;
 use cuca_graph::{Error, Limits, Monitor, Stage};
 use pyo3::prelude::*;
@@ -68,6 +70,10 @@ impl Vocabulary for Words {
 /// A model's runs (a graph and a target each), its limits, and how many ids it takes.
 type Described<'py> = (Vec<(Bound<'py, Graph>, String)>, String, usize);
 
+fn run((graph, target): &(Bound<'_, Graph>, String)) -> PyResult<(cuca_graph::Graph, Target)> {
+    Ok((graph.get().graph.clone(), parse(target)?))
+}
+
 struct Blueprint {
     runs: Vec<(cuca_graph::Graph, Target)>,
     limits: Limits,
@@ -76,7 +82,7 @@ struct Blueprint {
 
 impl Blueprint {
     fn new((runs, limits, vocabulary): Described<'_>) -> PyResult<Self> {
-        let runs = runs.iter().map(|(graph, to)| Ok((graph.get().graph.clone(), parse(to)?)));
+        let runs = runs.iter().map(run);
         Ok(Self { runs: runs.collect::<PyResult<_>>()?, limits: parse(&limits)?, vocabulary })
     }
 
@@ -114,16 +120,25 @@ impl Engine {
         model: Described<'_>,
         masks: Vec<Vec<f32>>,
         drafter: Option<Described<'_>>,
+        follower: Option<(Bound<'_, Graph>, String)>,
         tokenizer: &Tokenizer,
         max_queue: Option<usize>,
         draft_tokens: usize,
     ) -> PyResult<Self> {
         let (model, drafter) = (Blueprint::new(model)?, drafter.map(Blueprint::new).transpose()?);
+        let follower = follower.as_ref().map(run).transpose()?;
         let vocabulary = Arc::new(Words(tokenizer.tokenizer.clone()));
         let load = move |monitor: Monitor| {
+            let outputs = model.runs.last().map_or(0, |(graph, _)| graph.outputs.len());
             let model = Model { masks, ..model.open(monitor)? };
+            let follower = follower.map(|(graph, target)| {
+                let inputs: Vec<_> = graph.inputs.iter().map(|&id| graph.values[id]).collect();
+                let backend = target.open(graph, model.limits, monitor)?;
+                Ok(Follower { backend, first_output: outputs - inputs.len(), inputs })
+            });
+            let follower = follower.transpose()?;
             let drafter = drafter.map(|drafter| drafter.open(monitor)).transpose()?;
-            Ok(Loaded { model, drafter, vocabulary })
+            Ok(Loaded { model, drafter, follower, vocabulary })
         };
         let settings = Settings { max_queue, draft_tokens };
         Ok(Self(Local::new(guard(|| cuca_engine::Engine::start(settings, load))?)))

@@ -54,7 +54,8 @@ impl<S: Simd> Context<'_, S> {
     ) -> Result<()> {
         let State { caches, angles, shared, .. } = state;
         let rope = op.rope.map(|rope| {
-            (rope, angles.table(self.constant(rope.frequencies), self.step, self.rows, pool))
+            let frequencies = self.constant(rope.frequencies);
+            (rope, angles.table(frequencies, rope.lead, self.step, self.rows, pool))
         });
         let heads = |view, norm, rope| Heads { x: self.table(view), norm: self.norm(norm), rope };
         let cache = &mut caches[op.cache];

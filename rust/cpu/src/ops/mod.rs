@@ -7,6 +7,8 @@ mod experts;
 mod recurrent;
 mod rope;
 
+use std::ops::Range;
+
 use cuca_graph::{
     ConstantId, Error, Graph, Limits, Matmul, Node, Op, Pool as PagePool, Result, Rows, Step, View,
 };
@@ -28,6 +30,7 @@ pub trait Run {
     fn forward(
         &mut self,
         graph: &Graph,
+        nodes: Range<usize>,
         step: &Step,
         tokens: &[u32],
         values: &mut Values,
@@ -87,6 +90,7 @@ impl<S: Simd> Run for Runner<S> {
     fn forward(
         &mut self,
         graph: &Graph,
+        nodes: Range<usize>,
         step: &Step,
         tokens: &[u32],
         values: &mut Values,
@@ -95,7 +99,7 @@ impl<S: Simd> Run for Runner<S> {
         let (simd, matrices, state) = (self.simd, &self.matrices[..], &mut self.state);
         let picked = step.count(Rows::Picked);
         state.angles.forget();
-        for node in &graph.nodes {
+        for node in &graph.nodes[nodes] {
             let cuca_graph::Value { rows, width } = graph.values[node.out];
             let count = if rows == Rows::Picked { picked } else { tokens.len() };
             if count == 0 {

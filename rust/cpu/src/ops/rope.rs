@@ -12,7 +12,7 @@ const ROWS: usize = 16;
 
 /// The step's cosines and sines, kept for all the layers that have the same frequencies.
 #[derive(Default)]
-pub struct Angles(Vec<(Vec<f32>, Rows, Vec<f32>)>);
+pub struct Angles(Vec<(Vec<f32>, (Rows, u8), Vec<f32>)>);
 
 impl Angles {
     pub fn forget(&mut self) {
@@ -23,12 +23,14 @@ impl Angles {
     pub fn table(
         &mut self,
         frequencies: &[f32],
+        lead: u8,
         step: &Step,
         rows: Rows,
         pool: &mut Pool,
     ) -> Table<'_> {
         let (pairs, width) = (frequencies.len(), 2 * frequencies.len());
-        let known = self.0.iter().position(|known| known.1 == rows && known.0 == frequencies);
+        let known =
+            self.0.iter().position(|known| known.1 == (rows, lead) && known.0 == frequencies);
         let index = known.unwrap_or_else(|| {
             let positions: Vec<_> =
                 step.spans.iter().flat_map(|span| span.positions(rows)).collect();
@@ -40,11 +42,11 @@ impl Angles {
                     let out = unsafe { parts.part(row, 0..width) };
                     for (pair, frequency) in frequencies.iter().enumerate() {
                         (out[pairs + pair], out[pair]) =
-                            (positions[row] as f32 * frequency).sin_cos();
+                            ((positions[row] + usize::from(lead)) as f32 * frequency).sin_cos();
                     }
                 }
             });
-            self.0.push((frequencies.to_vec(), rows, data));
+            self.0.push((frequencies.to_vec(), (rows, lead), data));
             self.0.len() - 1
         });
         Table { data: &self.0[index].2, stride: width, width }

@@ -160,7 +160,7 @@ fn a_failure_wakes_every_caller_and_closes_the_engine() {
     {
         let engine = Engine::start(Settings::default(), |_| {
             let model = fake::model(PLAIN, ROOMY, true, &Arc::default());
-            Ok(Loaded { model, drafter: None, vocabulary: Arc::new(fake::Letters) })
+            Ok(Loaded { model, drafter: None, follower: None, vocabulary: Arc::new(fake::Letters) })
         });
         let engine = engine.unwrap();
         assert_eq!(engine.loading(patience).outcome, Some(Ok(())));

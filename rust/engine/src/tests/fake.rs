@@ -40,7 +40,7 @@ pub fn mix(a: u64, b: u64) -> u64 {
 }
 
 /// The last token mostly decides the next, so that drafts are often right.
-fn logits(token: u32, state: u64) -> Vec<f32> {
+pub fn logits(token: u32, state: u64) -> Vec<f32> {
     let logit = |next: u64| {
         let favoured = next == 1 + mix(token.into(), 0) % (WIDTH as u64 - 1);
         let bonus = if next == u64::from(END) { -3.0 } else { 2.5 * f32::from(favoured) };
@@ -50,8 +50,13 @@ fn logits(token: u32, state: u64) -> Vec<f32> {
 }
 
 /// A cell holds a hash of its whole prefix and of the adapter, and its own token in the low byte.
-fn next_cell(cell: u64, token: u32, adapter: usize) -> u64 {
+pub fn next_cell(cell: u64, token: u32, adapter: usize) -> u64 {
     mix(cell + adapter as u64, token.into()) << 8 | u64::from(token)
+}
+
+/// A cell as bytes, and the number of tokens that made it.
+pub fn hidden(cell: u64, len: usize) -> impl Iterator<Item = f32> {
+    cell.to_le_bytes().map(f32::from).into_iter().chain([len as f32])
 }
 
 /// The logits after `tokens`, computed without pages.
@@ -69,6 +74,8 @@ pub struct Fake {
     pools: [Vec<u64>; 2],
     slots: Vec<u64>,
     rows: Vec<Vec<f32>>,
+    /// The latest step's hidden states: of every token, and of those picked.
+    hidden: [Vec<f32>; 2],
     drawn: Vec<Sampled>,
     uncollected: bool,
     /// Tokens that have been through `forward`.
@@ -83,6 +90,7 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
         pools: [limits.pages, limits.windowed_pages].map(|pages| vec![1; pages * PAGE]),
         slots: vec![1; limits.slots],
         rows: vec![],
+        hidden: Default::default(),
         drawn: vec![],
         uncollected: false,
         work: work.clone(),
@@ -141,6 +149,7 @@ impl Backend for Fake {
         let starts: Vec<_> = step.spans.iter().map(start).collect();
         let (mut tokens, mut written) = (step.tokens.iter(), HashSet::new());
         self.rows.clear();
+        self.hidden = Default::default();
         for (span, &(start, adapter)) in step.spans.iter().zip(&starts) {
             let (end, mut cell) = (span.position + span.len, start);
             assert!(span.len > 0 && span.picked <= span.len && end <= limits.context);
@@ -156,7 +165,11 @@ impl Backend for Fake {
                     assert!(written.insert((pool, place(span, pool, position))));
                     self.pools[pool][place(span, pool, position)] = cell;
                 }
-                self.rows.extend((position >= end - span.picked).then(|| logits(token, cell)));
+                let picked = position >= end - span.picked;
+                self.rows.extend(picked.then(|| logits(token, cell)));
+                for rows in &mut self.hidden[..=usize::from(picked)] {
+                    rows.extend(hidden(cell, position + 1));
+                }
             }
             if self.layout.recurrent {
                 let to = span.slots.to;
@@ -173,8 +186,8 @@ impl Backend for Fake {
         Ok(())
     }
 
-    fn read(&mut self, _: usize) -> Result<Vec<f32>> {
-        Ok(self.rows.concat())
+    fn read(&mut self, output: usize) -> Result<Vec<f32>> {
+        Ok(if output == 0 { self.rows.concat() } else { self.hidden[output - 1].clone() })
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<()> {

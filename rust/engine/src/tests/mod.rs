@@ -1,5 +1,6 @@
 mod behaviour;
 mod fake;
+mod follower;
 mod properties;
 
 use std::sync::Arc;
@@ -116,6 +117,7 @@ enum Drafts {
     None,
     Lookup(usize),
     Model(usize, Layout),
+    Follower(usize),
 }
 
 impl Rig {
@@ -123,13 +125,14 @@ impl Rig {
         let (work, (shared, receiver)) = (Arc::default(), Shared::new());
         let (count, drafter) = match drafts {
             Drafts::None => (0, None),
-            Drafts::Lookup(count) => (count, None),
+            Drafts::Lookup(count) | Drafts::Follower(count) => (count, None),
             Drafts::Model(count, own) => {
                 (count, Some(fake::model(own, limits, ahead, &Arc::default())))
             }
         };
         let model = fake::model(layout, limits, ahead, &work);
-        let loaded = Loaded { model, drafter, vocabulary: Arc::new(fake::Letters) };
+        let follower = matches!(drafts, Drafts::Follower(_)).then(|| follower::oracle(layout));
+        let loaded = Loaded { model, drafter, follower, vocabulary: Arc::new(fake::Letters) };
         Self { scheduler: Scheduler::new(loaded, count, shared), receiver, next_id: 0, work }
     }
 

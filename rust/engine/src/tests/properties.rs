@@ -72,8 +72,9 @@ fn assert_nothing_leaked(memory: &mut Memory) {
 fn scenario(seed: u64, grammar: &Grammar) -> [usize; 3] {
     let mut random = Random(seed << 32);
     let limits = tight_limits(&mut random);
-    let drafts = match random.below(3) {
+    let drafts = match random.below(4) {
         0 => Drafts::None,
+        2 => Drafts::Follower(1 + random.below(6)),
         1 => Drafts::Lookup(1 + random.below(6)),
         _ => Drafts::Model(1 + random.below(6), LAYOUTS[random.below(LAYOUTS.len())]),
     };

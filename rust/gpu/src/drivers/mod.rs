@@ -130,10 +130,10 @@ fn uuid(bytes: [u8; 16]) -> String {
     [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }
 
-/// A card that is present and meets the minimum.
 /// Marks the work submitted so far, and gives what waits for just that.
 pub type Waiter = Box<dyn Fn() -> Box<dyn FnOnce()>>;
 
+/// A card that is present and meets the minimum.
 pub struct Choice {
     pub backend: String,
     pub card: Card,

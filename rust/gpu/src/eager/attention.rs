@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use burn_backend::DType;
 use burn_backend::ops::FloatTensorOps;
 use burn_cubecl::CubeBackend as Burn;
 use cuca_graph::{Activation, Attention, PAGE, Pairs, Rope, Rows, Step};
@@ -41,7 +40,7 @@ impl Eager {
                 spans.flat_map(|span| cache_rows(span.table(cache.pool()), span.positions(rows)));
             let places = Tensor::indices(&self.device, places);
             for (store, new) in self.caches[op.cache].iter_mut().zip(new) {
-                store.set(&places, &new.cast(DType::F16));
+                store.set(&places, &new);
             }
         }
         let (heads, mut done) = (op.q.width / cache.head_size, 0);
@@ -67,9 +66,9 @@ impl Eager {
         let keys = first_key(queries.start)..queries.end;
         let places = Tensor::indices(&self.device, cache_rows(pages, keys.clone()));
         // [heads, keys, size] each.
-        let [k, v] = self.caches[op.cache].each_ref().map(|store| {
-            store.get(&places).cast(DType::F32).reshape([keys.len(), heads, size]).swap(0, 1)
-        });
+        let [k, v] = self.caches[op.cache]
+            .each_ref()
+            .map(|store| store.get(&places).reshape([keys.len(), heads, size]).swap(0, 1));
         // A row for each query and each query head of a group.
         let q = q.reshape([count, heads, group * size]).swap(0, 1);
         let scores = q.reshape([heads, count * group, size]).dot(&k) * op.scale;
@@ -103,7 +102,8 @@ impl Eager {
             };
             partners.swap(first, second);
             for (row, &position) in positions.iter().enumerate() {
-                let (sine, cosine) = (position as f32 * frequency).sin_cos();
+                let (sine, cosine) =
+                    ((position + usize::from(rope.lead)) as f32 * frequency).sin_cos();
                 for (column, sine) in [(first, -sine), (second, sine)] {
                     cos[row * size + column] = cosine * rope.magnitude;
                     sin[row * size + column] = sine * rope.magnitude;

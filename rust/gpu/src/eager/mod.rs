@@ -6,6 +6,7 @@
 mod attention;
 mod dense;
 mod formats;
+mod pages;
 mod recurrent;
 mod tensor;
 mod weights;
@@ -24,6 +25,7 @@ use cuca_graph::{
 };
 
 use formats::Reader;
+use pages::Pages;
 use tensor::{Tensor, failure};
 use weights::Matrix;
 
@@ -38,7 +40,7 @@ pub struct Eager {
     /// [1, 1, length] each.
     constants: Vec<Tensor>,
     /// Keys, then values.
-    caches: Vec<[Store; 2]>,
+    caches: Vec<[Pages; 2]>,
     recurrences: Vec<Store>,
     /// `None` where a value is not live, or has no rows in this step.
     values: Vec<Option<Tensor>>,
@@ -78,8 +80,7 @@ impl Eager {
                 Pool::Full => limits.pages,
                 Pool::Windowed => limits.windowed_pages,
             };
-            let store =
-                || Store::new(device, DType::F16, pages * PAGE, cache.heads * cache.head_size);
+            let store = || Pages::new(device, cache, pages * PAGE);
             Ok([store()?, store()?])
         });
         let slots = |&floats: &usize| Store::new(device, DType::F32, limits.slots, floats);
@@ -214,7 +215,7 @@ impl Backend for Eager {
         let caches = self.caches.iter_mut().zip(&self.graph.caches);
         for store in caches.filter(|(_, cache)| cache.pool() == pool).flat_map(|(stores, _)| stores)
         {
-            store.set(&to, &store.get(&from));
+            store.copy(&from, &to);
         }
         Ok(())
     }

@@ -14,8 +14,8 @@ use cubecl_cpp::shared::{CompilationOptions, register_mma_features, register_wmm
 use cubecl_cpp::target::Target;
 use cubecl_cpp::{cuda, hip, metal};
 
-/// Apple silicon; AMD's RDNA 2, RDNA 3 and CDNA 3; NVIDIA's Turing and Hopper.
-pub const NAMES: [&str; 6] = ["metal", "gfx1030", "gfx1100", "gfx942", "sm_75", "sm_90"];
+/// Apple silicon; AMD's RDNA 2, RDNA 3 and CDNA 3; NVIDIA's Turing, Ampere and Hopper.
+pub const NAMES: [&str; 7] = ["metal", "gfx1030", "gfx1100", "gfx942", "sm_75", "sm_86", "sm_90"];
 
 pub struct Card {
     pub language: Target,
@@ -69,7 +69,7 @@ impl Card {
     }
 
     fn nvidia(version: u32) -> Self {
-        let shared = if version >= 90 { 227 << 10 } else { 64 << 10 };
+        let shared = match version { 90.. => 227 << 10, 80.. => 99 << 10, _ => 64 << 10 };
         let mut card = Self::plain(Target::Cuda, "cuda", 32, shared);
         let chip = CudaArchitecture { version, tensor_cores: true };
         let shapes = cuda::mma::CudaCmmaCompiler::Cpp.supported_cmma_combinations(&chip);

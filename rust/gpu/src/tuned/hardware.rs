@@ -9,8 +9,34 @@ use super::kernels::math::Crew;
 use super::layout::TILE;
 use crate::{Card, Kind};
 
-/// Set to 1 to multiply prompts on plain lanes, as a device without matrix units does.
-const NO_MATRIX_UNITS: &str = "CUCA_NO_MATRIX_UNITS";
+/// Names the highest [`Level`] to use, so that one card can test the kernels of lesser ones.
+const LEVEL: &str = "CUCA_GPU_LEVEL";
+
+/// What multiplies more than one token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    Lanes,
+    /// Matrix units, as CubeCL reaches them on every backend.
+    Portable,
+    /// The matrix instructions and asynchronous copies of Ampere and later cards.
+    Mma,
+    /// Hopper's asynchronous matrix instructions.
+    Wgmma,
+}
+
+impl Level {
+    fn allowed() -> Result<Self> {
+        match std::env::var(LEVEL).as_deref() {
+            Ok("lanes") => Ok(Self::Lanes),
+            Ok("portable") => Ok(Self::Portable),
+            Ok("mma") => Ok(Self::Mma),
+            Ok("wgmma" | "") | Err(_) => Ok(Self::Wgmma),
+            Ok(other) => Err(Error::Config(format!(
+                "{LEVEL} must be lanes, portable, mma or wgmma, not `{other}`"
+            ))),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Hardware {
@@ -22,12 +48,15 @@ pub struct Hardware {
     pub cores: usize,
     pub largest_buffer: usize,
     pub matrix_unit: Option<MatrixUnit>,
-    /// Hopper's asynchronous matrix instructions.
-    pub warpgroups: bool,
+    pub level: Level,
     /// The compiler fits a kernel's registers to the size of its cube, as CUDA's does.
     pub fits_registers: bool,
     /// A CPU that plays a GPU: compiling is slow there, and large cubes gain nothing.
     pub software: bool,
+}
+
+pub fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("K_{name}")).map_or(default, |text| text.parse().unwrap())
 }
 
 impl Hardware {
@@ -48,9 +77,10 @@ impl Hardware {
                 && [shape.m, shape.n, shape.k].iter().all(|size| [8, 16].contains(size))
                 && shape.m as usize <= lanes
         });
+        let allowed = Level::allowed()?;
         let matrix_unit = shapes
             .max_by_key(|shape| shape.m * shape.n * shape.k)
-            .filter(|_| std::env::var_os(NO_MATRIX_UNITS).is_none_or(|value| value != "1"))
+            .filter(|_| allowed > Level::Lanes)
             .map(|shape| MatrixUnit {
                 m: shape.m as usize,
                 n: shape.n as usize,
@@ -58,6 +88,13 @@ impl Hardware {
                 plane: hardware.plane_size_max as usize,
                 plane_is_fixed: hardware.plane_size_min == hardware.plane_size_max,
             });
+        let level = match card.compute_capability {
+            _ if matrix_unit.is_none() => Level::Lanes,
+
+            Some((9, 0)) => Level::Wgmma,
+            Some((8.., _)) => Level::Mma,
+            _ => Level::Portable,
+        };
         let software = card.kind == Kind::Software;
         let cores = hardware.num_streaming_multiprocessors.or(card.cores);
         Ok(Self {
@@ -69,7 +106,7 @@ impl Hardware {
             // Kernels index with 32 bits.
             largest_buffer: properties.memory.max_page_size.min((1 << 31) - 256) as usize,
             matrix_unit,
-            warpgroups: matrix_unit.is_some() && card.compute_capability == Some((9, 0)),
+            level: level.min(allowed),
             fits_registers: card.compute_capability.is_some(),
             software,
         })

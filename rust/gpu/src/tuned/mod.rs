@@ -5,10 +5,12 @@ mod kernels;
 mod launch;
 mod layout;
 mod memory;
+mod offload;
 mod relay;
 mod replay;
 mod resident;
 mod sampler;
+mod streaming;
 mod table;
 mod weights;
 
@@ -18,12 +20,13 @@ use cuca_graph::{
     Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Rows, Sampled, Step, Token,
 };
 
-use crate::Card;
 use crate::drivers::Waiter;
+use crate::{Card, Host};
 use hardware::Hardware;
 use kernels::elementwise::copy_within;
 use launch::{Purpose, buffer, grid, units};
-use memory::{Memory, failed, part, stride};
+use memory::{Memory, failed};
+use offload::{Offload, Seat, own_state, seats};
 use replay::Replay;
 use resident::{Resident, page_bytes};
 use sampler::Sampler;
@@ -32,6 +35,7 @@ use table::StepShape;
 pub struct Tuned {
     replays: Vec<Replay>,
     sampler: Sampler,
+    offload: Option<Offload>,
     on: Resident,
     /// The latest step's own shape, and the one that it ran as.
     latest: (StepShape, StepShape),
@@ -43,22 +47,27 @@ impl Tuned {
         card: &Card,
         waiter: Option<Waiter>,
         graph: Graph,
+        host: Option<Host>,
         limits: Limits,
         monitor: Monitor,
     ) -> Result<Self> {
         let hardware = Hardware::of(&client, card)?;
         let memory = Memory { client, largest_buffer: hardware.largest_buffer };
-        let on = Resident::load(graph, limits, hardware, memory, monitor)?;
+        let seats = seats(&graph, host.map_or(&[], |host| host.nodes))?;
+        let cpu =
+            host.map(|host| (host.open)(own_state(&graph, &seats, Seat::Host))).transpose()?;
+        let graph = if cpu.is_some() { own_state(&graph, &seats, Seat::Device) } else { graph };
+        let on = Resident::load(graph, &seats, limits, hardware, memory, monitor)?;
         let empty = StepShape::of(&Step::default());
         let mut tuned = Self {
             replays: replay::warm_up(&on, monitor)?,
+            offload: cpu.map(|cpu| Offload::new(&on, cpu, monitor)).transpose()?,
             sampler: Sampler::new(waiter),
             on,
             latest: (empty, empty),
         };
         let outputs = &tuned.on.graph.outputs;
-        if outputs.len() == 1
-            && tuned.on.graph.values[outputs[0]].rows == Rows::Picked
+        if outputs.first().is_some_and(|&logits| tuned.on.graph.values[logits].rows == Rows::Picked)
             && !hardware.software
         {
             tuned.sample(&[Draw {
@@ -108,35 +117,22 @@ impl Backend for Tuned {
         self.gather(step)?;
         let on = &self.on;
         for (&value, rows) in on.graph.inputs.iter().zip(inputs) {
-            let width = on.graph.values[value].width;
-            let mut words = vec![0; rows.len() / width * stride(width)];
-            for (to, from) in words.chunks_exact_mut(stride(width)).zip(rows.chunks_exact(width)) {
-                to[..width].copy_from_slice(bytemuck::cast_slice(from));
-            }
-            on.memory.write(&on.values[value], 0, words);
+            on.write_value(value, rows);
         }
         let own = StepShape::of(step);
         let replay = self.replays.iter().find(|replay| replay.holds(&own));
         let shape = replay.map_or(own, |replay| replay.shape);
         self.latest = (own, shape);
         on.memory.write(&on.table, 0, shape.encode(step));
-        replay.map_or_else(|| launch::run(on, shape, Purpose::Run), Replay::run)
+        match (&mut self.offload, replay) {
+            (Some(offload), _) => offload.forward(on, step, self.latest, replay),
+            (None, Some(replay)) => (0..on.stretches.len()).try_for_each(|all| replay.run(all)),
+            (None, None) => launch::run(on, shape, Purpose::Run, &on.seated(|_| true)),
+        }
     }
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
-        let id = self.on.graph.outputs[output];
-        let (rows, width) =
-            (self.latest.0.count(self.on.graph.values[id].rows), self.on.graph.values[id].width);
-        if rows == 0 {
-            return Ok(vec![]);
-        }
-        let bytes =
-            self.on.memory.client.read_one(part(&self.on.values[id], 0, 4 * rows * stride(width)));
-        let (bytes, mut floats) = (bytes.map_err(failed)?, Vec::with_capacity(rows * width));
-        for row in bytemuck::cast_slice::<u8, f32>(&bytes).chunks_exact(stride(width)) {
-            floats.extend_from_slice(&row[..width]);
-        }
-        Ok(floats)
+        Ok(self.on.read_values(&[self.on.graph.outputs[output]], self.latest)?.remove(0))
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -152,13 +148,17 @@ impl Backend for Tuned {
     }
 
     fn queues_ahead(&self) -> bool {
-        self.on.hosted.is_empty()
+        self.on.hosted.is_empty() && self.offload.is_none()
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
         let on = &self.on;
-        for (cache, buffers) in
-            on.graph.caches.iter().zip(&on.caches).filter(|(cache, _)| cache.pool() == pool)
+        for (cache, buffers) in on
+            .graph
+            .caches
+            .iter()
+            .zip(&on.caches)
+            .filter(|(cache, _)| cache.pool() == pool && cache.heads > 0)
         {
             let quads = page_bytes(cache) / 16;
             for handle in buffers {
@@ -180,7 +180,7 @@ impl Backend for Tuned {
                 }
             }
         }
-        Ok(())
+        self.offload.as_mut().map_or(Ok(()), |offload| offload.copy_page(pool, from, to))
     }
 
     fn profile(&mut self) -> Result<Vec<KernelTime>> {

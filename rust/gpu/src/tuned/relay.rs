@@ -111,6 +111,28 @@ impl Relay {
         moves.list
     }
 
+    /// The moves for `kernels::relay`: equally many for each chunk of a block.
+    pub fn encoded_moves(mut self) -> Vec<u32> {
+        if self.moves.is_empty() {
+            let bits = 8 * self.layout.0.bytes;
+            let mut moves = Moves { list: vec![], block_bytes: CHUNK * bits / 8 };
+            for at in 0..CHUNK {
+                let place = at / 4 * 4 + [0, 2, 1, 3][at % 4];
+                moves.masked(at * bits, u32::MAX >> (32 - bits), place * bits);
+            }
+            self.moves.push(moves.list);
+        }
+        let longest = self.moves.iter().map(Vec::len).max().unwrap_or(0);
+        let mut words = vec![];
+        for (chunk, moves) in self.moves.iter().enumerate() {
+            for Move { byte, from, mask, word, to } in moves {
+                words.extend([*mask, *byte as u32 | from << 8 | (*word as u32) << 16 | to << 24]);
+            }
+            words.resize(2 * longest * (chunk + 1), 0);
+        }
+        words
+    }
+
     /// The words in front of the first tile: the codebook, or the codes for each pair of nibbles.
     pub fn table(layout: Layout, codebook: &[i8]) -> Vec<u32> {
         let byte = |code: i8| u32::from(code as u8);

@@ -9,6 +9,7 @@ use cuca_graph::{KernelTime, Limits, Monitor, PAGE, Result, Span, Stage, Step, T
 
 use super::launch::{Purpose, run, run_node};
 use super::memory::failed;
+use super::offload::Seat;
 use super::resident::Resident;
 use super::table::StepShape;
 
@@ -19,22 +20,37 @@ const DEPTHS: [usize; 3] = [128, 256, 512];
 
 pub struct Replay {
     pub shape: StepShape,
-    graph: Graph,
-    /// What the graph uses of the scratch memory, which may since have grown into other buffers.
+    /// One for each stretch that is on the device.
+    graphs: Vec<Option<Graph>>,
+    /// What they use of the scratch memory, which may since have grown into other buffers.
     _scratch: Vec<Handle>,
 }
 
+fn capture(on: &Resident, shape: StepShape, purpose: Purpose, nodes: &[usize]) -> Result<Graph> {
+    let client = &on.memory.client;
+    client.graph_prepare().map_err(failed)?;
+    let warm = run(on, shape, Purpose::Compile, nodes);
+    let launched = warm
+        .and_then(|()| client.start_capture().map_err(failed))
+        .and_then(|()| run(on, shape, purpose, nodes));
+    let graph = client.stop_capture().map_err(failed);
+    launched.and(graph)
+}
+
 impl Replay {
-    fn record(on: &Resident, shape: StepShape, purpose: Purpose) -> Result<Self> {
-        let client = &on.memory.client;
-        client.graph_prepare().map_err(failed)?;
-        let warm = run(on, shape, Purpose::Compile);
-        let launched = warm
-            .and_then(|()| client.start_capture().map_err(failed))
-            .and_then(|()| run(on, shape, purpose));
-        let graph = client.stop_capture().map_err(failed);
-        launched?;
-        Ok(Self { shape, graph: graph?, _scratch: on.scratch.borrow().values().cloned().collect() })
+    fn of(on: &Resident, shape: StepShape, graphs: Vec<Option<Graph>>) -> Self {
+        Self { shape, graphs, _scratch: on.scratch.borrow().values().cloned().collect() }
+    }
+
+    fn record(on: &Resident, shape: StepShape) -> Result<Self> {
+        on.memory.write(&on.table, 0, shape.encode(&Step::default()));
+        let graphs = on.stretches.iter().map(|stretch| {
+            let nodes: Vec<_> = stretch.nodes.clone().collect();
+            (stretch.seat == Seat::Device)
+                .then(|| capture(on, shape, Purpose::Run, &nodes))
+                .transpose()
+        });
+        Ok(Self::of(on, shape, graphs.collect::<Result<_>>()?))
     }
 
     pub fn holds(&self, step: &StepShape) -> bool {
@@ -45,10 +61,11 @@ impl Replay {
             && step.depth <= own.depth
     }
 
-    pub fn run(&self) -> Result<()> {
+    pub fn run(&self, stretch: usize) -> Result<()> {
+        let Some(graph) = &self.graphs[stretch] else { return Ok(()) };
         // SAFETY: `Resident` and `_scratch` keep every buffer alive, and one thread does all the
         // launches and transfers.
-        unsafe { self.graph.replay() }.map_err(failed)
+        unsafe { graph.replay() }.map_err(failed)
     }
 }
 
@@ -74,7 +91,7 @@ fn replayed_shapes(limits: &Limits) -> Vec<StepShape> {
 }
 
 /// One sequence's first `len` tokens, on page 0 and slot 0.
-fn rehearsal(len: usize, picked: usize) -> Step {
+pub fn rehearsal(len: usize, picked: usize) -> Step {
     let pages = vec![0; len.div_ceil(PAGE)];
     let span = Span { len, picked, windowed_pages: pages.clone(), pages, ..Span::default() };
     Step { tokens: vec![Token::Id(0); len], spans: vec![span] }
@@ -87,7 +104,8 @@ fn settle(on: &Resident) -> Result<()> {
 
 /// Meets every kernel and scratch size that a step can need, largest first; then records.
 pub fn warm_up(on: &Resident, monitor: Monitor) -> Result<Vec<Replay>> {
-    let (limits, nodes) = (&on.limits, on.graph.nodes.len());
+    let (limits, indexes) = (&on.limits, on.seated(|seat| seat != Seat::Host));
+    let nodes = indexes.len();
     let sizes = (0..=limits.tokens.next_power_of_two().ilog2())
         .rev()
         .map(|power| limits.tokens.min(1 << power));
@@ -102,8 +120,8 @@ pub fn warm_up(on: &Resident, monitor: Monitor) -> Result<Vec<Replay>> {
     let total = (passes.len() * nodes) as u64;
     for (number, (shape, step)) in passes.iter().enumerate() {
         on.memory.write(&on.table, 0, shape.encode(step));
-        for node in 0..nodes {
-            run_node(on, *shape, Purpose::Compile, node)?;
+        for (node, &index) in indexes.iter().enumerate() {
+            run_node(on, *shape, Purpose::Compile, index)?;
             // New kernels turn up in the first layers. Waiting for them keeps cancelling quick.
             if node < 16 || node + 1 == nodes {
                 on.memory.client.flush().map_err(failed)?;
@@ -113,17 +131,14 @@ pub fn warm_up(on: &Resident, monitor: Monitor) -> Result<Vec<Replay>> {
         settle(on)?;
     }
     on.memory.client.memory_cleanup().map_err(failed)?;
-    let record = |shape: StepShape| {
-        on.memory.write(&on.table, 0, shape.encode(&Step::default()));
-        Replay::record(on, shape, Purpose::Run)
-    };
-    replayed.into_iter().map(record).collect()
+    replayed.into_iter().map(|shape| Replay::record(on, shape)).collect()
 }
 
 /// Times each kind of launch by replaying it alone, through all layers. `shape` is in the table.
 pub fn profile(on: &Resident, shape: StepShape) -> Result<Vec<KernelTime>> {
     let (launches, mut times) = (RefCell::default(), Vec::<KernelTime>::new());
-    run(on, shape, Purpose::List(&launches))?;
+    let nodes = on.seated(|seat| seat == Seat::Device);
+    run(on, shape, Purpose::List(&launches), &nodes)?;
     for launch in launches.take() {
         let known = times.iter().position(|time| time.name == launch.label).unwrap_or_else(|| {
             times.push(KernelTime { name: launch.label, launches: 0, seconds: 0.0, bytes: 0 });
@@ -133,12 +148,16 @@ pub fn profile(on: &Resident, shape: StepShape) -> Result<Vec<KernelTime>> {
         times[known].bytes += launch.bytes as u64;
     }
     for time in &mut times {
-        let replay = Replay::record(on, shape, Purpose::Only(&time.name))?;
+        let replay = Replay::of(
+            on,
+            shape,
+            vec![Some(capture(on, shape, Purpose::Only(&time.name), &nodes)?)],
+        );
         let seconds = |repeats: usize| {
-            run(on, shape, Purpose::Run)?;
+            run(on, shape, Purpose::Run, &nodes)?;
             settle(on)?;
             let start = std::time::Instant::now();
-            (0..repeats).try_for_each(|_| replay.run())?;
+            (0..repeats).try_for_each(|_| replay.run(0))?;
             block_on(on.memory.client.sync()).map_err(failed)?;
             Ok(start.elapsed().as_secs_f64() / repeats as f64)
         };

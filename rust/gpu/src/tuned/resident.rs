@@ -1,6 +1,7 @@
 //! All that a loaded graph keeps on the device.
 
 use std::cell::RefCell;
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -12,8 +13,12 @@ use cuca_graph::{
 };
 
 use super::hardware::Hardware;
-use super::memory::{Memory, part, value_buffers};
-use super::table;
+use super::kernels::cache::head_words;
+use super::launch::locate;
+use super::memory::{Memory, failed, part, stride, value_buffers};
+use super::offload::{Seat, Stretch, stretches};
+use super::streaming::{Staging, Streamed};
+use super::table::{self, StepShape};
 use super::weights::{Product, Stack, Uploader};
 
 /// Working memory that nodes use in turn.
@@ -37,6 +42,8 @@ pub enum Scratch {
     Runs,
     /// Logits after penalties, biases and masks.
     Adjusted,
+    /// Streamed weights, as the file has them.
+    Raw,
 }
 
 #[derive(Default)]
@@ -44,6 +51,8 @@ pub struct NodeData {
     pub products: Vec<Rc<Product>>,
     /// In the order of [`node_constants`].
     pub constants: Vec<Handle>,
+    /// The pieces of its products, if it is a host node.
+    pub streamed: Vec<Streamed>,
 }
 
 pub struct Resident {
@@ -52,6 +61,7 @@ pub struct Resident {
     pub hardware: Hardware,
     pub memory: Memory,
     pub nodes: Vec<NodeData>,
+    pub stretches: Vec<Stretch>,
     pub values: Vec<Handle>,
     /// Keys and values.
     pub caches: Vec<[Handle; 2]>,
@@ -70,7 +80,7 @@ pub struct Resident {
 }
 
 pub fn page_bytes(cache: &Cache) -> usize {
-    2 * cache.heads * PAGE * cache.head_size.next_multiple_of(16)
+    4 * cache.heads * PAGE * head_words(cache.head_size, cache.quantized)
 }
 
 fn stacks(graph: &Graph, node: &Node) -> Vec<Stack> {
@@ -154,9 +164,36 @@ fn upload_constants(graph: &Graph, memory: &Memory) -> Result<Vec<Vec<Handle>>> 
     Ok(places.into_iter().map(|places| places.into_iter().map(view).collect()).collect())
 }
 
+fn stage_host_nodes(
+    graph: &Graph,
+    seats: &[Seat],
+    uploader: &mut Uploader,
+    nodes: &mut [NodeData],
+) -> Result<()> {
+    let hosted = (0..seats.len()).filter(|&index| seats[index] == Seat::Either);
+    let mut hosted: Vec<_> =
+        hosted.map(|index| (index, stacks(graph, &graph.nodes[index]))).collect();
+    hosted.sort_by_key(|(_, stacks)| {
+        let weights =
+            stacks.iter().flat_map(|stack| &stack.sides).map(|side| &graph.weights[side.0]);
+        Reverse(weights.map(|weight| weight.rows * weight.row_bytes()).sum::<usize>())
+    });
+    let mut staging = Staging::default();
+    for (index, stacks) in hosted {
+        staging.next_node();
+        for stack in stacks {
+            let (product, pieces) = uploader.streamed(&stack, &mut staging)?;
+            nodes[index].products.push(Rc::new(product));
+            nodes[index].streamed.extend(pieces);
+        }
+    }
+    Ok(())
+}
+
 impl Resident {
     pub fn load(
         graph: Graph,
+        seats: &[Seat],
         limits: Limits,
         hardware: Hardware,
         memory: Memory,
@@ -180,8 +217,9 @@ impl Resident {
         for (index, (node, constants)) in
             graph.nodes.iter().zip(upload_constants(&graph, &memory)?).enumerate()
         {
-            let products = stacks(&graph, node).into_iter().map(|stack| uploader.product(stack));
-            nodes.push(NodeData { products: products.collect::<Result<_>>()?, constants });
+            let own = stacks(&graph, node).into_iter().filter(|_| seats[index] == Seat::Device);
+            let products = own.map(|stack| uploader.product(stack)).collect::<Result<_>>()?;
+            nodes.push(NodeData { products, constants, streamed: vec![] });
             if let Op::Embed { table } = node.op
                 && graph.weights[table].on_host
             {
@@ -189,6 +227,7 @@ impl Resident {
                 hosted.insert(index, (table, memory.allocate(bytes, "a step's embeddings")?));
             }
         }
+        stage_host_nodes(&graph, seats, &mut uploader, &mut nodes)?;
         uploader.upload(monitor)?;
         let picks = graph.nodes.iter().filter_map(|node| match node.op {
             Op::Pick { x }
@@ -204,6 +243,7 @@ impl Resident {
             nothing: memory.holding(vec![0; 64], "a placeholder")?,
             picks: picks.collect(),
             scratch: RefCell::default(),
+            stretches: stretches(&graph, seats),
             graph,
             limits,
             hardware,
@@ -214,6 +254,53 @@ impl Resident {
             recurrences,
             hosted,
         })
+    }
+
+    /// Queues the write of a value's rows.
+    pub fn write_value(&self, value: ValueId, rows: &[f32]) {
+        let width = self.graph.values[value].width;
+        let mut words = Vec::with_capacity(rows.len() / width * stride(width));
+        for row in rows.chunks_exact(width) {
+            words.extend_from_slice(bytemuck::cast_slice(row));
+            words.resize(words.len().next_multiple_of(stride(width)), 0);
+        }
+        self.memory.write(&self.values[value], 0, words);
+    }
+
+    /// Waits for the rows of some values. `shapes` are the step's own, and the one that it ran as.
+    pub fn read_values(
+        &self,
+        values: &[ValueId],
+        (own, ran): (StepShape, StepShape),
+    ) -> Result<Vec<Vec<f32>>> {
+        let place = |&value: &ValueId| {
+            (own.count(self.graph.values[value].rows), locate(self, &ran, self.graph.whole(value)))
+        };
+        let places: Vec<_> = values.iter().map(place).collect();
+        let filled = places.iter().filter(|(rows, _)| *rows > 0);
+        let handles: Vec<_> =
+            filled.map(|(rows, at)| part(&at.handle, 0, 4 * rows * at.stride)).collect();
+        let all = if handles.is_empty() {
+            vec![]
+        } else {
+            self.memory.client.read(handles).map_err(failed)?
+        };
+        let mut all = all.iter();
+        let unpadded = places.iter().map(|(rows, at)| {
+            let mut floats = Vec::with_capacity(rows * at.width);
+            for bytes in all.by_ref().take(usize::from(*rows > 0)) {
+                for row in bytemuck::cast_slice::<u8, f32>(bytes).chunks_exact(at.stride) {
+                    floats.extend_from_slice(&row[at.start..][..at.width]);
+                }
+            }
+            floats
+        });
+        Ok(unpadded.collect())
+    }
+
+    /// The nodes of the stretches whose seat is `wanted`.
+    pub fn seated(&self, wanted: impl Fn(Seat) -> bool) -> Vec<usize> {
+        self.stretches.iter().filter(|it| wanted(it.seat)).flat_map(|it| it.nodes.clone()).collect()
     }
 
     pub fn scratch(&self, kind: Scratch, bytes: usize) -> Result<Handle> {

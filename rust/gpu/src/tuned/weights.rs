@@ -8,11 +8,12 @@ use std::sync::mpsc;
 use cubecl::future::block_on;
 use cubecl::server::Handle;
 use cuca_graph::format::CHUNK;
-use cuca_graph::{ConstantId, Error, Graph, Monitor, Result, Stage, WeightId};
+use cuca_graph::{ConstantId, Error, Graph, Monitor, Result, Stage, Weight, WeightId};
 
 use super::layout::{Layout, TILE};
 use super::memory::{Memory, failed};
 use super::relay::Relay;
+use super::streaming::{Staging, Streamed};
 
 /// Words in one transfer, and transfers between two waits; they bound the host's staging memory.
 const TRANSFER_WORDS: usize = 2 << 20;
@@ -20,6 +21,9 @@ const TRANSFERS_IN_FLIGHT: usize = 16;
 
 /// A weight, and the constant and index at which its biases start.
 pub type Side = (WeightId, Option<(ConstantId, usize)>);
+
+/// Gives a piece so many bytes on the device, by its name.
+type Allocate<'a> = &'a mut dyn FnMut(usize, &str) -> Result<Handle>;
 
 /// The weights that multiply one input.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -59,7 +63,7 @@ pub struct Product {
 }
 
 /// Where the rows of a piece come from.
-struct Origin {
+pub struct Origin {
     stack: Stack,
     interleaved: bool,
     first_tile: usize,
@@ -68,8 +72,11 @@ struct Origin {
 }
 
 impl Origin {
+    pub fn first<'a>(&self, graph: &'a Graph) -> &'a Weight {
+        &graph.weights[self.stack.sides[0].0]
+    }
     /// The side and its row for a row of the piece; nothing for padding.
-    fn row(&self, graph: &Graph, row: usize) -> Option<(Side, usize)> {
+    pub fn row(&self, graph: &Graph, row: usize) -> Option<(Side, usize)> {
         let expert = self.first_expert + row / (self.tiles * TILE);
         let mut row = self.first_tile * TILE + row % (self.tiles * TILE);
         let mut sides = &self.stack.sides[..];
@@ -88,12 +95,24 @@ impl Origin {
     }
 }
 
+/// A piece that has its place on the device, but not yet its contents.
+pub struct Pending {
+    pub origin: Origin,
+    pub handle: Handle,
+    pub layout: Layout,
+    pub chunks: usize,
+    /// Of all its experts.
+    pub tiles: usize,
+    /// The lookup table and the biases, each with the word at which it starts.
+    pub small: [(usize, Vec<u32>); 2],
+}
+
 /// Allocates each distinct stack once, then uploads them all.
 pub struct Uploader<'a> {
     graph: &'a Graph,
     memory: &'a Memory,
     products: HashMap<Stack, Rc<Product>>,
-    pending: Vec<(Origin, Handle, Layout, usize)>,
+    pending: Vec<Pending>,
 }
 
 impl<'a> Uploader<'a> {
@@ -105,6 +124,26 @@ impl<'a> Uploader<'a> {
         if let Some(product) = self.products.get(&stack) {
             return Ok(product.clone());
         }
+        let memory = self.memory;
+        let product = self.cut(&stack, &mut |bytes, name| memory.allocate(bytes, name))?;
+        Ok(self.products.entry(stack).or_insert(Rc::new(product)).clone())
+    }
+
+    /// A product that stays on the host, and what sends it when it is needed.
+    pub fn streamed(
+        &mut self,
+        stack: &Stack,
+        staging: &mut Staging,
+    ) -> Result<(Product, Vec<Streamed>)> {
+        let (memory, others) = (self.memory, self.pending.len());
+        let product = self.cut(stack, &mut |bytes, _| staging.take(memory, bytes))?;
+        Ok((
+            product,
+            self.pending.drain(others..).map(|piece| Streamed::new(self.graph, piece)).collect(),
+        ))
+    }
+
+    fn cut(&mut self, stack: &Stack, allocate: Allocate) -> Result<Product> {
         let weights = &self.graph.weights;
         let runs: Vec<_> =
             stack.sides.chunk_by(|a, b| weights[a.0].format == weights[b.0].format).collect();
@@ -112,13 +151,22 @@ impl<'a> Uploader<'a> {
         let interleaved = stack.gated && runs.len() == 1;
         let mut product = Product { pieces: vec![], chunks, interleaved, outputs: 0 };
         for run in runs {
-            self.add_pieces(Stack { sides: run.to_vec(), ..stack.clone() }, &mut product)?;
+            self.add_pieces(
+                Stack { sides: run.to_vec(), ..stack.clone() },
+                &mut product,
+                allocate,
+            )?;
         }
-        Ok(self.products.entry(stack).or_insert(Rc::new(product)).clone())
+        Ok(product)
     }
 
     /// Cuts weights of one format to the largest buffer: by experts if it has them, else by rows.
-    fn add_pieces(&mut self, stack: Stack, product: &mut Product) -> Result<()> {
+    fn add_pieces(
+        &mut self,
+        stack: Stack,
+        product: &mut Product,
+        allocate: Allocate,
+    ) -> Result<()> {
         let first = &self.graph.weights[stack.sides[0].0];
         let (layout, sides) = (Layout(first.format), 1 + usize::from(product.interleaved));
         let rows: usize = stack.sides.iter().map(|side| self.graph.weights[side.0].rows).sum();
@@ -144,7 +192,7 @@ impl<'a> Uploader<'a> {
                 );
                 let end = layout.table_words() + experts * tiles * tile_words;
                 let bias_words = if biased { experts * tiles * TILE } else { 0 };
-                let handle = self.memory.allocate(4 * (end + bias_words), &first.name)?;
+                let handle = allocate(4 * (end + bias_words), &first.name)?;
                 let origin = Origin {
                     stack: stack.clone(),
                     interleaved: product.interleaved,
@@ -158,8 +206,10 @@ impl<'a> Uploader<'a> {
                     }
                     _ => 0,
                 };
-                self.memory.write(&handle, end, (0..bias_words).map(bias).collect());
-                self.memory.write(&handle, 0, Relay::table(layout, &first.codebook));
+                let small = [
+                    (0, Relay::table(layout, &first.codebook)),
+                    (end, (0..bias_words).map(bias).collect()),
+                ];
                 let done = first_tile / sides * TILE;
                 product.pieces.push(Piece {
                     handle: handle.clone(),
@@ -172,7 +222,14 @@ impl<'a> Uploader<'a> {
                     bias_at: if biased { end } else { 0 },
                     bytes: 4 * tiles * tile_words,
                 });
-                self.pending.push((origin, handle, layout, experts * tiles));
+                self.pending.push(Pending {
+                    origin,
+                    handle,
+                    layout,
+                    chunks: product.chunks,
+                    tiles: experts * tiles,
+                    small,
+                });
             }
         }
         product.outputs += outputs;
@@ -182,10 +239,13 @@ impl<'a> Uploader<'a> {
     /// Worker threads re-lay the weights while this one sends them.
     pub fn upload(self, monitor: Monitor) -> Result<()> {
         let graph = self.graph;
-        let chunks = |origin: &Origin| graph.weights[origin.stack.sides[0].0].cols.div_ceil(CHUNK);
+
         let (mut transfers, mut total) = (vec![], 0);
-        for (piece, (origin, _, layout, tiles)) in self.pending.iter().enumerate() {
-            let words = layout.tile_words(chunks(origin));
+        for (piece, Pending { handle, layout, chunks, tiles, small, .. }) in
+            self.pending.iter().enumerate()
+        {
+            small.iter().for_each(|(at, words)| self.memory.write(handle, *at, words.clone()));
+            let words = layout.tile_words(*chunks);
             let step = (TRANSFER_WORDS / words).max(1);
             transfers.extend(
                 (0..*tiles).step_by(step).map(|tile| (piece, tile..(tile + step).min(*tiles))),
@@ -195,18 +255,13 @@ impl<'a> Uploader<'a> {
         let (next, pending) = (AtomicUsize::new(0), &self.pending);
         let relay = |sender: mpsc::SyncSender<_>| {
             while let Some((piece, tiles)) = transfers.get(next.fetch_add(1, Ordering::Relaxed)) {
-                let (origin, handle, layout, _) = &pending[*piece];
-                let (relay, size) = (Relay::new(*layout), layout.tile_words(chunks(origin)));
+                let Pending { origin, handle, layout, chunks, .. } = &pending[*piece];
+                let (relay, size) = (Relay::new(*layout), layout.tile_words(*chunks));
                 let mut words = vec![0; tiles.len() * size];
                 for (tile, words) in tiles.clone().zip(words.chunks_exact_mut(size)) {
                     for row in 0..TILE {
                         if let Some((side, source)) = origin.row(graph, tile * TILE + row) {
-                            relay.row(
-                                graph.weights[side.0].row(source),
-                                row,
-                                chunks(origin),
-                                words,
-                            );
+                            relay.row(graph.weights[side.0].row(source), row, *chunks, words);
                         }
                     }
                 }

@@ -6,9 +6,8 @@
 use cubecl::prelude::*;
 use cuca_graph::PAGE;
 
-use super::heads::{
-    Heads, KEY, QUERY, Reach, Shape, VALUE, cache_row, first_visible, head, store_head, table_start,
-};
+use super::cache::{Cache, Store, cache_row, load_eight, store_halves, widen};
+use super::heads::{Heads, KEY, QUERY, Reach, Shape, VALUE, first_visible, head, table_start};
 use super::math::{
     Crew, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum, unrolls,
 };
@@ -59,12 +58,6 @@ impl Spec {
     }
 }
 
-#[derive(CubeLaunch, CubeType)]
-pub struct Cache {
-    pub keys: Box<[Quad]>,
-    pub values: Box<[Quad]>,
-}
-
 /// A softmax in progress, for each head of the cube.
 #[derive(CubeType)]
 struct Running {
@@ -94,7 +87,10 @@ fn weigh(
         let mut score = 0.0f32;
         #[unroll]
         for i in 0..fours {
-            let four = halves_of(keys[comptime![(key * fours + i) / 2]], comptime![i % 2]);
+            let four = halves_of(
+                widen(keys[comptime![(key * fours + i) / 2]], spec.shape),
+                comptime![i % 2],
+            );
             score = dot(queries[comptime![h * fours + i]], Floats::cast_from(four), score);
         }
         weights[at] = score;
@@ -141,7 +137,10 @@ fn absorb(
     let fours = comptime![2 * spec.quads()];
     #[unroll]
     for i in 0..comptime![count * fours] {
-        let four = Floats::cast_from(halves_of(values[comptime![i / 2]], comptime![i % 2]));
+        let four = Floats::cast_from(halves_of(
+            widen(values[comptime![i / 2]], spec.shape),
+            comptime![i % 2],
+        ));
         #[unroll]
         for h in 0..spec.heads {
             let (at, weight) =
@@ -160,7 +159,7 @@ fn own_quad(#[comptime] i: usize, #[comptime] spec: Spec) -> usize {
 
 #[cube]
 fn load_rows(
-    cache: &[Quad],
+    cache: &Store,
     page: u32,
     kv_head: usize,
     first: usize,
@@ -172,9 +171,7 @@ fn load_rows(
     for i in 0..comptime![spec.together() * spec.quads()] {
         let row =
             cache_row(page, kv_head, min(first + comptime![i / spec.quads()], end - 1), spec.shape);
-        let at =
-            row * comptime![spec.shape.padded() / 8] + own_quad(comptime![i % spec.quads()], spec);
-        rows[i] = cache[at];
+        rows[i] = load_eight(cache, row, own_quad(comptime![i % spec.quads()], spec), spec.shape);
     }
 }
 
@@ -248,7 +245,7 @@ fn share_heads(
                 }
             }
         } else if fresh & (job == spec.heads) {
-            store_head(
+            store_halves(
                 &head(heads, row, kv_head, position, KEY, shape, lanes),
                 own,
                 0usize,
@@ -256,7 +253,7 @@ fn share_heads(
                 lanes,
             );
         } else if fresh {
-            store_head(
+            store_halves(
                 &head(heads, row, kv_head, position, VALUE, shape, lanes),
                 own,
                 1usize,
@@ -272,6 +269,7 @@ fn share_heads(
 /// goes to `partial`, [row, head, split, padded size + 2], for [`merge_splits`].
 ///
 /// With `writes`, every row is a sequence of its own, and this kernel also stores its key and value.
+/// It cannot do that in a quantized cache.
 #[cube(launch_unchecked)]
 pub fn attend(
     heads: &Heads,
@@ -309,7 +307,7 @@ pub fn attend(
     }
     let own_page = table.words[pages + position / PAGE];
 
-    let fresh = (writes != 0) & (split == 0);
+    let fresh = comptime![!shape.quantized].runtime() & (writes != 0) & (split == 0);
     let mut shared_queries =
         Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * padded], 16usize);
     let mut own = Shared::<[u32]>::new_aligned_slice(padded, 16usize);
@@ -361,8 +359,8 @@ pub fn attend(
             if (first_head == 0) & (in_team == 0) {
                 let at = cache_row(own_page, kv_head, position, shape) * comptime![padded / 8]
                     + own_quad(i, spec);
-                cache.keys[at] = key;
-                cache.values[at] = value;
+                cache.keys.quads[at] = key;
+                cache.values.quads[at] = value;
             }
         }
         let weights = weigh(&queries, &keys, in_team, 0usize, 1usize, &mut running, 1usize, spec);

@@ -9,9 +9,10 @@ use cubecl::prelude::*;
 use cuca_graph::PAGE;
 use half::f16;
 
-use super::attend::{Cache, with_sink};
+use super::attend::with_sink;
+use super::cache::{Cache, Store, cache_row, load_eight, widen};
 use super::gemm::{MatrixUnit, fragment, plane_index, zeros};
-use super::heads::{Reach, Shape, cache_row, first_visible, table_start};
+use super::heads::{Reach, Shape, first_visible, table_start};
 use super::math::{Curve, LOWEST, apply, exchange, put_halves, strided_sum};
 use super::rows::{Sink, Table, put, row_entry, span_entry};
 use super::{Floats, Halves, Quad};
@@ -71,7 +72,7 @@ fn sync_lanes(#[comptime] spec: Spec) {
 /// Loads a tile's rows of `width` columns, from column `from` on. Rows past `end` repeat the last.
 #[cube]
 fn fetch(
-    cache: &[Quad],
+    cache: &Store,
     page: u32,
     kv_head: usize,
     first: usize,
@@ -86,7 +87,8 @@ fn fetch(
     for i in 0..comptime![(spec.keys * across).div_ceil(spec.units())] {
         let at = (comptime![i * spec.units()] + UNIT_POS as usize) % comptime![spec.keys * across];
         let row = cache_row(page, kv_head, min(first + at / across, end - 1), spec.shape);
-        next[i] = cache[row * quads + min(from / 8 + at % across, comptime![quads - 1])];
+        next[i] =
+            load_eight(cache, row, min(from / 8 + at % across, comptime![quads - 1]), spec.shape);
     }
 }
 
@@ -102,7 +104,11 @@ fn stage(
     for i in 0..comptime![(spec.keys * across).div_ceil(spec.units())] {
         let at = comptime![i * spec.units()] + UNIT_POS as usize;
         if at < comptime![spec.keys * across] {
-            put_halves(tile, at / across * comptime![across + 1] + at % across, next[i]);
+            put_halves(
+                tile,
+                at / across * comptime![across + 1] + at % across,
+                widen(next[i], spec.shape),
+            );
         }
     }
 }

@@ -1,13 +1,12 @@
 //! Norms and rotates attention heads, and writes keys and values into their pages.
-//!
-//! A cache is [page, K/V head, 64 positions, padded head size] halves, keys and values apart.
 
 use cubecl::prelude::*;
 use cuca_graph::{PAGE, Pairs};
 
 use super::Real;
+use super::cache::{cache_row, store_halves, store_row};
 use super::math::{Crew, team_sum, unrolls};
-use super::reader::pack;
+
 use super::rows::{NONE, Source, Table, read, row_entry};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +20,7 @@ pub struct Rotation {
     pub pairs: Pairs,
     pub count: usize,
     pub magnitude: Real,
+    pub lead: usize,
 }
 
 /// An attention node's shape and options.
@@ -37,6 +37,8 @@ pub struct Shape {
     pub position_scale: Option<(Real, usize)>,
     pub softcap: Option<Real>,
     pub sinks: bool,
+    /// The cache holds 8-bit codes.
+    pub quantized: bool,
 }
 
 impl Shape {
@@ -82,12 +84,6 @@ pub fn table_start(entry: Vector<u32, Const<4>>, reach: &Reach) -> usize {
 #[cube]
 pub fn first_visible(position: usize, reach: &Reach) -> usize {
     position + 1 - min(position + 1, reach.window)
-}
-
-/// The row of a cache that holds a position.
-#[cube]
-pub fn cache_row(page: u32, kv_head: usize, position: usize, #[comptime] shape: Shape) -> usize {
-    (page as usize * shape.kv_heads + kv_head) * PAGE + position % PAGE
 }
 
 /// Sine and cosine by series. Drivers' own differ widely for the angles that long contexts reach.
@@ -167,7 +163,8 @@ pub fn head(
                     shape,
                 );
                 let (sin, cos) = sin_cos(
-                    position as f32 * heads.constants[comptime![3 * shape.padded()] + turn],
+                    (position + rotation.lead) as f32
+                        * heads.constants[comptime![3 * shape.padded()] + turn],
                 );
                 let turned = (value * cos + select(second, partner, -partner) * sin)
                     * comptime![rotation.magnitude.get()];
@@ -190,25 +187,6 @@ pub fn head(
         values[i] *= scale;
     }
     values
-}
-
-/// Stores what [`head`] gave, as row `row` of halves.
-#[cube]
-pub fn store_head(
-    values: &Array<f32>,
-    out: &mut [u32],
-    row: usize,
-    #[comptime] shape: Shape,
-    #[comptime] lanes: usize,
-) {
-    let words = comptime![shape.padded() / 2];
-    #[unroll(unrolls(lanes))]
-    for i in 0..comptime![shape.lane_pairs(lanes)] {
-        let pair = i * lanes + UNIT_POS as usize % lanes;
-        if pair < words {
-            out[row * words + pair] = pack(values[2 * i], values[2 * i + 1]);
-        }
-    }
 }
 
 /// A team for each head of each row, of those from `first` to `end` among queries, keys and values.
@@ -235,7 +213,7 @@ pub fn place_heads(
     }
     if number < comptime![shape.heads()] {
         let at = (number / shape.group * capacity + row) * shape.group + number % shape.group;
-        store_head(
+        store_halves(
             &head(heads, row, number, position, QUERY, shape, crew.lanes),
             queries,
             at,
@@ -251,7 +229,7 @@ pub fn place_heads(
             shape,
         );
         if number < comptime![shape.heads() + shape.kv_heads] {
-            store_head(
+            store_row(
                 &head(heads, row, kv_head, position, KEY, shape, crew.lanes),
                 keys,
                 at,
@@ -259,7 +237,7 @@ pub fn place_heads(
                 crew.lanes,
             );
         } else {
-            store_head(
+            store_row(
                 &head(heads, row, kv_head, position, VALUE, shape, crew.lanes),
                 values,
                 at,

@@ -1,4 +1,4 @@
-//! The CubeCL kernels. One source serves every backend; `warpgroup` alone is for one kind of card.
+//! The CubeCL kernels. One source serves every backend; `nvidia` alone is for one maker's cards.
 //!
 //! Kernels are specialised by comptime values and launched unchecked: `Graph::check` and the
 //! launch code keep every index in bounds, and a lane past an edge reads a clamped index.
@@ -8,19 +8,22 @@
 #![allow(clippy::manual_div_ceil, clippy::manual_is_multiple_of, clippy::manual_clamp)]
 
 pub mod attend;
+pub mod cache;
+pub mod chunked;
 pub mod elementwise;
 pub mod flash;
 pub mod gemm;
 pub mod heads;
 pub mod math;
 pub mod matvec;
+pub mod nvidia;
 pub mod prepare;
 pub mod reader;
 pub mod recurrent;
+pub mod relay;
 pub mod route;
 pub mod rows;
 pub mod sample;
-pub mod warpgroup;
 
 use cubecl::prelude::*;
 use half::f16;

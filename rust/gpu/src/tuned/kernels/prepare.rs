@@ -15,13 +15,23 @@ use super::{Floats, Quad};
 /// Prepared rows are padded with zeros to a multiple of this many columns.
 pub const PADDING: usize = 128;
 
+/// How the rows lie, for the kernel that reads them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Arrangement {
+    /// One after another.
+    Rows,
+    /// [64 columns, row, quad], as `staged` and `warpgroup` want them in shared memory.
+    Swizzled,
+    /// [8 rows, step, quad of a chunk, lane], as the lanes of `streamed` load them.
+    Lanes,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
     pub crew: Crew,
     pub cols: usize,
     pub norm: Option<InputNorm>,
-    /// Lay the rows out for `warpgroup`, not one after another.
-    pub swizzled: bool,
+    pub arrangement: Arrangement,
     /// Each row is written once for each of `Layout::passes`.
     pub passes: usize,
 }
@@ -39,13 +49,14 @@ pub fn prepare(
 ) {
     let (unit, row, crew) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.crew]);
     let sixteens = comptime![spec.cols.next_multiple_of(PADDING) / 16];
+    let swizzled = comptime![spec.arrangement == Arrangement::Swizzled];
     let rounds = comptime![sixteens.div_ceil(crew.units)];
     let mut values = Array::<Floats>::new(comptime![4 * rounds]);
     let (mut peak, mut squares) = (0x0d00_0000u32.runtime(), 0.0f32.runtime());
     #[unroll]
     for i in 0..comptime![4 * rounds] {
         let sixteen = comptime![i / 4 * crew.units] + unit;
-        let at = if spec.swizzled {
+        let at = if swizzled {
             sixteen / 8 * 32 + sixteen % 8 + comptime![i % 4 * 8]
         } else {
             4 * sixteen + comptime![i % 4]
@@ -87,7 +98,7 @@ pub fn prepare(
                 let mut quad = Quad::empty();
                 #[unroll]
                 for word in 0..4usize {
-                    let (four, odd) = comptime![if spec.swizzled {
+                    let (four, odd) = comptime![if swizzled {
                         (word, i % 2)
                     } else {
                         (i % 2 * 2 + word / 2, word % 2)
@@ -100,10 +111,15 @@ pub fn prepare(
                 }
                 let at = 2 * (pass * sixteens + sixteen) + comptime![i % 2];
                 if sixteen < sixteens {
-                    if spec.swizzled {
+                    let row_quads = comptime![2 * spec.passes * sixteens];
+                    if swizzled {
                         halves[(at / 8 * places + place) * 8 + ((at % 8) ^ (place % 8))] = quad;
+                    } else if comptime![spec.arrangement == Arrangement::Lanes] {
+                        let lane = place % 8 * 4 + at / 4 % 4;
+                        halves[place / 8 * 8 * row_quads + at / 16 * 128 + at % 4 * 32 + lane] =
+                            quad;
                     } else {
-                        halves[place * comptime![2 * spec.passes * sixteens] + at] = quad;
+                        halves[place * row_quads + at] = quad;
                     }
                 }
             }

@@ -81,7 +81,7 @@ pub fn conv(
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeltaSpec {
-    /// A team holds one column of a head's state in its registers.
+    /// In `delta`, a team holds one column of a head's state in its registers.
     pub crew: Crew,
     pub size: usize,
     pub key_heads: usize,
@@ -98,7 +98,14 @@ pub struct DeltaInputs {
     pub decay: Box<[f32]>,
 }
 
-/// The grid is [columns of a head, value heads, spans]. A slot is [head, column, key row].
+/// The logarithm of what a token leaves of a head's state.
+#[cube]
+pub fn log_decay(inputs: &DeltaInputs, row: usize, head: usize) -> f32 {
+    let alpha = read(&inputs.alpha, row, head) + inputs.alpha_bias[head];
+    inputs.decay[head] * select(alpha > 20.0f32, alpha, (1.0f32 + alpha.exp()).ln())
+}
+
+/// Token by token. The grid is [columns of a head, value heads, spans]. A slot is [head, column, key row].
 #[cube(launch_unchecked)]
 pub fn delta(
     inputs: &DeltaInputs,
@@ -127,7 +134,7 @@ pub fn delta(
         }
     }
     let (key_start, keys) = (head % spec.key_heads * size, comptime![spec.key_heads * size]);
-    let (alpha_bias, decay) = (inputs.alpha_bias[head], inputs.decay[head]);
+
     for row in first..first + count {
         let (mut q, mut k) = (Array::<f32>::new(each), Array::<f32>::new(each));
         let mut sums = Array::<f32>::new(5usize);
@@ -148,8 +155,7 @@ pub fn delta(
             sums[4usize] += k[i] * held[i];
         }
         let value = read(&inputs.qkv, row, 2 * keys + head * size + column);
-        let (alpha, beta) =
-            (read(&inputs.alpha, row, head) + alpha_bias, read(&inputs.beta, row, head));
+        let (fade, beta) = (log_decay(inputs, row, head).exp(), read(&inputs.beta, row, head));
         // All five sums are of the old state, so they need one round of shuffles, not two.
         #[unroll]
         for i in 0..5usize {
@@ -158,7 +164,7 @@ pub fn delta(
         let q_unit = comptime![(size as f32).sqrt().recip()]
             / (sums[0usize] + comptime![spec.epsilon.get()]).sqrt();
         let k_unit = 1.0f32 / (sums[1usize] + comptime![spec.epsilon.get()]).sqrt();
-        let fade = (decay * select(alpha > 20.0f32, alpha, (1.0f32 + alpha.exp()).ln())).exp();
+
         let update = (value - fade * k_unit * sums[4usize]) * sigmoid(beta) * k_unit;
         #[unroll]
         for i in 0..each {

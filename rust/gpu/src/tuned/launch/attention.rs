@@ -6,7 +6,8 @@ use cuca_graph::{Attention, Error, Norm, Result};
 
 use super::{Pass, Target, buffer, units};
 
-use crate::tuned::kernels::attend::{self, CacheLaunch, MAX_SPLITS, MERGE_COLUMNS, merge_splits};
+use crate::tuned::kernels::attend::{self, MAX_SPLITS, MERGE_COLUMNS, merge_splits};
+use crate::tuned::kernels::cache::{CacheLaunch, StoreLaunch, head_words};
 use crate::tuned::kernels::heads::{
     HeadNorm, HeadsLaunch, ReachLaunch, Rotation, Shape, place_heads,
 };
@@ -44,11 +45,13 @@ impl Pass<'_> {
                 pairs: rope.pairs,
                 count: self.on.graph.constants[rope.frequencies].len(),
                 magnitude: Real::new(rope.magnitude),
+                lead: rope.lead.into(),
             }),
             scale: Real::new(op.scale),
             position_scale: op.position_scale.map(|scale| (Real::new(scale.beta), scale.period)),
             softcap: op.softcap.map(Real::new),
             sinks: op.sinks.is_some(),
+            quantized: cache.quantized,
         }
     }
 
@@ -66,8 +69,14 @@ impl Pass<'_> {
     }
 
     fn cache(&self, op: &Attention) -> CacheLaunch {
-        let [keys, values] = &self.on.caches[op.cache];
-        CacheLaunch::new(buffer(keys), buffer(values))
+        let [keys, values] = self.on.caches[op.cache].each_ref().map(|handle| {
+            if self.on.graph.caches[op.cache].quantized {
+                StoreLaunch::new(self.nothing(), buffer(handle))
+            } else {
+                StoreLaunch::new(buffer(handle), self.nothing())
+            }
+        });
+        CacheLaunch::new(keys, values)
     }
 
     /// The most keys that a query of this step sees.
@@ -105,7 +114,7 @@ impl Pass<'_> {
             );
             return Ok(());
         }
-        let writes = op.write.is_some() && self.shape.longest == 1;
+        let writes = op.write.is_some() && self.shape.longest == 1 && !shape.quantized;
         if op.write.is_some() && !writes {
             self.place_heads(op, shape, None);
         }
@@ -206,7 +215,8 @@ impl Pass<'_> {
         let floats =
             if splits > 1 { self.count * shape.heads() * splits * (shape.padded() + 2) } else { 0 };
         let partial = self.on.scratch(Scratch::Splits, 4 * floats)?;
-        let bytes = 4 * self.shape.spans * seen * shape.kv_heads * shape.padded();
+        let bytes =
+            8 * self.shape.spans * seen * shape.kv_heads * head_words(shape.size, shape.quantized);
         // SAFETY: see the note in `launch`.
         self.launch(
             "attend",

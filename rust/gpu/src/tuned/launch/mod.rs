@@ -44,11 +44,11 @@ fn matrix(piece: &Piece) -> MatrixLaunch {
 
 /// Columns of f32 rows in a buffer.
 #[derive(Clone)]
-struct Columns {
-    handle: Handle,
-    start: usize,
-    width: usize,
-    stride: usize,
+pub struct Columns {
+    pub handle: Handle,
+    pub start: usize,
+    pub width: usize,
+    pub stride: usize,
 }
 
 impl Columns {
@@ -107,7 +107,7 @@ pub struct Pass<'a> {
 }
 
 /// Where a view is. A pick of every row is not run: its result is its operand.
-fn locate(on: &Resident, shape: &StepShape, view: View) -> Columns {
+pub fn locate(on: &Resident, shape: &StepShape, view: View) -> Columns {
     match on.picks.get(&view.value).filter(|_| shape.picks_all()) {
         Some(x) => locate(on, shape, View { value: x.value, start: x.start + view.start, ..view }),
         None => Columns {
@@ -142,8 +142,8 @@ pub fn run_node(on: &Resident, shape: StepShape, purpose: Purpose, index: usize)
     Ok(())
 }
 
-pub fn run(on: &Resident, shape: StepShape, purpose: Purpose) -> Result<()> {
-    (0..on.graph.nodes.len()).try_for_each(|index| run_node(on, shape, purpose, index))
+pub fn run(on: &Resident, shape: StepShape, purpose: Purpose, nodes: &[usize]) -> Result<()> {
+    nodes.iter().try_for_each(|&index| run_node(on, shape, purpose, index))
 }
 
 impl Pass<'_> {

@@ -6,7 +6,7 @@ use cuca_graph::format::CHUNK;
 use cuca_graph::{Matmul, Norm, Result, View};
 
 use super::small::ACROSS;
-use super::tiling::{Tiled, matvec_spec, shares, split_span};
+use super::tiling::{Tiled, is_slight, matvec_spec, shares, split_span};
 use super::{Columns, Pass, Target, buffer, matrix, units};
 
 use crate::tuned::kernels::Real;
@@ -14,10 +14,10 @@ use crate::tuned::kernels::elementwise::{join_halves, sum_splits};
 use crate::tuned::kernels::gemm::{self, BatchLaunch};
 use crate::tuned::kernels::math::Join;
 use crate::tuned::kernels::matvec::{self, InputNorm, Mode, PartLaunch};
+use crate::tuned::kernels::nvidia::{staged, streamed, warpgroup};
 use crate::tuned::kernels::prepare::{self, PADDING};
 use crate::tuned::kernels::route::RouterLaunch;
 use crate::tuned::kernels::rows::InputLaunch;
-use crate::tuned::kernels::warpgroup;
 use crate::tuned::layout::TILE;
 use crate::tuned::memory::stride;
 use crate::tuned::resident::Scratch;
@@ -93,7 +93,8 @@ impl Pass<'_> {
         let (product, x) = (&self.on.nodes[self.index].products[0], self.operand(op.x, op.norm)?);
         self.gated(product, op.gate.map(Join::from), self.count, out, |gate, out| {
             // Each row reads the weights again, which beats a mostly empty tile only on plain lanes.
-            let few = self.count <= if self.hardware.matrix_unit.is_some() { 1 } else { 8 };
+            let few = self.count <= if self.hardware.matrix_unit.is_some() { 1 } else { 8 }
+                || is_slight(self.hardware, product, self.count);
             match few.then(|| self.matvec_specs(product, &x, gate, Mode::Dense)).flatten() {
                 Some(specs) => self.matvec(product, &x, &specs, None, self.count, out),
                 None => self.tiled(product, &x, gate, None, self.count, out)?,
@@ -216,8 +217,15 @@ impl Pass<'_> {
         let scales = self.on.scratch(Scratch::Scales, 4 * places)?;
         let order_buffer = || order.map_or_else(|| self.nothing(), |order| buffer(&order.handle));
         let crew = self.hardware.crew((cols / 16).min(512));
-        let spec =
-            prepare::Spec { crew, cols, norm: x.norm, swizzled: self.hardware.warpgroups, passes };
+        let kernel = |height, splits| {
+            order.map_or_else(
+                || Tiled::choose(self.hardware, rows, height, splits),
+                |order| order.kernel,
+            )
+        };
+        // It depends on the tokens alone.
+        let arrangement = kernel(TILE, 1).arrangement();
+        let spec = prepare::Spec { crew, cols, norm: x.norm, arrangement, passes };
         // SAFETY: see the note in `launch`.
         self.launch("prepare", 0, [rows, 1, 1], |grid| unsafe {
             let (dim, copies) = (units(crew.units), order.map_or(0, |order| order.copies));
@@ -237,7 +245,7 @@ impl Pass<'_> {
         let sides = 1 + usize::from(gate.is_some());
         let height: usize = product.pieces.iter().map(|piece| piece.tiles * TILE).sum();
         let span = if order.is_some() {
-            product.chunks
+            product.chunks.next_multiple_of(4)
         } else {
             split_span(self.hardware, rows, height, product.chunks)
         };
@@ -249,10 +257,7 @@ impl Pass<'_> {
             parts.clone().map_or((gate, out.clone()), |parts| (None, parts.into()));
         for piece in &product.pieces {
             let height = piece.tiles * TILE;
-            let kernel = order.map_or_else(
-                || Tiled::choose(self.hardware, rows, height, splits),
-                |order| order.kernel,
-            );
+            let kernel = kernel(height, splits);
             let (pairs_at, tiles_at) =
                 order.map_or((0, 0), |order| (order.pairs_at, order.pairs_at + places));
             let (outputs, column) = if own_gate == gate {
@@ -280,6 +285,8 @@ impl Pass<'_> {
             let tokens = if order.is_some() { places } else { rows };
             let cubes =
                 [tokens.div_ceil(kernel.tile().0), height.div_ceil(kernel.tile().1), splits];
+            let busy = order.map_or(1, |_| piece.experts) * cubes[1];
+            let kernel = kernel.spread(self.hardware, busy, product.chunks);
             // SAFETY: see the note in `launch`.
             self.launch("gemm", piece.bytes * piece.experts, cubes, |grid| unsafe {
                 let (matrix, sink, gate) = (matrix(piece), self.sink(&own_out), own_gate);
@@ -292,6 +299,24 @@ impl Pass<'_> {
                         batch,
                         sink,
                         gemm::Spec { gate, ..spec },
+                    ),
+                    Tiled::Streamed(spec) => streamed::streamed::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(spec.units()),
+                        matrix,
+                        batch,
+                        sink,
+                        streamed::Spec { gate, ..spec },
+                    ),
+                    Tiled::Staged(spec) => staged::staged::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(spec.units()),
+                        matrix,
+                        batch,
+                        sink,
+                        staged::Spec { gate, ..spec },
                     ),
                     Tiled::Warpgroup(spec) => warpgroup::warpgroup::launch_unchecked(
                         self.client,

@@ -5,6 +5,7 @@ use cuca_graph::{Delta, Norm, RecurrenceId, View};
 
 use super::{Columns, Pass, Target, buffer, matrix, units};
 use crate::tuned::kernels::Real;
+use crate::tuned::kernels::chunked::{RUN, delta_chunked};
 use crate::tuned::kernels::elementwise::{NormSpec, embed, map, norm};
 use crate::tuned::kernels::recurrent::{CONV_TOKENS, DeltaInputsLaunch, DeltaSpec, conv, delta};
 
@@ -115,18 +116,30 @@ impl Pass<'_> {
             epsilon: Real::new(op.epsilon),
         };
         let bytes = 8 * self.on.graph.recurrences[op.state] * self.shape.spans;
+        let chunked = self.shape.longest > RUN
+            && spec.shared_bytes() <= self.hardware.shared_bytes
+            && crate::tuned::hardware::knob("CHUNKED", 1) == 1;
+        let (name, columns, launch) = if chunked {
+            (
+                "delta chunked",
+                spec.columns(),
+                delta_chunked::launch_unchecked as unsafe fn(_, _, _, _, _, _, _, _),
+            )
+        } else {
+            ("delta", crew.teams(), delta::launch_unchecked as _)
+        };
         // SAFETY: see the note in `launch`.
         self.launch(
-            "delta",
+            name,
             bytes,
-            [size.div_ceil(crew.teams()), value_heads, self.shape.spans],
+            [size.div_ceil(columns), value_heads, self.shape.spans],
             |grid| unsafe {
                 let [qkv, beta, alpha] =
                     [op.qkv, op.beta, op.alpha].map(|view| self.source(Some(view)));
                 let inputs =
                     DeltaInputsLaunch::new(qkv, beta, alpha, self.constant(0), self.constant(1));
                 let state = buffer(&self.on.recurrences[op.state]);
-                delta::launch_unchecked(
+                launch(
                     self.client,
                     grid,
                     units(crew.units),

@@ -3,14 +3,15 @@
 //! A choice depends on the number of tokens only through its next power of two, so the warm-up at
 //! load meets every kernel that a request can.
 
-use crate::tuned::hardware::Hardware;
+use crate::tuned::hardware::{Hardware, Level, knob};
 use crate::tuned::kernels::elementwise::PRODUCT_SPLITS;
 use crate::tuned::kernels::gemm::{self, Tiling};
 use crate::tuned::kernels::math::Join;
 use crate::tuned::kernels::matvec::{self, InputNorm, Mode};
-use crate::tuned::kernels::warpgroup;
+use crate::tuned::kernels::nvidia::{staged, streamed, warpgroup};
+use crate::tuned::kernels::prepare::Arrangement;
 use crate::tuned::layout::TILE;
-use crate::tuned::weights::Piece;
+use crate::tuned::weights::{Piece, Product};
 
 /// A product with more outputs is not split: its partial sums would cost more than it gains.
 const SPLIT_OUTPUTS: usize = 1 << 20;
@@ -66,6 +67,16 @@ pub fn matvec_spec(
     within(MATVEC_SHARED_BYTES).or_else(|| within(usize::MAX))
 }
 
+/// Whether a small F32 matrix, such as a router, is sooner read again for each of a few tokens than
+/// multiplied in three passes.
+pub fn is_slight(hardware: &Hardware, product: &Product, tokens: usize) -> bool {
+    let bytes: usize = product.pieces.iter().map(|piece| piece.bytes).sum();
+    let tokens = tokens.next_power_of_two();
+    product.pieces.iter().all(|piece| piece.layout.passes() > 1)
+        && tokens <= 32
+        && tokens * bytes <= hardware.cores << 17
+}
+
 /// The tiles for each cube of each piece: about equal bytes, in whole waves of cubes.
 pub fn shares(
     hardware: &Hardware,
@@ -101,6 +112,8 @@ const fn tiling(
 #[derive(Clone, Copy)]
 pub enum Tiled {
     Gemm(gemm::Spec),
+    Streamed(streamed::Spec),
+    Staged(staged::Spec),
     Warpgroup(warpgroup::Spec),
 }
 
@@ -109,14 +122,43 @@ impl Tiled {
     pub fn tile(&self) -> (usize, usize) {
         match self {
             Self::Gemm(spec) => (spec.tiling.tokens, spec.tiling.rows),
+            Self::Streamed(spec) => (spec.tokens, spec.rows()),
+            Self::Staged(spec) => (spec.tokens, spec.rows()),
             Self::Warpgroup(spec) => (spec.tokens, spec.rows()),
         }
+    }
+
+    pub fn arrangement(&self) -> Arrangement {
+        match self {
+            Self::Gemm(_) => Arrangement::Rows,
+            Self::Streamed(_) => Arrangement::Lanes,
+            Self::Staged(_) | Self::Warpgroup(_) => Arrangement::Swizzled,
+        }
+    }
+
+    /// Has enough planes share each row of `chunks` for a streamed product's `cubes` to fill the device.
+    pub fn spread(self, hardware: &Hardware, cubes: usize, chunks: usize) -> Self {
+        let Self::Streamed(spec) = self else { return self };
+        let wanted = (knob("PLANES", 24) * hardware.cores / cubes).min(chunks.div_ceil(4));
+        let planes = [16, 8, 4].into_iter().find(|&planes| planes <= wanted).unwrap_or(2);
+        Self::Streamed(streamed::Spec { planes, ..spec })
     }
 
     /// For `groups` matrices of `rows` rows, each multiplied by about `tokens` tokens: the largest
     /// tile that fills the device.
     pub fn choose(hardware: &Hardware, tokens: usize, rows: usize, groups: usize) -> Self {
         let (choices, tokens) = (choices(hardware), tokens.next_power_of_two());
+        if hardware.level >= Level::Mma && tokens <= knob("FEW", 16) {
+            let (tokens, pairs) = (tokens.clamp(8, knob("WIDE", 8)), knob("PAIRS", 1));
+            return Self::Streamed(streamed::Spec {
+                tokens,
+                pairs,
+                planes: pairs,
+                gate: None,
+                ahead: knob("AHEAD", 1) == 1,
+                prefetch: knob("PREFETCH", 0),
+            });
+        }
         let suits = |choice: &&Self| {
             let (tile_tokens, tile_rows) = choice.tile();
             let cubes = groups * tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
@@ -133,22 +175,32 @@ impl Tiled {
 /// enough to be worth a second kernel.
 pub fn split_span(hardware: &Hardware, tokens: usize, rows: usize, chunks: usize) -> usize {
     let tokens = tokens.next_power_of_two();
-    let (tile_tokens, tile_rows) = Tiled::choose(hardware, tokens, rows, PRODUCT_SPLITS).tile();
+    let kernel = Tiled::choose(hardware, tokens, rows, PRODUCT_SPLITS);
+    let (tile_tokens, tile_rows) = kernel.tile();
     let cubes = tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
     // Small tiles wait on memory, so several must share a core.
     let wanted = hardware.cores * if tile_tokens <= 32 { 6 } else { 1 };
-    let splits =
-        if tokens * rows > SPLIT_OUTPUTS { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
+    let whole = tokens * rows > SPLIT_OUTPUTS || matches!(kernel, Tiled::Streamed(_));
+    let splits = if whole { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
     chunks.div_ceil(splits).max(16).next_multiple_of(4)
 }
 
 /// From the largest tile to the smallest.
 fn choices(hardware: &Hardware) -> Vec<Tiled> {
-    if hardware.warpgroups {
+    if hardware.level == Level::Wgmma {
         let spec = |(tokens, groups, stages)| {
             Tiled::Warpgroup(warpgroup::Spec { tokens, groups, stages, gate: None })
         };
         return [(128, 4, 4), (128, 2, 3), (64, 2, 4), (32, 2, 4)].map(spec).into();
+    }
+    if hardware.level == Level::Mma {
+        let specs = [(128, 8), (64, 8), (32, 4)].map(|(tokens, planes)| staged::Spec {
+            tokens,
+            planes,
+            gate: None,
+        });
+        let fitting = specs.into_iter().filter(|spec| spec.shared_bytes() <= hardware.shared_bytes);
+        return fitting.map(Tiled::Staged).collect();
     }
     let unit = hardware.matrix_unit;
     let tilings: &[Tiling] = match unit {

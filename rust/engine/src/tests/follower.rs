@@ -1,0 +1,78 @@
+//! A follower that knows the fake model, and so is right whenever it is given the right rows.
+
+use cuca_graph::{Backend, Draw, Pool, Result, Rows, Sampled, Step, Token, Value};
+
+use super::{Drafts, LAYOUTS, ROOMY, Random, Rig, fake, generation};
+use crate::{Follower, Layout};
+
+const WIDTH: usize = 9;
+
+#[derive(Default)]
+struct Oracle {
+    runs_ahead: bool,
+    logits: Vec<Vec<f32>>,
+    hidden: Vec<f32>,
+    drawn: Vec<Sampled>,
+}
+
+/// Of the kind that each sort of model really has.
+pub fn oracle(layout: Layout) -> Follower {
+    let runs_ahead = layout.recurrent || layout.window.is_none();
+    let (rows, first_output) = if runs_ahead { (Rows::Tokens, 1) } else { (Rows::Picked, 2) };
+    let backend = Box::new(Oracle { runs_ahead, ..Oracle::default() });
+    Follower { backend, inputs: vec![Value { rows, width: WIDTH }], first_output }
+}
+
+impl Backend for Oracle {
+    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        let rows = if self.runs_ahead { Rows::Tokens } else { Rows::Picked };
+        assert_eq!(inputs[0].len(), step.count(rows) * WIDTH);
+        (self.logits, self.hidden) = (vec![], vec![]);
+        let positions =
+            step.spans.iter().flat_map(|span| span.positions(rows).zip([span].repeat(span.len)));
+        for (((position, span), row), token) in
+            positions.zip(inputs[0].chunks(WIDTH)).zip(&step.tokens)
+        {
+            let (len, &Token::Id(token)) = (row[8] as usize, token) else { panic!("{token:?}") };
+            let unknown = len == 0 && position == span.position && span.picked == 0;
+            assert!(!self.runs_ahead || len == position || unknown, "{len} for {span:?}");
+            if span.picked > 0 {
+                let before = u64::from_le_bytes(std::array::from_fn(|byte| row[byte] as u8));
+                let cell = fake::next_cell(before, token, 0);
+                self.logits.push(fake::logits(token, cell));
+                self.hidden.extend(fake::hidden(cell, len + 1));
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, _: usize) -> Result<Vec<f32>> {
+        Ok(self.hidden.clone())
+    }
+
+    fn sample(&mut self, draws: &[Draw]) -> Result<()> {
+        self.drawn = draws.iter().zip(&self.logits).map(|(draw, row)| draw.run(row)).collect();
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Sampled>> {
+        Ok(self.drawn.clone())
+    }
+
+    fn copy_page(&mut self, _: Pool, _: u32, _: u32) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_follower_is_given_the_rows_that_make_it_right() {
+    for layout in LAYOUTS {
+        let mut rig = Rig::new(layout, ROOMY, true, Drafts::Follower(4));
+        let prompt = Random(1).tokens(150);
+        for (seed, len) in [(1, 100), (2, 150), (3, 150)] {
+            rig.run(&prompt[..len], generation(60, 0.8, seed));
+        }
+        let stats = rig.stats();
+        assert!(stats.drafted > 0 && stats.accepted == stats.drafted, "{stats:?}");
+    }
+}

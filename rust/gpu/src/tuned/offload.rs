@@ -1,0 +1,253 @@
+//! Shares a graph with the CPU. A host node's state never leaves the host, but for a long prompt its
+//! weights are streamed through the GPU. A value crosses over only when the other side reads it.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use cubecl::future::block_on;
+use cuca_graph::{
+    Error, Graph, Monitor, Op, Piecewise, Pool, Result, Rows, Stage, Step, Token, ValueId,
+};
+
+use super::launch::{Purpose, run_node};
+use super::memory::failed;
+use super::replay::{Replay, rehearsal};
+use super::resident::Resident;
+use super::table::StepShape;
+
+/// The fewest tokens for which weights are streamed, in place of what the load measures.
+const STREAM_TOKENS: &str = "CUCA_STREAM_TOKENS";
+/// The sizes of step that are timed, until one takes longer than [`TRIAL_TIME`].
+const TRIALS: [usize; 6] = [32, 64, 128, 256, 512, 1024];
+const TRIAL_TIME: Duration = Duration::from_millis(400);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seat {
+    Device,
+    /// A host node that has state.
+    Host,
+    /// Any other host node.
+    Either,
+}
+
+/// Each node's seat. Embeddings and picks are too light to be worth the host.
+pub fn seats(graph: &Graph, host_nodes: &[usize]) -> Result<Vec<Seat>> {
+    let mut seats = vec![Seat::Device; graph.nodes.len()];
+    for &index in host_nodes {
+        let node =
+            graph.nodes.get(index).ok_or_else(|| Error::Config(format!("no node {index}")))?;
+        seats[index] = match node.op {
+            Op::Embed { .. } | Op::Pick { .. } => Seat::Device,
+            Op::Attention(_) | Op::Conv { .. } | Op::Delta(_) => Seat::Host,
+            _ => Seat::Either,
+        };
+    }
+    Ok(seats)
+}
+
+/// The graph with no room for the state of the nodes that sit on the other side.
+pub fn own_state(graph: &Graph, seats: &[Seat], own: Seat) -> Graph {
+    let mut kept = graph.clone();
+    for (node, _) in graph.nodes.iter().zip(seats).filter(|(_, seat)| **seat != own) {
+        match &node.op {
+            Op::Attention(op) => kept.caches[op.cache].heads = 0,
+            Op::Conv { state, .. } => kept.recurrences[*state] = 0,
+            Op::Delta(op) => kept.recurrences[op.state] = 0,
+            _ => {}
+        }
+    }
+    kept
+}
+
+/// Consecutive nodes of one seat; on the host, of one kind of rows too.
+pub struct Stretch {
+    pub nodes: Range<usize>,
+    pub seat: Seat,
+    rows: Rows,
+    /// What it reads of earlier stretches.
+    reads: Vec<ValueId>,
+}
+
+pub fn stretches(graph: &Graph, seats: &[Seat]) -> Vec<Stretch> {
+    let rows = |index: usize| graph.values[graph.nodes[index].out].rows;
+    let together = |&a: &usize, &b: &usize| {
+        seats[a] == seats[b] && (seats[a] == Seat::Device || rows(a) == rows(b))
+    };
+    let stretch = |indexes: &[usize]| {
+        let nodes = indexes[0]..indexes[0] + indexes.len();
+        let own = &graph.nodes[nodes.clone()];
+        let mut known: HashSet<_> = own.iter().map(|node| node.out).collect();
+        let reads = own.iter().flat_map(|node| node.reads()).map(|view| view.value);
+        let reads = reads.filter(|&value| known.insert(value)).collect();
+        Stretch { seat: seats[nodes.start], rows: rows(nodes.start), reads, nodes }
+    };
+    (0..seats.len()).collect::<Vec<_>>().chunk_by(together).map(stretch).collect()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Home {
+    Device,
+    Host,
+    Both,
+}
+
+pub struct Offload {
+    cpu: Box<dyn Piecewise>,
+    /// The fewest rows for which streaming is the faster.
+    threshold: usize,
+    /// Where each value of the present step is.
+    homes: Vec<Home>,
+}
+
+impl Offload {
+    pub fn new(on: &Resident, cpu: Box<dyn Piecewise>, monitor: Monitor) -> Result<Self> {
+        let mut offload = Self { cpu, threshold: usize::MAX, homes: vec![] };
+        let pieces = || on.nodes.iter().flat_map(|node| &node.streamed);
+        let largest = pieces().map(|piece| piece.raw_bytes()).max().unwrap_or(0);
+        on.scratch(super::resident::Scratch::Raw, largest)?;
+        let mut compiled = HashSet::new();
+        pieces()
+            .filter(|piece| compiled.insert(piece.layout))
+            .try_for_each(|piece| piece.send(on, 1))?;
+        offload.threshold = match std::env::var(STREAM_TOKENS) {
+            Ok(text) => text.parse().map_err(|_| {
+                Error::Config(format!("{STREAM_TOKENS} must be a number of tokens, not `{text}`"))
+            })?,
+            Err(_) => offload.measure(on, monitor)?,
+        };
+        Ok(offload)
+    }
+
+    /// Times the heaviest stretch on both sides, for ever more tokens, until the GPU wins.
+    fn measure(&mut self, on: &Resident, monitor: Monitor) -> Result<usize> {
+        let bytes = |stretch: &&Stretch| {
+            let products = on.nodes[stretch.nodes.clone()].iter().flat_map(|node| &node.products);
+            products
+                .flat_map(|product| &product.pieces)
+                .map(|piece| piece.bytes * piece.experts)
+                .sum::<usize>()
+        };
+        let movable =
+            on.stretches.iter().filter(|it| it.seat == Seat::Either && it.rows == Rows::Tokens);
+        let Some(stretch) = movable.max_by_key(bytes) else { return Ok(usize::MAX) };
+        let sizes = TRIALS.into_iter().filter(|&tokens| tokens <= on.limits.tokens);
+        // The first trial only brings the weights into memory.
+        for (number, tokens) in sizes.clone().take(1).chain(sizes).enumerate() {
+            monitor(Stage::Compile, 1, 1)?;
+            let on_gpu = self.trial(on, stretch, tokens, Home::Device)?;
+            let on_cpu = self.trial(on, stretch, tokens, Home::Host)?;
+            if number > 0 && on_gpu < on_cpu {
+                return Ok(tokens);
+            } else if number > 0 && on_cpu > TRIAL_TIME {
+                break;
+            }
+        }
+        Ok(usize::MAX)
+    }
+
+    fn trial(
+        &mut self,
+        on: &Resident,
+        stretch: &Stretch,
+        tokens: usize,
+        side: Home,
+    ) -> Result<Duration> {
+        let step = rehearsal(tokens, 0);
+        let shape = StepShape::of(&step);
+        on.memory.write(&on.table, 0, shape.encode(&step));
+        self.begin(on, &step)?;
+        for &value in &stretch.reads {
+            // Noise, so that tokens spread over the experts.
+            let noise = |at: usize| {
+                ((at as u32).wrapping_mul(0x9e37_79b1).rotate_left(13).wrapping_mul(0x85eb_ca6b)
+                    >> 22) as f32
+                    / 1024.0
+            };
+            let floats: Vec<_> = (0..tokens * on.graph.values[value].width).map(noise).collect();
+            self.cpu.put(value, &floats)?;
+            self.homes[value] = Home::Host;
+        }
+        let start = Instant::now();
+        self.fetch(on, &stretch.reads, (shape, shape), side)?;
+        self.run(on, stretch, shape, side)?;
+        block_on(on.memory.client.sync()).map_err(failed)?;
+        Ok(start.elapsed())
+    }
+
+    fn begin(&mut self, on: &Resident, step: &Step) -> Result<()> {
+        self.homes = vec![Home::Device; on.graph.values.len()];
+        // The CPU embeds nothing, so it need not wait for a sampled token.
+        self.cpu.begin(&Step { tokens: vec![Token::Id(0); step.tokens.len()], ..step.clone() })
+    }
+
+    /// `shapes` are the step's own, and the one that the GPU runs it as.
+    fn fetch(
+        &mut self,
+        on: &Resident,
+        values: &[ValueId],
+        shapes: (StepShape, StepShape),
+        to: Home,
+    ) -> Result<()> {
+        let absent =
+            values.iter().copied().filter(|&value| ![to, Home::Both].contains(&self.homes[value]));
+        let absent: Vec<_> = absent.collect();
+        if to == Home::Host {
+            for (&value, rows) in absent.iter().zip(on.read_values(&absent, shapes)?) {
+                self.cpu.put(value, &rows)?;
+            }
+        } else {
+            absent.iter().for_each(|&value| on.write_value(value, &self.cpu.get(value)));
+        }
+        absent.iter().for_each(|&value| self.homes[value] = Home::Both);
+        Ok(())
+    }
+
+    fn run(
+        &mut self,
+        on: &Resident,
+        stretch: &Stretch,
+        shape: StepShape,
+        side: Home,
+    ) -> Result<()> {
+        on.graph.nodes[stretch.nodes.clone()].iter().for_each(|node| self.homes[node.out] = side);
+        if side == Home::Host {
+            return self.cpu.run(stretch.nodes.clone());
+        }
+        for index in stretch.nodes.clone() {
+            on.nodes[index].streamed.iter().try_for_each(|piece| piece.send(on, usize::MAX))?;
+            run_node(on, shape, Purpose::Run, index)?;
+        }
+        Ok(())
+    }
+
+    /// The step's table and inputs are on the device already, and so will its outputs be.
+    pub fn forward(
+        &mut self,
+        on: &Resident,
+        step: &Step,
+        shapes: (StepShape, StepShape),
+        replay: Option<&Replay>,
+    ) -> Result<()> {
+        self.begin(on, step)?;
+        for (number, stretch) in on.stretches.iter().enumerate() {
+            let side = match stretch.seat {
+                Seat::Device => Home::Device,
+                Seat::Either if shapes.0.count(stretch.rows) >= self.threshold.max(1) => {
+                    Home::Device
+                }
+                Seat::Either | Seat::Host => Home::Host,
+            };
+            self.fetch(on, &stretch.reads, shapes, side)?;
+            match replay.filter(|_| stretch.seat == Seat::Device) {
+                Some(replay) => replay.run(number)?,
+                None => self.run(on, stretch, shapes.1, side)?,
+            }
+        }
+        self.fetch(on, &on.graph.outputs, shapes, Home::Device)
+    }
+
+    pub fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
+        self.cpu.copy_page(pool, from, to)
+    }
+}

@@ -1,0 +1,87 @@
+"""Drafters that read the model's hidden states. A wrong one would only be slow, so to see its
+guesses a grammar makes the model say what llama.cpp's drafter guessed: all must be accepted."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import cuca
+import followers
+from cuca.verify.shapes import SHAPES
+from tiny_models import ids, script, tiny
+
+RECORD = json.loads(followers.RECORD.read_text())
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("followers")
+    return {family: followers.write(family, folder) for family in followers.FAMILIES}
+
+
+def accepted(model, tokens, draft):
+    """How much of `draft` is guessed after `tokens`, the last of which the model has just said."""
+    before = model.stats()
+    reply = [tokens[-1], *draft, 3]
+    said = model.complete(tokens[:-1], temperature=0, max_tokens=len(reply), **script(reply))
+    assert said.tokens == reply
+    return model.stats().accepted - before.accepted
+
+
+def check_drafts(family, source, drafter, **fields):
+    with cuca.load(source, drafter=drafter, context_length=512, threads=1, **fields) as model:
+        model.complete(
+            [5], max_tokens=3, ignore_eos=True
+        )  # nothing is drafted until steps are timed
+        for case in RECORD[family]:
+            tokens, draft = [1, *model.tokenizer.encode(case["text"])], case["draft"]
+            assert accepted(model, tokens, draft) == len(draft)
+        assert accepted(model, tokens, [draft[0] ^ 1, *draft[1:]]) < len(draft)
+
+
+@pytest.mark.parametrize("batch_tokens", [None, 24])
+@pytest.mark.parametrize("family", followers.FAMILIES)
+def test_drafts_are_those_of_llama_cpp(files, family, batch_tokens):
+    check_drafts(family, *files[family], batch_tokens=batch_tokens)
+
+
+@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
+def gpu_drafter_matches_cpu_drafter(gpu_device, files, family):
+    check_drafts(family, *files[family], device=gpu_device, batch_tokens=32, max_sequences=1)
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
+def test_the_output_is_unchanged(files, family, kv_type):
+    (source, drafter), replies = files[family], []
+    prompts = [ids(length, seed=length % 2) for length in (1, 30, 64, 65, 140, 141)]
+    for fields in ({}, {"drafter": drafter}):
+        with cuca.load(source, threads=1, kv_type=kv_type, **fields) as model:
+            options = {"max_tokens": 70, "temperature": 4.0, "seed": 1, "ignore_eos": True}
+            replies.append([model.complete(prompt, **options).tokens for prompt in prompts])
+            assert (model.stats().drafted > 0) == bool(fields)
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
+def test_the_plan_counts_the_drafter(files, family):
+    source, drafter = files[family]
+    config = cuca.LocalModelConfig(source, context_length=512, kv_tokens=512)
+    (alone,), (both,) = (cuca.plan(replace(config, drafter=d)).parts for d in (None, drafter))
+    assert both.weights_bytes > alone.weights_bytes and both.kv_bytes > alone.kv_bytes
+
+
+def test_a_drafter_that_does_not_belong_raises(files, tmp_path):
+    for source in (tiny("qwen35"), tiny("llama")):
+        with pytest.raises(cuca.ConfigError, match="MTP block"):
+            cuca.load(source, drafter="in-trunk")
+    model, assistant = files["gemma4"]
+    with pytest.raises(cuca.ConfigError, match="not for `llama`"):
+        cuca.load(tiny("llama"), drafter=assistant)
+    with pytest.raises(cuca.ModelFileError, match="cannot run alone"):
+        cuca.load(assistant)
+    for change in ({"width": 512}, {"head": 64}):
+        other = followers.assistant(replace(SHAPES["tiny-gemma4"], **change), tmp_path / "other")
+        with pytest.raises(cuca.ModelFileError, match="for another model"):
+            cuca.load(model, drafter=str(other))
