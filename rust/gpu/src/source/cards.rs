@@ -69,7 +69,11 @@ impl Card {
     }
 
     fn nvidia(version: u32) -> Self {
-        let shared = match version { 90.. => 227 << 10, 80.. => 99 << 10, _ => 64 << 10 };
+        let shared = match version {
+            90.. => 227 << 10,
+            80.. => 99 << 10,
+            _ => 64 << 10,
+        };
         let mut card = Self::plain(Target::Cuda, "cuda", 32, shared);
         let chip = CudaArchitecture { version, tensor_cores: true };
         let shapes = cuda::mma::CudaCmmaCompiler::Cpp.supported_cmma_combinations(&chip);

@@ -55,10 +55,6 @@ pub struct Hardware {
     pub software: bool,
 }
 
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |text| text.parse().unwrap())
-}
-
 impl Hardware {
     pub fn of(client: &Client, card: &Card) -> Result<Self> {
         let properties = client.properties();

@@ -119,7 +119,8 @@ impl Offload {
         Ok(offload)
     }
 
-    /// Times the heaviest stretch on both sides, for ever more tokens, until the GPU wins.
+    /// Times the heaviest stretch on both sides, for ever more tokens, until the GPU wins. Past the
+    /// last trial the GPU's time, which is mostly transfer, is taken to stay as it is.
     fn measure(&mut self, on: &Resident, monitor: Monitor) -> Result<usize> {
         let bytes = |stretch: &&Stretch| {
             let products = on.nodes[stretch.nodes.clone()].iter().flat_map(|node| &node.products);
@@ -132,18 +133,18 @@ impl Offload {
             on.stretches.iter().filter(|it| it.seat == Seat::Either && it.rows == Rows::Tokens);
         let Some(stretch) = movable.max_by_key(bytes) else { return Ok(usize::MAX) };
         let sizes = TRIALS.into_iter().filter(|&tokens| tokens <= on.limits.tokens);
+        let mut threshold = usize::MAX;
         // The first trial only brings the weights into memory.
         for (number, tokens) in sizes.clone().take(1).chain(sizes).enumerate() {
             monitor(Stage::Compile, 1, 1)?;
             let on_gpu = self.trial(on, stretch, tokens, Home::Device)?;
             let on_cpu = self.trial(on, stretch, tokens, Home::Host)?;
-            if number > 0 && on_gpu < on_cpu {
-                return Ok(tokens);
-            } else if number > 0 && on_cpu > TRIAL_TIME {
+            threshold = (tokens as f64 * on_gpu.div_duration_f64(on_cpu).max(1.0)) as usize;
+            if number > 0 && (on_gpu < on_cpu || on_cpu > TRIAL_TIME) {
                 break;
             }
         }
-        Ok(usize::MAX)
+        Ok(threshold)
     }
 
     fn trial(

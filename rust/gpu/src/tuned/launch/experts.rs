@@ -34,13 +34,7 @@ impl Pass<'_> {
         let into_hidden = hidden.columns.clone().into();
 
         let few = self.count == 1
-            || self.count.next_power_of_two() * op.used
-                <= PAIRS_PER_EXPERT * experts
-                    / if self.hardware.fits_registers {
-                        crate::tuned::hardware::knob("PAIRDIV", 1)
-                    } else {
-                        1
-                    };
+            || self.count.next_power_of_two() * op.used <= PAIRS_PER_EXPERT * experts;
         let up_specs =
             self.matvec_specs(up, &x, gate.filter(|_| up.interleaved), Mode::Route(routing));
         let specs = up_specs.zip(self.matvec_specs(down, &hidden, None, Mode::Listed));

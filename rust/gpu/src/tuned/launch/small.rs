@@ -116,9 +116,7 @@ impl Pass<'_> {
             epsilon: Real::new(op.epsilon),
         };
         let bytes = 8 * self.on.graph.recurrences[op.state] * self.shape.spans;
-        let chunked = self.shape.longest > RUN
-            && spec.shared_bytes() <= self.hardware.shared_bytes
-            && crate::tuned::hardware::knob("CHUNKED", 1) == 1;
+        let chunked = self.shape.longest > RUN && spec.shared_bytes() <= self.hardware.shared_bytes;
         let (name, columns, launch) = if chunked {
             (
                 "delta chunked",

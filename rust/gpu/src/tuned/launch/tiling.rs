@@ -3,7 +3,7 @@
 //! A choice depends on the number of tokens only through its next power of two, so the warm-up at
 //! load meets every kernel that a request can.
 
-use crate::tuned::hardware::{Hardware, Level, knob};
+use crate::tuned::hardware::{Hardware, Level};
 use crate::tuned::kernels::elementwise::PRODUCT_SPLITS;
 use crate::tuned::kernels::gemm::{self, Tiling};
 use crate::tuned::kernels::math::Join;
@@ -20,6 +20,9 @@ const SPLIT_OUTPUTS: usize = 1 << 20;
 const MATVEC_UNITS: usize = 1024;
 /// Words of weights that a lane of so large a cube has registers for.
 const LANE_WORDS: usize = 36;
+
+/// Planes of `streamed` that a core surely has registers for at once.
+const STREAMED_PLANES: usize = 16;
 
 /// More would take room from the L1 cache, on cards where the two are one memory.
 const MATVEC_SHARED_BYTES: usize = 48 << 10;
@@ -122,7 +125,7 @@ impl Tiled {
     pub fn tile(&self) -> (usize, usize) {
         match self {
             Self::Gemm(spec) => (spec.tiling.tokens, spec.tiling.rows),
-            Self::Streamed(spec) => (spec.tokens, spec.rows()),
+            Self::Streamed(_) => (streamed::TOKENS, streamed::ROWS),
             Self::Staged(spec) => (spec.tokens, spec.rows()),
             Self::Warpgroup(spec) => (spec.tokens, spec.rows()),
         }
@@ -139,7 +142,7 @@ impl Tiled {
     /// Has enough planes share each row of `chunks` for a streamed product's `cubes` to fill the device.
     pub fn spread(self, hardware: &Hardware, cubes: usize, chunks: usize) -> Self {
         let Self::Streamed(spec) = self else { return self };
-        let wanted = (knob("PLANES", 24) * hardware.cores / cubes).min(chunks.div_ceil(4));
+        let wanted = (STREAMED_PLANES * hardware.cores / cubes).min(chunks.div_ceil(4));
         let planes = [16, 8, 4].into_iter().find(|&planes| planes <= wanted).unwrap_or(2);
         Self::Streamed(streamed::Spec { planes, ..spec })
     }
@@ -148,16 +151,8 @@ impl Tiled {
     /// tile that fills the device.
     pub fn choose(hardware: &Hardware, tokens: usize, rows: usize, groups: usize) -> Self {
         let (choices, tokens) = (choices(hardware), tokens.next_power_of_two());
-        if hardware.level >= Level::Mma && tokens <= knob("FEW", 16) {
-            let (tokens, pairs) = (tokens.clamp(8, knob("WIDE", 8)), knob("PAIRS", 1));
-            return Self::Streamed(streamed::Spec {
-                tokens,
-                pairs,
-                planes: pairs,
-                gate: None,
-                ahead: knob("AHEAD", 1) == 1,
-                prefetch: knob("PREFETCH", 0),
-            });
+        if hardware.level >= Level::Mma && tokens <= streamed::TOKENS {
+            return Self::Streamed(streamed::Spec { planes: 2, gate: None });
         }
         let suits = |choice: &&Self| {
             let (tile_tokens, tile_rows) = choice.tile();

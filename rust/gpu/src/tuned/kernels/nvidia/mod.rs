@@ -11,14 +11,14 @@ pub mod warpgroup;
 
 use cubecl::prelude::*;
 
-use super::{Floats, Quad};
 use super::gemm::{Batch, destination, own_bias, weight_chunk};
 use super::math::{Join, join};
 use super::reader::{self, Matrix};
 use super::rows::{NONE, Sink, finish, operands};
+use super::{Floats, Quad};
 use crate::tuned::layout::TILE;
 
-/// Starts loading a step of rows `16 * pair..` into slots `slot` and `slot + 1` of `raw`.
+/// Starts loading a step of rows `16 * pair..` into the two slots of `raw`.
 #[cube]
 fn load_rows(
     matrix: &Matrix,
@@ -27,7 +27,6 @@ fn load_rows(
     pair: usize,
     step: usize,
     raw: &mut Array<u32>,
-    #[comptime] slot: usize,
 ) {
     let unit = UNIT_POS as usize;
     let (chunk, _) = weight_chunk(batch, 4 * step + unit % 4, comptime![matrix.layout.passes()]);
@@ -35,33 +34,19 @@ fn load_rows(
     for side in 0..2usize {
         let tile = expert * batch.tiles + min(2 * pair + side, batch.tiles - 1);
         let start = reader::tile_start(tile, batch.chunks, comptime![matrix.layout]);
-        reader::load(
-            matrix,
-            start,
-            unit % 32 / 4,
-            chunk,
-            batch.chunks,
-            raw,
-            comptime![slot + side],
-        );
+        reader::load(matrix, start, unit % 32 / 4, chunk, batch.chunks, raw, side);
     }
 }
 
 /// What [`load_rows`] loaded, as 16 words of halves for each of the lane's two rows.
 #[cube]
-fn unpack_rows(
-    matrix: &Matrix,
-    batch: &Batch,
-    step: usize,
-    raw: &Array<u32>,
-    #[comptime] slot: usize,
-) -> Array<u32> {
+fn unpack_rows(matrix: &Matrix, batch: &Batch, step: usize, raw: &Array<u32>) -> Array<u32> {
     let (unit, layout) = (UNIT_POS as usize, comptime![matrix.layout]);
     let (chunk, low) = weight_chunk(batch, 4 * step + unit % 4, comptime![layout.passes()]);
     let mut both = Array::<u32>::new(32usize);
     #[unroll]
     for side in 0..2usize {
-        let record = reader::record(raw, unit % 32 / 4, chunk, comptime![slot + side], layout);
+        let record = reader::record(raw, unit % 32 / 4, chunk, side, layout);
         let words = reader::halves(matrix, &record, low);
         #[unroll]
         for i in 0..16usize {

@@ -74,7 +74,7 @@ pub fn staged(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec:
         (CUBE_POS_Y as usize * spec.planes + unit / 32, comptime![spec.half_quads()]);
     let (first, end) = own_steps(batch, 4usize, comptime![matrix.layout.passes()]);
     let mut raw = Array::<u32>::new(comptime![2 * matrix.layout.loaded_words()]);
-    load_rows(matrix, batch, expert, pair, first, &mut raw, 0usize);
+    load_rows(matrix, batch, expert, pair, first, &mut raw);
     let mut memory = Shared::<[Quad]>::new_slice(comptime![4 * half_quads + 8]);
     let stages = (shared_address(&mut memory) + 127) / 128 * 128;
     refill(batch, stages, first, spec);
@@ -86,11 +86,11 @@ pub fn staged(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec:
     }
 
     for step in first..end {
-        let weights = unpack_rows(matrix, batch, step, &raw, 0usize);
+        let weights = unpack_rows(matrix, batch, step, &raw);
         gpu_asm!("cp.async.wait_all;");
         sync_cube();
         if step + 1 < end {
-            load_rows(matrix, batch, expert, pair, step + 1, &mut raw, 0usize);
+            load_rows(matrix, batch, expert, pair, step + 1, &mut raw);
             refill(batch, stages, step + 1, spec);
         }
         #[unroll]

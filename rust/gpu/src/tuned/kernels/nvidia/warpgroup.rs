@@ -100,7 +100,7 @@ pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
     let mut raw = Array::<u32>::new(comptime![2 * matrix.layout.loaded_words()]);
     let (first, end) = own_steps(batch, 4usize, comptime![matrix.layout.passes()]);
     let pair = CUBE_POS_Y as usize * comptime![4 * spec.groups] + unit / 32;
-    load_rows(matrix, batch, expert, pair, first, &mut raw, 0usize);
+    load_rows(matrix, batch, expert, pair, first, &mut raw);
 
     let stage_bytes = comptime![2 * spec.half_bytes()];
     let mut memory =
@@ -122,12 +122,12 @@ pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
     sync_cube();
 
     for step in 0..steps {
-        let weights = unpack_rows(matrix, batch, first + step, &raw, 0usize);
+        let weights = unpack_rows(matrix, batch, first + step, &raw);
         #[unroll]
         for register in 0..32usize {
             gpu_asm!("mov.b32 weight{register}, {};", in(_) weights[register], options(nomem));
         }
-        load_rows(matrix, batch, expert, pair, min(first + step + 1, end - 1), &mut raw, 0usize);
+        load_rows(matrix, batch, expert, pair, min(first + step + 1, end - 1), &mut raw);
         let stage = (step % spec.stages) as u32;
         let (barrier, products) = (barriers + 16 * stage, comptime![spec.products()]);
         gpu_asm!(
