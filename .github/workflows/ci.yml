@@ -102,4 +102,5 @@ jobs:
           key: ${{ matrix.backend }}
       - run: bash .ci/install-backend "$BACKEND"
       - run: bash .ci/test-backends
+      - run: bash .ci/lint-rust "$BACKEND"
       - run: bash .ci/test-rust "$BACKEND"
