@@ -13,6 +13,7 @@ from cuca import DeviceError, OutOfMemoryError, _native, placement
 from cuca.cli import main
 from cuca.config import LocalModelConfig
 from cuca.models import trace
+from cuca.placement.faults import refuse_known_hang
 from cuca.sources.files import Outline
 from cuca.verify import standin
 from cuca.verify.compare import CONVERSATION
