@@ -6,6 +6,7 @@ mod eager;
 mod session;
 mod source;
 mod tuned;
+mod waiting;
 
 use std::path::PathBuf;
 

@@ -4,11 +4,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use cubecl::Device;
-use cubecl::future::block_on;
 use cubecl::prelude::Client;
 use cubecl_environment::stream::StreamId;
 use cuca_graph::{Backend, Draw, Error, KernelTime, Pool, Result, Sampled, Step};
 
+use crate::waiting::block_on;
 use crate::{Card, Options, cache, drivers};
 
 pub struct Session {

@@ -1,6 +1,7 @@
 //! Starts a Vulkan or Metal device, and keeps hold of its queue.
 
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use cubecl::device::WgpuDevice;
 use cubecl::wgpu::{AutoGraphicsApi, RuntimeOptions, WgpuSetup, try_init_setup};
@@ -27,6 +28,11 @@ pub fn start(device: &WgpuDevice) -> Answer<Waiter> {
             setup
         }
     };
+    let polled = setup.device.clone();
+    crate::waiting::watch(move || {
+        let timeout = Some(Duration::from_millis(1));
+        drop(polled.poll(wgpu::PollType::Wait { submission_index: None, timeout }));
+    });
     Ok(Box::new(move || {
         let (submission_index, device) = (Some(setup.queue.submit([])), setup.device.clone());
         // A failure shows in the read that this waits for.

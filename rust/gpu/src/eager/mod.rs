@@ -18,12 +18,12 @@ use std::rc::Rc;
 use burn_backend::DType;
 use burn_backend::tensor::IndexingUpdateOp::Assign;
 use cubecl::Device;
-use cubecl::future::block_on;
 use cuca_graph::{
     Backend, Draw, Error, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Result, Sampled, Stage,
     Step, Token, View, WeightId,
 };
 
+use crate::waiting::block_on;
 use formats::Reader;
 use pages::Pages;
 use tensor::{Tensor, failure};

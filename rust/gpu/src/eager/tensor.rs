@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use crate::waiting::block_on;
 use burn_backend::cubecl::dtype_to_storage_type;
 use burn_backend::ops::{FloatTensorOps, IntTensorOps};
 use burn_backend::tensor::IndexingUpdateOp;
@@ -64,7 +65,9 @@ impl Tensor {
 
     /// Waits for an f32 tensor's values.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        let bytes = self.0.client.read_one(self.dense().0.handle).map_err(failure)?;
+        let bytes = block_on(self.0.client.read_async(vec![self.dense().0.handle]))
+            .map_err(failure)?
+            .remove(0);
         let values = bytes.chunks_exact(4).take(self.len());
         Ok(values.map(bytemuck::pod_read_unaligned).collect())
     }

@@ -6,12 +6,12 @@ use std::rc::Rc;
 use burn_backend::DType;
 use cubecl::Device;
 use cubecl::bytes::Bytes;
-use cubecl::future::block_on;
 use cuca_graph::{Result, Weight};
 
 use super::SLICE;
 use super::formats::{BLOCKS, Reader};
 use super::tensor::{Tensor, failure};
+use crate::waiting::block_on;
 
 /// Bytes in one upload, give or take a slice.
 const UPLOAD: usize = 64 << 20;

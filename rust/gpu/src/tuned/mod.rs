@@ -14,13 +14,13 @@ mod streaming;
 mod table;
 mod weights;
 
-use cubecl::future::block_on;
 use cubecl::prelude::Client;
 use cuca_graph::{
     Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Rows, Sampled, Step, Token,
 };
 
 use crate::drivers::Waiter;
+use crate::waiting::block_on;
 use crate::{Card, Host};
 use hardware::Hardware;
 use kernels::elementwise::copy_within;

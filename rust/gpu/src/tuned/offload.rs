@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use cubecl::future::block_on;
 use cuca_graph::{
     Error, Graph, Monitor, Op, Piecewise, Pool, Result, Rows, Stage, Step, Token, ValueId,
 };
@@ -15,6 +14,7 @@ use super::memory::failed;
 use super::replay::{Replay, rehearsal};
 use super::resident::Resident;
 use super::table::StepShape;
+use crate::waiting::block_on;
 
 /// The fewest tokens for which weights are streamed, in place of what the load measures.
 const STREAM_TOKENS: &str = "CUCA_STREAM_TOKENS";

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 
 use cubecl::client::Graph;
-use cubecl::future::block_on;
 use cubecl::server::Handle;
 use cuca_graph::{KernelTime, Limits, Monitor, PAGE, Result, Span, Stage, Step, Token};
 
@@ -12,6 +11,7 @@ use super::memory::failed;
 use super::offload::Seat;
 use super::resident::Resident;
 use super::table::StepShape;
+use crate::waiting::block_on;
 
 /// A step of no more tokens, all of them picked, is padded to one of these sizes and replayed.
 const BUCKETS: [usize; 6] = [1, 2, 4, 8, 16, 32];

@@ -20,6 +20,7 @@ use super::offload::{Seat, Stretch, stretches};
 use super::streaming::{Staging, Streamed};
 use super::table::{self, StepShape};
 use super::weights::{Product, Stack, Uploader};
+use crate::waiting::block_on;
 
 /// Working memory that nodes use in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -283,7 +284,7 @@ impl Resident {
         let all = if handles.is_empty() {
             vec![]
         } else {
-            self.memory.client.read(handles).map_err(failed)?
+            block_on(self.memory.client.read_async(handles)).map_err(failed)?
         };
         let mut all = all.iter();
         let unpadded = places.iter().map(|(rows, at)| {

@@ -5,7 +5,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use cubecl::bytes::Bytes;
-use cubecl::future::block_on;
 use cubecl::prelude::Client;
 use cubecl::server::{Handle, ServerError};
 use cuca_graph::{Draw, Error, Result, Sampled};
@@ -16,6 +15,7 @@ use super::launch::{buffer, grid, units};
 use super::memory::{failed, part, stride};
 use super::resident::{Resident, Scratch};
 use crate::drivers::Waiter;
+use crate::waiting::block_on;
 
 type Reading = Pin<Box<dyn Future<Output = std::result::Result<Vec<Bytes>, ServerError>> + Send>>;
 

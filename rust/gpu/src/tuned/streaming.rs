@@ -4,7 +4,6 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use cubecl::bytes::{AccessError, AccessPolicy, AllocationController, AllocationProperty, Bytes};
-use cubecl::future::block_on;
 use cubecl::server::Handle;
 use cuca_graph::{Graph, Result, Weight};
 
@@ -16,6 +15,7 @@ use super::memory::{Memory, failed, part};
 use super::relay::Relay;
 use super::resident::{Resident, Scratch};
 use super::weights::Pending;
+use crate::waiting::block_on;
 
 /// Words of tiles in one transfer, and transfers between two waits; they bound the host's staging.
 const TRANSFER_WORDS: usize = 4 << 20;

@@ -5,7 +5,6 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 
-use cubecl::future::block_on;
 use cubecl::server::Handle;
 use cuca_graph::format::CHUNK;
 use cuca_graph::{ConstantId, Error, Graph, Monitor, Result, Stage, Weight, WeightId};
@@ -14,6 +13,7 @@ use super::layout::{Layout, TILE};
 use super::memory::{Memory, failed};
 use super::relay::Relay;
 use super::streaming::{Staging, Streamed};
+use crate::waiting::block_on;
 
 /// Words in one transfer, and transfers between two waits; they bound the host's staging memory.
 const TRANSFER_WORDS: usize = 2 << 20;
