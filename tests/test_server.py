@@ -239,7 +239,7 @@ def test_metrics_parse(server):
 
 
 def test_rerank_sorts_by_score(server, monkeypatch):
-    async def by_length(self, query, documents):
+    async def by_length(self, query, documents, adapter=None):
         return np.float32([len(document) for document in documents])
 
     monkeypatch.setattr(cuca.LocalModel, "rerank", by_length)
