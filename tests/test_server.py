@@ -195,9 +195,9 @@ def test_a_large_body_is_refused_before_its_end(server, chunked):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_is_429_and_dropped_clients_stop_generating(server, stream):
+def test_a_full_queue_is_429(server, stream):
     body = {**ENDLESS, "stream": stream}
-    with contextlib.closing(server.send(CHAT, body)):
+    with contextlib.closing(server.send(CHAT, ENDLESS)):  # an unread stream would give up its seat
         eventually(lambda: busy(server) == (1, 0))
         with contextlib.closing(server.send("/v1/messages", body)):
             eventually(lambda: busy(server) == (1, 1))
@@ -205,8 +205,19 @@ def test_a_full_queue_is_429_and_dropped_clients_stop_generating(server, stream)
             assert (status, answer["error"]["type"]) == (429, "rate_limit_error")
         eventually(lambda: busy(server) == (1, 0))
     eventually(lambda: busy(server) == (0, 0))
-    generated = re.search(r"^cuca_completion_tokens_total (.*)", server.ask("/metrics")[1], re.M)
-    assert float(generated[1]) < 60_000  # it was stopped, and did not run into the context's end
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_dropped_client_stops_generating(server, stream):
+    def generated():
+        metrics = server.ask("/metrics")[1]
+        return float(re.search(r"^cuca_completion_tokens_total (.*)", metrics, re.M)[1])
+
+    before = generated()
+    with contextlib.closing(server.send(CHAT, {**ENDLESS, "stream": stream})):
+        eventually(lambda: busy(server) == (1, 0))
+    eventually(lambda: busy(server) == (0, 0))
+    assert generated() - before < 60_000  # it did not run into the context's end
 
 
 def test_a_waiting_stream_gets_keep_alives(server, monkeypatch):
