@@ -12,7 +12,14 @@ const ROWS: usize = 16;
 
 /// The step's cosines and sines, kept for all the layers that have the same frequencies.
 #[derive(Default)]
-pub struct Angles(Vec<(Vec<f32>, (Rows, u8), Vec<f32>)>);
+pub struct Angles(Vec<Known>);
+
+struct Known {
+    frequencies: Vec<f32>,
+    rows: Rows,
+    lead: u8,
+    data: Vec<f32>,
+}
 
 impl Angles {
     pub fn forget(&mut self) {
@@ -29,8 +36,9 @@ impl Angles {
         pool: &mut Pool,
     ) -> Table<'_> {
         let (pairs, width) = (frequencies.len(), 2 * frequencies.len());
-        let known =
-            self.0.iter().position(|known| known.1 == (rows, lead) && known.0 == frequencies);
+        let known = self.0.iter().position(|known| {
+            (known.rows, known.lead) == (rows, lead) && known.frequencies == frequencies
+        });
         let index = known.unwrap_or_else(|| {
             let positions: Vec<_> =
                 step.spans.iter().flat_map(|span| span.positions(rows)).collect();
@@ -46,10 +54,10 @@ impl Angles {
                     }
                 }
             });
-            self.0.push((frequencies.to_vec(), (rows, lead), data));
+            self.0.push(Known { frequencies: frequencies.to_vec(), rows, lead, data });
             self.0.len() - 1
         });
-        Table { data: &self.0[index].2, stride: width, width }
+        Table { data: &self.0[index].data, stride: width, width }
     }
 }
 
