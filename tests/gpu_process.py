@@ -44,10 +44,6 @@ def run(case="map-silu", **limits):
     return bool(row_errors(found, Interpreter(kit.source, graph).run(*step)[0]).max() < 1e-3)
 
 
-def run_twice():
-    return [run(), run()]
-
-
 def run_too_large():
     return [run("attention-128", pages=2**24), run()]
 

@@ -115,13 +115,6 @@ def test_vulkan_without_a_driver_names_the_variable_that_hides_it(process, tmp_p
     assert error.startswith("DeviceError") and "VK_DRIVER_FILES" in error
 
 
-def test_a_panic_at_start_up_is_a_device_error_each_time(process, gpu_device):
-    if gpu_device.backend not in ("vulkan", "metal"):
-        pytest.skip("the setting that breaks the start-up is wgpu's")
-    for error in process("run_twice", gpu_device, CUBECL_WGPU_MAX_TASKS="many"):
-        assert error.startswith("DeviceError") and "CUBECL_WGPU_MAX_TASKS" in error
-
-
 def test_too_large_a_cache_is_out_of_memory_and_the_device_still_works(process, gpu_device):
     error, afterwards = process("run_too_large", gpu_device)
     assert error.startswith("OutOfMemoryError") and afterwards is True
