@@ -107,6 +107,20 @@ def test_no_tile_size_overflows(gpu_device):
             assert row_errors(backend.run(*step)[0], reference.run(*step)[0]).max() < INT8
 
 
+def test_each_launch_keeps_its_scalars_when_replays_have_pinned_the_whole_cache_of_them():
+    """See `add_spare_scalars`. Each scale comes thrice, so repeats straddle the submissions."""
+    kit = Kit()
+    x = kit.input(8)
+    for number in range(3 * 520):
+        scale = (1 + number // 3 / 1024) ** (-1) ** (number // 3)
+        x = ops.emit("scaled", ops.Map(x), 8, tail=ops.Tail(scale=scale))
+    graph, schedule = Graph.of(x), [[(0, 5, 1)], [(0, 3, 1)]]
+    reference = Interpreter(kit.source, graph)
+    with runner(kit.source, graph, limits_for(schedule)) as backend:
+        for step in kit.steps(graph, schedule):
+            assert row_errors(backend.run(*step)[0], reference.run(*step)[0]).max() < 1e-4
+
+
 @pytest.mark.parametrize("name", ["conv-4", "delta-48"])
 def test_a_slot_that_is_only_read_stays_a_snapshot(name):
     kit, graph = build(name)

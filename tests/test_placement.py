@@ -13,7 +13,6 @@ from cuca import DeviceError, OutOfMemoryError, _native, placement
 from cuca.cli import main
 from cuca.config import LocalModelConfig
 from cuca.models import trace
-from cuca.placement.faults import refuse_known_hang
 from cuca.sources.files import Outline
 from cuca.verify import standin
 from cuca.verify.compare import CONVERSATION
@@ -259,13 +258,3 @@ def test_the_plan_command(tmp_path, capsys):
     assert "A context of 1000 fits. The longest that fits is 4096." in text
     (part,) = json.loads("{" + record)["parts"]
     assert part["kv_bytes"] == cuca.plan(path, context_length=1000).parts[0].kv_bytes > 0
-
-
-def test_the_known_hang_is_refused_and_nothing_else():
-    nvidia = {"device": "vulkan:0", "driver": "NVIDIA 580.178.04"}
-    gemma, llama = (SimpleNamespace(architecture=name, width=1536) for name in ("gemma4", "llama"))
-    with pytest.raises(cuca.DeviceError, match='device="cuda"'):
-        refuse_known_hang("vulkan", nvidia, gemma)
-    refuse_known_hang("cuda", nvidia, gemma)
-    refuse_known_hang("vulkan", nvidia, llama)
-    refuse_known_hang("vulkan", {**nvidia, "driver": "radv Mesa 26.2"}, gemma)

@@ -14,7 +14,6 @@ from cuca.graph import Graph, Source
 from cuca.graph.ops import Cache
 from cuca.models import Pooling, Traced, trace
 from cuca.placement.budget import find_card, gpu_budget, host_budget, target
-from cuca.placement.faults import refuse_known_hang
 from cuca.placement.limits import Limits
 from cuca.placement.planner import Planner
 from cuca.placement.report import Part, Placement
@@ -61,8 +60,6 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
         )
     model.builder.context_length = context
     if config.kernels == "tuned":
-        for device in {planner.budgets[where].device for where, _, _ in chosen.layout.runs}:
-            refuse_known_hang(device.backend, find_card(native, device), model.builder)
         _self_check(
             native,
             config,

@@ -16,6 +16,9 @@ use cubecl::prelude::Client;
 use cuca_graph::{Error, Result};
 use serde::Serialize;
 
+/// Launches in one submission to Vulkan or Metal. Each leaves the GPU idle for some microseconds.
+pub const SUBMITTED_LAUNCHES: usize = 64;
+
 /// In order of preference.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -257,6 +260,14 @@ mod tests {
         assert!(found(&cards[..1], "vulkan").unwrap_err().contains("only `vulkan:software`"));
         assert_eq!(found(&cards, "vulkan:software").unwrap(), "vulkan:software");
         assert!(found(&cards, "vulkan:2").unwrap_err().contains("`vulkan:1`"));
+    }
+
+    #[test]
+    fn a_panic_in_the_device_thread_is_reported_by_its_own_message_each_time() {
+        for cause in ["no memory", "no driver"] {
+            let start = || std::thread::spawn(move || panic!("{cause}")).join().expect("closed");
+            assert_eq!(catch_any_thread::<()>(start).unwrap_err(), cause);
+        }
     }
 
     #[test]

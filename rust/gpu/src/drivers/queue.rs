@@ -6,10 +6,7 @@ use std::time::Duration;
 use cubecl::device::WgpuDevice;
 use cubecl::wgpu::{AutoGraphicsApi, RuntimeOptions, WgpuSetup, try_init_setup};
 
-use super::{Answer, Waiter};
-
-/// Launches in one submission. Each submission leaves the GPU idle for some microseconds.
-const LAUNCHES: usize = 64;
+use super::{Answer, SUBMITTED_LAUNCHES, Waiter};
 
 static STARTED: Mutex<Vec<(WgpuDevice, WgpuSetup)>> = Mutex::new(Vec::new());
 
@@ -21,7 +18,7 @@ pub fn start(device: &WgpuDevice) -> Answer<Waiter> {
     let setup = match known {
         Some(setup) => setup,
         None => {
-            let setup = RuntimeOptions::with_tasks_max(Some(LAUNCHES))
+            let setup = RuntimeOptions::with_tasks_max(Some(SUBMITTED_LAUNCHES))
                 .and_then(|options| try_init_setup::<AutoGraphicsApi>(device, options))
                 .map_err(|error| error.to_string())?;
             started.push((device.clone(), setup.clone()));

@@ -6,11 +6,13 @@ use cubecl::client::Graph;
 use cubecl::server::Handle;
 use cuca_graph::{KernelTime, Limits, Monitor, PAGE, Result, Span, Stage, Step, Token};
 
-use super::launch::{Purpose, run, run_node};
+use super::kernels::elementwise::copy_within;
+use super::launch::{Purpose, buffer, grid, run, run_node, units};
 use super::memory::failed;
 use super::offload::Seat;
 use super::resident::Resident;
 use super::table::StepShape;
+use crate::drivers::SUBMITTED_LAUNCHES;
 use crate::waiting::block_on;
 
 /// A step of no more tokens, all of them picked, is padded to one of these sizes and replayed.
@@ -35,6 +37,38 @@ fn capture(on: &Resident, shape: StepShape, purpose: Purpose, nodes: &[usize]) -
         .and_then(|()| run(on, shape, purpose, nodes));
     let graph = client.stop_capture().map_err(failed);
     launched.and(graph)
+}
+
+/// Call after recording, on Vulkan and Metal, before any launch that is not replayed.
+///
+/// CubeCL 0.11.3 keeps launches' scalars in a cache of 512 buffers, and a graph pins those that it
+/// uses. With few left unpinned, one is evicted and overwritten while a launch that reads it still
+/// waits for its submission: that launch computes garbage, or never ends. The cache may outgrow its
+/// limit during a capture, so an abandoned one adds more spare entries than a submission can use.
+fn add_spare_scalars(on: &Resident) -> Result<()> {
+    let client = &on.memory.client;
+    if !client.name().starts_with("wgpu") {
+        return Ok(());
+    }
+    client.graph_prepare().map_err(failed)?;
+    for spare in 0..2 * SUBMITTED_LAUNCHES {
+        // SAFETY: it copies nothing.
+        unsafe {
+            let nothing = buffer(&on.nothing);
+            copy_within::launch_unchecked(
+                client,
+                grid([1, 1, 1]),
+                units(128),
+                nothing,
+                spare,
+                0,
+                0,
+            );
+        }
+    }
+    // To stop a capture that never started is an error, and the only way to abandon it.
+    drop(client.stop_capture());
+    Ok(())
 }
 
 impl Replay {
@@ -131,7 +165,10 @@ pub fn warm_up(on: &Resident, monitor: Monitor) -> Result<Vec<Replay>> {
         settle(on)?;
     }
     on.memory.client.memory_cleanup().map_err(failed)?;
-    replayed.into_iter().map(|shape| Replay::record(on, shape)).collect()
+    let replays = replayed.into_iter().map(|shape| Replay::record(on, shape));
+    let replays = replays.collect::<Result<_>>()?;
+    add_spare_scalars(on)?;
+    Ok(replays)
 }
 
 /// Times each kind of launch by replaying it alone, through all layers. `shape` is in the table.
@@ -153,6 +190,7 @@ pub fn profile(on: &Resident, shape: StepShape) -> Result<Vec<KernelTime>> {
             shape,
             vec![Some(capture(on, shape, Purpose::Only(&time.name), &nodes)?)],
         );
+        add_spare_scalars(on)?;
         let seconds = |repeats: usize| {
             run(on, shape, Purpose::Run, &nodes)?;
             settle(on)?;
