@@ -13,7 +13,7 @@ from cuca.errors import ConfigError
 from cuca.graph import Graph, Source
 from cuca.graph.ops import Cache
 from cuca.models import Pooling, Traced, trace
-from cuca.placement.budget import find_card, gpu_budget, host_budget, target
+from cuca.placement.budget import gpu_budget, host_budget, target
 from cuca.placement.limits import Limits
 from cuca.placement.planner import Planner
 from cuca.placement.report import Part, Placement
