@@ -132,7 +132,8 @@ def test_a_forked_child_is_told_to_spawn(process, gpu_device):
 def test_memory_goes_back_to_the_driver(process, gpu_device, kernels):
     loaded, closed = np.array(process(f"rounds:{kernels}", gpu_device)).T
     assert (loaded - closed).min() > 60 * MIB
-    assert closed[-1] - closed[0] < 16 * MIB
+    # A software driver's figure is the whole process's, which is 16 MiB higher in a few rounds.
+    assert closed[5:].min() - closed[:5].min() < 8 * MIB
 
 
 def cache_bytes(cache):
