@@ -161,7 +161,7 @@ def test_generation_goes_on_while_python_holds_the_gil():
         sys.setswitchinterval(1000)
         try:
             for _ in range(60_000):
-                if not (model.stats().active or model.stats().queued):
+                if not ((stats := model.stats()).active or stats.queued):
                     break
                 hold_gil(1000)
         finally:
