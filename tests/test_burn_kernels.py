@@ -1,13 +1,13 @@
 """`kernels="burn"` against the float64 interpreter, at the accuracy of f32."""
 
 import json
+from unittest import mock
 
-import numpy as np
 import pytest
 
 from cuca._runtime import native_for
 from cuca.graph import Graph, ops
-from cuca.verify.interpreter import Interpreter
+from cuca.verify import interpreter
 from cuca.verify.operations import CASES, Case, Kit
 from cuca.verify.steps import Runner, limits_for, row_errors
 
@@ -34,16 +34,24 @@ OWN_CASES = {
 }
 
 
+def expected_rows(kit, graph, steps, nudge):
+    """The interpreter's result for each step, where it stores keys and values times `nudge`."""
+    stored, reference = interpreter._stored, interpreter.Interpreter(kit.source, graph)
+    with mock.patch.object(interpreter, "_stored", lambda x, cache: stored(x * nudge, cache)):
+        return [reference.run(*step)[0] for step in steps]
+
+
 @pytest.mark.parametrize("name", OWN_CASES)
 def test_burn_is_exact(gpu_device, name):
     case, kit = OWN_CASES[name], Kit()
     graph = Graph.of(case.build(kit))
-    reference, limits = Interpreter(kit.source, graph), limits_for(case.schedule)
+    steps, limits = list(kit.steps(graph, case.schedule[:3])), limits_for(case.schedule)
+    # A block's scale that lies between two halves, as far as f32 can tell, may round to either.
+    nudges = (1 - 3e-7, 1 + 3e-7) if name.startswith("attention-q8_0") else (1,)
+    references = [expected_rows(kit, graph, steps, nudge) for nudge in nudges]
     target = json.dumps({"device": str(gpu_device), "kernels": "burn"})
     with Runner(native_for(gpu_device), target, kit.source, graph, limits) as backend:
-        for step in kit.steps(graph, case.schedule[:3]):
-            errors = row_errors(backend.run(*step)[0], reference.run(*step)[0])
-            if name.startswith("attention-q8_0"):  # a near tie moves a few rows by a whole code
-                assert np.median(errors) < ATTENTION and errors.max() < case.tolerance
-            else:
-                assert errors.max() < (ATTENTION if "attention" in name else F32)
+        for step, *expected in zip(steps, *references, strict=True):
+            found = backend.run(*step)[0]
+            error = min(row_errors(found, rows).max() for rows in expected)
+            assert error < (ATTENTION if "attention" in name else F32)

@@ -86,7 +86,7 @@ def test_cancelling_stops_within_a_long_prompt():
         assert result(await model.complete(ids(20, 1), max_tokens=5, **SEEDED)) == wanted
         assert model.stats().active == 0
         # What the cancelled request computed stayed in the cache, which shows how far it came.
-        assert (await model.complete(ids(4000), max_tokens=1)).usage.cached_tokens < 3000
+        assert (await model.complete(ids(2000), max_tokens=1)).usage.cached_tokens < 1900
 
     awaited(test, batch_tokens=8)
 
