@@ -62,5 +62,5 @@ def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
     extension, mark = CARDS[card]
     sources = list(tmp_path.glob(f"*.{extension}"))
     assert all(mark in file.read_text() for file in sources)
-    absent = {"Gemm", "Warpgroup"} if card == "sm_86" else CUDA_ONLY
+    absent = {"Dotted", "RoundRows", "Gemm", "Warpgroup"} if card == "sm_86" else CUDA_ONLY
     assert {file.name.split("-")[0] for file in sources} == kernel_names() - absent

@@ -28,12 +28,14 @@ MIXED: Schedule = (
     [(1, 61, 0), (0, 40, 0)],
     [(1, 1, 1)],
 )
-# Decoding at 1,200 positions, beside a sequence that has just begun.
+# Decoding and checking drafts at 1,200 positions, beside a sequence that has just begun.
 LONG: Schedule = (
     *[[(0, 150, 1)]] * 8,
     [(0, 1, 1)],
     [(1, 1, 1), (0, 1, 1)],
     [(0, 4, 4), (1, 29, 1)],
+    [(0, 6, 6)],
+    [(1, 2, 2), (0, 3, 3)],
 )
 
 # The worst row's relative error, by what a backend may round the operands to.
@@ -116,6 +118,14 @@ def _tied(kit: Kit) -> Value:
     table = kit.weight("Q6_K", VOCABULARY, 256)
     picked = _emit(ops.Pick(_emit(ops.Embed(table), 256)), 256)
     return _emit(ops.Matmul(picked, (table,), kit.norm(256)), VOCABULARY, Tail({"softcap": 2.0}))
+
+
+def _post_norm(kit: Kit, width: int) -> Value:
+    """A norm that is added to the stream, which a product and a later node both read."""
+    tail = Tail(scale=1.5, residual=kit.input(width, 4), total_scale=0.7)
+    x = _emit(ops.Normalize(kit.input(width, 8), kit.norm(width)), width, tail)
+    product = _emit(ops.Matmul(x, (kit.weight("Q4_0", width, width),), kit.norm(width)), width)
+    return product.map(Tail(residual=x))
 
 
 def _map(kit: Kit, activation: ops.Activation | None) -> Value:
@@ -268,6 +278,7 @@ CASES: dict[str, Case] = {
     "norm-row": _case(F32, _norm, 2880, 2880),
     "norm-groups": _case(F32, _norm, 7 * 80, 80),
     "norm-huge": _case(F32, _norm, 576, 576, gain=False, shape=_huge),
+    "norm-before-product": _case(INT8, _post_norm, 608),
     **{f"format-{name}": _format_case(name) for name in FORMATS},
     "matmul-mixed": _case(
         INT8, _matmul, [("Q4_K", 132), ("Q6_K", 36), ("F32", 5)], 512, extras=True
@@ -293,6 +304,9 @@ CASES: dict[str, Case] = {
     "attention-long": Case(partial(_attention, heads=8, kv_heads=2, size=128), F16, LONG),
     "attention-long-window": Case(
         partial(_attention, heads=4, kv_heads=2, size=64, window=700), F16, LONG
+    ),
+    "attention-long-32-options": Case(
+        partial(_attention, heads=3, kv_heads=1, size=32, window=700, extras=True), F16, LONG
     ),
     "attention-q8_0-64": _quantized_case(9, 3, 64, "adjacent"),
     "attention-q8_0-80": _quantized_case(6, 3, 80, None),

@@ -75,6 +75,14 @@ pub fn capacity(limits: &Limits, rows: Rows) -> usize {
 /// host writes or reads.
 pub fn value_buffers(graph: &Graph, limits: &Limits, memory: &Memory) -> Result<Vec<Handle>> {
     let mut last = graph.last_reads();
+    for (index, node) in graph.nodes.iter().enumerate() {
+        // The next node may do a norm's work.
+        if let (Op::Norm { x, .. }, Some(residual)) = (&node.op, node.tail.residual) {
+            [x.value, residual.value]
+                .into_iter()
+                .for_each(|read| last[read] = last[read].max(index + 1));
+        }
+    }
     for node in &graph.nodes {
         // Where every row is picked, a pick's result is its operand, which must then live as long.
         if let Op::Pick { x } = node.op {

@@ -23,8 +23,7 @@ use crate::drivers::Waiter;
 use crate::waiting::block_on;
 use crate::{Card, Host};
 use hardware::Hardware;
-use kernels::elementwise::copy_within;
-use launch::{Purpose, buffer, grid, units};
+use launch::{Purpose, copy_quads};
 use memory::{Memory, failed};
 use offload::{Offload, Seat, own_state, seats};
 use replay::Replay;
@@ -161,23 +160,10 @@ impl Backend for Tuned {
             .filter(|(cache, _)| cache.pool() == pool && cache.heads > 0)
         {
             let quads = page_bytes(cache) / 16;
+            let [from, to] = [from, to].map(|page| page as usize * quads);
             for handle in buffers {
-                // SAFETY: both pages are in the pool, and the kernel stops at a page's end.
-                unsafe {
-                    let (cubes, [from, to]) = (
-                        grid([quads.div_ceil(128), 1, 1]),
-                        [from, to].map(|page| page as usize * quads),
-                    );
-                    copy_within::launch_unchecked(
-                        &on.memory.client,
-                        cubes,
-                        units(128),
-                        buffer(handle),
-                        from,
-                        to,
-                        quads,
-                    );
-                }
+                // SAFETY: both pages are in the pool.
+                unsafe { copy_quads(&on.memory.client, handle, from, to, quads) };
             }
         }
         self.offload.as_mut().map_or(Ok(()), |offload| offload.copy_page(pool, from, to))

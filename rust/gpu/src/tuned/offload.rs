@@ -13,8 +13,9 @@ use super::launch::{Purpose, run_node};
 use super::memory::failed;
 use super::replay::{Replay, rehearsal};
 use super::resident::Resident;
+use super::streaming::Streamed;
 use super::table::StepShape;
-use crate::waiting::block_on;
+use crate::waiting::{block_on, on_device_thread};
 
 /// The fewest tokens for which weights are streamed, in place of what the load measures.
 const STREAM_TOKENS: &str = "CUCA_STREAM_TOKENS";
@@ -110,6 +111,10 @@ impl Offload {
         pieces()
             .filter(|piece| compiled.insert(piece.layout))
             .try_for_each(|piece| piece.send(on, 1))?;
+        for node in &on.nodes {
+            monitor(Stage::Compile, 1, 1)?;
+            node.streamed.iter().for_each(Streamed::page_in);
+        }
         offload.threshold = match std::env::var(STREAM_TOKENS) {
             Ok(text) => text.parse().map_err(|_| {
                 Error::Config(format!("{STREAM_TOKENS} must be a number of tokens, not `{text}`"))
@@ -224,6 +229,22 @@ impl Offload {
 
     /// The step's table and inputs are on the device already, and so will its outputs be.
     pub fn forward(
+        &mut self,
+        on: &Resident,
+        step: &Step,
+        shapes: (StepShape, StepShape),
+        replay: Option<&Replay>,
+    ) -> Result<()> {
+        let mut work = || self.alternate(on, step, shapes, replay);
+        if replay.is_none() {
+            return work();
+        }
+        // A short step changes sides every 100 us or so, and to wake a thread takes up to half that.
+        // SAFETY: the CPU backend and `Resident` hold only memory, handles and reference counts.
+        unsafe { on_device_thread(&on.memory.client, work) }.map_err(failed)?
+    }
+
+    fn alternate(
         &mut self,
         on: &Resident,
         step: &Step,

@@ -6,8 +6,7 @@ use cubecl::client::Graph;
 use cubecl::server::Handle;
 use cuca_graph::{KernelTime, Limits, Monitor, PAGE, Result, Span, Stage, Step, Token};
 
-use super::kernels::elementwise::copy_within;
-use super::launch::{Purpose, buffer, grid, run, run_node, units};
+use super::launch::{Purpose, copy_quads, run, run_node};
 use super::memory::failed;
 use super::offload::Seat;
 use super::resident::Resident;
@@ -53,18 +52,7 @@ fn add_spare_scalars(on: &Resident) -> Result<()> {
     client.graph_prepare().map_err(failed)?;
     for spare in 0..2 * SUBMITTED_LAUNCHES {
         // SAFETY: it copies nothing.
-        unsafe {
-            let nothing = buffer(&on.nothing);
-            copy_within::launch_unchecked(
-                client,
-                grid([1, 1, 1]),
-                units(128),
-                nothing,
-                spare,
-                0,
-                0,
-            );
-        }
+        unsafe { copy_quads(client, &on.nothing, spare, 0, 0) };
     }
     // To stop a capture that never started is an error, and the only way to abandon it.
     drop(client.stop_capture());
@@ -110,15 +98,14 @@ fn replayed_shapes(limits: &Limits) -> Vec<StepShape> {
     for (tokens, fewer) in buckets.zip([0].into_iter().chain(BUCKETS)) {
         let shape =
             StepShape { tokens, picked: tokens, spans: tokens, longest: 1, depth: limits.context };
+        let depths = DEPTHS.into_iter().skip(if tokens == 1 { 0 } else { 2 });
+        let depths = depths.filter(|&depth| depth < limits.context).chain([limits.context]);
+        let all = depths.map(|depth| StepShape { depth, ..shape });
         if fewer < limits.sequences {
-            let depths = DEPTHS
-                .into_iter()
-                .skip(if tokens == 1 { 0 } else { 2 })
-                .filter(|&depth| depth < limits.context);
-            shapes.extend(depths.map(|depth| StepShape { depth, ..shape }).chain([shape]));
+            shapes.extend(all.clone());
         }
         if tokens > 1 {
-            shapes.push(StepShape { longest: tokens, ..shape });
+            shapes.extend(all.map(|shape| StepShape { longest: tokens, ..shape }));
         }
     }
     shapes

@@ -24,6 +24,9 @@ const TRANSFERS_IN_FLIGHT: usize = 8;
 const TRANSFER_TILES: usize = 65_535;
 /// One thread cannot copy as fast as the bus takes it.
 const COPY_BYTES: usize = 2 << 20;
+/// The smallest page of any host, and the threads that take page faults side by side.
+const PAGE_BYTES: usize = 4 << 10;
+const PAGING_THREADS: usize = 8;
 
 /// The device buffers that streamed nodes' weights take turns in.
 #[derive(Default)]
@@ -182,6 +185,22 @@ impl Streamed {
     /// The bytes of its largest transfer.
     pub fn raw_bytes(&self) -> usize {
         self.transfers.iter().map(Transfer::bytes).max().unwrap_or(0)
+    }
+
+    /// Maps its pages of the file. Else each expert would stall the first token that chooses it.
+    pub fn page_in(&self) {
+        let touch = |transfers: &[Transfer]| {
+            for Segment { tensor, range } in transfers.iter().flat_map(|it| &it.segments) {
+                for byte in tensor[range.clone()].iter().step_by(PAGE_BYTES) {
+                    std::hint::black_box(*byte);
+                }
+            }
+        };
+        std::thread::scope(|scope| {
+            for share in self.transfers.chunks(self.transfers.len().div_ceil(PAGING_THREADS)) {
+                scope.spawn(move || touch(share));
+            }
+        });
     }
 
     /// Queues the first `most` transfers.

@@ -62,6 +62,12 @@ pub struct Product {
     pub outputs: usize,
 }
 
+impl Product {
+    pub fn is_quantized(&self) -> bool {
+        self.pieces.iter().all(|piece| piece.layout.float().is_none())
+    }
+}
+
 /// Where the rows of a piece come from.
 pub struct Origin {
     stack: Stack,

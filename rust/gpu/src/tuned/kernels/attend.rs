@@ -215,6 +215,18 @@ pub fn with_sink(
     }
 }
 
+/// Where a split's peak, total and sums are in `partial`: [row, head, split, padded size + 2].
+#[cube]
+pub fn split_slot(
+    row: usize,
+    number: usize,
+    split: usize,
+    splits: usize,
+    #[comptime] shape: Shape,
+) -> usize {
+    ((row * comptime![shape.heads()] + number) * splits + split) * comptime![shape.padded() + 2]
+}
+
 /// Has one team each prepare the cube's queries and, if `fresh`, the row's own key and value.
 #[cube]
 fn share_heads(
@@ -266,7 +278,7 @@ fn share_heads(
 }
 
 /// The grid is [cubes of all K/V heads, splits, rows]. With one split the result is final; else it
-/// goes to `partial`, [row, head, split, padded size + 2], for [`merge_splits`].
+/// goes to `partial`, for [`merge_splits`].
 ///
 /// With `writes`, every row is a sequence of its own, and this kernel also stores its key and value.
 /// It cannot do that in a quantized cache.
@@ -411,9 +423,7 @@ pub fn attend(
                     sum / with_sink(total, peak, &heads.constants, number, shape),
                 );
             } else {
-                let slot = ((row * comptime![shape.heads()] + number) * CUBE_COUNT_Y as usize
-                    + split)
-                    * comptime![padded + 2];
+                let slot = split_slot(row, number, split, CUBE_COUNT_Y as usize, shape);
                 partial[slot + 2 + column] = sum;
                 if column == 0 {
                     partial[slot] = peak;
@@ -443,8 +453,7 @@ pub fn merge_splits(
     #[unroll]
     for i in 0..each {
         let split = comptime![i * ways] + way;
-        let slot = ((row * comptime![shape.heads()] + number) * splits + min(split, splits - 1))
-            * comptime![shape.padded() + 2];
+        let slot = split_slot(row, number, min(split, splits - 1), splits, shape);
         loaded[comptime![3 * i]] = select(split < splits, partial[slot], comptime![2.0 * LOWEST]);
         loaded[comptime![3 * i + 1]] = partial[slot + 1];
         loaded[comptime![3 * i + 2]] = partial[slot + 2 + min(column, comptime![shape.size - 1])];

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use cuca_graph::PAGE;
 use half::f16;
 
-use super::attend::with_sink;
+use super::attend::{split_slot, with_sink};
 use super::cache::{Cache, Store, cache_row, load_eight, widen};
 use super::gemm::{MatrixUnit, fragment, plane_index, zeros};
 use super::heads::{Reach, Shape, first_visible, table_start};
@@ -192,7 +192,8 @@ fn query_fragment(
     fragment(tile, padded, cmma::MatrixIdent::A, cmma::MatrixLayout::RowMajor, spec.unit)
 }
 
-/// The grid is [K/V heads x slices, tiles of queries, spans]. `queries` is from `place_heads`.
+/// The grid is [splits x K/V heads x slices, tiles of queries, spans]. `queries` is from
+/// `place_heads`. Splits take turns along the keys, and go to `partial` as `attend`'s do.
 #[cube(launch_unchecked)]
 pub fn flash(
     queries: &[Halves],
@@ -200,8 +201,10 @@ pub fn flash(
     table: &Table,
     reach: &Reach,
     cache: &Cache,
+    partial: &mut [f32],
     sink: &mut Sink,
     capacity: usize,
+    splits: usize,
     #[comptime] spec: Spec,
 ) {
     let (shape, unit, padded, slice) =
@@ -217,12 +220,14 @@ pub fn flash(
         terminate!();
     }
     let (kv_head, from) = (
-        CUBE_POS_X as usize / comptime![spec.slices()],
+        CUBE_POS_X as usize / comptime![spec.slices()] % shape.kv_heads,
         CUBE_POS_X as usize % comptime![spec.slices()] * slice,
     );
     let entry = row_entry(table, first_row);
     let (origin, pages) = (entry.extract(1usize) as usize, table_start(entry, reach));
-    let start = first_visible(origin + first_query / shape.group, reach) / spec.keys * spec.keys;
+    let split = CUBE_POS_X as usize / comptime![spec.slices() * shape.kv_heads];
+    let first_tile = first_visible(origin + first_query / shape.group, reach) / spec.keys;
+    let (start, leap) = ((first_tile + split) * spec.keys, splits * spec.keys);
     let end = origin + (min(first_query + comptime![spec.queries()], count) - 1) / shape.group + 1;
 
     let plane = plane_index(unit);
@@ -266,13 +271,14 @@ pub fn flash(
         Array::<Quad>::new(comptime![(spec.keys * padded / 8).div_ceil(spec.units())]);
     let mut next_values =
         Array::<Quad>::new(comptime![(spec.keys * slice / 8).div_ceil(spec.units())]);
-    let page = table.words[pages + start / PAGE];
-    fetch(&cache.keys, page, kv_head, start, end, 0usize, &mut next_keys, padded, spec);
-    fetch(&cache.values, page, kv_head, start, end, from, &mut next_values, slice, spec);
+    let opening = min(start, end - 1);
+    let page = table.words[pages + opening / PAGE];
+    fetch(&cache.keys, page, kv_head, opening, end, 0usize, &mut next_keys, padded, spec);
+    fetch(&cache.values, page, kv_head, opening, end, from, &mut next_values, slice, spec);
     let (mut reference, mut total) = (LOWEST.runtime(), 0.0f32.runtime());
 
-    for first in range_stepped(start, end, spec.keys) {
-        let following = min(first + spec.keys, end - 1);
+    for first in range_stepped(start, end, leap) {
+        let following = min(first + leap, end - 1);
         let page = table.words[pages + following / PAGE];
         sync_cube();
         stage(&next_keys, &mut keys, padded, spec);
@@ -396,15 +402,23 @@ pub fn flash(
 
     if active {
         let number = kv_head * shape.group + (first_query + seat.row) % shape.group;
-        let total =
-            with_sink(strided_sum(total, unit.m, spec.lanes), reference, constants, number, shape);
+        let total = strided_sum(total, unit.m, spec.lanes);
+        let mut factor = 1.0f32;
+        if splits == 1 {
+            factor /= with_sink(total, reference, constants, number, shape);
+        } else if (from == 0) & (lane < unit.m) & (first_query + seat.row < count) {
+            let row = first_row + (first_query + seat.row) / shape.group;
+            let slot = split_slot(row, number, split, splits, shape);
+            partial[slot] = reference;
+            partial[slot + 1] = total;
+        }
         #[unroll]
         for round in 0..comptime![slice.div_ceil(spec.keys)] {
             spill_scaled(
                 &sums,
                 &mut scores,
                 &seat,
-                1.0f32 / total,
+                factor,
                 comptime![round * spec.keys / unit.n],
                 spec,
             );
@@ -412,7 +426,8 @@ pub fn flash(
                 let (row, four) = (at / comptime![spec.keys / 4], at % comptime![spec.keys / 4]);
                 let (query, results) =
                     (plane_query + row, scores[(plane * unit.m + row) * pitch + four]);
-                let head_start = (kv_head * shape.group + query % shape.group) * shape.size;
+                let (row, number) =
+                    (first_row + query / shape.group, kv_head * shape.group + query % shape.group);
                 #[unroll]
                 for j in 0..4usize {
                     let column = comptime![round * spec.keys + j] + 4 * four;
@@ -421,12 +436,12 @@ pub fn flash(
                         & (column < slice)
                         & (from + column < shape.size)
                     {
-                        put(
-                            sink,
-                            first_row + query / shape.group,
-                            head_start + from + column,
-                            results.extract(j),
-                        );
+                        if splits == 1 {
+                            put(sink, row, number * shape.size + from + column, results.extract(j));
+                        } else {
+                            let slot = split_slot(row, number, split, splits, shape);
+                            partial[slot + 2 + from + column] = results.extract(j);
+                        }
                     }
                 }
             }

@@ -35,6 +35,8 @@ pub struct Tiling {
     pub depth: usize,
     /// Buffers in shared memory: 1 or 2.
     pub stages: usize,
+    /// Stages on their way from memory, in registers. Times `depth`, it divides 4.
+    pub ahead: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -457,30 +459,42 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
             sums[i] = 0.0f32;
         }
     }
-    let mut next = InFlight {
-        inputs: Array::<Quad>::new(comptime![(4 * tiling.tokens * tiling.depth).div_ceil(units)]),
-        weights: Array::<u32>::new(comptime![
-            (tiling.rows * tiling.depth).div_ceil(units) * matrix.layout.loaded_words()
-        ]),
-    };
     let mut stages = Shared::<[Halves]>::new_aligned_slice(
         comptime![2 * tiling.stages * spec.stage_quads()],
         32usize,
     );
-    let (first, steps) = own_steps(batch, tiling.depth, comptime![matrix.layout.passes()]);
-    fetch(matrix, batch, expert, first, &mut next, spec);
-    for step in first..steps {
-        let base = step % tiling.stages * comptime![spec.stage_quads()];
-        unpack(matrix, batch, step, &next, &mut stages, base, spec);
-        sync_cube();
-        fetch(matrix, batch, expert, min(step + 1, steps - 1), &mut next, spec);
-        if comptime![spec.unit.is_some()] {
-            multiply_on_units(&stages, base, &fragments, spec);
-        } else {
-            multiply_on_lanes(&stages, base, &mut sums, spec);
-        }
-        if comptime![tiling.stages == 1] {
+    let (first, end) =
+        own_steps(batch, comptime![tiling.depth * tiling.ahead], comptime![matrix.layout.passes()]);
+    let (last, mut flights) = (end * tiling.ahead - 1, Sequence::<InFlight>::new());
+    #[unroll]
+    for i in 0..tiling.ahead {
+        let mut next = InFlight {
+            inputs: Array::<Quad>::new(comptime![
+                (4 * tiling.tokens * tiling.depth).div_ceil(units)
+            ]),
+            weights: Array::<u32>::new(comptime![
+                (tiling.rows * tiling.depth).div_ceil(units) * matrix.layout.loaded_words()
+            ]),
+        };
+        fetch(matrix, batch, expert, first * tiling.ahead + i, &mut next, spec);
+        flights.push(next);
+    }
+    for turn in first..end {
+        #[unroll]
+        for i in 0..tiling.ahead {
+            let (step, next) = (turn * tiling.ahead + i, flights.index_mut(i));
+            let base = step % tiling.stages * comptime![spec.stage_quads()];
+            unpack(matrix, batch, step, &*next, &mut stages, base, spec);
             sync_cube();
+            fetch(matrix, batch, expert, min(step + tiling.ahead, last), next, spec);
+            if comptime![spec.unit.is_some()] {
+                multiply_on_units(&stages, base, &fragments, spec);
+            } else {
+                multiply_on_lanes(&stages, base, &mut sums, spec);
+            }
+            if comptime![tiling.stages == 1] {
+                sync_cube();
+            }
         }
     }
 

@@ -7,8 +7,11 @@
 
 use cubecl::prelude::*;
 
-use super::math::{Crew, Join, dot, exchange, join, peak_bits, strided_sum, team_sum, unrolls};
+use super::folded::{Folded, fold};
+use super::math::{Crew, Join, dot, join, strided_sum, team_sum, unrolls};
+use super::nvidia::prefetch::{Prefetch, request};
 use super::reader::{self, Matrix};
+use super::rounded::{self, round_half};
 use super::route::{Router, Routing, choose};
 use super::rows::{Input, Sink, finish, operands};
 use super::{Floats, Quad, Real};
@@ -108,8 +111,7 @@ pub struct Part {
 struct Scratch {
     /// Two quads a chunk.
     codes: Shared<[Quad]>,
-    /// For each chunk: its scale, and the sums of its first half, its second half and both.
-    scales: Shared<[Floats]>,
+    measures: Shared<[Floats]>,
     squares: Shared<[f32]>,
     sums: Shared<[f32]>,
     keys: Shared<[u32]>,
@@ -125,6 +127,7 @@ fn gained(x: &Input, at: usize, value: Floats, #[comptime] norm: Option<InputNor
 #[cube]
 fn load_input(
     x: &Input,
+    folded: &mut Sequence<Folded>,
     start: usize,
     round: usize,
     values: &mut Array<Floats>,
@@ -135,8 +138,12 @@ fn load_input(
     if wanted - UNIT_POS as usize % spec.crew.lanes < halves {
         let half = min(wanted, comptime![halves - 1]);
         #[unroll]
+        for i in 0..folded.len() {
+            fold(x, folded.index_mut(i), 4 * half, values, spec.crew.lanes);
+        }
+        #[unroll]
         for i in 0..4usize {
-            let value = x.values[start + 4 * half + i];
+            let value = if folded.len() == 0 { x.values[start + 4 * half + i] } else { values[i] };
             squares = dot(value, value, squares);
             values[i] = gained(x, 4 * half + i, value, spec.norm);
         }
@@ -148,6 +155,7 @@ fn load_input(
 #[cube]
 fn round_input(
     x: &Input,
+    folded: &mut Sequence<Folded>,
     start: usize,
     values: &mut Array<Floats>,
     first_squares: f32,
@@ -161,42 +169,17 @@ fn round_input(
     for round in 0..comptime![halves.div_ceil(crew.units)] {
         if comptime![halves > crew.units] {
             if round > 0 {
-                squares += load_input(x, start, round, values, spec);
+                squares += load_input(x, folded, start, round, values, spec);
             }
         }
         let half = round * crew.units + unit;
         if half - unit % crew.lanes < halves {
             if spec.rounds {
-                let mut peak = 0x0d00_0000u32;
-                #[unroll]
-                for i in 0..4usize {
-                    peak = peak_bits(values[i], peak);
-                }
-                let peak = f32::reinterpret(max(peak, exchange::<u32>(peak, 0u32)));
-                let (inverse, scale) = (127.0f32 / peak, peak * comptime![1.0f32 / 127.0]);
-                let (mut quad, mut total) = (Quad::empty(), 0i32.runtime());
-                #[unroll]
-                for i in 0..4usize {
-                    let mut word = 0u32;
-                    #[unroll]
-                    for byte in 0..4usize {
-                        // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-                        let code = fma(values[i].extract(byte), inverse, 12_582_912.0f32);
-                        word |= (u32::reinterpret(code) & 255u32) << comptime![8 * byte as u32];
-                    }
-                    total = dp4a(i32::reinterpret(word), 0x0101_0101i32, total);
-                    quad.insert(i, word);
-                }
-                let first = f32::cast_from(total) * scale;
-                let second = exchange::<f32>(first, 0u32);
+                let (codes, measures) = round_half(&*values);
                 if half < halves {
-                    scratch.codes[half] = quad;
+                    scratch.codes[half] = codes;
                     if half % 2 == 0 {
-                        let mut scales = Floats::new(scale);
-                        scales.insert(1usize, first);
-                        scales.insert(2usize, second);
-                        scales.insert(3usize, first + second);
-                        scratch.scales[half / 2] = scales;
+                        scratch.measures[half / 2] = measures;
                     }
                 }
             }
@@ -208,38 +191,6 @@ fn round_input(
             scratch.squares[unit / crew.lanes] = squares;
         }
     }
-}
-
-#[cube]
-fn integer_dot(matrix: &Matrix, record: &Array<u32>, scratch: &Scratch, chunk: usize) -> f32 {
-    let layout = comptime![matrix.layout];
-    let groups = comptime![if layout.record().halved() { 2usize } else { 1usize }];
-    let scales = scratch.scales[chunk];
-    let (mut scaled, mut shifted) = (0.0f32.runtime(), 0.0f32.runtime());
-    #[unroll]
-    for group in 0..groups {
-        let mut total = 0i32;
-        #[unroll]
-        for half in group..comptime![group + 2 / groups] {
-            let input = scratch.codes[2 * chunk + half];
-            #[unroll]
-            for i in 0..4usize {
-                let codes = reader::codes(matrix, record, comptime![4 * half + i]);
-                total = dp4a(i32::reinterpret(codes), i32::reinterpret(input.extract(i)), total);
-            }
-        }
-        let scale = reader::scale(record, group, layout);
-        let sum = scales.extract(comptime![if groups == 1 { 3 } else { 1 + group }]);
-        scaled = fma(scale, f32::cast_from(total), scaled);
-        let plus = comptime![layout.record().unsigned_plus().unwrap_or(0) as f32];
-        if comptime![plus != 0.0] {
-            shifted = fma(scale * plus, sum, shifted);
-        }
-        if comptime![layout.record().offset.is_some()] {
-            shifted = fma(reader::offset(record, group, layout), sum, shifted);
-        }
-    }
-    fma(scaled, scales.extract(0usize), shifted)
 }
 
 /// The chunk of an item's step for this lane, which may lie past the row's end.
@@ -309,7 +260,9 @@ fn item_dot(
                 own = dot(reader::floats(matrix, &record, four), input, own);
             }
         } else {
-            own = integer_dot(matrix, &record, scratch, before + chunk);
+            let (weights, at) = (rounded::unpack(matrix, &record), before + chunk);
+            let (first, second) = (scratch.codes[2 * at], scratch.codes[2 * at + 1]);
+            own = rounded::product(&weights, first, second, scratch.measures[at], own, layout);
         }
         sum += select(wanted == chunk, own, 0.0f32);
     }
@@ -350,7 +303,9 @@ fn multiply(
     part: &Part,
     expert: usize,
     x: &Input,
+    folded: &mut Sequence<Folded>,
     router: &Router,
+    prefetch: &Sequence<Prefetch>,
     sink: &mut Sink,
     scratch: &mut Scratch,
     #[comptime] spec: Spec,
@@ -366,9 +321,10 @@ fn multiply(
     // Loads return in order, so the input's must not queue behind the weights'.
     let (mut values, mut squares) = (Array::<Floats>::new(4usize), 0.0f32.runtime());
     if comptime![spec.rounds || spec.norm.is_some()] {
-        squares = load_input(x, x_start, 0usize, &mut values, spec);
+        squares = load_input(x, folded, x_start, 0usize, &mut values, spec);
     }
-    let mut item = unit / crew.lanes;
+    // The first teams are busy with the input.
+    let mut item = comptime![crew.teams() - 1] - unit / crew.lanes;
     let mut raw = Array::<u32>::new(comptime![spec.steps * part.matrix.layout.loaded_words()]);
     if item < items {
         load_item(part, first_tile, item, &*scratch, &mut raw, spec);
@@ -385,7 +341,7 @@ fn multiply(
     }
 
     if comptime![spec.rounds || spec.norm.is_some()] {
-        round_input(x, x_start, &mut values, squares, scratch, spec);
+        round_input(x, folded, x_start, &mut values, squares, scratch, spec);
         sync_cube();
     }
     while item < items {
@@ -400,6 +356,7 @@ fn multiply(
             scratch.sums[at] = sum;
         }
     }
+    request(prefetch, CUBE_POS_X as usize * crew.units + unit);
     sync_cube();
 
     if finishes {
@@ -438,14 +395,16 @@ fn multiply(
 pub fn matvec(
     parts: Sequence<Part>,
     x: &Input,
+    folded: &mut Sequence<Folded>,
     router: &mut Router,
+    prefetch: Sequence<Prefetch>,
     sink: &mut Sink,
     #[comptime] spec: Spec,
 ) {
     let (unit, row, routing) = (UNIT_POS as usize, CUBE_POS_Y as usize, comptime![spec.routing()]);
     let mut scratch = Scratch {
         codes: Shared::<[Quad]>::new_slice(comptime![2 * spec.rounded_chunks()]),
-        scales: Shared::<[Floats]>::new_slice(comptime![spec.rounded_chunks()]),
+        measures: Shared::<[Floats]>::new_slice(comptime![spec.rounded_chunks()]),
         squares: Shared::<[f32]>::new_slice(comptime![spec.crew.teams()]),
         sums: Shared::<[f32]>::new_slice(comptime![spec.tiles * TILE * spec.tile_items()]),
         keys: Shared::<[u32]>::new_slice(routing.experts),
@@ -478,7 +437,7 @@ pub fn matvec(
         // Both differences wrap around where this cube belongs to another part.
         let own_expert = expert - part.first_expert;
         if (CUBE_POS_X as usize - part.first_cube < part.cubes) & (own_expert < part.experts) {
-            multiply(part, own_expert, x, &*router, sink, &mut scratch, spec);
+            multiply(part, own_expert, x, folded, &*router, &prefetch, sink, &mut scratch, spec);
         }
     }
 }

@@ -10,8 +10,10 @@
 pub mod attend;
 pub mod cache;
 pub mod chunked;
+pub mod dotted;
 pub mod elementwise;
 pub mod flash;
+pub mod folded;
 pub mod gemm;
 pub mod heads;
 pub mod math;
@@ -21,6 +23,7 @@ pub mod prepare;
 pub mod reader;
 pub mod recurrent;
 pub mod relay;
+pub mod rounded;
 pub mod route;
 pub mod rows;
 pub mod sample;

@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 
 use super::math::{Crew, cube_max, cube_sum, dot, peak_bits};
 use super::matvec::InputNorm;
+use super::nvidia::prefetch::{Prefetch, request};
 use super::reader::{high_or_low, pack};
 use super::rows::Input;
 use super::{Floats, Quad};
@@ -37,6 +38,7 @@ pub struct Spec {
 }
 
 /// One cube a row. It goes to `copies` places that `order` lists, or with none, to its own.
+/// Cubes past the rows prefetch the product's weights.
 #[cube(launch_unchecked)]
 pub fn prepare(
     x: &Input,
@@ -45,9 +47,15 @@ pub fn prepare(
     scales: &mut [f32],
     copies: usize,
     places: usize,
+    rows: usize,
+    prefetch: Sequence<Prefetch>,
     #[comptime] spec: Spec,
 ) {
     let (unit, row, crew) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.crew]);
+    if row >= rows {
+        request(&prefetch, (row - rows) * crew.units + unit);
+        terminate!();
+    }
     let sixteens = comptime![spec.cols.next_multiple_of(PADDING) / 16];
     let swizzled = comptime![spec.arrangement == Arrangement::Swizzled];
     let rounds = comptime![sixteens.div_ceil(crew.units)];

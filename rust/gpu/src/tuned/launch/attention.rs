@@ -1,4 +1,4 @@
-//! Launches an attention node: `attend` for a few rows, `flash` for more.
+//! Launches an attention node: `attend` for a few rows, `flash` for more or for a span far along.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
@@ -16,6 +16,10 @@ use crate::tuned::resident::Scratch;
 
 /// The most rows that `attend` takes where there are matrix units.
 const FEW_ROWS: usize = 32;
+/// The most keys that `flash` does not split, and that `attend` reads for several rows of a span.
+const SHORT_KEYS: usize = 512;
+/// Rows in a span that checks drafts.
+const TYPICAL_SPAN: usize = 8;
 /// The most keys and values that one cube reads sooner than a second kernel could merge splits.
 const SHORT_BYTES: usize = 256 << 10;
 /// Units of `attend` that a core has registers for, and heads whose sums a lane has.
@@ -86,39 +90,55 @@ impl Pass<'_> {
 
     pub(super) fn attention(&self, op: &Attention, out: &Target) -> Result<()> {
         let shape = self.attention_shape(op);
-        if let Some(spec) = self.flash_spec(shape).filter(|_| self.count > FEW_ROWS) {
-            let rows = shape.heads() * self.count + spec.queries();
-            let queries = self.on.scratch(Scratch::Halves, 2 * rows * shape.padded())?;
-            self.place_heads(op, shape, Some(&queries));
-            let tiles = (self.shape.longest.min(self.count) * shape.group).div_ceil(spec.queries());
-            // SAFETY: see the note in `launch`.
-            self.launch(
-                "flash",
-                0,
-                [shape.kv_heads * spec.slices(), tiles, self.shape.spans],
-                |grid| unsafe {
-                    flash::flash::launch_unchecked(
-                        self.client,
-                        grid,
-                        units(spec.units()),
-                        buffer(&queries),
-                        self.constant(0),
-                        self.table(),
-                        self.reach(op),
-                        self.cache(op),
-                        self.sink(out),
-                        self.count,
-                        spec,
-                    );
-                },
-            );
-            return Ok(());
+        // `attend` reads the context again for each row.
+        let shares_context = self.shape.longest > 1 && self.seen(op) > SHORT_KEYS;
+        if let Some(spec) =
+            self.flash_spec(shape).filter(|_| self.count > FEW_ROWS || shares_context)
+        {
+            return self.flash(op, spec, out);
         }
         let writes = op.write.is_some() && self.shape.longest == 1 && !shape.quantized;
         if op.write.is_some() && !writes {
             self.place_heads(op, shape, None);
         }
         self.attend(op, shape, writes, out)
+    }
+
+    fn flash(&self, op: &Attention, spec: flash::Spec, out: &Target) -> Result<()> {
+        let (shape, seen) = (spec.shape, self.seen(op));
+        let rows = shape.heads() * self.count + spec.queries();
+        let queries = self.on.scratch(Scratch::Halves, 2 * rows * shape.padded())?;
+        self.place_heads(op, shape, Some(&queries));
+        let tiles = |rows: usize| (rows * shape.group).div_ceil(spec.queries());
+        let across = shape.kv_heads * spec.slices();
+        // Most of a replay's spans are empty.
+        let spans = self.shape.spans.min(self.count.div_ceil(TYPICAL_SPAN));
+        let idle = self.hardware.cores / (across * tiles(self.count).max(spans));
+        // Merging costs as much for a row as a few keys do.
+        let worthwhile = if seen > SHORT_KEYS { seen / (2 * self.count).max(spec.keys) } else { 1 };
+        let splits = idle.min(worthwhile).clamp(1, MAX_SPLITS);
+        let partial = self.partial(shape, splits)?;
+        let cubes = [splits * across, tiles(self.shape.longest.min(self.count)), self.shape.spans];
+        // SAFETY: see the note in `launch`.
+        self.launch("flash", 0, cubes, |grid| unsafe {
+            flash::flash::launch_unchecked(
+                self.client,
+                grid,
+                units(spec.units()),
+                buffer(&queries),
+                self.constant(0),
+                self.table(),
+                self.reach(op),
+                self.cache(op),
+                buffer(&partial),
+                self.sink(out),
+                self.count,
+                splits,
+                spec,
+            );
+        });
+        self.merge(&partial, shape, splits, out);
+        Ok(())
     }
 
     fn flash_spec(&self, shape: Shape) -> Option<flash::Spec> {
@@ -212,9 +232,7 @@ impl Pass<'_> {
                     .clamp(1, MAX_SPLITS),
             )
         };
-        let floats =
-            if splits > 1 { self.count * shape.heads() * splits * (shape.padded() + 2) } else { 0 };
-        let partial = self.on.scratch(Scratch::Splits, 4 * floats)?;
+        let partial = self.partial(shape, splits)?;
         let bytes =
             8 * self.shape.spans * seen * shape.kv_heads * head_words(shape.size, shape.quantized);
         // SAFETY: see the note in `launch`.
@@ -238,30 +256,35 @@ impl Pass<'_> {
                 );
             },
         );
-        if splits > 1 {
-            let ways =
-                hardware.max_units.clamp(4 * MERGE_COLUMNS, 8 * MERGE_COLUMNS) / MERGE_COLUMNS;
-            // SAFETY: see the note in `launch`.
-            self.launch(
-                "merge splits",
-                0,
-                [shape.size.div_ceil(MERGE_COLUMNS), shape.heads(), self.count],
-                |grid| unsafe {
-                    let dim = units(ways * MERGE_COLUMNS);
-                    merge_splits::launch_unchecked(
-                        self.client,
-                        grid,
-                        dim,
-                        buffer(&partial),
-                        self.constant(0),
-                        self.sink(out),
-                        splits,
-                        shape,
-                        ways,
-                    );
-                },
-            );
-        }
+        self.merge(&partial, shape, splits, out);
         Ok(())
+    }
+
+    /// Room for the results of the splits.
+    fn partial(&self, shape: Shape, splits: usize) -> Result<Handle> {
+        let floats = self.count * shape.heads() * splits * (shape.padded() + 2);
+        self.on.scratch(Scratch::Splits, if splits > 1 { 4 * floats } else { 0 })
+    }
+
+    fn merge(&self, partial: &Handle, shape: Shape, splits: usize, out: &Target) {
+        if splits == 1 {
+            return;
+        }
+        let ways = (self.hardware.max_units / MERGE_COLUMNS).clamp(4, 8);
+        let cubes = [shape.size.div_ceil(MERGE_COLUMNS), shape.heads(), self.count];
+        // SAFETY: see the note in `launch`.
+        self.launch("merge splits", 0, cubes, |grid| unsafe {
+            merge_splits::launch_unchecked(
+                self.client,
+                grid,
+                units(ways * MERGE_COLUMNS),
+                buffer(partial),
+                self.constant(0),
+                self.sink(out),
+                splits,
+                shape,
+                ways,
+            );
+        });
     }
 }

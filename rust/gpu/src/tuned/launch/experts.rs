@@ -2,8 +2,9 @@
 
 use cuca_graph::{Experts, Result};
 
-use super::product::{Operand, Order, Routes};
+use super::product::{Operand, Routes};
 use super::small::ACROSS;
+use super::tiled::Order;
 use super::tiling::Tiled;
 use super::{Pass, Target, buffer, units};
 use crate::tuned::kernels::math::Join;
@@ -53,7 +54,8 @@ impl Pass<'_> {
             }
             self.matvec(down, &hidden, &listed, Some(&routes), pairs, &outputs()?.into());
         } else {
-            let order = self.sort(&routes, routing, up.pieces[0].tiles * TILE)?;
+            let quantized = up.is_quantized() && down.is_quantized();
+            let order = self.sort(&routes, routing, quantized, up.pieces[0].tiles * TILE)?;
             self.gated(up, gate, pairs, &into_hidden, |gate, out| {
                 self.tiled(up, &x, gate, Some(&order), self.count, out)
             })?;
@@ -84,11 +86,17 @@ impl Pass<'_> {
     }
 
     /// Routes the tokens and sorts their pairs, for experts of `rows` rows.
-    fn sort(&self, routes: &Routes, routing: Routing, rows: usize) -> Result<Order> {
+    fn sort(
+        &self,
+        routes: &Routes,
+        routing: Routing,
+        quantized: bool,
+        rows: usize,
+    ) -> Result<Order> {
         let (experts, pairs) = (routing.experts, self.count * routing.used);
         // Tiles of twice the mean leave most experts with one.
         let typical = 2 * self.count.next_power_of_two() * routing.used / experts;
-        let kernel = Tiled::choose(self.hardware, typical, rows, experts);
+        let kernel = Tiled::choose(self.hardware, quantized, typical, rows, experts);
         let tile = kernel.tile().0;
         let places = (pairs + experts.min(pairs) * (tile - 1)) / tile * tile;
         let handle = self.on.scratch(Scratch::Order, 4 * (pairs + places + places / tile))?;

@@ -6,8 +6,11 @@
 
 mod attention;
 mod experts;
+mod folding;
+mod prefetch;
 mod product;
 mod small;
+mod tiled;
 mod tiling;
 
 use std::cell::RefCell;
@@ -17,6 +20,7 @@ use cubecl::server::Handle;
 use cuca_graph::{Node, Op, Result, Rows, Tail, View};
 
 use super::hardware::Hardware;
+use super::kernels::elementwise::copy_within;
 use super::kernels::math::Curve;
 use super::kernels::reader::MatrixLaunch;
 use super::kernels::rows::{SinkKind, SinkLaunch, SourceLaunch, TableLaunch};
@@ -24,6 +28,7 @@ use super::memory::stride;
 use super::resident::Resident;
 use super::table::StepShape;
 use super::weights::Piece;
+use small::ACROSS;
 
 pub fn buffer(handle: &Handle) -> BufferArg {
     // SAFETY: no kernel reads a buffer's length; see the module's note on bounds.
@@ -36,6 +41,19 @@ pub fn units(count: usize) -> CubeDim {
 
 pub fn grid([x, y, z]: [usize; 3]) -> CubeCount {
     CubeCount::Static(x as u32, y as u32, z as u32)
+}
+
+/// Copies `count` quads within a buffer.
+///
+/// # Safety
+///
+/// Both runs must lie in the buffer.
+pub unsafe fn copy_quads(client: &Client, handle: &Handle, from: usize, to: usize, count: usize) {
+    let cubes = grid([count.div_ceil(ACROSS).max(1), 1, 1]);
+    // SAFETY: the kernel stops at `count`.
+    unsafe {
+        copy_within::launch_unchecked(client, cubes, units(ACROSS), buffer(handle), from, to, count)
+    }
 }
 
 fn matrix(piece: &Piece) -> MatrixLaunch {
@@ -132,6 +150,7 @@ pub fn run_node(on: &Resident, shape: StepShape, purpose: Purpose, index: usize)
         Op::Embed { .. } => pass.embed(&out),
         Op::Map { x } => pass.map(&pass.columns(*x), &out, false),
         Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.picks_all()),
+        Op::Norm { .. } if pass.folded(index).is_some() => {}
         Op::Norm { x, norm } => pass.norm(*x, norm, &out),
         Op::Conv { x, taps, state, .. } => pass.conv(*x, *taps, *state, &out),
         Op::Delta(op) => pass.delta(op, &out),

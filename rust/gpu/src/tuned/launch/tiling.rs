@@ -4,6 +4,7 @@
 //! load meets every kernel that a request can.
 
 use crate::tuned::hardware::{Hardware, Level};
+use crate::tuned::kernels::dotted;
 use crate::tuned::kernels::elementwise::PRODUCT_SPLITS;
 use crate::tuned::kernels::gemm::{self, Tiling};
 use crate::tuned::kernels::math::Join;
@@ -21,8 +22,13 @@ const MATVEC_UNITS: usize = 1024;
 /// Words of weights that a lane of so large a cube has registers for.
 const LANE_WORDS: usize = 36;
 
-/// Planes of `streamed` that a core surely has registers for at once.
+/// Planes of each kernel for a few tokens that a core surely has registers for at once.
 const STREAMED_PLANES: usize = 16;
+const DOTTED_PLANES: usize = 32;
+/// A piece with so many bytes for each core fills the device with half as many cubes of `streamed`.
+const LARGE_SHARE: usize = 128 << 10;
+/// The most tokens in a tile of `dotted`. Two such tiles are as quick as one of twice the size.
+const DOTTED_TILE: usize = 4;
 
 /// More would take room from the L1 cache, on cards where the two are one memory.
 const MATVEC_SHARED_BYTES: usize = 48 << 10;
@@ -77,7 +83,7 @@ pub fn is_slight(hardware: &Hardware, product: &Product, tokens: usize) -> bool 
     let tokens = tokens.next_power_of_two();
     product.pieces.iter().all(|piece| piece.layout.passes() > 1)
         && tokens <= 32
-        && tokens * bytes <= hardware.cores << 17
+        && tokens * bytes <= hardware.cores << 18
 }
 
 /// The tiles for each cube of each piece: about equal bytes, in whole waves of cubes.
@@ -108,12 +114,13 @@ const fn tiling(
     depth: usize,
     stages: usize,
 ) -> Tiling {
-    Tiling { tokens, rows, plane_tokens, plane_rows, depth, stages }
+    Tiling { tokens, rows, plane_tokens, plane_rows, depth, stages, ahead: 1 }
 }
 
 /// A kernel for many tokens.
 #[derive(Clone, Copy)]
 pub enum Tiled {
+    Dotted(dotted::Spec),
     Gemm(gemm::Spec),
     Streamed(streamed::Spec),
     Staged(staged::Spec),
@@ -125,34 +132,64 @@ impl Tiled {
     pub fn tile(&self) -> (usize, usize) {
         match self {
             Self::Gemm(spec) => (spec.tiling.tokens, spec.tiling.rows),
-            Self::Streamed(_) => (streamed::TOKENS, streamed::ROWS),
+            Self::Dotted(spec) => (spec.tokens, dotted::TILES * TILE),
+            Self::Streamed(spec) => (streamed::TOKENS, spec.pairs * streamed::ROWS),
             Self::Staged(spec) => (spec.tokens, spec.rows()),
             Self::Warpgroup(spec) => (spec.tokens, spec.rows()),
         }
     }
 
+    /// How `prepare` lays out its input. `dotted` has a kernel of its own for that.
     pub fn arrangement(&self) -> Arrangement {
         match self {
-            Self::Gemm(_) => Arrangement::Rows,
+            Self::Gemm(_) | Self::Dotted(_) => Arrangement::Rows,
             Self::Streamed(_) => Arrangement::Lanes,
             Self::Staged(_) | Self::Warpgroup(_) => Arrangement::Swizzled,
         }
     }
 
-    /// Has enough planes share each row of `chunks` for a streamed product's `cubes` to fill the device.
-    pub fn spread(self, hardware: &Hardware, cubes: usize, chunks: usize) -> Self {
-        let Self::Streamed(spec) = self else { return self };
-        let wanted = (STREAMED_PLANES * hardware.cores / cubes).min(chunks.div_ceil(4));
-        let planes = [16, 8, 4].into_iter().find(|&planes| planes <= wanted).unwrap_or(2);
-        Self::Streamed(streamed::Spec { planes, ..spec })
+    /// Fits a kernel for a few tokens to a piece: enough planes share each row of `chunks` to fill
+    /// the device.
+    pub fn spread(self, hardware: &Hardware, piece: &Piece, chunks: usize) -> Self {
+        let planes = |core_planes: usize, cube_tiles: usize| {
+            let cubes = piece.experts * piece.tiles.div_ceil(cube_tiles);
+            let steps = chunks.div_ceil(hardware.lanes / TILE);
+            // Cubes that last long leave much of the device idle in their last wave.
+            let fewest = if steps >= 32 { 4 } else { 2 };
+            let wanted = (core_planes * hardware.cores / cubes).max(fewest).min(steps);
+            [16, 8, 4].into_iter().find(|&planes| planes <= wanted).unwrap_or(2)
+        };
+        match self {
+            Self::Streamed(spec) => {
+                let large = piece.experts * piece.bytes >= hardware.cores * LARGE_SHARE;
+                let pairs = 1 + usize::from(large);
+                let planes = planes(STREAMED_PLANES, 2 * pairs);
+                Self::Streamed(streamed::Spec { planes, pairs, ..spec })
+            }
+            Self::Dotted(spec) => {
+                let crew = hardware.crew(hardware.lanes * planes(DOTTED_PLANES, dotted::TILES));
+                Self::Dotted(dotted::Spec { crew, ..spec })
+            }
+            _ => self,
+        }
     }
 
     /// For `groups` matrices of `rows` rows, each multiplied by about `tokens` tokens: the largest
     /// tile that fills the device.
-    pub fn choose(hardware: &Hardware, tokens: usize, rows: usize, groups: usize) -> Self {
+    pub fn choose(
+        hardware: &Hardware,
+        quantized: bool,
+        tokens: usize,
+        rows: usize,
+        groups: usize,
+    ) -> Self {
         let (choices, tokens) = (choices(hardware), tokens.next_power_of_two());
         if hardware.level >= Level::Mma && tokens <= streamed::TOKENS {
-            return Self::Streamed(streamed::Spec { planes: 2, gate: None });
+            return Self::Streamed(streamed::Spec { planes: 2, pairs: 1, gate: None });
+        }
+        if quantized && tokens <= if hardware.matrix_unit.is_some() { 8 } else { 32 } {
+            let (crew, tokens) = (hardware.crew(1), tokens.clamp(2, DOTTED_TILE));
+            return Self::Dotted(dotted::Spec { crew, tokens, gate: None });
         }
         let suits = |choice: &&Self| {
             let (tile_tokens, tile_rows) = choice.tile();
@@ -168,14 +205,16 @@ impl Tiled {
 
 /// The chunks for each split of a product. Only few tokens by few rows leave a device idle
 /// enough to be worth a second kernel.
-pub fn split_span(hardware: &Hardware, tokens: usize, rows: usize, chunks: usize) -> usize {
-    let tokens = tokens.next_power_of_two();
-    let kernel = Tiled::choose(hardware, tokens, rows, PRODUCT_SPLITS);
+pub fn split_span(hardware: &Hardware, product: &Product, tokens: usize, rows: usize) -> usize {
+    let (tokens, chunks) = (tokens.next_power_of_two(), product.chunks);
+    let kernel = Tiled::choose(hardware, product.is_quantized(), tokens, rows, PRODUCT_SPLITS);
     let (tile_tokens, tile_rows) = kernel.tile();
     let cubes = tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
-    // Small tiles wait on memory, so several must share a core.
-    let wanted = hardware.cores * if tile_tokens <= 32 { 6 } else { 1 };
-    let whole = tokens * rows > SPLIT_OUTPUTS || matches!(kernel, Tiled::Streamed(_));
+    // Small tiles wait on memory, so as many as have room must share a core.
+    let together = if let Tiled::Warpgroup(_) = kernel { 2 } else { 6 };
+    let wanted = hardware.cores * if tile_tokens <= 32 { together } else { 1 };
+    let whole =
+        tokens * rows > SPLIT_OUTPUTS || matches!(kernel, Tiled::Streamed(_) | Tiled::Dotted(_));
     let splits = if whole { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
     chunks.div_ceil(splits).max(16).next_multiple_of(4)
 }
@@ -200,15 +239,15 @@ fn choices(hardware: &Hardware) -> Vec<Tiled> {
     let unit = hardware.matrix_unit;
     let tilings: &[Tiling] = match unit {
         None => &[tiling([64, 64], [64, 64], 1, 1)],
-        Some(_) if hardware.software => &[tiling([16, 32], [8, 16], 1, 2)],
+        Some(_) if hardware.software => &[Tiling { ahead: 2, ..tiling([16, 32], [8, 16], 1, 2) }],
         Some(unit) if unit.m < 16 || hardware.shared_bytes < 48 << 10 => {
             &[tiling([64, 64], [32, 32], 2, 1), tiling([16, 64], [16, 16], 2, 1)]
         }
         Some(_) => &[
-            tiling([128, 256], [64, 64], 1, 1),
-            tiling([128, 128], [64, 32], 2, 1),
-            tiling([64, 64], [32, 32], 2, 2),
-            tiling([32, 64], [32, 16], 4, 1),
+            Tiling { ahead: 4, ..tiling([128, 256], [64, 64], 1, 1) },
+            tiling([128, 128], [32, 64], 2, 1),
+            tiling([64, 64], [32, 32], 2, 1),
+            tiling([32, 64], [32, 16], 2, 1),
         ],
     };
     let specs = tilings.iter().map(|&tiling| gemm::Spec { tiling, unit, gate: None });

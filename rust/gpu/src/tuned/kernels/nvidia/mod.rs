@@ -1,10 +1,11 @@
 //! Products on the matrix instructions of Ampere and later cards, which only PTX reaches.
 //!
-//! In all three a plane multiplies 16 rows, in *steps* of 4 chunks. Lane `4g + c` unpacks chunk `c`
+//! In each product a plane multiplies 16 rows, in *steps* of 4 chunks. Lane `4g + c` unpacks chunk `c`
 //! of rows `g` and `g + 8` straight into the registers that the instruction reads, so weights never
 //! pass through shared memory; `prepare` has ordered the input's columns to match. Of every 8
 //! tokens the lane then holds the sums for `2c` and `2c + 1`.
 
+pub mod prefetch;
 pub mod staged;
 pub mod streamed;
 pub mod warpgroup;

@@ -19,6 +19,8 @@ pub const ROWS: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
     pub planes: usize,
+    /// Runs of [`ROWS`] rows that each load of the input serves.
+    pub pairs: usize,
     pub gate: Option<Join>,
 }
 
@@ -43,11 +45,16 @@ pub fn streamed(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spe
     if expert >= batch.experts {
         terminate!();
     }
-    let (lane, plane, pair) = (unit % 32, unit / 32, CUBE_POS_Y as usize);
+    let (lane, plane, first_pair) = (unit % 32, unit / 32, CUBE_POS_Y as usize * spec.pairs);
     let (_, steps) = own_steps(batch, 4usize, comptime![matrix.layout.passes()]);
     let words = comptime![2 * matrix.layout.loaded_words()];
-    let mut raw = Array::<u32>::new(words);
-    load_rows(matrix, batch, expert, pair, min(plane, steps - 1), &mut raw);
+    let mut raws = Sequence::<Array<u32>>::new();
+    #[unroll]
+    for pair in 0..spec.pairs {
+        let mut raw = Array::<u32>::new(words);
+        load_rows(matrix, batch, expert, first_pair + pair, min(plane, steps - 1), &mut raw);
+        raws.push(raw);
+    }
     let place = CUBE_POS_X as usize * TOKENS;
     // The lanes of an absent token read the first one's columns, which costs no traffic.
     let absent = destination(batch, place + lane / 4) == NONE;
@@ -55,46 +62,51 @@ pub fn streamed(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spe
     let mut inputs = Array::<Quad>::new(4usize);
     load_inputs(batch, start, min(plane, steps - 1), &mut inputs);
     let tokens = share_tokens(batch, TOKENS, comptime![spec.units()]);
-    let mut sums = Array::<f32>::new(4usize);
+    let mut sums = Array::<f32>::new(comptime![4 * spec.pairs]);
     #[unroll]
-    for i in 0..4usize {
+    for i in 0..comptime![4 * spec.pairs] {
         sums[i] = 0.0f32;
     }
 
     for step in range_stepped(plane, steps, spec.planes) {
-        let (mut now, more) = (Array::<u32>::new(words), step + spec.planes < steps);
+        let more = step + spec.planes < steps;
         #[unroll]
-        for i in 0..words {
-            now[i] = raw[i];
-        }
-        if more {
-            load_rows(matrix, batch, expert, pair, step + spec.planes, &mut raw);
-        }
-        let weights = unpack_rows(matrix, batch, step, &now);
-        #[unroll]
-        for quarter in 0..4usize {
-            multiply(&weights, inputs[quarter], &mut sums, quarter, 0usize);
+        for pair in 0..spec.pairs {
+            let (mut now, raw) = (Array::<u32>::new(words), raws.index_mut(pair));
+            #[unroll]
+            for i in 0..words {
+                now[i] = raw[i];
+            }
+            if more {
+                load_rows(matrix, batch, expert, first_pair + pair, step + spec.planes, raw);
+            }
+            let weights = unpack_rows(matrix, batch, step, &now);
+            #[unroll]
+            for quarter in 0..4usize {
+                multiply(&weights, inputs[quarter], &mut sums, quarter, comptime![4 * pair]);
+            }
         }
         if more {
             load_inputs(batch, start, step + spec.planes, &mut inputs);
         }
     }
 
-    let mut parts = Shared::<[f32]>::new_slice(comptime![4 * spec.units()]);
+    let mut parts = Shared::<[f32]>::new_slice(comptime![4 * spec.pairs * spec.units()]);
     #[unroll]
-    for i in 0..4usize {
+    for i in 0..comptime![4 * spec.pairs] {
         parts[comptime![i * spec.units()] + unit] = sums[i];
     }
     sync_cube();
-    if plane == 0 {
+    if plane < spec.pairs {
         #[unroll]
         for i in 0..4usize {
             sums[i] = 0.0f32;
             #[unroll]
             for other in 0..spec.planes {
-                sums[i] += parts[comptime![i * spec.units() + 32 * other] + lane];
+                sums[i] += parts[(4 * plane + i) * comptime![spec.units()] + 32 * other + lane];
             }
         }
+        let pair = first_pair + plane;
         write_out(matrix, batch, expert, pair, &sums, &tokens, sink, TOKENS, spec.gate);
     }
 }
