@@ -2,13 +2,18 @@
 
 import asyncio
 import os
+from dataclasses import replace
 
 import pytest
 
 import cuca
+from cuca import placement, sources
+from cuca._runtime import native_for
 from cuca.cli.bench.measure import random_tokens
+from cuca.pools import pages_for
 from cuca.verify import standin
 from cuca.verify.shapes import Shape
+from cuca.verify.steps import Draw, Span, to_json
 
 SMALL = Shape("llama", width=512, ffn=1536, layers=6, heads=8, vocab=8192, type="Q4_K_M")
 
@@ -49,3 +54,31 @@ def test_requests(benchmark, model, prompt, reply, sequences):
 
     replies = benchmark(lambda: asyncio.run(complete()))
     assert [len(each.tokens) for each in replies] == [reply] * sequences
+
+
+@pytest.fixture(scope="module")
+def backend(config):
+    config = replace(config, context_length=8192, kv_tokens=8192)
+    native = native_for(config.devices[0])
+    prepared = placement.prepare(native, native.Gguf(sources.resolve(config)), config)
+    ((graph, target),) = prepared.runs
+    runner = native.Runner(graph, prepared.limits.json, target)
+    yield runner, prepared.limits
+    runner.close()
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.parametrize("depth", [200, 2000, 8000])
+def test_step(benchmark, backend, depth, tokens):
+    """From the host to the drawn tokens. Six tokens are one, and five drafts to check."""
+    (runner, limits), pages = backend, list(range(pages_for(depth + tokens)))
+    windowed = [page % (limits.windowed_pages or 1) for page in pages]
+    spans = to_json([Span(list(range(7, 7 + tokens)), depth, tokens, pages, windowed)])
+    draws = to_json([Draw(1.0, 40, 0.95)] * tokens)
+
+    def step():
+        runner.forward(spans, [])
+        runner.sample(draws)
+        return runner.collect()
+
+    assert len(benchmark(step)) == tokens
