@@ -25,7 +25,7 @@ def main() -> None:
             panel.bar_label(bars, fmt="%.1f", fontsize=7)
         panel.axhline(1, color="black", linewidth=0.8)
         panel.set_xticks(range(len(rows)), list(rows), fontsize=8)
-        panel.set_title(f"{backend} on an H200")
+        panel.set_title(f"{backend} on an H100")
     panels[0].set_ylabel("times llama.cpp's rate")
     panels[0].legend(fontsize=8)
     figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
