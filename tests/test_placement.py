@@ -96,6 +96,15 @@ def test_a_windowed_layers_memory_does_not_grow_with_the_context():
     assert long - short == 65536 * 3 * 2 * 512 * 2  # three full layers have K/V of their own
 
 
+def test_scratch_is_near_what_is_live_at_once():
+    found = plan("gemma4-e2b", machine(80 * GIB), context_length=16384)
+    embeddings, stream = 4 * 4096 * 35 * 256, 4 * 4096 * 1536
+    working = 2 * 4096 * 6144 + embeddings  # a product's input as f16, and a table's rows
+    live = 3 * embeddings + stream  # as the layers' embeddings are normed
+    assert found.batch_tokens == 4096
+    assert live <= found.parts[0].scratch_bytes - working <= 1.25 * live
+
+
 def test_fit_takes_as_many_layers_as_fit():
     native = machine(4 * GIB)
     found = plan("llama-8b", native, gpu_layers="fit", context_length="fit")

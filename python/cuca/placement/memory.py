@@ -14,6 +14,8 @@ from cuca.graph.ops import (
     Experts,
     Matmul,
     Node,
+    Normalize,
+    Pick,
     Recurrence,
     Value,
     Weight,
@@ -37,6 +39,34 @@ def page_bytes(state: Cache) -> int:
     return 2 * PAGE * state.heads * -(-state.head_size // 16) * 16 * 2
 
 
+def _lives(run: Graph) -> dict[Node, int]:
+    """For each value, a bit for each node at which a GPU keeps it. The CPU keeps none longer."""
+    first = dict.fromkeys(run.inputs, 0) | {node: at for at, node in enumerate(run.nodes)}
+    last = first | {v.node: at for at, node in enumerate(run.nodes) for v in node.uses(Value)}
+    last |= dict.fromkeys([*run.inputs, *run.outputs], len(run.nodes))
+    for at, node in enumerate(run.nodes):
+        if isinstance(node.op, Normalize) and node.tail.residual:  # the next node may do its work
+            for read in (node.op.x.node, node.tail.residual.node):
+                last[read] = max(last[read], at + 1)
+    for node in run.nodes:
+        if isinstance(node.op, Pick):  # where all rows are picked, its result is its operand
+            last[node.op.x.node] = max(last[node.op.x.node], last[node])
+    return {node: (2 << last[node]) - (1 << start) for node, start in first.items()}
+
+
+def _shared(values: list[tuple[int, int]]) -> int:
+    """Given bytes and lives, the bytes of the buffers that `Sharing` in the engine would make."""
+    buffers: list[tuple[int, int]] = []
+    for size, life in values:
+        free = [(abs(held - size), n) for n, (held, busy) in enumerate(buffers) if not busy & life]
+        if free:
+            n = min(free)[1]
+            buffers[n] = max(buffers[n][0], size), buffers[n][1] | life
+        else:
+            buffers.append((size, life))
+    return sum(size for size, _ in buffers)
+
+
 class Footprint:
     """A run's sizes in bytes. A GPU's run may leave some nodes to the host, which has `lent`."""
 
@@ -55,11 +85,7 @@ class Footprint:
         self._caches = own.uses(Cache)
         self._slot = 4 * sum(state.size for state in own.uses(Recurrence))
         self._run = run
-        self._last_reads = {
-            v.node: at for at, node in enumerate(run.nodes) for v in node.uses(Value)
-        }
-        self._inputs = run.inputs
-        self._last_reads |= dict.fromkeys([*self._inputs, *run.outputs], len(run.nodes))
+        self._lives = _lives(run)
         self._scratch = cache(self._count_scratch)
 
     def state(self, limits: Limits) -> int:
@@ -73,17 +99,14 @@ class Footprint:
         return self._scratch(limits.tokens, limits.picked)
 
     def _count_scratch(self, tokens: int, picked: int) -> int:
-        """As the backends do it: a result takes over the free buffer that is nearest in size."""
-        buffers: list[tuple[int, int]] = []  # bytes, and the last node that needs them
+        sizes = [
+            (4 * (picked if node.picked else tokens) * node.width, life)
+            for node, life in self._lives.items()
+        ]
+        values = min(_shared(sizes), _shared(sorted(sizes, key=lambda each: -each[0])))
         working = [0, 0, 0]  # operands rounded to f16; the experts' inner rows; their results
-        for at, node in enumerate([*self._inputs, *self._run.nodes], -len(self._inputs)):
+        for node in self._run.nodes:
             rows, op = picked if node.picked else tokens, node.op
-            size = 4 * rows * node.width
-            free = [(abs(held - size), n) for n, (held, last) in enumerate(buffers) if last < at]
-            taken = buffers.pop(min(free)[1])[0] if free else 0
-            buffers.append((max(taken, size), self._last_reads.get(node, at)))
-            if at < 0:
-                continue
             if isinstance(op, Matmul | Attention):
                 working[0] = max(
                     working[0], 2 * rows * (op.x if isinstance(op, Matmul) else op.q).width
@@ -96,4 +119,4 @@ class Footprint:
                     for most, need in zip(working, needs, strict=True)
                 ]
         gathered = sum(4 * tokens * table.cols for table in self.tables)
-        return sum(size for size, _ in buffers) + sum(working) + gathered
+        return values + sum(working) + gathered

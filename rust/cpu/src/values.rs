@@ -1,6 +1,6 @@
 //! The memory of a graph's values. Those that are never live together share a buffer.
 
-use cuca_graph::{Graph, Limits, Result, Rows, ValueId, View};
+use cuca_graph::{Graph, Limits, Result, Rows, Sharing, ValueId, View};
 
 use crate::memory::{Buffer, Table};
 use crate::simd::WIDEST;
@@ -13,25 +13,15 @@ pub struct Values {
 
 impl Values {
     pub fn new(graph: &Graph, limits: &Limits) -> Result<Self> {
-        let last_reads = graph.last_reads();
-        let mut places = vec![(0, 0); graph.values.len()];
-        // For each buffer, its size and the last node that reads what it holds.
-        let mut plan: Vec<(usize, usize)> = vec![];
-        let inputs = graph.inputs.iter().map(|&value| (0, value));
-        for (node, value) in inputs.chain(graph.nodes.iter().map(|node| node.out).enumerate()) {
-            let stride = graph.values[value].width.next_multiple_of(WIDEST);
-            let size = stride.saturating_mul(match graph.values[value].rows {
+        let stride = |value: ValueId| graph.values[value].width.next_multiple_of(WIDEST);
+        let Sharing { sizes, homes } = Sharing::of(graph, &graph.last_reads(), |value| {
+            stride(value).saturating_mul(match graph.values[value].rows {
                 Rows::Tokens => limits.tokens,
                 Rows::Picked => limits.picked,
-            });
-            let free = (0..plan.len()).filter(|&buffer| plan[buffer].1 < node);
-            let buffer =
-                free.min_by_key(|&buffer| plan[buffer].0.abs_diff(size)).unwrap_or(plan.len());
-            plan.resize(plan.len().max(buffer + 1), (0, 0));
-            plan[buffer] = (plan[buffer].0.max(size), last_reads[value]);
-            places[value] = (buffer, stride);
-        }
-        let buffers = plan.iter().map(|&(size, _)| Buffer::new(&[size], "activations"));
+            })
+        });
+        let places = homes.iter().enumerate().map(|(value, &home)| (home, stride(value))).collect();
+        let buffers = sizes.iter().map(|&size| Buffer::new(&[size], "activations"));
         Ok(Self { buffers: buffers.collect::<Result<_>>()?, places })
     }
 

@@ -7,6 +7,7 @@ pub mod format;
 mod graph;
 mod op;
 pub mod sampling;
+mod sharing;
 mod step;
 mod weight;
 
@@ -16,5 +17,6 @@ pub use format::Format;
 pub use graph::*;
 pub use op::*;
 pub use sampling::{Draw, Sampled};
+pub use sharing::Sharing;
 pub use step::{PAGE, Pool, Slots, Span, Step, Token};
 pub use weight::{Bytes, RowSelection, Weight};

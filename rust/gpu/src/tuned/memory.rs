@@ -3,7 +3,7 @@
 use cubecl::bytes::Bytes;
 use cubecl::prelude::Client;
 use cubecl::server::Handle;
-use cuca_graph::{Error, Graph, Limits, Op, Result, Rows};
+use cuca_graph::{Error, Graph, Limits, Op, Result, Rows, Sharing};
 
 pub fn failed(error: impl std::fmt::Display) -> Error {
     let text = error.to_string();
@@ -92,23 +92,9 @@ pub fn value_buffers(graph: &Graph, limits: &Limits, memory: &Memory) -> Result<
     let size = |value: usize| {
         4 * capacity(limits, graph.values[value].rows) * stride(graph.values[value].width)
     };
-    // Each buffer's bytes, and the last node that needs it.
-    let mut buffers: Vec<(usize, usize)> = vec![];
-    let mut homes = vec![0; graph.values.len()];
-    for &value in &graph.inputs {
-        homes[value] = buffers.len();
-        buffers.push((size(value), usize::MAX));
-    }
-    for (index, node) in graph.nodes.iter().enumerate() {
-        let bytes = size(node.out);
-        let free = buffers.iter().enumerate().filter(|(_, buffer)| buffer.1 < index);
-        let closest = free.min_by_key(|(_, buffer)| buffer.0.abs_diff(bytes));
-        let home = closest.map_or(buffers.len(), |(home, _)| home);
-        buffers.resize(buffers.len().max(home + 1), (0, 0));
-        buffers[home] = (buffers[home].0.max(bytes), last[node.out]);
-        homes[node.out] = home;
-    }
-    let handles = buffers.iter().map(|buffer| memory.allocate(buffer.0, "a step's activations"));
+    graph.inputs.iter().for_each(|&value| last[value] = usize::MAX);
+    let Sharing { sizes, homes } = Sharing::of(graph, &last, size);
+    let handles = sizes.iter().map(|&bytes| memory.allocate(bytes, "a step's activations"));
     let handles = handles.collect::<Result<Vec<_>>>()?;
     Ok(homes.into_iter().map(|home| handles[home].clone()).collect())
 }
