@@ -82,7 +82,7 @@ mod tests {
 
     #[test]
     fn a_lost_device_ends_a_wait_that_nothing_else_would() {
-        super::watch(&(std::sync::Arc::new(|| panic!("the device is lost")) as _));
+        super::watch(&(std::sync::Arc::new(|| -> () { panic!("the device is lost") }) as _));
         assert_eq!(super::block_on(async { 7 }), 7);
         let waited = Error::catch(Error::Device, || super::block_on(std::future::pending()));
         assert!(matches!(waited, Err::<(), _>(Error::Device(why)) if why.contains("is lost")));

@@ -6,6 +6,7 @@
 // CubeCL's macro needs indexed loops to unroll, and nested `if`s to keep comptime tests apart.
 #![allow(clippy::needless_range_loop, clippy::collapsible_if, clippy::too_many_arguments)]
 #![allow(clippy::manual_div_ceil, clippy::manual_is_multiple_of, clippy::manual_clamp)]
+#![allow(clippy::len_zero)] // a kernel cannot call `Sequence::is_empty`
 
 pub mod attend;
 pub mod cache;
