@@ -21,8 +21,14 @@ CARDS = {
     "gfx1100": ("hip", "__global__"),
     "gfx942": ("hip", "__global__"),
     "sm_86": ("cu", "__global__"),
+    "sm_90": ("cu", "__global__"),
 }
 CUDA_ONLY = {"Staged", "Streamed", "Warpgroup"}
+UNUSED = {
+    "sm_86": {"Dotted", "RoundRows", "Gemm", "Warpgroup"},
+    "sm_90": {"Dotted", "RoundRows", "Gemm", "Staged"},
+}
+NEVER_RECORDED = {"Mask", "Adjust", "Survey", "Choose", "Relay", "CopyWithin"}
 
 
 def kernel_names():
@@ -45,7 +51,7 @@ def native():
 def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
     monkeypatch.setenv("CUCA_STREAM_TOKENS", "1")
     for name, case in CASES.items():
-        if card in ("gfx942", "sm_86") and name.startswith("format") and name != "format-Q4_K":
+        if card not in ("metal", "gfx1100") and name.startswith("format") and name != "format-Q4_K":
             continue  # They are here for 64 lanes, and for the kernels in PTX.
         kit = Kit()
         graph, limits = Graph.of(case.build(kit)), limits_for(case.schedule)
@@ -62,5 +68,7 @@ def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
     extension, mark = CARDS[card]
     sources = list(tmp_path.glob(f"*.{extension}"))
     assert all(mark in file.read_text() for file in sources)
-    absent = {"Dotted", "RoundRows", "Gemm", "Warpgroup"} if card == "sm_86" else CUDA_ONLY
-    assert {file.name.split("-")[0] for file in sources} == kernel_names() - absent
+    names = {file: file.name.split("-")[0] for file in sources}
+    assert set(names.values()) == kernel_names() - UNUSED.get(card, CUDA_ONLY)
+    waiting = {file for file in sources if "griddepcontrol.wait" in file.read_text()}
+    assert waiting == {f for f in sources if card == "sm_90" and names[f] not in NEVER_RECORDED}

@@ -3,6 +3,7 @@
 mod cache;
 mod drivers;
 mod eager;
+mod idle;
 mod session;
 mod source;
 mod tuned;

@@ -1,7 +1,11 @@
 //! NVIDIA's cards and compiler. cudarc loads the same libraries for us as for CubeCL.
 
+use std::any::TypeId;
 use std::sync::LazyLock;
 
+use cubecl::cuda::CudaRuntime;
+use cubecl::prelude::Client;
+use cubecl_server::runtime::Runtime;
 use cudarc::driver::result::{self, DriverError, device, primary_ctx};
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
 use cudarc::nvrtc::sys as nvrtc;
@@ -15,6 +19,13 @@ const OLDEST_DRIVER: (i32, i32) = (12, 0);
 
 /// The driver's management library, which reads a card's memory without making a context on it.
 static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
+
+pub type Server = <CudaRuntime as Runtime>::Server;
+
+/// Whether a real card is behind it, and not a stand-in.
+pub fn is_cuda(client: &Client) -> bool {
+    client.service_id().service == TypeId::of::<Server>()
+}
 
 pub fn survey() -> Answer<Survey> {
     // SAFETY: this loads NVIDIA's library, whose initialisers are sound.

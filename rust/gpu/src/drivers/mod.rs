@@ -3,12 +3,16 @@
 #[cfg(any(feature = "vulkan", feature = "metal"))]
 mod adapters;
 #[cfg(feature = "cuda")]
-mod cuda;
+pub mod compilers;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod hip;
+#[cfg(feature = "cuda")]
+pub mod overlap;
 #[cfg(any(feature = "vulkan", feature = "metal"))]
 mod queue;
 
-use std::sync::{Mutex, Once, OnceLock, PoisonError};
+use std::sync::{Mutex, Once, OnceLock, PoisonError, RwLock};
 
 use cubecl::Device;
 use cubecl::device::{AmdDevice, CudaDevice, WgpuBackend, WgpuDevice, WgpuDeviceKind};
@@ -18,6 +22,10 @@ use serde::Serialize;
 
 /// Launches in one submission to Vulkan or Metal. Each leaves the GPU idle for some microseconds.
 pub const SUBMITTED_LAUNCHES: usize = 64;
+
+/// Held to write while a graph is recorded. `overlap` could not tell two recordings apart, and CUDA
+/// may end one when another thread loads a kernel.
+pub static RECORDING: RwLock<()> = RwLock::new(());
 
 /// In order of preference.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -86,6 +86,7 @@ impl Card {
         features.plane.insert(Plane::Sync);
         features.matmul.ldmatrix.insert(ElemType::Float(FloatKind::F16));
         features.copy_async = version >= 80;
+        features.cube_cluster = version >= 90;
         (language.dp4a, language.grid_constants, language.fast_tanh) = (true, true, true);
         card
     }

@@ -1,5 +1,7 @@
 //! The tuned backend: our own CubeCL kernels, replayed as graphs for decoding.
 
+#[cfg(feature = "cuda")]
+mod ahead;
 mod hardware;
 mod kernels;
 mod launch;
@@ -16,7 +18,7 @@ mod weights;
 
 use cubecl::prelude::Client;
 use cuca_graph::{
-    Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Rows, Sampled, Step, Token,
+    Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Sampled, Step, Token,
 };
 
 use crate::drivers::Waiter;
@@ -30,6 +32,7 @@ use replay::Replay;
 use resident::{Resident, page_bytes};
 use sampler::Sampler;
 use table::StepShape;
+use weights::Uploader;
 
 pub struct Tuned {
     replays: Vec<Replay>,
@@ -38,6 +41,28 @@ pub struct Tuned {
     on: Resident,
     /// The latest step's own shape, and the one that it ran as.
     latest: (StepShape, StepShape),
+}
+
+fn load_and_compile(
+    graph: Graph,
+    seats: &[Seat],
+    limits: Limits,
+    hardware: Hardware,
+    memory: Memory,
+    monitor: Monitor,
+) -> Result<Resident> {
+    let load = |graph, ready: &dyn Fn() -> bool| {
+        let upload = |weights: Uploader| weights.upload(monitor);
+        let on = Resident::load(graph, seats, limits, hardware, memory.clone(), upload)?;
+        replay::rehearse(&on, monitor, ready)?;
+        Ok(on)
+    };
+    #[cfg(feature = "cuda")]
+    if crate::drivers::cuda::is_cuda(&memory.client) {
+        let model = (graph.clone(), seats, limits, hardware);
+        return ahead::compiling(&memory.client, model, |ready| load(graph, ready));
+    }
+    load(graph, &|| true)
 }
 
 impl Tuned {
@@ -56,30 +81,12 @@ impl Tuned {
         let cpu =
             host.map(|host| (host.open)(own_state(&graph, &seats, Seat::Host))).transpose()?;
         let graph = if cpu.is_some() { own_state(&graph, &seats, Seat::Device) } else { graph };
-        let on = Resident::load(graph, &seats, limits, hardware, memory, monitor)?;
-        let empty = StepShape::of(&Step::default());
-        let mut tuned = Self {
-            replays: replay::warm_up(&on, monitor)?,
-            offload: cpu.map(|cpu| Offload::new(&on, cpu, monitor)).transpose()?,
-            sampler: Sampler::new(waiter),
-            on,
-            latest: (empty, empty),
-        };
-        let outputs = &tuned.on.graph.outputs;
-        if outputs.first().is_some_and(|&logits| tuned.on.graph.values[logits].rows == Rows::Picked)
-            && !hardware.software
-        {
-            tuned.sample(&[Draw {
-                adjustments: vec![cuca_graph::sampling::Adjustment {
-                    token: 0,
-                    penalty: 1.0,
-                    bias: 0.0,
-                }],
-                ..Draw::default()
-            }])?;
-            tuned.collect()?;
-        }
-        Ok(tuned)
+        let on = load_and_compile(graph, &seats, limits, hardware, memory, monitor)?;
+        let (replays, empty) = (replay::record_all(&on)?, StepShape::of(&Step::default()));
+        let offload = cpu.map(|cpu| Offload::new(&on, cpu, monitor)).transpose()?;
+        let mut sampler = Sampler::new(waiter);
+        sampler.warm_up(&on)?;
+        Ok(Self { replays, sampler, offload, on, latest: (empty, empty) })
     }
 
     /// Looks up and sends the rows of the embedding tables that stay in the file.

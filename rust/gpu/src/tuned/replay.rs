@@ -1,6 +1,8 @@
 //! Compiles every kernel at load, and records the small steps as graphs to replay.
 
 use std::cell::RefCell;
+use std::sync::PoisonError;
+use std::time::Duration;
 
 use cubecl::client::Graph;
 use cubecl::server::Handle;
@@ -11,7 +13,7 @@ use super::memory::failed;
 use super::offload::Seat;
 use super::resident::Resident;
 use super::table::StepShape;
-use crate::drivers::SUBMITTED_LAUNCHES;
+use crate::drivers::{RECORDING, SUBMITTED_LAUNCHES};
 use crate::waiting::block_on;
 
 /// A step of no more tokens, all of them picked, is padded to one of these sizes and replayed.
@@ -28,12 +30,16 @@ pub struct Replay {
 }
 
 fn capture(on: &Resident, shape: StepShape, purpose: Purpose, nodes: &[usize]) -> Result<Graph> {
+    let _alone = RECORDING.write().unwrap_or_else(PoisonError::into_inner);
     let client = &on.memory.client;
     client.graph_prepare().map_err(failed)?;
     let warm = run(on, shape, Purpose::Compile, nodes);
     let launched = warm
         .and_then(|()| client.start_capture().map_err(failed))
         .and_then(|()| run(on, shape, purpose, nodes));
+    #[cfg(feature = "cuda")]
+    let launched =
+        launched.and_then(|()| crate::drivers::overlap::overlap_kernels(client).map_err(failed));
     let graph = client.stop_capture().map_err(failed);
     launched.and(graph)
 }
@@ -123,8 +129,8 @@ fn settle(on: &Resident) -> Result<()> {
     block_on(on.memory.client.sync_buffers(written)).map_err(failed)
 }
 
-/// Meets every kernel and scratch size that a step can need, largest first; then records.
-pub fn warm_up(on: &Resident, monitor: Monitor) -> Result<Vec<Replay>> {
+/// Meets every kernel and scratch size that a step can need, largest first, once `ready` holds.
+pub fn rehearse(on: &Resident, monitor: Monitor, ready: impl Fn() -> bool) -> Result<()> {
     let (limits, indexes) = (&on.limits, on.seated(|seat| seat != Seat::Host));
     let nodes = indexes.len();
     let sizes = (0..=limits.tokens.next_power_of_two().ilog2())
@@ -136,9 +142,12 @@ pub fn warm_up(on: &Resident, monitor: Monitor) -> Result<Vec<Replay>> {
     let mut passes: Vec<_> = rehearsals
         .map(|step| (StepShape { depth: limits.context, ..StepShape::of(&step) }, step))
         .collect();
-    let replayed = replayed_shapes(limits);
-    passes.extend(replayed.iter().map(|&shape| (shape, Step::default())));
+    passes.extend(replayed_shapes(limits).into_iter().map(|shape| (shape, Step::default())));
     let total = (passes.len() * nodes) as u64;
+    while !ready() {
+        monitor(Stage::Compile, 0, total)?;
+        std::thread::sleep(Duration::from_millis(20));
+    }
     for (number, (shape, step)) in passes.iter().enumerate() {
         on.memory.write(&on.table, 0, shape.encode(step));
         for (node, &index) in indexes.iter().enumerate() {
@@ -151,8 +160,13 @@ pub fn warm_up(on: &Resident, monitor: Monitor) -> Result<Vec<Replay>> {
         }
         settle(on)?;
     }
+    Ok(())
+}
+
+/// Call after [`rehearse`].
+pub fn record_all(on: &Resident) -> Result<Vec<Replay>> {
     on.memory.client.memory_cleanup().map_err(failed)?;
-    let replays = replayed.into_iter().map(|shape| Replay::record(on, shape));
+    let replays = replayed_shapes(&on.limits).into_iter().map(|shape| Replay::record(on, shape));
     let replays = replays.collect::<Result<_>>()?;
     add_spare_scalars(on)?;
     Ok(replays)

@@ -8,8 +8,8 @@ use std::rc::Rc;
 use cubecl::server::Handle;
 use cuca_graph::format::CHUNK;
 use cuca_graph::{
-    Attention, Cache, ConstantId, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Projection, Result,
-    Tail, ValueId, View, WeightId,
+    Attention, Cache, ConstantId, Graph, Limits, Node, Op, PAGE, Pool, Projection, Result, Tail,
+    ValueId, View, WeightId,
 };
 
 use super::hardware::Hardware;
@@ -198,7 +198,7 @@ impl Resident {
         limits: Limits,
         hardware: Hardware,
         memory: Memory,
-        monitor: Monitor,
+        upload: impl FnOnce(Uploader) -> Result<()>,
     ) -> Result<Self> {
         let cache = |cache: &Cache| {
             let pages =
@@ -229,7 +229,7 @@ impl Resident {
             }
         }
         stage_host_nodes(&graph, seats, &mut uploader, &mut nodes)?;
-        uploader.upload(monitor)?;
+        upload(uploader)?;
         let picks = graph.nodes.iter().filter_map(|node| match node.op {
             Op::Pick { x }
                 if node.tail == Tail::default() && !graph.outputs.contains(&node.out) =>

@@ -7,7 +7,8 @@ use std::task::{Context, Poll, Waker};
 use cubecl::bytes::Bytes;
 use cubecl::prelude::Client;
 use cubecl::server::{Handle, ServerError};
-use cuca_graph::{Draw, Error, Result, Sampled};
+use cuca_graph::sampling::Adjustment;
+use cuca_graph::{Draw, Error, Result, Rows, Sampled};
 
 use super::kernels::rows::NONE;
 use super::kernels::sample::{self, DRAW_WORDS, GROUPS, Spec};
@@ -87,6 +88,18 @@ impl Sampler {
     pub fn new(waiter: Option<Waiter>) -> Self {
         Self { waiter, pending: None, arrived: vec![] }
     }
+
+    /// Meets every kernel that a draw can need, if the graph gives logits.
+    pub fn warm_up(&mut self, on: &Resident) -> Result<()> {
+        let rows = on.graph.outputs.first().map(|&logits| on.graph.values[logits].rows);
+        if rows == Some(Rows::Picked) && !on.hardware.software {
+            let adjustments = vec![Adjustment { token: 0, penalty: 1.0, bias: 0.0 }];
+            self.queue(on, &[Draw { adjustments, ..Draw::default() }])?;
+            self.results(on)?;
+        }
+        Ok(())
+    }
+
     pub fn queue(&mut self, on: &Resident, draws: &[Draw]) -> Result<()> {
         self.arrived.clear();
         if draws.is_empty() {

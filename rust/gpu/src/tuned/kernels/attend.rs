@@ -11,6 +11,7 @@ use super::heads::{Heads, KEY, QUERY, Reach, Shape, VALUE, first_visible, head, 
 use super::math::{
     Crew, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum, unrolls,
 };
+use super::nvidia::overlap::await_previous;
 use super::rows::{NONE, Sink, Table, put, row_entry};
 use super::{Floats, Quad};
 
@@ -299,6 +300,10 @@ pub fn attend(
     let kv_head = CUBE_POS_X as usize / comptime![spec.cubes_per_kv_head()];
     let first_head = CUBE_POS_X as usize % comptime![spec.cubes_per_kv_head()] * spec.heads;
     let entry = row_entry(table, row);
+    // Without `writes`, the kernel ahead may be storing keys. With it, all that is read is older.
+    if (writes == 0) | (entry.extract(1usize) == NONE) {
+        await_previous();
+    }
     if entry.extract(1usize) == NONE {
         terminate!();
     }
@@ -318,6 +323,7 @@ pub fn attend(
         load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
     }
     let own_page = table.words[pages + position / PAGE];
+    await_previous();
 
     let fresh = comptime![!shape.quantized].runtime() & (writes != 0) & (split == 0);
     let mut shared_queries =
@@ -444,6 +450,7 @@ pub fn merge_splits(
     #[comptime] shape: Shape,
     #[comptime] ways: usize,
 ) {
+    await_previous();
     let (unit, number, row) = (UNIT_POS as usize, CUBE_POS_Y as usize, CUBE_POS_Z as usize);
     let (way, column) =
         (unit / MERGE_COLUMNS, CUBE_POS_X as usize * MERGE_COLUMNS + unit % MERGE_COLUMNS);

@@ -15,6 +15,7 @@ use cubecl::prelude::*;
 
 use super::Floats;
 use super::math::{dot, sigmoid, team_sum, unrolls};
+use super::nvidia::overlap::await_previous;
 use super::recurrent::{DeltaInputs, DeltaSpec, log_decay};
 use super::rows::{NONE, Sink, Table, put, read, span_entry};
 
@@ -229,6 +230,7 @@ pub fn delta_chunked(
     sink: &mut Sink,
     #[comptime] spec: DeltaSpec,
 ) {
+    await_previous();
     let span = span_entry(table, CUBE_POS_Z as usize);
     let (start, end) =
         (span.extract(0usize) as usize, (span.extract(0usize) + span.extract(1usize)) as usize);

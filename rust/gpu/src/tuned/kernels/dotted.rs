@@ -9,6 +9,7 @@ use cubecl::prelude::*;
 use super::gemm::{Batch, destination, expert_of};
 use super::math::{Crew, Join, cube_sum, dot, join, strided_sum, unrolls};
 use super::matvec::InputNorm;
+use super::nvidia::overlap::await_previous;
 use super::reader::{self, Matrix};
 use super::rounded::{self, Weights, round_half};
 use super::rows::{Input, NONE, Sink, put};
@@ -44,6 +45,7 @@ pub fn round_rows(
     copies: usize,
     #[comptime] spec: Rounding,
 ) {
+    await_previous();
     let (unit, row, crew) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.crew]);
     let (halves, mut squares) = (comptime![2 * spec.chunks], 0.0f32.runtime());
     #[unroll(unrolls(crew.lanes))]
@@ -148,6 +150,7 @@ fn row_total(
 /// The grid is [tiles of tokens, runs of tiles].
 #[cube(launch_unchecked)]
 pub fn dotted(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
+    await_previous();
     let (unit, expert, crew) = (UNIT_POS as usize, expert_of(batch), comptime![spec.crew]);
     if expert >= batch.experts {
         terminate!();

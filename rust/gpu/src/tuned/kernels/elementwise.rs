@@ -3,6 +3,7 @@
 use cubecl::prelude::*;
 
 use super::math::{Crew, Join, cube_sum, join};
+use super::nvidia::overlap::await_previous;
 use super::reader::{self, Matrix};
 use super::rows::{SAMPLED, Sink, Source, Table, finish, operands, put, read, row_entry};
 use super::{Quad, Real};
@@ -19,6 +20,7 @@ pub fn embed(
     count: usize,
     width: usize,
 ) {
+    await_previous();
     let (chunk, row, layout) =
         (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize, comptime![matrix.layout]);
     let mut token = row_entry(table, row).extract(0usize);
@@ -55,6 +57,7 @@ pub fn embed(
 /// Copies `width` columns and fills up to `padded` with zeros; if `picks`, from the token rows.
 #[cube(launch_unchecked)]
 pub fn map(x: &Source, table: &Table, sink: &mut Sink, width: usize, padded: usize, picks: u32) {
+    await_previous();
     let (column, row) = (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize);
     let mut from = row;
     if picks != 0 {
@@ -73,6 +76,7 @@ pub fn map(x: &Source, table: &Table, sink: &mut Sink, width: usize, padded: usi
 /// Joins a gate and an up projection that lie side by side. This grid is [rows, columns].
 #[cube(launch_unchecked)]
 pub fn join_halves(x: &Source, sink: &mut Sink, width: usize, #[comptime] kind: Join) {
+    await_previous();
     let (column, row) = ((CUBE_POS_Y * CUBE_DIM_X + UNIT_POS_X) as usize, CUBE_POS_X as usize);
     if column < width {
         put(sink, row, column, join(read(x, row, column), read(x, row, width + column), kind));
@@ -103,6 +107,7 @@ pub fn sum_splits(
     count: usize,
     #[comptime] gate: Option<Join>,
 ) {
+    await_previous();
     let (column, row) = (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize);
     if column < width {
         let (factor, residual) = operands(&*sink, row, column);
@@ -129,6 +134,7 @@ pub struct NormSpec {
 /// A cube for each group of each row.
 #[cube(launch_unchecked)]
 pub fn norm(x: &Source, gain: &[f32], sink: &mut Sink, #[comptime] spec: NormSpec) {
+    await_previous();
     let (start, row) = (CUBE_POS_X as usize * spec.group, CUBE_POS_Y as usize);
     let rounds = comptime![spec.group.div_ceil(spec.crew.units)];
     let mut loaded = Array::<f32>::new(comptime![3 * rounds]);

@@ -14,6 +14,7 @@ use super::cache::{Cache, Store, cache_row, load_eight, widen};
 use super::gemm::{MatrixUnit, fragment, plane_index, zeros};
 use super::heads::{Reach, Shape, first_visible, table_start};
 use super::math::{Curve, LOWEST, apply, exchange, put_halves, strided_sum};
+use super::nvidia::overlap::await_previous;
 use super::rows::{Sink, Table, put, row_entry, span_entry};
 use super::{Floats, Halves, Quad};
 
@@ -207,6 +208,7 @@ pub fn flash(
     splits: usize,
     #[comptime] spec: Spec,
 ) {
+    await_previous();
     let (shape, unit, padded, slice) =
         comptime![(spec.shape, spec.unit, spec.shape.padded(), spec.slice())];
     let (fours, pitch) = comptime![(spec.lane_fours(), spec.keys / 4 + 1)];

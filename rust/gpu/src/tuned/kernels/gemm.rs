@@ -6,6 +6,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use super::math::{Join, dot, join, put_halves, unrolls};
+use super::nvidia::overlap::await_previous;
 use super::prepare::PADDING;
 use super::reader::{self, Matrix};
 use super::rows::{NONE, Sink, finish, operands};
@@ -441,6 +442,7 @@ fn write_out(
 /// The grid is [tiles of tokens, tiles of rows, splits].
 #[cube(launch_unchecked)]
 pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
+    await_previous();
     let (tiling, units) = comptime![(spec.tiling, spec.units())];
     let (m, n) = comptime![spec.fragment()];
     let (rounds, columns) = comptime![(tiling.plane_tokens / m, tiling.plane_rows / n)];

@@ -6,6 +6,7 @@ use cuca_graph::{PAGE, Pairs};
 use super::Real;
 use super::cache::{cache_row, store_halves, store_row};
 use super::math::{Crew, team_sum, unrolls};
+use super::nvidia::overlap::await_previous;
 
 use super::rows::{NONE, Source, Table, read, row_entry};
 
@@ -205,6 +206,7 @@ pub fn place_heads(
     #[comptime] shape: Shape,
     #[comptime] crew: Crew,
 ) {
+    await_previous();
     let (row, number) = (CUBE_POS_Y as usize, first + ABSOLUTE_POS_X as usize / crew.lanes);
     let entry = row_entry(table, row);
     let position = entry.extract(1usize) as usize;

@@ -9,6 +9,7 @@ use cubecl::prelude::*;
 
 use super::folded::{Folded, fold};
 use super::math::{Crew, Join, dot, join, strided_sum, team_sum, unrolls};
+use super::nvidia::overlap::{await_previous, overlaps};
 use super::nvidia::prefetch::{Prefetch, request};
 use super::reader::{self, Matrix};
 use super::rounded::{self, round_half};
@@ -318,16 +319,28 @@ fn multiply(
     let x_row = row * comptime![spec.inputs()]
         / comptime![if let Mode::Route(routing) = spec.mode { routing.used } else { 1 }];
     let x_start = x.start + x_row * x.stride;
+    // The first teams are busy with the input.
+    let mut item = comptime![crew.teams() - 1] - unit / crew.lanes;
+    let mut raw = Array::<u32>::new(comptime![spec.steps * part.matrix.layout.loaded_words()]);
+    let overlapping = overlaps();
+    let early = comptime![overlapping && spec.mode == Mode::Dense];
+    if early {
+        if item < items {
+            load_item(part, first_tile, item, &*scratch, &mut raw, spec);
+        }
+    }
+    if comptime![spec.mode == Mode::Dense] {
+        await_previous();
+    }
     // Loads return in order, so the input's must not queue behind the weights'.
     let (mut values, mut squares) = (Array::<Floats>::new(4usize), 0.0f32.runtime());
     if comptime![spec.rounds || spec.norm.is_some()] {
         squares = load_input(x, folded, x_start, 0usize, &mut values, spec);
     }
-    // The first teams are busy with the input.
-    let mut item = comptime![crew.teams() - 1] - unit / crew.lanes;
-    let mut raw = Array::<u32>::new(comptime![spec.steps * part.matrix.layout.loaded_words()]);
-    if item < items {
-        load_item(part, first_tile, item, &*scratch, &mut raw, spec);
+    if comptime![!early] {
+        if item < items {
+            load_item(part, first_tile, item, &*scratch, &mut raw, spec);
+        }
     }
 
     let sides = comptime![if spec.gate.is_some() { 2usize } else { 1usize }];
@@ -410,6 +423,10 @@ pub fn matvec(
         keys: Shared::<[u32]>::new_slice(routing.experts),
         chosen: Shared::<[u32]>::new_slice(routing.used),
     };
+    // Which expert to load depends on the kernel ahead. A dense product waits in `multiply`.
+    if comptime![spec.mode != Mode::Dense] {
+        await_previous();
+    }
     let mut expert = 0usize;
     if comptime![matches!(spec.mode, Mode::Route(_))] {
         let publish = (CUBE_POS_X == 0) & (row % routing.used == 0);

@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 
 use super::math::{Crew, cube_max, cube_sum, dot, peak_bits};
 use super::matvec::InputNorm;
+use super::nvidia::overlap::await_previous;
 use super::nvidia::prefetch::{Prefetch, request};
 use super::reader::{high_or_low, pack};
 use super::rows::Input;
@@ -51,6 +52,7 @@ pub fn prepare(
     prefetch: Sequence<Prefetch>,
     #[comptime] spec: Spec,
 ) {
+    await_previous();
     let (unit, row, crew) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.crew]);
     if row >= rows {
         request(&prefetch, (row - rows) * crew.units + unit);

@@ -4,6 +4,7 @@ use cubecl::prelude::*;
 
 use super::Real;
 use super::math::{Crew, sigmoid, team_sum};
+use super::nvidia::overlap::await_previous;
 use super::rows::{NONE, Sink, Source, Table, put, read, span_entry};
 
 /// Tokens that one unit of [`conv`] covers; at least as many as any kernel has taps.
@@ -40,6 +41,7 @@ pub fn conv(
     width: usize,
     #[comptime] taps: usize,
 ) {
+    await_previous();
     let (column, kept) = (ABSOLUTE_POS_X as usize, comptime![taps - 1]);
     let (span, first) = (
         span_entry(table, CUBE_POS_Z as usize),
@@ -114,6 +116,7 @@ pub fn delta(
     sink: &mut Sink,
     #[comptime] spec: DeltaSpec,
 ) {
+    await_previous();
     let (lanes, size) = comptime![(spec.crew.lanes, spec.size)];
     let (lane, column, head) =
         (UNIT_POS as usize % lanes, ABSOLUTE_POS_X as usize / lanes, CUBE_POS_Y as usize);

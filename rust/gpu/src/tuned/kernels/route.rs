@@ -6,6 +6,7 @@
 use cubecl::prelude::*;
 
 use super::math::{exchange, from_ordinal, ordinal};
+use super::nvidia::overlap::await_previous;
 use super::rows::{NONE, Sink, Source, put, read};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -86,6 +87,7 @@ pub fn choose(
 /// One cube a token.
 #[cube(launch_unchecked)]
 pub fn route(router: &mut Router, #[comptime] routing: Routing, #[comptime] units: usize) {
+    await_previous();
     let mut keys = Shared::<[u32]>::new_slice(routing.experts);
     let mut chosen = Shared::<[u32]>::new_slice(routing.used);
     choose(router, CUBE_POS_X as usize, true, &mut keys, &mut chosen, routing, units);
@@ -106,6 +108,7 @@ pub fn sort(
     #[comptime] experts: usize,
     #[comptime] units: usize,
 ) {
+    await_previous();
     let unit = UNIT_POS as usize;
     let counts = Shared::<[Atomic<u32>]>::new_slice(experts);
     let mut tiles = Shared::<[u32]>::new_slice(experts);
@@ -146,6 +149,7 @@ pub fn sort(
 /// Sums each token's pairs by their shares. The grid is [columns, tokens].
 #[cube(launch_unchecked)]
 pub fn mix(pairs: &Source, routes: &[u32], sink: &mut Sink, width: usize, #[comptime] used: usize) {
+    await_previous();
     let (token, column) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize);
     if column < width {
         let mut sum = 0.0f32;

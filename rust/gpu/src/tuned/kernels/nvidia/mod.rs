@@ -5,6 +5,7 @@
 //! pass through shared memory; `prepare` has ordered the input's columns to match. Of every 8
 //! tokens the lane then holds the sums for `2c` and `2c + 1`.
 
+pub mod overlap;
 pub mod prefetch;
 pub mod staged;
 pub mod streamed;

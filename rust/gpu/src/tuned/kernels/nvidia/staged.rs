@@ -3,6 +3,7 @@
 
 use cubecl::prelude::*;
 
+use super::overlap::await_previous;
 use super::{load_rows, multiply, share_tokens, shared_address, unpack_rows, write_out};
 use crate::tuned::kernels::Quad;
 use crate::tuned::kernels::gemm::{Batch, expert_of, own_steps};
@@ -66,6 +67,7 @@ fn load_matrices(address: u32) -> Quad {
 /// The grid is [tiles of tokens, tiles of rows, splits].
 #[cube(launch_unchecked)]
 pub fn staged(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
+    await_previous();
     let (unit, expert) = (UNIT_POS as usize, expert_of(batch));
     if expert >= batch.experts {
         terminate!();

@@ -5,6 +5,7 @@
 
 use cubecl::prelude::*;
 
+use super::overlap::await_previous;
 use super::{load_rows, multiply, share_tokens, unpack_rows, write_out};
 use crate::tuned::kernels::Quad;
 use crate::tuned::kernels::gemm::{Batch, destination, expert_of, own_steps};
@@ -41,6 +42,7 @@ fn load_inputs(batch: &Batch, start: usize, step: usize, inputs: &mut Array<Quad
 /// The grid is [tiles of tokens, tiles of rows].
 #[cube(launch_unchecked)]
 pub fn streamed(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
+    await_previous();
     let (unit, expert) = (UNIT_POS as usize, expert_of(batch));
     if expert >= batch.experts {
         terminate!();

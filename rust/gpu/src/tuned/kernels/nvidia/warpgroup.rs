@@ -6,6 +6,7 @@
 
 use cubecl::prelude::*;
 
+use super::overlap::await_previous;
 use super::{load_rows, share_tokens, shared_address, unpack_rows, write_out};
 use crate::tuned::kernels::Quad;
 use crate::tuned::kernels::gemm::{Batch, expert_of, own_steps};
@@ -87,6 +88,7 @@ fn sum_register(#[comptime] index: usize) -> f32 {
 /// The grid is [tiles of tokens, tiles of rows, splits].
 #[cube(launch_unchecked)]
 pub fn warpgroup(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
+    await_previous();
     // Named registers, since an asynchronous instruction must find its operands where they were.
     let count = comptime![spec.tokens / 2];
     gpu_asm!(
