@@ -11,8 +11,8 @@ import parity
 import variants
 from backends import DEVICE, runner
 from cuca import LocalDevice, ModelFileError, _native
-from cuca.graph import Builder, Value
-from cuca.graph.ops import Matmul, Weight
+from cuca.graph import Builder, Graph, Value
+from cuca.graph.ops import Experts, Matmul, Weight
 from cuca.models import blocks, families, family, registry, rotary, trace
 from cuca.verify import standin
 from cuca.verify.interpreter import Interpreter
@@ -175,8 +175,26 @@ def test_bad_metadata_is_refused_by_name(keys, complaint):
         trace(tiny("llama", **keys))
 
 
+def routing_margin(source, tokens):
+    """The least lead of a chosen expert over one left out, in spreads of the router's logits."""
+    nodes, schedule = trace(source).graph.nodes, [[(0, len(tokens), len(tokens))]]
+    routers = [n.op for n in nodes if isinstance(n.op, Experts) and n.op.used < n.op.logits.width]
+    if not routers:
+        return np.inf
+    graph = Graph(nodes, [op.logits.node for op in routers])
+    with runner(source, graph, limits_for(schedule), device=CPU) as backend:
+        ranked = map(np.sort, backend.run(next(steps(schedule, graph, tokens))))
+    return min(
+        (rows[:, -op.used] - rows[:, -op.used - 1]).min() / rows.std()
+        for op, rows in zip(routers, ranked, strict=True)
+    )
+
+
 def gpu_against_cpu(shape, device):
-    source, tokens, chunks = standin.in_memory(shape), parity.prompt(2)[:80], [70] + [1] * 10
+    source, chunks = standin.in_memory(shape), [70] + [1] * 10
+    # At a near tie, rounding sends a token to another expert, and that throws off all later rows.
+    texts = [parity.prompt(seed)[:80] for seed in range(2, 10)]
+    tokens = max(texts, key=lambda text: routing_margin(source, text))
     found, expected = (logits(source, tokens, chunks, device=each) for each in (device, CPU))
     errors = row_errors(found, expected)
     tolerance = parity.TOLERANCE.get(shape.type, parity.QUANTIZED_TOLERANCE)
