@@ -11,7 +11,7 @@ use super::heads::{Heads, KEY, QUERY, Reach, Shape, VALUE, first_visible, head, 
 use super::math::{
     Crew, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum, unrolls,
 };
-use super::nvidia::overlap::await_previous;
+use super::nvidia::overlap::{await_previous, overlaps};
 use super::rows::{NONE, Sink, Table, put, row_entry};
 use super::{Floats, Quad};
 
@@ -301,8 +301,11 @@ pub fn attend(
     let first_head = CUBE_POS_X as usize % comptime![spec.cubes_per_kv_head()] * spec.heads;
     let entry = row_entry(table, row);
     // Without `writes`, the kernel ahead may be storing keys. With it, all that is read is older.
-    if (writes == 0) | (entry.extract(1usize) == NONE) {
-        await_previous();
+    let overlapping = overlaps();
+    if overlapping {
+        if (writes == 0) | (entry.extract(1usize) == NONE) {
+            await_previous();
+        }
     }
     if entry.extract(1usize) == NONE {
         terminate!();

@@ -319,27 +319,25 @@ fn multiply(
     let x_row = row * comptime![spec.inputs()]
         / comptime![if let Mode::Route(routing) = spec.mode { routing.used } else { 1 }];
     let x_start = x.start + x_row * x.stride;
+    let overlapping = overlaps();
+    let weights_first = comptime![overlapping && spec.mode == Mode::Dense];
+    let loads_input = comptime![spec.rounds || spec.norm.is_some()];
+    // Loads return in order, so the input's must not queue behind the weights', unless the input is
+    // not ready. Declaring `raw` above these loads costs NVIDIA's Vulkan driver up to 7%.
+    let (mut values, mut squares) = (Array::<Floats>::new(4usize), 0.0f32.runtime());
+    if comptime![loads_input && !weights_first] {
+        squares = load_input(x, folded, x_start, 0usize, &mut values, spec);
+    }
     // The first teams are busy with the input.
     let mut item = comptime![crew.teams() - 1] - unit / crew.lanes;
     let mut raw = Array::<u32>::new(comptime![spec.steps * part.matrix.layout.loaded_words()]);
-    let overlapping = overlaps();
-    let early = comptime![overlapping && spec.mode == Mode::Dense];
-    if early {
-        if item < items {
-            load_item(part, first_tile, item, &*scratch, &mut raw, spec);
-        }
+    if item < items {
+        load_item(part, first_tile, item, &*scratch, &mut raw, spec);
     }
-    if comptime![spec.mode == Mode::Dense] {
+    if weights_first {
         await_previous();
-    }
-    // Loads return in order, so the input's must not queue behind the weights'.
-    let (mut values, mut squares) = (Array::<Floats>::new(4usize), 0.0f32.runtime());
-    if comptime![spec.rounds || spec.norm.is_some()] {
-        squares = load_input(x, folded, x_start, 0usize, &mut values, spec);
-    }
-    if comptime![!early] {
-        if item < items {
-            load_item(part, first_tile, item, &*scratch, &mut raw, spec);
+        if loads_input {
+            squares = load_input(x, folded, x_start, 0usize, &mut values, spec);
         }
     }
 
