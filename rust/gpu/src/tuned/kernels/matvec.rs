@@ -351,7 +351,7 @@ fn multiply(
         residual = loaded_residual;
     }
 
-    if comptime![spec.rounds || spec.norm.is_some()] {
+    if comptime![loads_input] {
         round_input(x, folded, x_start, &mut values, squares, scratch, spec);
         sync_cube();
     }
