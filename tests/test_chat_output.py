@@ -176,3 +176,16 @@ def test_a_result_is_sent_as_json():
     message = ToolCall("id", "weather", {}).result(value)
     assert message["content"] == '[{"text": "é"}, "2020-01-02", [0, 1]]'
     assert (message["role"], message["tool_call_id"]) == ("tool", "id")
+
+
+@pytest.mark.parametrize("family", WITH_TOOLS)
+def test_lenient_calls_are_never_a_problem(family):
+    asked = prompt(family, tools=[WEATHER], lenient_calls=True)
+    unknown = written_calls(family, ("search", {"q": "rubble"}))
+    parser, _ = parse_at_every_split(asked, unknown)
+    assert [(call.name, call.arguments) for call in parser.tool_calls] == [
+        ("search", {"q": "rubble"})
+    ]
+    half = unknown[: unknown.index("ble")]
+    parser, _ = parse_at_every_split(asked, half)
+    assert (parser.text, parser.tool_calls, parser.problem) == (half, [], None)

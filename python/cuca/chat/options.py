@@ -16,6 +16,7 @@ _TYPES: dict[str, tuple[type | tuple[type, ...], str]] = {
     "thinking_budget": (int, "an integer"),
     "tools": ((list, tuple), "a list"),
     "parallel_tool_calls": (bool, "a bool"),
+    "lenient_calls": (bool, "a bool"),
     "regex": (str, "a string"),
     "grammar": (str, "a string"),
     "show_schema": (bool, "a bool"),
@@ -31,6 +32,7 @@ class ChatOptions:
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None
     tool_choice: str | Mapping[str, Any] | Callable[..., Any] | None = None
     parallel_tool_calls: bool | None = None
+    lenient_calls: bool | None = None
     schema: Mapping[str, Any] | type | None = None
     regex: str | None = None
     grammar: str | None = None

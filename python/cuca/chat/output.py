@@ -51,8 +51,8 @@ class Channel:
 
 
 class Output:
-    def __init__(self, toolbox: Toolbox) -> None:
-        self.toolbox = toolbox
+    def __init__(self, toolbox: Toolbox, lenient: bool) -> None:
+        self.toolbox, self.lenient = toolbox, lenient
         self.events: list[Event] = []
         self.text = Channel(Text, self.events)
         self.thinking = Channel(Thinking, self.events)
@@ -63,6 +63,8 @@ class Output:
 
     def begin_call(self, name: object) -> Tool:
         tool = next((tool for tool in self.toolbox.allowed if tool.name == name), None)
+        if tool is None and self.lenient and isinstance(name, str) and name:
+            tool = Tool({"function": {"name": name}})
         if tool is None:
             raise MalformedError(f"no tool is named {name!r}")
         if self.calls and not self.toolbox.several:

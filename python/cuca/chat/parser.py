@@ -18,7 +18,7 @@ class OutputParser:
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
         self._reader = Reader()
-        self._output = Output(shape.toolbox)
+        self._output = Output(shape.toolbox, bool(shape.options.lenient_calls))
         self._steps = self._read()
         self._cut = False
         self.problem: str | None = None
@@ -47,7 +47,7 @@ class OutputParser:
             call = "".join(reader.taken)
             output.text.separate()
             output.text.write(call)
-            if not unfinished:
+            if not unfinished and not output.lenient:
                 self.problem = f"the model wrote a malformed tool call ({error}): {call}"
         output.text.flush()
 
