@@ -1,0 +1,73 @@
+"""The most that one request may bring, in the library and on every route.
+
+Each limit lies well above what real clients send, and is checked before the work that it bounds.
+docs/limits.md has the same table.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from cuca.errors import ConfigError
+
+
+class Limit(NamedTuple):
+    most: int
+    unit: str  # what is counted, in the plural
+
+    def check(self, name: str, count: int) -> None:
+        """Raises if `name`, which has `count` of the unit, is past the limit."""
+        if count > self.most:
+            raise self.error(name)
+
+    def error(self, name: str) -> ConfigError:
+        return ConfigError(f"{name} is over the limit of {self.most:,} {self.unit}")
+
+
+# A conversation
+MESSAGES = Limit(10_000, "messages")
+PARTS = Limit(50_000, "content parts and tool calls")  # of all messages together
+TEXT = Limit(16 << 20, "characters")  # of a prompt, or of all the strings in one argument
+VALUES = Limit(500_000, "JSON values")  # in one argument, such as `messages` or `template_args`
+DEPTH = Limit(100, "levels of nesting")  # well within what recursive code can take
+
+# Tools, schemas and grammars
+TOOLS = Limit(1024, "tools")
+SCHEMA_VALUES = Limit(100_000, "JSON values")  # of `schema`, or of all tools together
+SCHEMA_TEXT = Limit(2 << 20, "characters")  # likewise
+PROPERTIES = Limit(1024, "properties in one object")
+GRAMMAR = Limit(256 << 10, "characters")  # of `regex` or `grammar`
+
+# Other options
+STOPS = Limit(256, "stop strings")
+STOP_LENGTH = Limit(1024, "characters")
+BIASES = Limit(65_536, "tokens")
+TOP_LOGPROBS = Limit(1024, "alternatives for each token")
+NAME = Limit(1024, "characters")  # of a tool, a role, an id, a user or a cache scope
+
+
+def check_data(name: str, value: object, values: Limit = VALUES, text: Limit = TEXT) -> None:
+    """Bounds the values, characters and depth of JSON-like data, and stops at the first excess.
+
+    A list or dict that occurs twice counts twice, as it would once written out.
+    """
+    level: list[Any] = [value]
+    count = characters = 0
+    for _ in range(DEPTH.most + 1):
+        count += len(level)
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                characters += len(item)
+            elif isinstance(item, (list, tuple)):
+                values.check(name, count + len(below) + len(item))
+                below += item
+            elif isinstance(item, (dict, Mapping)):  # dict first, since that test is quick
+                values.check(name, count + len(below) + len(item))
+                characters += sum(len(key) for key in item if isinstance(key, str))
+                below += item.values()
+        text.check(name, characters)
+        if not (level := below):
+            return
+    raise DEPTH.error(name)
