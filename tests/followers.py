@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES, gemma4
 
 RECORD = Path(__file__).with_suffix(".json")
@@ -28,18 +28,21 @@ MARGIN = 1.04  # of the likeliest token over the next, so that rounding does not
 
 
 def written(shape, path, tensors):
-    with mock.patch.object(standin, "tensors", lambda _: tensors):
-        return standin.write(shape, path)
+    with mock.patch.object(synthetic, "tensors", lambda _: tensors):
+        return synthetic.write(shape, path)
 
 
 def with_mtp_block(shape, path):
     """With experts, the block has a head of its own too."""
     width, block = shape.width, f"blk.{shape.layers}."
-    own = [*standin.layer_tensors(shape, 3), ("nextn.eh_proj.weight", (width, 2 * width), "matrix")]
+    own = [
+        *synthetic.layer_tensors(shape, 3),
+        ("nextn.eh_proj.weight", (width, 2 * width), "matrix"),
+    ]
     own += [(f"nextn.{n}.weight", (width,), "gain") for n in ("enorm", "hnorm", "shared_head_norm")]
     for name in ("embed_tokens", "shared_head_head") if shape.experts else ():
         own.append((f"nextn.{name}.weight", (shape.vocab, width), "matrix"))
-    tensors = [*standin.tensors(shape), *((block + name, *rest) for name, *rest in own)]
+    tensors = [*synthetic.tensors(shape), *((block + name, *rest) for name, *rest in own)]
     keys = {**shape.keys, "nextn_predict_layers": 1}
     return written(replace(shape, layers=shape.layers + 1, keys=keys), path, tensors)
 
@@ -54,7 +57,7 @@ def assistant(model, path):
     del keys["final_logit_softcapping"]
     shape = replace(model, width=96, ffn=64, layers=4, experts=0, keys=keys)
     tensors = [
-        *standin.tensors(shape),
+        *synthetic.tensors(shape),
         ("nextn.pre_projection.weight", (shape.width, 2 * model.width), "matrix"),
         ("nextn.post_projection.weight", (model.width, shape.width), "matrix"),
     ]
@@ -66,7 +69,7 @@ def write(family, folder):
     shape, path = SHAPES[f"tiny-{family}"], Path(folder, f"{family}.gguf")
     if family.startswith("qwen35"):
         return with_mtp_block(shape, path), "in-trunk"
-    return standin.write(shape, path), str(assistant(shape, path.with_suffix(".assistant.gguf")))
+    return synthetic.write(shape, path), str(assistant(shape, path.with_suffix(".assistant.gguf")))
 
 
 def llama_cpp_draft(program, model, drafter, text):

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import variants
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.tensors import Type, fill
 from gguf_files import write_gguf
 
@@ -34,7 +34,7 @@ CASES = {
 
 def tensors(shape, targets=LAYERS, rank=8, kind="F16", seed=1):
     found = {}
-    for name, dims, _ in standin.tensors(shape):
+    for name, dims, _ in synthetic.tensors(shape):
         if re.fullmatch(rf"({targets})\.weight", name):
             *experts, rows, cols = dims
             a, b = (*experts, rank, cols), (*experts, rows, rank)
@@ -63,7 +63,7 @@ if __name__ == "__main__":
     llama.llama_backend_init()
     with tempfile.TemporaryDirectory() as folder:
         for name, (shape, arguments) in CASES.items():
-            model = standin.write(shape, Path(folder, "model.gguf"))
+            model = synthetic.write(shape, Path(folder, "model.gguf"))
             adapter = write(Path(folder, "adapter.gguf"), shape, **arguments)
             record[name] = variants.llama_cpp_rows(llama, model, shape, adapter)
     np.savez_compressed(RECORD, **record)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cuca
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
 
 KEY = "sesame"
@@ -33,7 +33,7 @@ SHAPE = replace(SHAPES["tiny-llama"], **_SMALL, vocab=300, context=65536, type="
 
 
 def write_model(folder):
-    return standin.write(SHAPE, folder / "tiny.gguf")
+    return synthetic.write(SHAPE, folder / "tiny.gguf")
 
 
 def eventually(condition, seconds=60):

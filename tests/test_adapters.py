@@ -13,11 +13,11 @@ import parity
 import serving
 import variants
 from backends import KERNELS
-from cuca import _native, placement
+from cuca import _lower, _native
 from cuca.cli import main
 from cuca.graph import Bundle
 from cuca.models import trace
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.shapes import SHAPES
 from cuca.verify.steps import row_errors, steps
@@ -55,7 +55,7 @@ def test_an_adapter_matches_llama_cpp(tmp_path, case):
         "other": lora.write(tmp_path / "other.gguf", shape, rank=6, seed=9),
         "own": lora.write(tmp_path / "own.gguf", shape, **arguments),
     }
-    path = standin.write(shape, tmp_path / "model.gguf")
+    path = synthetic.write(shape, tmp_path / "model.gguf")
     with cuca.load(path, adapters=adapters, context_length=variants.CONTEXT, threads=1) as model:
         own, plain = (model.logits(variants.TOKENS, adapter=name) for name in ("own", None))
     record = np.load(lora.RECORD)[case]
@@ -105,9 +105,9 @@ def test_the_plan_counts_adapters(tmp_path):
 def test_every_placement_hands_the_mask_on(tmp_path, family, split):
     shape = SHAPES[f"tiny-{family}"]
     files = {name: _native.Gguf(path, adapter=True) for name, path in pair(tmp_path, shape).items()}
-    source = Bundle(standin.in_memory(shape), files)
+    source = Bundle(synthetic.in_memory(shape), files)
     config = cuca.LocalModelConfig(**{"device": "cuda", **SPLITS[split]})
-    runs = placement.planner_for(machine(GIB, GIB), source, config).plan().layout.runs
+    runs = _lower.planner_for(machine(GIB, GIB), source, config).plan().layout.runs
     whole = trace(source).graph
     (spans,) = steps([[(0, 4, 2), (1, 2, 1)]], whole, range(512))
     live = masks = [np.array(source.adapters.masks())[[1, 1, 1, 1, 2, 2]]]
@@ -201,7 +201,7 @@ def test_the_commands_choose_an_adapter(served, tmp_path, capsys):
 @pytest.mark.parametrize("fields", [{}, {"gpu_layers": 1}], ids=str)
 def gpu_matches_cpu_with_mixed_adapters(gpu_device, tmp_path, fields):
     shape = replace(serving.SHAPE, layers=2, tied=False, keys={})
-    path = standin.write(shape, tmp_path / "model.gguf")
+    path = synthetic.write(shape, tmp_path / "model.gguf")
     small = {"context_length": 64, "batch_tokens": 16, "max_sequences": 4}
     small["adapters"] = pair(tmp_path, shape)
     options = {"max_tokens": 4, "temperature": 0, "logprobs": shape.vocab, "logit_bias": {9: 1000}}

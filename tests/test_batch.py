@@ -11,9 +11,9 @@ from contextlib import closing
 import pytest
 
 import cuca
-from cuca.api import ApiError
 from cuca.batch import Job
 from cuca.cli import main
+from cuca.protocols import ApiError
 from serving import answers, batch_file, batch_row, eventually, read_results, write_model
 
 FLAGS = ["--device", "cpu", "-t", "1", "-c", "512"]

@@ -10,7 +10,7 @@ import pytest
 
 import cuca
 from chat_families import THINKERS, WITH_TOOLS, source, tokenizer, vocabulary_keys
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
 from gguf_files import write_gguf
 
@@ -21,7 +21,7 @@ def path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
     small = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32, "layers": 1}
     shape = replace(SHAPES["tiny-llama"], **small, vocab=len(tokenizer()), context=4096, type="F32")
-    plain = gguf.GGUFReader(standin.write(shape, folder / "plain.gguf"))
+    plain = gguf.GGUFReader(synthetic.write(shape, folder / "plain.gguf"))
     keys = {name: f.contents() for name, f in plain.fields.items() if name.startswith("llama.")}
     tensors = {tensor.name: tensor.data for tensor in plain.tensors}
     return write_gguf(folder / "marked.gguf", {**keys, **vocabulary_keys()}, tensors)

@@ -15,7 +15,7 @@ from cuca import LocalDevice
 from cuca.cli import main, run
 from cuca.cli.flags import ModelFlags, SamplingFlags
 from cuca.cli.output import printable
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
 
 COMMAND = [sys.executable, "-m", "cuca"]
@@ -24,7 +24,7 @@ GREEDY = ["--temperature", "0", "-n", "6", "--ignore-eos"]
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    return str(standin.write(SHAPES["tiny-llama"], tmp_path_factory.mktemp("cli") / "tiny.gguf"))
+    return str(synthetic.write(SHAPES["tiny-llama"], tmp_path_factory.mktemp("cli") / "tiny.gguf"))
 
 
 @pytest.fixture(scope="module")
@@ -240,6 +240,6 @@ def test_bench_profiles_the_weights_that_a_step_reads(cli, path, gpu_device):
     [result] = json.loads(cli("bench", path, *flags.split())[1])["results"]
     kernels = result["tests"][0]["profile"]
     assert all(kernel["seconds"] > 0 and kernel["launches"] for kernel in kernels)
-    weights = standin.bytes_per_token(SHAPES["tiny-llama"])
+    weights = synthetic.bytes_per_token(SHAPES["tiny-llama"])
     assert sum(kernel["bytes"] for kernel in kernels) == pytest.approx(weights, rel=0.05)
     assert result["devices"][0]["bandwidth"] == 10**11

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import cuca
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -32,7 +32,7 @@ print(json.dumps([cuca.devices("cpu")[0].driver, logits[0].tolist()]))
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     shape = replace(SHAPES["tiny-llama"], type="Q4_K_M", layers=2)
-    return standin.write(shape, tmp_path_factory.mktemp("cpu") / "model.gguf")
+    return synthetic.write(shape, tmp_path_factory.mktemp("cpu") / "model.gguf")
 
 
 def logits(path, **fields):

@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted(ROOT.glob("docs/*.md"))
+PAGES = sorted(ROOT.glob("docs/**/*.md"))
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -11,7 +11,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
         return {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
 
     broken = []
-    for page in (ROOT / "README.md", *PAGES):
+    for page in (*ROOT.glob("*.md"), *PAGES):
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.S)
         for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", prose):
             target = page.parent / name if name else page

@@ -14,7 +14,7 @@ from cuca import LocalDevice, ModelFileError, _native
 from cuca.graph import Builder, Graph, Value
 from cuca.graph.ops import Experts, Matmul, Weight
 from cuca.models import blocks, families, family, registry, rotary, trace
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.shapes import SHAPES
 from cuca.verify.steps import limits_for, row_errors, steps
@@ -36,7 +36,7 @@ def logits(source, tokens, chunks=None, context=4096, **where):
 
 
 def tiny(name, **keys):
-    source = standin.in_memory(SHAPES[f"tiny-{name}"])
+    source = synthetic.in_memory(SHAPES[f"tiny-{name}"])
     source.keys.update({f"{SHAPES[f'tiny-{name}'].arch}.{key}": v for key, v in keys.items()})
     return source
 
@@ -48,7 +48,7 @@ def test_every_family_has_a_stand_in():
 @pytest.mark.parametrize("case", REFERENCE)
 def test_parity_with_llama_cpp(case):
     shape, seed = parity.parse(case)
-    found = logits(standin.in_memory(shape, seed), parity.prompt(seed))
+    found = logits(synthetic.in_memory(shape, seed), parity.prompt(seed))
     tolerance = parity.TOLERANCE.get(shape.type, parity.QUANTIZED_TOLERANCE)
     assert parity.error(shape, found, REFERENCE[case]) <= tolerance
 
@@ -56,7 +56,7 @@ def test_parity_with_llama_cpp(case):
 @pytest.mark.parametrize("name", variants.VARIANTS)
 def test_variant_matches_llama_cpp(name):
     shape = variants.VARIANTS[name]
-    found = logits(standin.in_memory(shape), variants.TOKENS, context=variants.CONTEXT)
+    found = logits(synthetic.in_memory(shape), variants.TOKENS, context=variants.CONTEXT)
     errors = row_errors(found[variants.ROWS], np.load(variants.RECORD)[name])
     strict = shape.type == "F32" and not shape.experts and shape.layers < 10
     tolerance = parity.TOLERANCE.get(shape.type, parity.QUANTIZED_TOLERANCE)
@@ -65,7 +65,7 @@ def test_variant_matches_llama_cpp(name):
 
 @pytest.mark.parametrize("name", variants.POOLED)
 def test_embeddings_and_scores_match_llama_cpp(tmp_path, name):
-    path = standin.write(variants.POOLED[name], tmp_path / "model.gguf")
+    path = synthetic.write(variants.POOLED[name], tmp_path / "model.gguf")
     with cuca.load(path, device=DEVICE, context_length=variants.CONTEXT) as model:
         if name == "rank":
             found = model.rerank(variants.QUERY, [variants.DOCUMENT])[None]
@@ -76,7 +76,7 @@ def test_embeddings_and_scores_match_llama_cpp(tmp_path, name):
 
 @pytest.mark.parametrize("name", TINY)
 def test_fused_equals_unfused(name):
-    source, results = standin.in_memory(SHAPES[name]), []
+    source, results = synthetic.in_memory(SHAPES[name]), []
     for graph in (trace(source).graph, trace(source, fused=False).graph):
         graph.to_native(_native, source)
         (spans,) = steps([[(0, 20, 3), (1, 3, 1)]], graph, range(300))
@@ -86,7 +86,10 @@ def test_fused_equals_unfused(name):
 
 @pytest.mark.parametrize("name", TINY)
 def test_stepwise_equals_the_whole_prompt_on_the_cpu(name):
-    source, tokens = standin.in_memory(replace(SHAPES[name], type="Q4_K_M")), parity.prompt(1)[:90]
+    source, tokens = (
+        synthetic.in_memory(replace(SHAPES[name], type="Q4_K_M")),
+        parity.prompt(1)[:90],
+    )
     in_steps = logits(source, tokens, [1, 1, 40, 1, 23, 3, 20, 1], device=CPU)
     np.testing.assert_array_equal(in_steps, logits(source, tokens, device=CPU))
 
@@ -115,7 +118,7 @@ def test_a_tied_table_and_a_fused_tensor_are_one_weight_each():
 
 @pytest.mark.parametrize("name", TINY)
 def test_tracing_reads_no_tensor(name):
-    source = standin.in_memory(SHAPES[name])
+    source = synthetic.in_memory(SHAPES[name])
     source.data.clear()
     assert trace(source).vocabulary == 512
 
@@ -191,7 +194,7 @@ def routing_margin(source, tokens):
 
 
 def gpu_against_cpu(shape, device):
-    source, chunks = standin.in_memory(shape), [70] + [1] * 10
+    source, chunks = synthetic.in_memory(shape), [70] + [1] * 10
     # At a near tie, rounding sends a token to another expert, and that throws off all later rows.
     texts = [parity.prompt(seed)[:80] for seed in range(2, 10)]
     tokens = max(texts, key=lambda text: routing_margin(source, text))

@@ -8,7 +8,8 @@ from types import ModuleType
 import pytest
 
 import cuca
-from cuca import DeviceError, _runtime, hardware
+from cuca import DeviceError, _runtime
+from cuca._runtime import hardware
 from cuca.device import GPU_BACKENDS
 
 GB = 10**9

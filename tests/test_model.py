@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 import chat_families
 import cuca
-from cuca._decoding import Decoder
+from cuca._engine.detokenize import Decoder
 from tiny_models import custom, ids, load, script, tiny
 
 CHATML = (

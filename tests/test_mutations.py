@@ -15,7 +15,7 @@ import pytest
 import cuca
 from checkpoints import CONFIGS, checkpoint_files
 from cuca import LocalModelConfig, ModelFileError, sources
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
 
 MUTATIONS = int(os.environ.get("CUCA_MUTATIONS", 400))
@@ -103,7 +103,7 @@ def test_mutated_gguf_files(tmp_path):
     originals = []
     for name in ("llama", "phi3", "gemma4", "qwen35moe", "gpt-oss"):
         shape = replace(SHAPES[f"tiny-{name}"], width=32, ffn=32, vocab=300, type="Q4_1")
-        path = standin.write(shape, tmp_path / f"{name}.gguf")
+        path = synthetic.write(shape, tmp_path / f"{name}.gguf")
         use(path)
         originals.append((path.read_bytes(), list(header_fields(path))))
     outcomes, path = Counter(), tmp_path / "mutant.gguf"

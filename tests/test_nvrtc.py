@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cuca import DeviceError, _nvrtc
+from cuca import DeviceError
+from cuca._runtime import nvrtc
 
 HOPPER, VOLTA, BLACKWELL = (9, 0), (7, 0), (12, 0)
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="lays files out as on Linux")
@@ -36,20 +37,20 @@ def machine(tmp_path, monkeypatch):
     state = SimpleNamespace(root=tmp_path, loaded=[], on_path=None)
 
     def in_use():
-        preloaded = (c.version for c in _nvrtc.compilers() if str(c.files[1]) in state.loaded)
+        preloaded = (c.version for c in nvrtc.compilers() if str(c.files[1]) in state.loaded)
         return state.on_path or next(preloaded, None)
 
     environment = {"CUCA_CACHE_DIR": str(tmp_path / "cache")}
     monkeypatch.setattr(os, "environ", environment)
-    monkeypatch.setattr(_nvrtc, "_TOOLKITS", [tmp_path / "toolkit"])
-    monkeypatch.setattr(_nvrtc, "_version_in_use", in_use)
-    monkeypatch.setattr(_nvrtc, "ctypes", SimpleNamespace(CDLL=state.loaded.append))
+    monkeypatch.setattr(nvrtc, "_TOOLKITS", [tmp_path / "toolkit"])
+    monkeypatch.setattr(nvrtc, "_version_in_use", in_use)
+    monkeypatch.setattr(nvrtc, "ctypes", SimpleNamespace(CDLL=state.loaded.append))
     system = SimpleNamespace(path=[nvidia.parent], prefix=tmp_path, platform="linux")
-    monkeypatch.setattr(_nvrtc, "sys", system)
+    monkeypatch.setattr(nvrtc, "sys", system)
     return state
 
 
-prepare = _nvrtc.prepare.__wrapped__
+prepare = nvrtc.prepare.__wrapped__
 
 
 def test_a_current_driver_gets_cuda_13(machine):
@@ -109,8 +110,8 @@ def test_a_newer_nvrtc_on_the_library_path_is_named(machine):
 
 COMPILE = """
 import ctypes, os, sys
-from cuca import _nvrtc
-_nvrtc.prepare((int(sys.argv[1]), 9), (8, 0))
+from cuca._runtime import nvrtc
+nvrtc.prepare((int(sys.argv[1]), 9), (8, 0))
 nvrtc, program = ctypes.CDLL(f"libnvrtc.so.{sys.argv[1]}"), ctypes.c_void_p()
 source = b'''#include <cuda_runtime.h>
 #include <cuda_bf16.h>

@@ -9,12 +9,12 @@ import pytest
 
 import cuca
 from backends import KERNELS, runner
-from cuca import DeviceError, OutOfMemoryError, _native, placement
+from cuca import DeviceError, OutOfMemoryError, _lower, _native
 from cuca.cli import main
 from cuca.config import LocalModelConfig
 from cuca.models import trace
 from cuca.sources.files import Outline
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.compare import CONVERSATION
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.shapes import SHAPES
@@ -43,19 +43,19 @@ def machine(*free, host=64 * GIB, shared=False):
 
 def header(name):
     shape = SHAPES[name]
-    table = {name: (kind.name, dims) for name, dims, _, kind in standin.typed_tensors(shape)}
-    return Outline({"general.architecture": shape.arch, **standin.metadata(shape)}, table)
+    table = {name: (kind.name, dims) for name, dims, _, kind in synthetic.typed_tensors(shape)}
+    return Outline({"general.architecture": shape.arch, **synthetic.metadata(shape)}, table)
 
 
 def plan(name, native, device="cuda", **fields):
     config = LocalModelConfig(device=device, **fields)
-    planner = placement.planner_for(native, header(name), config)
+    planner = _lower.planner_for(native, header(name), config)
     return planner.placement(planner.plan())
 
 
 def refusal(name, native, device="cuda", **fields):
     with pytest.raises(OutOfMemoryError) as caught:
-        placement.prepare(native, header(name), LocalModelConfig(device=device, **fields))
+        _lower.prepare(native, header(name), LocalModelConfig(device=device, **fields))
     return caught.value
 
 
@@ -67,7 +67,7 @@ def test_a_roomy_card_takes_everything_with_four_contexts():
     assert gpu.kv_bytes == 32768 * 32 * 2 * 8 * 128 * 2
     table = 128256 * 4096 // 256 * 144
     assert gpu.weights_bytes == pytest.approx(
-        standin.bytes_per_token(SHAPES["llama-8b"]) + table, 1e-4
+        synthetic.bytes_per_token(SHAPES["llama-8b"]) + table, 1e-4
     )
     assert (gpu.layers, host.layers, host.total_bytes) == (32, 0, 0)
 
@@ -192,9 +192,9 @@ SPLITS = {
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("name", ["phi3", "gemma4", "gemma4moe", "qwen35moe", "gpt-oss"])
 def test_runs_in_a_chain_equal_the_whole_graph(name, split):
-    source = standin.in_memory(SHAPES[f"tiny-{name}"])
+    source = synthetic.in_memory(SHAPES[f"tiny-{name}"])
     config = LocalModelConfig(**{"device": "cuda", **SPLITS[split]})
-    layout = placement.planner_for(machine(GIB, GIB), source, config).plan().layout
+    layout = _lower.planner_for(machine(GIB, GIB), source, config).plan().layout
     whole = trace(source).graph
     for _, run, _ in layout.runs:
         run.to_native(_native, source)
@@ -211,10 +211,10 @@ def test_runs_in_a_chain_equal_the_whole_graph(name, split):
 
 @pytest.mark.parametrize(("name", "kind"), [("llama", "Q4_K_M"), ("gpt-oss", "Q4_0")])
 def test_a_backend_runs_the_pieces_of_a_split_by_row(name, kind):
-    source = standin.in_memory(replace(SHAPES[f"tiny-{name}"], type=kind, layers=1))
+    source = synthetic.in_memory(replace(SHAPES[f"tiny-{name}"], type=kind, layers=1))
     config = LocalModelConfig(**SPLITS["by-row"])
     graphs = (
-        placement.planner_for(machine(GIB, GIB), source, config).model.graph,
+        _lower.planner_for(machine(GIB, GIB), source, config).model.graph,
         trace(source).graph,
     )
     assert len(graphs[0].nodes) > len(graphs[1].nodes)
@@ -241,7 +241,7 @@ def test_a_backend_runs_the_pieces_of_a_split_by_row(name, kind):
 )
 def gpu_matches_cpu_under_each_placement(gpu_device, tmp_path, monkeypatch, name, fields):
     monkeypatch.setenv("CUCA_STREAM_TOKENS", "10")  # of the prompt's two chunks, the first
-    path, tokens = standin.write(SHAPES[f"tiny-{name}"], tmp_path / "model.gguf"), [*range(1, 21)]
+    path, tokens = synthetic.write(SHAPES[f"tiny-{name}"], tmp_path / "model.gguf"), [*range(1, 21)]
     fields = {**fields, "device": [gpu_device] * (1 + ("split_mode" in fields)), "kernels": KERNELS}
     small = {"context_length": 64, "batch_tokens": 16, "max_sequences": 1}
     with cuca.load(path, **fields, **small) as model, cuca.load(path, **small) as cpu:
@@ -252,14 +252,14 @@ def gpu_matches_cpu_under_each_placement(gpu_device, tmp_path, monkeypatch, name
 
 
 def test_a_loaded_model_has_the_planned_placement(tmp_path):
-    path = standin.write(SHAPES["tiny-gemma3"], tmp_path / "model.gguf")
+    path = synthetic.write(SHAPES["tiny-gemma3"], tmp_path / "model.gguf")
     with cuca.load(path, context_length="fit") as model:
         assert model.placement == cuca.plan(path, context_length="fit")
         assert model.context_length == 4096
 
 
 def test_the_plan_command(tmp_path, capsys):
-    path = standin.write(SHAPES["tiny-qwen35"], tmp_path / "model.gguf")
+    path = synthetic.write(SHAPES["tiny-qwen35"], tmp_path / "model.gguf")
     for flags in ([], ["--json"]):
         with pytest.raises(SystemExit, match="0"):
             main(["plan", str(path), "--device", "cpu", "-c", "1000", *flags])

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import cuca
-from cuca.api import ModelService
 from cuca.batch import Job
+from cuca.protocols import ModelService
 from serving import HELLO, KEY, Server, answers, batch_file, eventually, read_results, write_model
 
 ray = pytest.importorskip("ray")

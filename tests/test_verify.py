@@ -12,7 +12,7 @@ from cuca import DeviceError, LocalModelConfig, ModelFileError, _native
 from cuca.cli import main
 from cuca.graph import Graph
 from cuca.models import trace
-from cuca.verify import selfcheck, standin
+from cuca.verify import selfcheck, synthetic
 from cuca.verify.compare import Comparison
 from cuca.verify.operations import CASES, Kit
 from cuca.verify.shapes import SHAPES
@@ -72,7 +72,7 @@ def test_a_wrong_kernel_fails_its_operation(capsys, wrong_attention):
 
 
 def test_a_wrong_kernel_is_named_in_the_users_model(capsys, tmp_path, request):
-    path = standin.write(replace(SHAPES["tiny-qwen35"], type="IQ3_S"), tmp_path / "own.gguf")
+    path = synthetic.write(replace(SHAPES["tiny-qwen35"], type="IQ3_S"), tmp_path / "own.gguf")
     assert run(capsys, path)[0] == 0
     request.getfixturevalue("wrong_attention")
     status, out, _ = run(capsys, path, "--json")
@@ -99,7 +99,7 @@ def self_check(tmp_path, monkeypatch):
             patch.setattr(selfcheck, "_passed", set())
             patch.setattr(Comparison, "open", lambda *given: opened.append(1) or opener(*given))
             config = LocalModelConfig(device=DEVICE, cache_dir=tmp_path)
-            graph = trace(standin.in_memory(SHAPES[name])).graph
+            graph = trace(synthetic.in_memory(SHAPES[name])).graph
             selfcheck.ensure(cuca._runtime.native_for(DEVICE), DEVICE, config, [graph])
         return len(opened)
 
@@ -125,7 +125,7 @@ def test_the_self_check_names_the_way_out_every_time(self_check, wrong_attention
 
 def gpu_matches_cpu_or_the_load_raises(gpu_device, tmp_path, monkeypatch, wrong_attention):
     monkeypatch.setattr(selfcheck, "_passed", set())
-    path = standin.write(SHAPES["tiny-llama"], tmp_path / "model.gguf")
+    path = synthetic.write(SHAPES["tiny-llama"], tmp_path / "model.gguf")
     with pytest.raises(DeviceError, match="self-check failed"):
         cuca.load(path, device=gpu_device, cache_dir=tmp_path)
     cuca.load(path, device=gpu_device, cache_dir=tmp_path, kernels="burn").close()

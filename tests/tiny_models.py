@@ -9,7 +9,7 @@ from pathlib import Path
 
 import chat_families
 import cuca
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
 from gguf_files import write_gguf
 
@@ -21,7 +21,7 @@ _FOLDER = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 @functools.cache
 def tiny(family="llama", seed=0):
     shape = replace(SHAPES[f"tiny-{family}"], type="Q8_0")
-    return standin.write(shape, Path(_FOLDER.name, f"{family}-{seed}.gguf"), seed)
+    return synthetic.write(shape, Path(_FOLDER.name, f"{family}-{seed}.gguf"), seed)
 
 
 def custom(path, keys, family="qwen3", change=lambda tensors: None):
@@ -29,11 +29,11 @@ def custom(path, keys, family="qwen3", change=lambda tensors: None):
     words = chat_families.vocabulary_keys()
     shape = replace(SHAPES[f"tiny-{family}"], layers=2, vocab=len(words["tokenizer.ggml.tokens"]))
     tensors = {
-        name: standin.fill(name, size, role, kind, 0).view("float32").reshape(size).copy()
-        for name, size, role, kind in standin.typed_tensors(shape)
+        name: synthetic.fill(name, size, role, kind, 0).view("float32").reshape(size).copy()
+        for name, size, role, kind in synthetic.typed_tensors(shape)
     }
     change(tensors)
-    return write_gguf(path, {**standin.metadata(shape), **words, **keys}, tensors, shape.arch)
+    return write_gguf(path, {**synthetic.metadata(shape), **words, **keys}, tensors, shape.arch)
 
 
 def load(family="llama", **fields):

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from cuca import Tokenizer
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.shapes import DELTA_NET, SHAPES, YARN, Shape, gemma4
 
 RECORD = Path(__file__).with_suffix(".npz")
@@ -114,7 +114,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.gguf")
         record = {
-            name: llama_cpp_rows(llama, standin.write(shape, file, dequantized=True), shape)
+            name: llama_cpp_rows(llama, synthetic.write(shape, file, dequantized=True), shape)
             for name, shape in (VARIANTS | POOLED).items()
         }
     np.savez_compressed(RECORD, **record)

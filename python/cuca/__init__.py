@@ -3,6 +3,7 @@
 import logging
 
 from cuca._runtime import VERSION
+from cuca._runtime.hardware import BackendInfo, DeviceInfo, backends, best_device, devices
 from cuca.chat import Capabilities, Text, Thinking, ToolCall, ToolCallDelta
 from cuca.config import LocalModelConfig, Progress, Sampling
 from cuca.device import GpuAdapter, LocalDevice
@@ -19,7 +20,6 @@ from cuca.errors import (
     OutputError,
     TemplateError,
 )
-from cuca.hardware import BackendInfo, DeviceInfo, backends, best_device, devices
 from cuca.model import BlockingModel, LocalModel, load, plan
 from cuca.placement import Placement
 from cuca.reply import Reply, Stats, Timings, Usage

@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias
 
 from cuca import _checks as check
-from cuca import _loading, _rows
-from cuca._core import Core
-from cuca._loading import Load, News
-from cuca._rows import Floats
-from cuca._run import Many, Run
-from cuca._waiting import SLICE_S, blocking
+from cuca._engine import rows
+from cuca._engine.core import Core
+from cuca._engine.loading import Load, News, plan_for
+from cuca._engine.request import Many, Request
+from cuca._engine.rows import Floats
+from cuca._engine.waiting import SLICE_S, blocking
 from cuca.chat import Capabilities, Messages
 from cuca.config import LocalModelConfig, Progress, Sampling, Source
 from cuca.device import LocalDevice
@@ -89,8 +89,10 @@ class _Model:
     def stats(self) -> Stats:
         return Stats(*self._core.engine.stats())
 
-    def _run(self, given: Any, options: Mapping[str, Any], chat: bool, stream: bool = False) -> Run:
-        return Run(self._core, given, self._core.options(options), chat, stream)
+    def _run(
+        self, given: Any, options: Mapping[str, Any], chat: bool, stream: bool = False
+    ) -> Request:
+        return Request(self._core, given, self._core.options(options), chat, stream)
 
     def _many(self, conversations: Any, options: Mapping[str, Any], awaited: bool) -> Many:
         if awaited and isinstance(conversations, AsyncIterable):
@@ -150,19 +152,19 @@ class LocalModel(_Model):
         self, tokens: TextOrTokens, last: int | None = None, *, adapter: str | None = None
     ) -> Floats:
         """A row for each token, or for the `last` so many."""
-        return await self._core.perform(_rows.logits(self._core, tokens, last, adapter))
+        return await self._core.perform(rows.logits(self._core, tokens, last, adapter))
 
     async def embed(
         self, texts: str | Iterable[str], *, normalize: bool = True, adapter: str | None = None
     ) -> Floats:
         """A row for each text, by the file's pooling, of length 1 unless `normalize` is false."""
-        return await self._core.perform(_rows.embed(self._core, texts, normalize, adapter))
+        return await self._core.perform(rows.embed(self._core, texts, normalize, adapter))
 
     async def rerank(
         self, query: str, documents: Iterable[str], *, adapter: str | None = None
     ) -> Floats:
         """A score for each document, in their order. Higher is more relevant."""
-        return await self._core.perform(_rows.rerank(self._core, query, documents, adapter))
+        return await self._core.perform(rows.rerank(self._core, query, documents, adapter))
 
     async def close(self) -> None:
         """Ends open requests with `ClosedError`, and returns once the memory is given back."""
@@ -196,15 +198,15 @@ class BlockingModel(_Model):
     def logits(
         self, tokens: TextOrTokens, last: int | None = None, *, adapter: str | None = None
     ) -> Floats:
-        return blocking(_rows.logits(self._core, tokens, last, adapter))
+        return blocking(rows.logits(self._core, tokens, last, adapter))
 
     def embed(
         self, texts: str | Iterable[str], *, normalize: bool = True, adapter: str | None = None
     ) -> Floats:
-        return blocking(_rows.embed(self._core, texts, normalize, adapter))
+        return blocking(rows.embed(self._core, texts, normalize, adapter))
 
     def rerank(self, query: str, documents: Iterable[str], *, adapter: str | None = None) -> Floats:
-        return blocking(_rows.rerank(self._core, query, documents, adapter))
+        return blocking(rows.rerank(self._core, query, documents, adapter))
 
     def close(self) -> None:
         blocking(self._core.close())
@@ -237,4 +239,4 @@ def load(source: Source | None = None, **fields: Any) -> BlockingModel:
 
 def plan(source: Source | None = None, **fields: Any) -> Placement:
     """Where a load would put the model, from the file's header alone."""
-    return _loading.plan(LocalModelConfig.of(source, **fields))
+    return plan_for(LocalModelConfig.of(source, **fields))

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
-from cuca._core import Core
-from cuca._run import Run
-from cuca._waiting import Steps, blocking
+from cuca._engine.core import Core
+from cuca._engine.request import Request
+from cuca._engine.waiting import Steps, blocking
 from cuca.chat import Event
 from cuca.errors import CucaError
 from cuca.reply import Reply
@@ -97,7 +97,7 @@ class _Replying:
     @property
     def reply(self) -> Reply:
         """What has been read so far."""
-        assert isinstance(self._work, Run)
+        assert isinstance(self._work, Request)
         return self._work.reply
 
 

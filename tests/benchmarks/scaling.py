@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1]))
 
 import cuca
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
 from tiny_models import ids
 
@@ -100,7 +100,7 @@ if __name__ == "__main__":
     fresh = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
     with fresh, tempfile.TemporaryDirectory() as name:
         for size in (512, VOCABULARY, 10 * VOCABULARY):
-            standin.write(replace(SHAPE, vocab=size), Path(name, f"{size}.gguf"))
+            synthetic.write(replace(SHAPE, vocab=size), Path(name, f"{size}.gguf"))
         for job, usual in JOBS.items():
             figures = [fresh.apply(measure, (job, Path(name), n)) for n in (usual, 10 * usual)]
             print(f"{usual:,} {job.__name__.replace('_', ' ')}", *figures, sep=" | ", flush=True)

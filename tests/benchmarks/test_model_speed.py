@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 import cuca
-from cuca import placement, sources
+from cuca import _lower, sources
 from cuca._runtime import native_for
 from cuca.cli.bench.measure import random_tokens
-from cuca.pools import pages_for
-from cuca.verify import standin
+from cuca.placement.pools import pages_for
+from cuca.verify import synthetic
 from cuca.verify.shapes import Shape
 from cuca.verify.steps import Draw, Span, to_json
 
@@ -21,7 +21,7 @@ SMALL = Shape("llama", width=512, ffn=1536, layers=6, heads=8, vocab=8192, type=
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     source = os.environ.get("CUCA_BENCH_MODEL")
-    source = source or standin.write(SMALL, tmp_path_factory.mktemp("bench") / "small.gguf")
+    source = source or synthetic.write(SMALL, tmp_path_factory.mktemp("bench") / "small.gguf")
     device = os.environ.get("CUCA_LOCAL_DEVICE") or "cpu"
     return cuca.LocalModelConfig(source, device, context_length=1024, kv_tokens=4096)
 
@@ -60,7 +60,7 @@ def test_requests(benchmark, model, prompt, reply, sequences):
 def backend(config):
     config = replace(config, context_length=8192, kv_tokens=8192)
     native = native_for(config.devices[0])
-    prepared = placement.prepare(native, native.Gguf(sources.resolve(config)), config)
+    prepared = _lower.prepare(native, native.Gguf(sources.resolve(config)), config)
     ((graph, target),) = prepared.runs
     runner = native.Runner(graph, prepared.limits.json, target)
     yield runner, prepared.limits

@@ -28,7 +28,7 @@ from typing import Any
 
 import numpy as np
 
-import standin
+import synthetic
 
 LENGTH = 300
 ROWS = [0, 1, 2, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 200, 255, 256, 257, 299]
@@ -36,16 +36,16 @@ TOLERANCE = {"F32": 0.006, "F16": 0.008, "BF16": 0.03}
 QUANTIZED_TOLERANCE = 0.08
 
 
-def parse(case: str) -> tuple[standin.Shape, int]:
+def parse(case: str) -> tuple[synthetic.Shape, int]:
     name, kind, seed = case.split(":")
-    return replace(standin.SHAPES[name], type=kind), int(seed)
+    return replace(synthetic.SHAPES[name], type=kind), int(seed)
 
 
 def prompt(seed: int) -> list[int]:
     return [1, *(3 + np.random.PCG64(seed).random_raw(LENGTH - 1) % 509).tolist()]
 
 
-def error(shape: standin.Shape, ours: np.ndarray, reference: np.ndarray) -> float:
+def error(shape: synthetic.Shape, ours: np.ndarray, reference: np.ndarray) -> float:
     reference = reference.astype(np.float32)
     rows = np.linalg.norm(ours[ROWS] - reference, axis=1) / np.linalg.norm(reference, axis=1)
     strict = shape.type in ("F32", "F16") and not shape.experts
@@ -115,7 +115,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         for number, case in enumerate(cases):
             shape, seed = parse(case)
-            path = standin.write(shape, Path(folder, f"{number}.gguf"), seed)
+            path = synthetic.write(shape, Path(folder, f"{number}.gguf"), seed)
             try:
                 ours, steps = asyncio.run(
                     run(path, prompt(seed), device=args.device, **args.config)

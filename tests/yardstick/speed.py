@@ -27,9 +27,9 @@ import numpy as np
 
 import cuca
 import parity
-import standin
+import synthetic
 
-MODELS = [name for name in standin.SHAPES if not name.startswith("tiny")]
+MODELS = [name for name in synthetic.SHAPES if not name.startswith("tiny")]
 # name: (prompt tokens, decoded tokens, sequences)
 TESTS = {
     "tg128": (1, 128, 1),
@@ -100,7 +100,7 @@ async def rate(model: cuca.LocalModel, vocab: int, test: str, runs: int) -> floa
 
 
 async def measure(name: str, path: Path, args: argparse.Namespace) -> dict[str, object]:
-    on_cpu, vocab = args.device == "cpu", standin.SHAPES[name].vocab
+    on_cpu, vocab = args.device == "cpu", synthetic.SHAPES[name].vocab
     peer = beside(args.peer, path, args.threads) if args.peer else recorded(name, args.device)
     fields = (
         {"context_length": 1024, "threads": args.threads} if on_cpu else {"context_length": 16384}
@@ -148,7 +148,7 @@ def main() -> int:
     for name in args.models:
         path = args.folder / f"{name}.gguf"
         if not path.exists():
-            standin.write(standin.SHAPES[name], path.with_suffix(".part")).rename(path)
+            synthetic.write(synthetic.SHAPES[name], path.with_suffix(".part")).rename(path)
         row = asyncio.run(measure(name, path, args))
         sound &= row["drift"] <= MOST_DRIFT
         print(json.dumps(row), flush=True)

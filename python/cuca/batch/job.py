@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cuca import ConfigError, CucaError
-from cuca.api import ApiError
-from cuca.api.common import Json, cancel
 from cuca.batch.results import Results
 from cuca.batch.rows import Row, read_rows
+from cuca.protocols import ApiError
+from cuca.protocols.common import Json, cancel
 
 _MOST_FAULTS = 16  # in a row, before the fault is taken to be the engine's and not the rows'
 _TABLE = "CREATE TABLE rows (id TEXT PRIMARY KEY, name BLOB UNIQUE, line INT, done INT DEFAULT 0)"

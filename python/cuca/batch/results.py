@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cuca import ConfigError
-from cuca.api import ApiError
-from cuca.api.common import Json, to_json
 from cuca.batch.rows import Row
+from cuca.protocols import ApiError
+from cuca.protocols.common import Json, to_json
 
 FORMAT = 1
 _ROW_START = b'{"id":"batch_req_'

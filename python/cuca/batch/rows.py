@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cuca import ConfigError
-from cuca.api import ROUTES, ApiError, parse_body
-from cuca.api.common import Json
+from cuca.protocols import ROUTES, ApiError, parse_body
+from cuca.protocols.common import Json
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it begins with

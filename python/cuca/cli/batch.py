@@ -42,8 +42,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Answer a file of requests, on this machine or on a Ray cluster."""
-    from cuca.api.service import checked_defaults, name_of
     from cuca.batch import Job, fingerprint
+    from cuca.protocols.service import checked_defaults, name_of
 
     if flags.model is not None and requests is None and flags.source is not None:
         requests, flags = Path(flags.source), replace(flags, source=None)
@@ -73,7 +73,7 @@ def command(
 
 
 async def _run_here(job: Job, config: cuca.LocalModelConfig, options: dict[str, Any]) -> None:
-    from cuca.api.service import ModelService, requests_at_once
+    from cuca.protocols.service import ModelService, requests_at_once
 
     with progress_bars() as on_progress:
         model = await cuca.LocalModel.load(replace(config, on_progress=on_progress))

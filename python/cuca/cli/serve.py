@@ -50,7 +50,7 @@ def command(
     require("server", "uvicorn")
     import uvicorn
 
-    from cuca.api.service import ModelService, checked_defaults
+    from cuca.protocols.service import ModelService, checked_defaults
     from cuca.server.access import Access, address_of
     from cuca.server.app import application
 

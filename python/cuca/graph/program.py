@@ -12,7 +12,6 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cuca._runtime import native_for
 from cuca.errors import ModelFileError
 from cuca.graph.ops import (
     Cache,
@@ -124,9 +123,9 @@ def _describe(weight: Weight, on_host: bool) -> dict[str, Any]:
 
 @cache
 def _codebook(format_name: str) -> NDArray[np.int8] | None:
-    if not native_for().formats()[format_name][2]:
+    if not format_name.startswith(("IQ1", "IQ2", "IQ3")):
         return None
-    import gguf.quants  # slow to import, and only the IQ formats need it
+    import gguf.quants  # slow to import, and only these formats need it
 
     kind = getattr(gguf.quants, format_name)
     kind.init_grid()

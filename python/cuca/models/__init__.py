@@ -1,4 +1,4 @@
-"""Model families. `docs/extending.md` shows how to add one."""
+"""Model families. `docs/contributing/extending.md` shows how to add one."""
 
 from cuca.models import (  # noqa: F401  (each registers itself)
     gemma2,
@@ -15,6 +15,7 @@ from cuca.models import (  # noqa: F401  (each registers itself)
     qwen35,
     smollm3,
 )
-from cuca.models.registry import Pooling, Traced, families, family, trace
+from cuca.models.registry import families, family
+from cuca.models.tracing import Pooling, Traced, trace
 
 __all__ = ["Pooling", "Traced", "families", "family", "trace"]

@@ -21,7 +21,7 @@ from cuca.graph.ops import (
     Weight,
 )
 from cuca.placement.limits import Limits
-from cuca.pools import PAGE
+from cuca.placement.pools import PAGE
 
 Formats = Mapping[str, tuple[int, int, int]]  # as `_native.formats` gives them
 _TRANSFER = 32 * 2**20  # of streamed weights, as the file has them

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from cuca import pools
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, OutOfMemoryError
 from cuca.graph import Graph
 from cuca.graph.ops import Cache, Embed, Experts, Recurrence, Weight
 from cuca.models import Traced
+from cuca.placement import pools
 from cuca.placement.budget import Budget
 from cuca.placement.limits import Limits
 from cuca.placement.memory import Footprint, Formats, page_bytes

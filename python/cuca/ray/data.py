@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import cuca
 from cuca import ConfigError, CucaError, LocalModelConfig, Reply
-from cuca.api.service import checked_defaults
+from cuca.protocols.service import checked_defaults
 from cuca.ray.cluster import Share
 
 if TYPE_CHECKING:

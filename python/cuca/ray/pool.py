@@ -11,9 +11,9 @@ import ray
 from ray.exceptions import RayActorError
 
 from cuca import CucaError, LocalModelConfig
-from cuca.api import ApiError
-from cuca.api.common import Json, cancel
-from cuca.api.service import name_of, requests_at_once
+from cuca.protocols import ApiError
+from cuca.protocols.common import Json, cancel
+from cuca.protocols.service import name_of, requests_at_once
 from cuca.ray.cluster import Share
 from cuca.ray.replica import Replica
 

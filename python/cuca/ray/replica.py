@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from cuca import CucaError, LocalModel
-from cuca.api import ApiError, ModelService
-from cuca.api.common import Json
+from cuca.protocols import ApiError, ModelService
+from cuca.protocols.common import Json
 from cuca.ray.cluster import Share
 
 

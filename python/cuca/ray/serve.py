@@ -10,9 +10,9 @@ from typing import Any
 
 from cuca import LocalModelConfig
 from cuca._extras import require
-from cuca.api import ApiError
-from cuca.api.common import Frames, Json
-from cuca.api.service import checked_defaults, name_of, requests_at_once
+from cuca.protocols import ApiError
+from cuca.protocols.common import Frames, Json
+from cuca.protocols.service import checked_defaults, name_of, requests_at_once
 from cuca.ray.cluster import Share
 from cuca.ray.replica import Replica
 

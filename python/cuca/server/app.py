@@ -19,8 +19,8 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from cuca import ConfigError, LocalModel
-from cuca.api import ROUTES, ApiError, ModelService, Service, parse_body
-from cuca.api.common import Json, cancel, to_json
+from cuca.protocols import ROUTES, ApiError, ModelService, Service, parse_body
+from cuca.protocols.common import Json, cancel, to_json
 from cuca.server.access import Access
 from cuca.server.events import send_events
 from cuca.server.metrics import Metrics

@@ -8,8 +8,8 @@ from contextlib import aclosing
 
 from starlette.types import Send
 
-from cuca.api import ApiError
-from cuca.api.common import Frames, cancel, data_frame, named_frame
+from cuca.protocols import ApiError
+from cuca.protocols.common import Frames, cancel, data_frame, named_frame
 
 # The status line waits this long for the first event, so that a refusal can still be a 4xx.
 FIRST_WAIT_S = 2.0

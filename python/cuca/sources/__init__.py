@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cuca._paths import cache_dir
 from cuca._runtime import native_for
 from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ConfigError
-from cuca.sources.cache import cache_dir
 from cuca.sources.files import Folder, Outline, Watch
 from cuca.sources.names import HubName, parse
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from cuca import _native
     from cuca.sources.hub import Selection
 
-__all__ = ["cache_dir", "convert", "header", "resolve"]
+__all__ = ["convert", "header", "resolve"]
 
 OnProgress = Callable[[Progress], object] | None
 Cancelled = Callable[[], bool] | None

@@ -11,10 +11,10 @@ from typing import Any
 
 from huggingface_hub import constants, scan_cache_dir
 
+from cuca._paths import cache_dir
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, CucaError, DownloadError
 from cuca.sources import converted, hub, names
-from cuca.sources.cache import cache_dir
 from cuca.sources.checkpoint import is_checkpoint, needed_files, recipe
 from cuca.sources.files import Folder
 from cuca.sources.presets import PRESETS

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from cuca._lower import target
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.graph import Graph, Source
 from cuca.graph.ops import NO_TAIL, Experts, Input, Node, Value, Weight
-from cuca.placement.budget import target
 from cuca.placement.memory import Footprint
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.operations import Case, Kit

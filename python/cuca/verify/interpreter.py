@@ -9,7 +9,7 @@ import numpy as np
 
 from cuca.graph import Graph, Source, ops
 from cuca.graph.program import floats
-from cuca.pools import PAGE
+from cuca.placement.pools import PAGE
 from cuca.verify.steps import Span
 from cuca.verify.tensors import Array
 

@@ -11,14 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cuca._paths import cache_dir
 from cuca._runtime import VERSION
+from cuca._runtime.hardware import find_card
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import DeviceError
 from cuca.graph import Graph
 from cuca.graph.ops import Cache, Weight
-from cuca.placement.budget import find_card
-from cuca.sources import cache_dir
 
 # Products are checked by format. Each further case costs a first load seconds of compiling.
 _CASE_OF_KIND = {

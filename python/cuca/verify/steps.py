@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cuca.graph import Graph, Source
 from cuca.graph.ops import Cache, Weight
 from cuca.placement.limits import Limits
-from cuca.pools import PAGE, pages_for
+from cuca.placement.pools import PAGE, pages_for
 
 Rows = NDArray[np.floating[Any]]
 Choice = tuple[int | None, list[tuple[int, float]]]  # a token, and the log-probabilities asked for
@@ -65,7 +65,7 @@ class Machine(Protocol):
 
 
 class Runner:
-    """A graph on a device. `target` is the JSON of `cuca.placement.target`."""
+    """A graph on a device. `target` is the JSON of `cuca._lower.target`."""
 
     def __init__(
         self,

@@ -9,15 +9,14 @@ from functools import partial
 from typing import Any
 
 from cuca import sources
+from cuca._lower import trace_for
 from cuca._runtime import VERSION, native_for
+from cuca._runtime.hardware import best_device, find_card
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, CucaError
 from cuca.graph.ops import Weight
-from cuca.hardware import best_device
-from cuca.placement import trace_for
-from cuca.placement.budget import find_card
 from cuca.tokenizer import Tokenizer
-from cuca.verify import standin
+from cuca.verify import synthetic
 from cuca.verify.compare import Check, Comparison
 from cuca.verify.operations import CASES
 from cuca.verify.shapes import SHAPES, Shape
@@ -124,7 +123,7 @@ def _built_in(comparison: Comparison, only: str) -> Iterator[Check]:
         return comparison.operations({name: CASES[name]}, CASES[name].schedule)[0]
 
     def model(name: str, shape: Shape) -> Check:
-        source = standin.in_memory(shape)
+        source = synthetic.in_memory(shape)
         graph = trace_for(source, comparison.config).graph
         return comparison.model(name, source, graph, range(shape.vocab))
 

@@ -92,7 +92,7 @@ impl Blueprint {
     }
 }
 
-/// `cuca._options.Options`, read by attribute.
+/// `cuca._engine.options.Options`, read by attribute.
 #[derive(FromPyObject)]
 struct Options {
     max_tokens: usize,

@@ -14,9 +14,9 @@ from typing import Any
 
 import cuca
 from cuca._runtime import native_for
+from cuca._runtime.hardware import find_card
 from cuca.cli.bench.measure import Test, random_tokens, spread
 from cuca.cli.output import progress_bars
-from cuca.placement.budget import find_card
 
 _POLL_S = 0.25
 _MEASURED = "measured"

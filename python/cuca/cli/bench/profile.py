@@ -6,17 +6,17 @@ import json
 from typing import Any
 
 import cuca
-from cuca import placement, sources
+from cuca import _lower, placement, sources
 from cuca._runtime import native_for
 from cuca.cli.bench.measure import Test
-from cuca.pools import pages_for
+from cuca.placement.pools import pages_for
 from cuca.verify.steps import Span, to_json
 
 
 def profile(config: cuca.LocalModelConfig, tests: list[Test]) -> list[list[dict[str, Any]]]:
     """For each test, rows of `name`, `launches`, `seconds` and `bytes`, the slowest first."""
     native = native_for(config.devices[0])
-    prepared = placement.prepare(native, native.Gguf(sources.resolve(config)), config)
+    prepared = _lower.prepare(native, native.Gguf(sources.resolve(config)), config)
     if len(prepared.runs) != 1:
         raise cuca.ConfigError("--profile needs the whole model on one GPU")
     (graph, target), limits = prepared.runs[0], prepared.limits

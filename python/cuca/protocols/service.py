@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Protocol
 
 from cuca import ConfigError, LocalModel, LocalModelConfig, Sampling
-from cuca._options import adapter_number
-from cuca.api.common import Frames, Json, Request, Served
-from cuca.api.completions import ChatCompletion, Completion
-from cuca.api.errors import ApiError
-from cuca.api.messages import Messages, TokenCount
-from cuca.api.responses import Responses
-from cuca.api.vectors import Embeddings, Rerank
+from cuca._engine.options import adapter_number
 from cuca.chat import ChatOptions
+from cuca.protocols.common import Frames, Json, Request, Served
+from cuca.protocols.completions import ChatCompletion, Completion
+from cuca.protocols.errors import ApiError
+from cuca.protocols.messages import Messages, TokenCount
+from cuca.protocols.responses import Responses
+from cuca.protocols.vectors import Embeddings, Rerank
 
 ROUTES: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatCompletion,

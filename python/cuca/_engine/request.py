@@ -7,21 +7,21 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from cuca._decoding import Decoder
-from cuca._options import Options
-from cuca._waiting import Steps
+from cuca._engine.detokenize import Decoder
+from cuca._engine.options import Options
+from cuca._engine.waiting import Steps
 from cuca.chat import Event, Messages, Prompt
 from cuca.errors import BusyError, ClosedError, ConfigError, CucaError, OutputError
 from cuca.reply import FinishReason, Reply, Timings, Usage
 
 if TYPE_CHECKING:
-    from cuca._core import Core
+    from cuca._engine.core import Core
     from cuca._native import Ticket, _Update
 
 _END = object()
 
 
-class Run:
+class Request:
     """It holds the model open. Dropping it cancels the request."""
 
     def __init__(self, core: Core, given: Any, options: Options, chat: bool, stream: bool) -> None:
@@ -220,8 +220,8 @@ class Many:
         core.engine.check_open()
         self.core, self._inputs, self._options = core, inputs, options
         self._count, self._exhausted, self._cancelled = 0, False, False
-        self._running: dict[int, Run] = {}
-        self._next: tuple[int, Run] | None = None
+        self._running: dict[int, Request] = {}
+        self._next: tuple[int, Request] | None = None
 
     def start(self) -> Steps[None]:
         yield from ()
@@ -276,7 +276,7 @@ class Many:
                 given = yield anext(inputs, _END)
             self._exhausted = given is _END
             if not self._exhausted:
-                self._next = self._count, Run(self.core, given, self._options, True, False)
+                self._next = self._count, Request(self.core, given, self._options, True, False)
                 self._count += 1
         return self._next is not None
 

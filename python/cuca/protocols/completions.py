@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from cuca import Reply, Text, Thinking, ToolCallDelta
-from cuca.api.common import (
+from cuca.chat import Event
+from cuca.protocols.common import (
     MAX_CHOICES,
     Body,
     Call,
@@ -25,8 +26,7 @@ from cuca.api.common import (
     to_json,
     token_logprobs,
 )
-from cuca.api.errors import ApiError
-from cuca.chat import Event
+from cuca.protocols.errors import ApiError
 
 OPENAI_HINTS = (
     "model",

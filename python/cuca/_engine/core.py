@@ -15,12 +15,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from cuca import _checks as check
-from cuca._options import Options, default_sampling
-from cuca._waiting import SLICE_S, Steps, T, awaiting
+from cuca._engine.options import Options, default_sampling
+from cuca._engine.waiting import SLICE_S, Steps, T, awaiting
+from cuca._lower import Prepared
 from cuca.chat import ChatFormat, Prompt
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError
-from cuca.placement import Prepared
 from cuca.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

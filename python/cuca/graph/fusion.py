@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from cuca.graph import Graph
 from cuca.graph.ops import (
     NO_TAIL,
     Attention,
@@ -28,6 +27,7 @@ from cuca.graph.ops import (
     Value,
     Weight,
 )
+from cuca.graph.program import Graph
 
 _ROW_ALIGNMENT = 4  # of every weight of a product but its last
 

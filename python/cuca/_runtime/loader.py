@@ -61,11 +61,11 @@ def prepare_compiler(survey: Survey, card: Card) -> None:
     """Loads the NVRTC that a usable CUDA card needs. Other cards need nothing."""
     driver, capability = survey["cuda_version"], card["compute_capability"]
     if driver and capability and not card["problem"]:
-        from cuca import _nvrtc
+        from cuca._runtime.nvrtc import prepare  # only CUDA pays for its imports
 
         usable = (each["compute_capability"] for each in survey["devices"] if not each["problem"])
         beside = tuple((each[0], each[1]) for each in usable if each)
-        _nvrtc.prepare((driver[0], driver[1]), (capability[0], capability[1]), beside)
+        prepare((driver[0], driver[1]), (capability[0], capability[1]), beside)
 
 
 def install_command(backend: str) -> str:

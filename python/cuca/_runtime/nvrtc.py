@@ -19,6 +19,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from cuca._paths import cache_dir
+from cuca.config import LocalModelConfig
 from cuca.errors import DeviceError
 
 Version = tuple[int, int]
@@ -156,9 +158,6 @@ def _one_root(roots: tuple[Path, ...]) -> Path:
     """CUDA 12's packages each have a folder, and the engine reads one: merge them in the cache."""
     if len(roots) == 1:
         return roots[0]
-    from cuca.config import LocalModelConfig
-    from cuca.sources import cache_dir
-
     stamps = repr([(root, (root / "include").stat().st_mtime_ns) for root in roots])
     name = hashlib.sha256(stamps.encode()).hexdigest()[:16]
     merged = cache_dir(LocalModelConfig()) / "cuda-headers" / name

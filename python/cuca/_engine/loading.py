@@ -12,18 +12,19 @@ from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
-from cuca import placement, sources
-from cuca._core import Core
+from cuca import _lower, sources
+from cuca._engine.core import Core
+from cuca._engine.waiting import SLICE_S
+from cuca._lower import Prepared
 from cuca._runtime import native_for
-from cuca._waiting import SLICE_S
+from cuca._runtime.hardware import best_device, find_card
 from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ClosedError, ConfigError
 from cuca.graph import Bundle, Source
-from cuca.hardware import best_device
 from cuca.models.drafters import ASSISTANT
-from cuca.placement import Placement, Prepared
-from cuca.placement.budget import find_card
+from cuca.placement import Placement
 from cuca.tokenizer import Tokenizer
+from cuca.verify import selfcheck
 
 if TYPE_CHECKING:
     from cuca import _native
@@ -52,11 +53,11 @@ def _close_engines() -> None:
         engine.join(max(0.0, deadline - time.monotonic()))
 
 
-def plan(config: LocalModelConfig) -> Placement:
+def plan_for(config: LocalModelConfig) -> Placement:
     config = _settled(config)
     header, drafter = sources.header(config), _drafter_source(config)
     follower = _follower(config, sources.header(drafter) if drafter else None)
-    return placement.plan(Bundle(header, _adapters(native_for(), config), follower), config)
+    return _lower.plan(Bundle(header, _adapters(native_for(), config), follower), config)
 
 
 def _drafter_source(config: LocalModelConfig) -> LocalModelConfig | None:
@@ -150,13 +151,13 @@ class Load:
         drafter_file = self._open(native, drafter_source) if drafter_source else None
         _loads.add(self)
         bundle = Bundle(file, adapters, _follower(config, drafter_file))
-        prepared = placement.prepare(native, bundle, config)
+        prepared = _prepare(native, bundle, config)
         tokenizer = Tokenizer(native, file)
         drafter = None
         if drafter_file and not bundle.follower:
             _check_vocabulary(native, tokenizer, Tokenizer(native, drafter_file), config)
             own = _drafter_config(config, prepared.placement)
-            drafter = _described(placement.prepare(native, drafter_file, own))
+            drafter = _described(_prepare(native, drafter_file, own))
         self._check()
 
         _engines.difference_update([engine for engine in list(_engines) if engine.join(0)])
@@ -187,6 +188,16 @@ class Load:
             self._tell(Progress("upload", size, size))
         log.info("loaded %s: %s", os.fspath(config.source), prepared.placement)
         return core
+
+
+def _prepare(native: ModuleType, source: Source, config: LocalModelConfig) -> Prepared:
+    """Lowers the model, and has each GPU pass the self-check of the kernels that it will run."""
+    prepared = _lower.prepare(native, source, config)
+    gpus = dict.fromkeys(device for device, _ in prepared.graphs if device.required_feature)
+    for gpu in gpus if config.kernels == "tuned" else ():
+        graphs = [graph for device, graph in prepared.graphs if device == gpu]
+        selfcheck.ensure(native, gpu, config, graphs)
+    return prepared
 
 
 def _drafter_config(config: LocalModelConfig, main: Placement) -> LocalModelConfig:

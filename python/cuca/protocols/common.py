@@ -14,8 +14,8 @@ from typing import Any, ClassVar, TypeAlias
 import pydantic
 
 from cuca import LocalModel, Reply
-from cuca.api.errors import ApiError
 from cuca.chat import Event
+from cuca.protocols.errors import ApiError
 
 Json: TypeAlias = dict[str, Any]
 Frames: TypeAlias = AsyncGenerator[str, None]

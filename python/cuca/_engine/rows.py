@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuca import _checks as check
-from cuca._options import adapter_number
-from cuca._waiting import Steps
+from cuca._engine.options import adapter_number
+from cuca._engine.waiting import Steps
 from cuca.errors import BusyError, ConfigError, ContextLengthError
 
 if TYPE_CHECKING:
-    from cuca._core import Core
+    from cuca._engine.core import Core
     from cuca._native import Ticket
 
 Floats: TypeAlias = NDArray[np.float32]

@@ -11,7 +11,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from cuca import CucaError, Reply, Text, Thinking, ToolCall, ToolCallDelta
-from cuca.api.common import (
+from cuca.chat import Event, Message
+from cuca.protocols.common import (
     Body,
     Call,
     Frames,
@@ -23,9 +24,8 @@ from cuca.api.common import (
     new_id,
     token_logprobs,
 )
-from cuca.api.completions import OPENAI_HINTS, NamedSchema, without_cache_control
-from cuca.api.errors import ApiError
-from cuca.chat import Event, Message
+from cuca.protocols.completions import OPENAI_HINTS, NamedSchema, without_cache_control
+from cuca.protocols.errors import ApiError
 
 
 class _Item(Body):

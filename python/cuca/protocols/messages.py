@@ -10,7 +10,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from cuca import Reply, Text, Thinking, ToolCall, ToolCallDelta
-from cuca.api.common import (
+from cuca.chat import Message
+from cuca.protocols.common import (
     Body,
     Call,
     Frames,
@@ -21,8 +22,7 @@ from cuca.api.common import (
     named_frame,
     new_id,
 )
-from cuca.api.errors import ApiError
-from cuca.chat import Message
+from cuca.protocols.errors import ApiError
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Write stand-in GGUF models: the layout of a real model, filled with seeded random weights.
 
-    standin.py --list
-    standin.py llama-8b out.gguf            # full size, for speed and memory
-    standin.py tiny-gemma4 out.gguf --type Q4_K
+    synthetic.py --list
+    synthetic.py llama-8b out.gguf            # full size, for speed and memory
+    synthetic.py tiny-gemma4 out.gguf --type Q4_K
 
 Their text is noise; their tensors, metadata and cost per token are those of the real thing.
 """
@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cuca.verify.shapes import SHAPES, Shape
-from cuca.verify.standin import bytes_per_token, write
+from cuca.verify.synthetic import bytes_per_token, write
 from cuca.verify.tensors import FORMATS
 
 __all__ = ["SHAPES", "TYPES", "Shape", "bytes_per_token", "write"]

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from cuca.api.common import Body, Json, Request, Served, new_id
-from cuca.api.completions import OPENAI_HINTS
-from cuca.api.errors import ApiError
+from cuca.protocols.common import Body, Json, Request, Served, new_id
+from cuca.protocols.completions import OPENAI_HINTS
+from cuca.protocols.errors import ApiError
 
 MAX_INPUTS = 2048
 

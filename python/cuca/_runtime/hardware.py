@@ -8,8 +8,9 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
-from cuca import _runtime
+from cuca._runtime.loader import is_installed, module_with, prepare_compiler
 from cuca.device import GPU_BACKENDS, LocalDevice
 from cuca.errors import ConfigError, DeviceError
 
@@ -90,10 +91,27 @@ def best_device(backends: Sequence[str] = GPU_BACKENDS) -> LocalDevice:
     return best.device
 
 
+def find_card(native: Any, device: LocalDevice) -> dict[str, Any]:
+    """The driver's facts about a usable device."""
+    if device.required_feature not in (None, *native.FEATURES):
+        raise ConfigError(
+            f"`{device}` is in another wheel than the main device: list GPUs of one backend"
+        )
+    survey = native.devices(device.backend)
+    name = survey["default"] if str(device) == device.backend else str(device)
+    cards: dict[str, dict[str, Any]] = {card["device"]: card for card in survey["devices"]}
+    card = cards.get(name)
+    if card and not card["problem"]:
+        return card
+    seen = f"there is no such device (found: {', '.join(cards) or 'none'}); see `cuca devices`"
+    problem = card["problem"] if card else survey["problem"] or seen
+    raise DeviceError(f"device `{device}` cannot be used: {problem}")
+
+
 def _survey(backend: str) -> tuple[BackendInfo, list[DeviceInfo]]:
-    installed = backend == "cpu" or _runtime.is_installed(backend)
+    installed = backend == "cpu" or is_installed(backend)
     try:
-        survey = _runtime.module_with(backend).devices(backend)
+        survey = module_with(backend).devices(backend)
     except DeviceError as error:
         return BackendInfo(backend, installed, str(error)), []
     found = []
@@ -101,7 +119,7 @@ def _survey(backend: str) -> tuple[BackendInfo, list[DeviceInfo]]:
         facts = {field.name: card.get(field.name) for field in fields(DeviceInfo)}
         facts["device"] = LocalDevice.parse(card["device"])
         try:
-            _runtime.prepare_compiler(survey, card)
+            prepare_compiler(survey, card)
         except DeviceError as error:
             facts["problem"] = str(error)
         found.append(DeviceInfo(**facts))

@@ -1,0 +1,1 @@
+"""Drives the native engine for `cuca.model`: loading, requests, detokenizing and waiting."""

@@ -1,0 +1,107 @@
+"""The tracing of a file with its family, and the refusal of what the family did not read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from cuca.errors import ModelFileError
+from cuca.graph import Builder, Bundle, Graph, Source, Value, fusion
+from cuca.graph.builder import architecture_of
+from cuca.models import drafters
+from cuca.models.registry import family_of
+
+Pooling = Literal["mean", "first", "last", "rank"]
+
+_POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "first", 3: "last", 4: "rank"}
+
+# Keys that change the mathematics, with the values that do not. A family must read the others.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.scale": (0,),
+    "attention.shared_kv_layers": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_gating_func": (0, 1),  # softmax
+    "expert_group_count": (0, 1),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0, 1),
+    "swiglu_clamp_exp": (0,),
+    "swiglu_clamp_shexp": (0,),
+    "use_parallel_residual": (False,),
+}
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The graph's first output is the logits. With pooling, the second is the rows to pool."""
+
+    graph: Graph
+    builder: Builder
+    vocabulary: int
+    pooling: Pooling | None
+    follower: Traced | None = None  # a drafter, whose inputs are this graph's last outputs
+
+    @property
+    def layers(self) -> int:
+        return len(self.builder.layers)
+
+
+def trace(source: Source, fused: bool = True) -> Traced:
+    name = architecture_of(source.metadata())
+    if name == drafters.ASSISTANT:
+        raise ModelFileError(f"a `{name}` cannot run alone: name it as a Gemma 4 model's drafter")
+    describe = family_of(name)
+    bundle = source if isinstance(source, Bundle) else Bundle(source)
+    model = Builder(bundle.model, bundle.adapters)
+    outputs = [describe(model)]
+    code = model.integer("pooling_type", 0)
+    if code not in _POOLINGS:
+        raise model.invalid("pooling_type", code)
+    pooling = _POOLINGS[code] if model.hidden else None
+    if pooling and model.hidden:
+        ranks = pooling == "rank"
+        outputs.append(model.linear("cls.output", model.hidden) if ranks else model.hidden)
+    model.ignore("cls.output.")
+    _refuse_what_was_not_read(model)
+    bundle.adapters.refuse_unapplied(model)
+    vocabulary = outputs[0].width
+    if bundle.follower is None:
+        return Traced(_lowered(outputs, fused), model, vocabulary, pooling)
+    if isinstance(bundle.follower, str):
+        drafter = drafters.in_trunk(model)
+    else:
+        drafter = drafters.assistant(model, outputs[0], bundle.follower)
+        _refuse_what_was_not_read(drafter.builder)
+    follower = Traced(_lowered(drafter.outputs, fused), drafter.builder, vocabulary, None)
+    outputs += [drafter.hidden, *drafter.shared]
+    whole = sum(not node.picked for node in follower.graph.inputs)
+    return Traced(_lowered(outputs, fused, whole), model, vocabulary, pooling, follower)
+
+
+def _lowered(outputs: Sequence[Value], fused: bool, whole: int = 0) -> Graph:
+    graph = Graph.of(*outputs)
+    if fused:
+        fusion.fuse(graph)
+    fusion.pick_rows(graph, whole)
+    return graph
+
+
+def _refuse_what_was_not_read(model: Builder) -> None:
+    name = model.architecture
+    for key, neutral in _NEUTRAL.items():
+        value = model.metadata.get(f"{name}.{key}", neutral[0])
+        entries = value if isinstance(value, list | tuple) else [value]
+        if key not in model.keys_read and any(entry not in neutral for entry in entries):
+            raise ModelFileError(
+                f"the `{name}` family does not implement `{name}.{key}` = {value!r}"
+            )
+    if unused := model.unused_tensors():
+        more = f" and {len(unused) - 1} more" if unused[1:] else ""
+        raise ModelFileError(f"the `{name}` family has no use for the tensor `{unused[0]}`{more}")
