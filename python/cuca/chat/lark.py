@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from cuca.chat.guard import any_of
+from cuca.chat.interrupt import checkpoint
 from cuca.chat.schema import Schema, rewritten
 
 ANY_TEXT = "/(?s:.*)/"
@@ -48,6 +49,7 @@ class Lark:
         return name
 
     def rule(self, body: str, options: str = "", name: str | None = None) -> str:
+        checkpoint()
         name = name or self.reserve()
         self._rules[name] = f"{name}[{options}]: {body}" if options else f"{name}: {body}"
         return name

@@ -20,6 +20,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from cuca.chat.interrupt import checkpoint
 from cuca.errors import TemplateError
 
 MAX_SIZE = 1 << 26  # characters of a string, or items of a list
@@ -44,6 +45,7 @@ class _Budget:
         self.work += 1 + (size >> 12)
         if self.work > 256:  # the clock is a system call, so it is read only now and then
             self.work = 0
+            checkpoint()
             if time.thread_time() > self.deadline:
                 raise SecurityError("it runs for too long")
 
