@@ -15,7 +15,8 @@ from cuca._runtime import native_for
 from cuca.errors import ConfigError
 
 if TYPE_CHECKING:
-    from cuca import _native
+    from cuca._native import Gguf
+    from cuca._native import Tokenizer as NativeTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +24,9 @@ log = logging.getLogger(__name__)
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL, and never adds BOS or EOS."""
 
-    def __init__(self, native: ModuleType, gguf: _native.Gguf) -> None:
+    def __init__(self, native: ModuleType, gguf: Gguf) -> None:
         """For a file that the module `native` has opened. Users call `from_gguf`."""
-        self.native: _native.Tokenizer = native.Tokenizer(gguf)
+        self.native: NativeTokenizer = native.Tokenizer(gguf)
         self.vocab_size: int = self.native.size
         self.bos_id: int | None = self.native.bos
         self.eos_id: int | None = self.native.eos

@@ -24,7 +24,7 @@ from cuca.errors import ConfigError
 from cuca.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from cuca import _native
+    from cuca._native import Engine, Grammar, Grammars
 
 
 class Core:
@@ -33,7 +33,7 @@ class Core:
     def __init__(
         self,
         native: ModuleType,
-        engine: _native.Engine,
+        engine: Engine,
         config: LocalModelConfig,
         metadata: Mapping[str, Any],
         prepared: Prepared,
@@ -55,9 +55,7 @@ class Core:
     def options(self, given: Mapping[str, Any]) -> Options:
         return Options(given, self.sampling, self.config.adapters)
 
-    def prompt(
-        self, given: Any, options: Options, chat: bool
-    ) -> tuple[Prompt, _native.Grammar | None]:
+    def prompt(self, given: Any, options: Options, chat: bool) -> tuple[Prompt, Grammar | None]:
         self.engine.check_open()
         if chat:
             prompt = self.format.chat(given, options.chat)
@@ -110,10 +108,10 @@ class _Grammars:
 
     def __init__(self, native: ModuleType, tokenizer: Tokenizer, width: int) -> None:
         self._build = partial(native.Grammars, tokenizer.native, width)
-        self._built: dict[frozenset[int], _native.Grammars] = {}
+        self._built: dict[frozenset[int], Grammars] = {}
         self._lock = threading.Lock()
 
-    def compile(self, lark: str, ends: frozenset[int]) -> _native.Grammar:
+    def compile(self, lark: str, ends: frozenset[int]) -> Grammar:
         with self._lock:
             if ends not in self._built:
                 self._built[ends] = self._build(sorted(ends))

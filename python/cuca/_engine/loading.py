@@ -27,7 +27,7 @@ from cuca.tokenizer import Tokenizer
 from cuca.verify import selfcheck
 
 if TYPE_CHECKING:
-    from cuca import _native
+    from cuca._native import Engine, Gguf
 
 log = logging.getLogger("cuca")
 
@@ -36,7 +36,7 @@ _EXIT_PATIENCE_S = 10
 _PADDING = 1024  # how many of their last tokens the vocabularies of one family may differ in
 
 # Those whose threads may be running. At exit, a driver must not be torn down under one.
-_engines: set[_native.Engine] = set()
+_engines: set[Engine] = set()
 _loads: set[Load] = set()  # past their download, and so perhaps checking a device
 
 
@@ -73,7 +73,7 @@ def _follower(config: LocalModelConfig, file: Source | None) -> Source | Literal
     return "in-trunk" if config.drafter == "in-trunk" else None
 
 
-def _adapters(native: ModuleType, config: LocalModelConfig) -> dict[str, _native.Gguf]:
+def _adapters(native: ModuleType, config: LocalModelConfig) -> dict[str, Gguf]:
     files = config.adapters.items()
     return {name: native.Gguf(os.path.expanduser(path), adapter=True) for name, path in files}
 
@@ -94,7 +94,7 @@ class Load:
     def __init__(self, config: LocalModelConfig, post: Callable[[News], object]) -> None:
         self._post = post
         self._cancelled = threading.Event()
-        self._engine: _native.Engine | None = None
+        self._engine: Engine | None = None
         self.thread = threading.Thread(None, self._run, "cuca-load", [config], daemon=True)
 
     def __enter__(self) -> Load:
@@ -135,10 +135,10 @@ class Load:
         if self._cancelled.is_set():
             raise ClosedError("the load was cancelled")
 
-    def _open(self, native: ModuleType, config: LocalModelConfig) -> _native.Gguf:
+    def _open(self, native: ModuleType, config: LocalModelConfig) -> Gguf:
         path = sources.resolve(config, self._tell, self._cancelled.is_set)
         self._check()
-        file: _native.Gguf = native.Gguf(path)
+        file: Gguf = native.Gguf(path)
         return file
 
     def _load(self, config: LocalModelConfig) -> Core:

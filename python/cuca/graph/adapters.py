@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +19,6 @@ from numpy.typing import NDArray
 from cuca.errors import ModelFileError
 from cuca.graph.ops import Embed, Input, Matmul, Value, Weight, emit
 from cuca.graph.program import Source, floats
-
-if TYPE_CHECKING:
-    from cuca.graph.builder import Builder
 
 _A, _B = ".lora_a", ".lora_b"
 _CHUNK = 32  # ranks are padded to whole runs of the columns that kernels take at once
@@ -81,10 +78,11 @@ class Adapters:
             b = replace(weight, tensor=b.tensor, format=b.format, cols=width)
         return y + emit(name + _B, Matmul(self._reduced[tensor, x], (b,)), y.width, layer)
 
-    def refuse_unapplied(self, model: Builder) -> None:
+    def refuse_unapplied(self, ignored: Iterable[str]) -> None:
+        """`ignored` are the prefixes of the tensors that the family leaves out."""
         applied = {tensor for tensor, _ in self._reduced}
         for tensor, (share, *_) in self._shares.items():
-            if tensor in applied or tensor.startswith(tuple(model.ignored)):
+            if tensor in applied or tensor.startswith(tuple(ignored)):
                 continue
             if tensor not in self._model:
                 raise _foreign(share.adapter, f"this one has no tensor `{tensor}`")

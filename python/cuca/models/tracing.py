@@ -70,7 +70,7 @@ def trace(source: Source, fused: bool = True) -> Traced:
         outputs.append(model.linear("cls.output", model.hidden) if ranks else model.hidden)
     model.ignore("cls.output.")
     _refuse_what_was_not_read(model)
-    bundle.adapters.refuse_unapplied(model)
+    bundle.adapters.refuse_unapplied(model.ignored)
     vocabulary = outputs[0].width
     if bundle.follower is None:
         return Traced(_lowered(outputs, fused), model, vocabulary, pooling)

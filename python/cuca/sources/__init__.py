@@ -18,7 +18,7 @@ from cuca.sources.files import Folder, Outline, Watch
 from cuca.sources.names import HubName, parse
 
 if TYPE_CHECKING:
-    from cuca import _native
+    from cuca._native import Gguf
     from cuca.sources.hub import Selection
 
 __all__ = ["convert", "header", "resolve"]
@@ -52,13 +52,13 @@ def convert(config: LocalModelConfig, out: Path | None, progress: OnProgress = N
     return out
 
 
-def header(config: LocalModelConfig) -> _native.Gguf | Outline:
+def header(config: LocalModelConfig) -> Gguf | Outline:
     """The metadata and tensor table that `resolve` would lead to, with no weights fetched."""
     found, _ = _locate(config, Watch())
     if not isinstance(found, Path) and not found.is_checkpoint:
         return Outline.of_gguf(found.repository, found.names)
     if isinstance(found, Path) and not found.is_dir():
-        file: _native.Gguf = native_for().Gguf(found)
+        file: Gguf = native_for().Gguf(found)
         return file
     from cuca.sources.checkpoint import Conversion
 
