@@ -64,7 +64,7 @@ fn graph(json: &[u8]) -> Option<Graph> {
 /// Sequence 0 has pages 0 and 1, and sequence 1 has page 2.
 fn span(sequence: u32, position: usize, len: usize, picked: usize) -> Span {
     let (pages, slots) = (vec![2 * sequence, 1], Slots { from: Some(sequence), to: sequence });
-    Span { position, len, picked, windowed_pages: pages.clone(), pages, slots }
+    Span { position, len, picked, windowed_pages: pages.clone(), pages, slots, ..Span::default() }
 }
 
 fn run(graph: Graph) -> Result<()> {

@@ -106,11 +106,21 @@ class Norm(Record):
 
 
 @dataclass(frozen=True)
+class LongRope(Record):
+    """What a sequence of more than `after` tokens turns by, at all its positions."""
+
+    frequencies: Constant
+    magnitude: float
+    after: int
+
+
+@dataclass(frozen=True)
 class Rope(Record):
     frequencies: Constant
     pairs: Pairs
     magnitude: float = 1.0
     lead: int = 0  # added to the position
+    long: LongRope | None = None
 
 
 @dataclass(frozen=True)

@@ -51,18 +51,25 @@ def _norm(x: Array, norm: ops.Norm | None) -> Any:
     return (groups / size * _values(norm.gain, 1.0)).reshape(x.shape)
 
 
-def _rotate(x: Array, positions: Array, rope: ops.Rope | None) -> Array:
-    """`x` is [rows, heads, head size]."""
+def _rotate(x: Array, places: Sequence[tuple[Span, int]], rope: ops.Rope | None) -> Array:
+    """`x` is [rows, heads, head size], and `places` has each row's span and position."""
     if rope is None:
         return x
-    angles = (positions + rope.lead).astype(np.float32)[:, None, None] * rope.frequencies.values()
+    long, longer = (
+        np.array([span.long_rope for span, _ in places])[:, None, None],
+        rope.long or rope,
+    )
+    frequencies = np.where(long, longer.frequencies.values(), rope.frequencies.values())
+    magnitudes = np.where(long, longer.magnitude, rope.magnitude)
+    positions = np.array([position + rope.lead for _, position in places], np.float32)
+    angles = positions[:, None, None] * frequencies
     pair = np.arange(rope.frequencies.size)
     first, second = (
         (2 * pair, 2 * pair + 1) if rope.pairs == "adjacent" else (pair, pair + len(pair))
     )
     turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles.astype(np.float64))
     x = x.copy()
-    x[..., first], x[..., second] = rope.magnitude * turned.real, rope.magnitude * turned.imag
+    x[..., first], x[..., second] = magnitudes * turned.real, magnitudes * turned.imag
     return x
 
 
@@ -158,17 +165,18 @@ class Interpreter:
 
     def _attention(self, op: ops.Attention, picked: bool) -> Array:
         cache = op.cache
-        positions = np.array([p for span in self._spans for p in span.positions(picked)])
+        places = [(span, at) for span in self._spans for at in span.positions(picked)]
+        positions = np.array([position for _, position in places])
 
         def heads(value: ops.Value, norm: ops.Norm | None) -> Any:
             return _norm(self._read(value), norm).reshape(len(positions), -1, cache.head_size)
 
         if write := op.write:
-            k = _rotate(heads(write.k, write.k_norm), positions, op.rope)
+            k = _rotate(heads(write.k, write.k_norm), places, op.rope)
             for span, rows in self._by_span(np.stack([k, heads(write.v, write.v_norm)], axis=1)):
                 for position, row in zip(span.positions(False), rows, strict=True):
                     self._page(cache, span, position)[position % PAGE] = _stored(row, cache)
-        q = _rotate(heads(op.q, op.q_norm), positions, op.rope)
+        q = _rotate(heads(op.q, op.q_norm), places, op.rope)
         if growth := op.position_scale:
             q = q * (1 + growth.beta * np.log1p(positions // growth.period))[:, None, None]
         spans = [(span, queries) for span, queries in self._by_span(q, picked) if len(queries)]

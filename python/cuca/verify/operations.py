@@ -175,6 +175,7 @@ def _attention(
     extras: bool = False,
     shared: bool = False,
     quantized: bool = False,
+    long: bool = False,
 ) -> Value:
     """`extras` are all the options. If `shared`, a second node reads the cache for picked rows."""
     q, k, v = kit.input((heads + 2 * kv_heads) * size, 4 * extras).split(
@@ -183,6 +184,8 @@ def _attention(
     count = (turned or size) // 2
     frequencies = Constant(count, lambda: 1e4 ** -(np.arange(count) / count))
     rope = pairs and ops.Rope(frequencies, pairs, 1.2 if extras else 1.0, int(extras))
+    if rope and long:
+        rope = replace(rope, long=ops.LongRope(frequencies * 0.3, 1.4, 64))
     cache = ops.Cache(kv_heads, size, window, quantized)
     op = ops.Attention(q, cache, ops.CacheWrite(k, v), size**-0.5, rope)
     if extras:
@@ -301,6 +304,8 @@ CASES: dict[str, Case] = {
     "attention-window": _case(F16, _attention, 16, 1, 64, window=19, extras=True),
     "attention-512-shared": _case(F16, _attention, 8, 1, 512, shared=True),
     "attention-window-shared": _case(F16, _attention, 4, 2, 64, window=70, shared=True),
+    "attention-longrope-32": _case(F16, _attention, 4, 2, 32, turned=24, long=True, shared=True),
+    "attention-longrope-96": _case(F16, _attention, 3, 3, 96, long=True),
     "attention-long": Case(partial(_attention, heads=8, kv_heads=2, size=128), F16, LONG),
     "attention-long-window": Case(
         partial(_attention, heads=4, kv_heads=2, size=64, window=700), F16, LONG

@@ -33,6 +33,7 @@ class Span:
     windowed_pages: list[int] = field(default_factory=list)
     slot_from: int | None = None
     slot_to: int = 0
+    long_rope: bool = False
 
     def positions(self, picked: bool) -> range:
         end = self.position + len(self.tokens)
@@ -129,7 +130,7 @@ def steps(schedule: Schedule, graph: Graph, text: Sequence[int]) -> Iterator[lis
     """The spans of each step, with shuffled pages and with slots that change every other step.
 
     Each sequence reads `text` round and round, from its own start. Pages behind every window are
-    swapped for another, as the scheduler may.
+    swapped for another, as the scheduler may. Odd sequences take LongRoPE's frequencies.
     """
     random, limits = np.random.default_rng(0), limits_for(schedule)
     windows = [cache.window for cache in graph.uses(Cache)]
@@ -149,6 +150,7 @@ def steps(schedule: Schedule, graph: Graph, text: Sequence[int]) -> Iterator[lis
             tokens = [text[(29 * sequence + at) % len(text)] for at in range(start, start + count)]
             slots = before.slot_to if before else None, 2 * sequence + number // 2 % 2
             latest[sequence] = Span(tokens, start, picked, tables[0], tables[1], *slots)
+            latest[sequence].long_rope = sequence % 2 == 1
         yield [latest[sequence] for sequence, _, _ in step]
 
 

@@ -228,6 +228,12 @@ impl Walk<'_> {
             let fits = (1..=head_size / 2).contains(&pairs);
             require!(fits, "RoPE cannot turn {pairs} pairs in a head of {head_size}");
             positive("RoPE's magnitude", rope.magnitude)?;
+            if let Some(long) = rope.long {
+                self.constant("LongRoPE's frequencies", Some(long.frequencies), pairs)?;
+                positive("LongRoPE's magnitude", long.magnitude)?;
+                let first = self.graph.long_rope_after().unwrap_or(long.after);
+                equal("the length at which LongRoPE starts", long.after, first)?;
+            }
         }
         if let Some(scale) = op.position_scale {
             sizes("its position scale", &[scale.period])?;

@@ -111,6 +111,14 @@ impl Graph {
         View { value, start: 0, width }
     }
 
+    /// The length past which a sequence sets [`Span::long_rope`](crate::Span), if any node heeds it.
+    pub fn long_rope_after(&self) -> Option<usize> {
+        self.nodes.iter().find_map(|node| {
+            let Op::Attention(op) = &node.op else { return None };
+            Some(op.rope?.long?.after)
+        })
+    }
+
     /// For each value, the index of the last node that reads it: its memory is free after that.
     /// Outputs outlive every node.
     pub fn last_reads(&self) -> Vec<usize> {

@@ -6,6 +6,7 @@ mod error;
 pub mod format;
 mod graph;
 mod op;
+mod rope;
 pub mod sampling;
 mod sharing;
 mod step;

@@ -153,6 +153,18 @@ pub struct Rope {
     pub magnitude: f32,
     #[serde(default)]
     pub lead: u8,
+    pub long: Option<LongRope>,
+}
+
+/// LongRoPE's second set of frequencies, which a span chooses with
+/// [`Span::long_rope`](crate::Span). A sequence of more than `after` tokens uses it at every position.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct LongRope {
+    /// As many as the first set has.
+    pub frequencies: ConstantId,
+    pub magnitude: f32,
+    pub after: usize,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]

@@ -43,6 +43,8 @@ pub struct Span {
     /// Likewise. An entry behind every window is never read, and may be any valid page.
     pub windowed_pages: Vec<u32>,
     pub slots: Slots,
+    /// Whether all its rows turn by [`LongRope`](crate::LongRope)'s frequencies, where a node has them.
+    pub long_rope: bool,
 }
 
 /// Where a span's recurrent state is read and written. They may be one slot; if they are not,
@@ -75,6 +77,11 @@ impl Span {
 impl Step {
     pub fn count(&self, rows: Rows) -> usize {
         self.spans.iter().map(|span| span.positions(rows).len()).sum()
+    }
+
+    /// For each of these rows, its span and its position.
+    pub fn places(&self, rows: Rows) -> impl Iterator<Item = (&Span, usize)> {
+        self.spans.iter().flat_map(move |span| span.positions(rows).map(move |at| (span, at)))
     }
 
     /// For each picked row, its row among the tokens.

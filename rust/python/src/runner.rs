@@ -27,6 +27,7 @@ struct SpanDescription {
     windowed_pages: Vec<u32>,
     slot_from: Option<u32>,
     slot_to: u32,
+    long_rope: bool,
 }
 
 fn step(spans: Vec<SpanDescription>) -> Step {
@@ -39,6 +40,7 @@ fn step(spans: Vec<SpanDescription>) -> Step {
         pages: span.pages,
         windowed_pages: span.windowed_pages,
         slots: Slots { from: span.slot_from, to: span.slot_to },
+        long_rope: span.long_rope,
     });
     Step { tokens, spans: spans.collect() }
 }

@@ -53,10 +53,9 @@ impl<S: Simd> Context<'_, S> {
         pool: &mut Pool,
     ) -> Result<()> {
         let State { caches, angles, shared, .. } = state;
-        let rope = op.rope.map(|rope| {
-            let frequencies = self.constant(rope.frequencies);
-            (rope, angles.table(frequencies, rope.lead, self.step, self.rows, pool))
-        });
+        let rope = op
+            .rope
+            .map(|rope| (rope.pairs, angles.table(self.graph, rope, self.step, self.rows, pool)));
         let heads = |view, norm, rope| Heads { x: self.table(view), norm: self.norm(norm), rope };
         let cache = &mut caches[op.cache];
         if let Some(new) = op.write {

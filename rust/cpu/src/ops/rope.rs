@@ -1,6 +1,6 @@
 //! Rotary position embeddings, and the norm that comes before them.
 
-use cuca_graph::{Pairs, Rope, Rows, Step};
+use cuca_graph::{Graph, Pairs, Rope, Rows, Step};
 
 use crate::math::{Norm, normed, sum_of_squares, update};
 use crate::memory::{Parts, Table, piece};
@@ -10,14 +10,13 @@ use crate::simd::Simd;
 /// Rows in a task.
 const ROWS: usize = 16;
 
-/// The step's cosines and sines, kept for all the layers that have the same frequencies.
+/// The step's cosines and sines, kept for all the layers that have the same RoPE.
 #[derive(Default)]
 pub struct Angles(Vec<Known>);
 
 struct Known {
-    frequencies: Vec<f32>,
+    rope: Rope,
     rows: Rows,
-    lead: u8,
     data: Vec<f32>,
 }
 
@@ -26,35 +25,33 @@ impl Angles {
         self.0.clear();
     }
 
-    /// For each row, the cosines and then the sines.
+    /// For each row, the cosines and then the sines, times the magnitude.
     pub fn table(
         &mut self,
-        frequencies: &[f32],
-        lead: u8,
+        graph: &Graph,
+        rope: Rope,
         step: &Step,
         rows: Rows,
         pool: &mut Pool,
     ) -> Table<'_> {
-        let (pairs, width) = (frequencies.len(), 2 * frequencies.len());
-        let known = self.0.iter().position(|known| {
-            (known.rows, known.lead) == (rows, lead) && known.frequencies == frequencies
-        });
+        let pairs = graph.constants[rope.frequencies].len();
+        let width = 2 * pairs;
+        let known = self.0.iter().position(|known| (known.rope, known.rows) == (rope, rows));
         let index = known.unwrap_or_else(|| {
-            let positions: Vec<_> =
-                step.spans.iter().flat_map(|span| span.positions(rows)).collect();
-            let mut data = vec![0.0; positions.len() * width];
+            let places: Vec<_> = step.places(rows).collect();
+            let mut data = vec![0.0; places.len() * width];
             let parts = Parts::new(&mut data, width);
-            pool.each(positions.len().div_ceil(ROWS), |task, _| {
-                for row in piece(task, ROWS, positions.len()) {
+            pool.each(places.len().div_ceil(ROWS), |task, _| {
+                for row in piece(task, ROWS, places.len()) {
                     // SAFETY: a task has its own rows.
                     let out = unsafe { parts.part(row, 0..width) };
-                    for (pair, frequency) in frequencies.iter().enumerate() {
-                        (out[pairs + pair], out[pair]) =
-                            ((positions[row] + usize::from(lead)) as f32 * frequency).sin_cos();
+                    let (span, position) = places[row];
+                    for (pair, turn) in rope.turns(graph, span, position).enumerate() {
+                        (out[pair], out[pairs + pair]) = turn;
                     }
                 }
             });
-            self.0.push(Known { frequencies: frequencies.to_vec(), rows, lead, data });
+            self.0.push(Known { rope, rows, data });
             self.0.len() - 1
         });
         Table { data: &self.0[index].data, stride: width, width }
@@ -66,7 +63,7 @@ impl Angles {
 pub struct Heads<'a> {
     pub x: Table<'a>,
     pub norm: Option<Norm<'a>>,
-    pub rope: Option<(Rope, Table<'a>)>,
+    pub rope: Option<(Pairs, Table<'a>)>,
 }
 
 impl Heads<'_> {
@@ -87,15 +84,12 @@ impl Heads<'_> {
             }
             norm => normed(simd, norm, own, out),
         }
-        let Some((rope, angles)) = self.rope else { return };
+        let Some((pairs, angles)) = self.rope else { return };
         let (cosines, sines) = angles.row(row).split_at(angles.width / 2);
         let turn = |a: &mut f32, b: &mut f32, cosine: f32, sine: f32| {
-            (*a, *b) = (
-                (*a * cosine - *b * sine) * rope.magnitude,
-                (*a * sine + *b * cosine) * rope.magnitude,
-            );
+            (*a, *b) = (*a * cosine - *b * sine, *a * sine + *b * cosine);
         };
-        match rope.pairs {
+        match pairs {
             Pairs::Adjacent => {
                 for (([a, b], &cosine), &sine) in
                     out.as_chunks_mut().0.iter_mut().zip(cosines).zip(sines)

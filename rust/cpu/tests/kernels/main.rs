@@ -23,7 +23,15 @@ const LIMITS: Limits = Limits {
 fn span(sequence: u32, position: usize, len: usize) -> Span {
     let pages: Vec<_> = (0..PAGES as u32).rev().map(|page| 2 * page + sequence).collect();
     let slots = Slots { from: (position > 0).then_some(sequence), to: sequence };
-    Span { position, len, picked: len, windowed_pages: pages.clone(), pages, slots }
+    Span {
+        position,
+        len,
+        picked: len,
+        windowed_pages: pages.clone(),
+        pages,
+        slots,
+        ..Span::default()
+    }
 }
 
 /// The output for some spans, each of which takes its positions' rows of the one input, `x`.

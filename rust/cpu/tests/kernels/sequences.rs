@@ -88,7 +88,13 @@ fn attention_matches_its_definition() {
     {
         let mut b = Builder::new();
         let mut op = attention_of(&mut b, Cache { heads, head_size, window, quantized }, group);
-        op.rope = Some(Rope { frequencies: b.random_constant(9), pairs, magnitude: 1.2, lead: 0 });
+        op.rope = Some(Rope {
+            frequencies: b.random_constant(9),
+            pairs,
+            magnitude: 1.2,
+            lead: 0,
+            long: None,
+        });
         op.q_norm = b.norm(if heads == 2 { op.q.width } else { head_size });
         if heads != 1 {
             let write = op.write.as_mut().unwrap();
