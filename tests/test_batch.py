@@ -11,10 +11,19 @@ from contextlib import closing
 import pytest
 
 import cuca
-from cuca.batch import Job
+from cuca.batch import Job, Settings
 from cuca.cli import main
 from cuca.protocols import ApiError
-from serving import answers, batch_file, batch_row, eventually, read_results, write_model
+from serving import (
+    HELLO,
+    TEMPLATE,
+    answers,
+    batch_file,
+    batch_row,
+    eventually,
+    read_results,
+    write_model,
+)
 
 FLAGS = ["--device", "cpu", "-t", "1", "-c", "512"]
 
@@ -122,7 +131,45 @@ def test_resuming_takes_corrected_rows_and_refuses_changed_ones(batch, tmp_path)
     assert [r["error"] for r in second] == [None, None] and second[0] in first
     assert "another request" in batch(good.replace("Row", "Line"))[2]
     assert "another request" in batch(good, "--temp", "0")[2]
+    assert "another request" in batch(good, "--kv-type", "q8_0")[2]
+    assert "another request" in batch(good, "--chat-template", TEMPLATE)[2]
     assert read_results(tmp_path / "out.jsonl") == second
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 90, "n": 2}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 90}),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 90}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 90}),
+    ],
+)
+def test_a_longer_context_answers_again_what_a_shorter_one_limited(batch, url, body):
+    rows = {
+        "whole": {"body": {"messages": HELLO, "max_tokens": 2}},
+        "refused": {"url": "/v1/completions", "body": {"prompt": [5] * 70}},
+        "cut": {"url": url, "body": body},
+    }
+    text = "\n".join(json.dumps({"custom_id": name, **row}) for name, row in rows.items())
+
+    def run(context):
+        return {r["custom_id"]: r for r in batch(text, "--ignore-eos", "-c", context)[1]}
+
+    short = run("64")
+    assert short["refused"]["error"] and run("64") == short
+    long = run("256")
+    assert long["whole"] == short["whole"] and not long["refused"]["error"]
+    usage = long["cut"]["response"]["body"]["usage"]
+    assert usage.get("completion_tokens", usage.get("output_tokens")) == 90 * body.get("n", 1)
+    assert run("512") == long
+
+
+def test_a_job_with_no_valid_row_fails(batch, tmp_path):
+    status, _, said = batch("id,text\n1,Hi\n")
+    assert status == 1 and "no valid row (line 1" in said and not (tmp_path / "out.jsonl").exists()
+    status, _, said = batch('{"custom_id": "a", "body": {"question": "Hi"}}')
+    assert status == 1 and "every row failed" in said
 
 
 def test_resuming_knows_a_model_by_its_weights_and_not_its_name(path, batch, tmp_path):
@@ -134,7 +181,7 @@ def test_resuming_knows_a_model_by_its_weights_and_not_its_name(path, batch, tmp
     batch(batch_file(1))
     output, weights = tmp_path / "out.jsonl", path.read_bytes()
     (tmp_path / "moved.gguf").write_bytes(weights)
-    (tmp_path / path.name).write_bytes(weights[:-64] + bytes(64))
+    (tmp_path / path.name).write_bytes(weights[:-4200] + b"\1\2" + weights[-4198:])
     assert (resume(tmp_path / "moved.gguf"), resume(tmp_path / path.name)) == (0, 1)
 
 
@@ -146,18 +193,20 @@ def test_another_file_is_not_written_over(batch, tmp_path, content):
     assert batch(batch_file(1))[0] == 1
     assert (tmp_path / "out.jsonl").read_text() == content
     assert "cannot be the input" in batch(batch_file(1), output="in.jsonl")[2]
+    flags = "--chat-template", f"@{tmp_path / 'out.jsonl'}"
+    assert "cannot be the input" in batch(batch_file(1), *flags)[2]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the lock is flock")
 def test_two_jobs_cannot_share_an_output(batch, tmp_path):
     (tmp_path / "other.jsonl").write_text(batch_file(1), encoding="utf-8")
-    with closing(Job(tmp_path / "other.jsonl", tmp_path / "out.jsonl")):
+    with closing(Job(tmp_path / "other.jsonl", tmp_path / "out.jsonl", Settings())):
         assert "another job" in batch(batch_file(1))[2]
 
 
 def run_job(folder, answer):
-    with closing(Job(folder / "in.jsonl", folder / "out.jsonl")) as job:
-        asyncio.run(job.run(answer, 8))
+    with closing(Job(folder / "in.jsonl", folder / "out.jsonl", Settings())) as job:
+        asyncio.run(job.run(answer, 8, 512))
 
 
 async def nothing(route, body):

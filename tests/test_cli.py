@@ -12,8 +12,8 @@ import pytest
 
 import cuca
 from cuca import LocalDevice
-from cuca.cli import main, run
-from cuca.cli.flags import ModelFlags, SamplingFlags
+from cuca.cli import main, piped
+from cuca.cli.flags import ModelFlags, RequestFlags, SamplingFlags
 from cuca.cli.output import printable
 from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
@@ -154,12 +154,39 @@ def test_piped_input_is_read(path, greedy, prompt, whole):
     assert reply["usage"]["prompt_tokens"] == greedy(whole).usage.prompt_tokens
 
 
-def test_a_silent_open_pipe_is_warned_of(monkeypatch, capsys):
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_silent_pipe_of_the_callers_is_warned_of(monkeypatch, capsys):
+    monkeypatch.setattr(piped, "PATIENCE_S", 0.01)
     reading, writing = os.pipe()
     with open(reading) as pipe, open(writing, "w"):
         monkeypatch.setattr(sys, "stdin", pipe)
-        assert run._piped(0.01) == ""
+        assert piped.read_piped(required=False) == ""
     assert "--stdin" in capsys.readouterr().err
+
+
+def test_a_slow_program_in_a_pipeline_is_waited_for(monkeypatch):
+    monkeypatch.setattr(piped, "PATIENCE_S", 0.01)
+    slow = [sys.executable, "-c", "import time; time.sleep(0.3); print('late')"]
+    with subprocess.Popen(slow, stdout=subprocess.PIPE) as process:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(process.stdout))
+        assert piped.read_piped(required=False) == "late"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_file_reads_like_a_clean_one(tmp_path, monkeypatch, encoding):
+    (file := tmp_path / "file").write_bytes('{"const":\r\n"é"}\r\n'.encode(encoding))
+    clean, flag = '{"const":\n"é"}\n', f"@{file}"
+    options = RequestFlags(schema=flag, grammar=flag).options()
+    assert options == {"schema": {"const": "é"}, "grammar": clean}
+    assert ModelFlags(chat_template=flag).fields()["chat_template"] == clean
+    with file.open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert piped.read_piped(required=True) == clean.rstrip()
+
+
+def test_a_chart_does_not_replace_the_model(cli, tmp_path):
+    (model := tmp_path / "model.png").write_bytes(b"weights")
+    assert "cannot be the input" in cli("bench", str(model), "--plot", str(model))[2]
 
 
 def test_a_chat_keeps_its_history_until_cleared(cli, path, monkeypatch):

@@ -19,6 +19,7 @@ from cuca import ClosedError, ConfigError, ModelFileError, Tokenizer, sources
 from cuca._native import Gguf
 from cuca.config import LocalModelConfig
 from cuca.models import trace
+from cuca.sources.checkpoint import Conversion
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.steps import Span
 
@@ -209,6 +210,21 @@ def test_a_damaged_entry_is_made_again(folder, suffix, change, again):
     assert model.read_bytes() == sound
 
 
+@pytest.mark.parametrize("keys", [{"rope.freq_base": 9.0}, {"attention.key_length": None}])
+def test_an_entry_with_other_keys_than_todays_is_made_again(folder, monkeypatch, keys):
+    header = Conversion._header
+
+    def earlier_header(conversion, source):
+        merged = conversion.recipe.keys | keys
+        conversion.recipe.keys = {key: value for key, value in merged.items() if value}
+        return header(conversion, source)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Conversion, "_header", earlier_header)
+        resolve(folder)
+    assert [converts(folder), converts(folder)] == [True, False]
+
+
 def test_a_cancelled_conversion_leaves_nothing(folder, cache):
     events = []
     with pytest.raises(ClosedError, match="cancelled"):
@@ -224,7 +240,8 @@ def test_a_killed_conversion_is_cleared_away_by_the_next(folder, cache):
     )
     assert subprocess.run([sys.executable, "-c", script, folder]).returncode == 9
     assert kept(cache) == [".partial"]
-    assert converts(folder)
+    (next(cache.glob("converted-*")) / "with-no-record.gguf").touch()
+    resolve(folder, quantize="f16")  # another entry
     assert kept(cache) == [".gguf", ".json"]
 
 

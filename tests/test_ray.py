@@ -6,12 +6,14 @@ import os
 import signal
 import socket
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import cuca
-from cuca.batch import Job
+from cuca import sources
+from cuca.batch import Job, Settings
 from cuca.protocols import ModelService
 from serving import HELLO, KEY, Server, answers, batch_file, eventually, read_results, write_model
 
@@ -20,6 +22,7 @@ ray = pytest.importorskip("ray")
 from cuca.ray import build_app, embed, generate, local_cluster  # noqa: E402
 from cuca.ray.cluster import Share  # noqa: E402
 from cuca.ray.pool import Pool  # noqa: E402
+from cuca.ray.replica import Replica  # noqa: E402
 from cuca.ray.serve import Router  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
@@ -50,10 +53,10 @@ def test_a_job_survives_a_killed_replica_and_equals_a_local_one(cluster, config,
 
     async def here(job):
         async with await cuca.LocalModel.load(config) as model:
-            await job.run(ModelService(model).answer, 8)
+            await job.run(ModelService(model).answer, 8, model.context_length)
 
     async def on_ray(job):
-        async with Pool(config, {}, 2, notes.append) as pool:
+        async with Pool(config, {}, 2, notes.append, sources.identity(config)) as pool:
             actors = [member.actor for member in pool._members]
             pids = [await actor.__ray_call__.remote(lambda _: os.getpid()) for actor in actors]
             while not all(member.up for member in pool._members):
@@ -64,14 +67,19 @@ def test_a_job_survives_a_killed_replica_and_equals_a_local_one(cluster, config,
                     os.kill(pids[0], signal.SIGKILL)
 
             assert len(set(pids)) == 2
-            await job.run(pool.answer, pool.capacity, kill_one)
+            await job.run(pool.answer, pool.capacity, await pool.context_length(), kill_one)
 
     for run in (here, on_ray):
-        with closing(Job(source, tmp_path / run.__name__)) as job:
+        with closing(Job(source, tmp_path / run.__name__, Settings())) as job:
             asyncio.run(asyncio.wait_for(run(job), PATIENCE_S))
     results = read_results(tmp_path / "on_ray")
     assert len(results) == 80 and answers(results) == answers(read_results(tmp_path / "here"))
     assert set(notes) == {"warning: a replica died; its rows are done again"}
+
+
+def test_a_replica_with_other_weights_than_the_jobs_answers_nothing(config):
+    replica = Replica(SimpleNamespace(config_here=lambda: config), None, {}, "other weights")
+    assert "another model on this machine" in str(asyncio.run(replica.ready()))
 
 
 def test_data_stages(cluster, config):
@@ -127,7 +135,7 @@ def test_a_replicas_share_of_the_cluster(cluster, config):
     with pytest.raises(cuca.ConfigError, match="Ray chooses"):
         share(device="cuda:1")
     with pytest.raises(cuca.CucaError, match="GPUs for 0 of 2"):
-        Pool(share(device="cuda").config, {}, 2, print)
+        Pool(share(device="cuda").config, {}, 2, print, "")
 
 
 def test_the_router_spreads_prefixes_and_passes_over_a_full_replica(config):

@@ -1,6 +1,8 @@
 """Sources by name, against a mock of the Hub, and the commands that manage them."""
 
 import json
+import os
+import signal
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +17,8 @@ from checkpoints import checkpoint_files, write_checkpoint
 from cuca import ClosedError, ConfigError, DownloadError, ModelFileError, cli, sources
 from cuca._native import Gguf
 from cuca.config import LocalModelConfig
+from cuca.sources import digest
+from cuca.sources.cache import replacing
 from cuca.sources.hub import cached_repositories
 from cuca.sources.names import HubName, choose
 from gguf_files import some_tensors, write_gguf
@@ -328,3 +332,69 @@ def test_convert_writes_where_it_is_told_and_rm_spares_own_files(capsys, tmp_pat
     cached = Path(json.loads(run(capsys, "convert", "mine", "--json"))["path"])
     run(capsys, "rm", "mine")
     assert not cached.exists() and out.exists() and (folder / "model.safetensors").exists()
+
+
+def test_convert_never_replaces_a_file_of_its_checkpoint(capsys, tmp_path):
+    folder = write_checkpoint(tmp_path / "mine")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for path in before:
+        assert "cannot be the input" in run(capsys, "convert", folder, path, "--force", status=1)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_sigterm_leaves_no_partial_file(capsys, tmp_path, monkeypatch):
+    folder, out = write_checkpoint(tmp_path / "mine"), tmp_path / "out.gguf"
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
+    run(capsys, "convert", folder, out, status=128 + signal.SIGTERM)
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_a_killed_writers_file_is_cleared_away_but_not_a_living_ones(tmp_path):
+    out = tmp_path / "out[1]"
+    (tmp_path / "out[1].0123abcd.partial").touch()
+    with replacing(out) as slow:
+        with replacing(out):
+            pass
+        assert set(tmp_path.glob("out*")) == {out, slow}
+
+
+def test_a_killed_download_is_cleared_away_by_the_next():
+    blob = resolve("me/one").resolve()
+    left = blob.rename(blob.with_suffix(".0123abcd.incomplete"))
+    assert name_in("me/one") == "one" and not left.exists()
+
+
+def test_another_branch_never_stands_in_for_main(hub):
+    refs = resolve("me/one").parents[2] / "refs"
+    (refs / "main").rename(refs / "experiment")
+    hub.down = True
+    assert name_in("me/one:experiment:one.gguf") == "one"
+    with pytest.raises(DownloadError):
+        resolve("me/one")
+
+
+@pytest.mark.parametrize(
+    ("source", "file"),
+    [
+        ("me/many:Q8_0", "Q8_0/m-Q8_0-00002-of-00002.gguf"),
+        ("me/checkpoint", "tokenizer_config.json"),
+    ],
+)
+def test_a_models_identity_follows_each_of_its_files(hub, source, file):
+    config, files = LocalModelConfig(source), hub.repositories[source.partition(":")[0]]
+    before = sources.identity(config)
+    files["README.md"] = b"new"
+    assert sources.identity(config) == before
+    files[file] = files[file][:-1] + b"\1"
+    assert sources.identity(config) != before
+
+
+def test_a_large_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(digest, "_BLOCK", 1000)
+    path = Path(resolve("me/one")).resolve()
+    config, events, status = LocalModelConfig(path), [], path.stat()
+    before = sources.identity(config, events.append)
+    assert events[-1].done == status.st_size and sources.identity(config, pytest.fail) == before
+    path.write_bytes(path.read_bytes()[:-1] + b"\1")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert sources.identity(config) != before

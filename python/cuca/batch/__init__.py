@@ -1,6 +1,7 @@
 """Jobs in OpenAI's batch file format, which resume where they stopped."""
 
-from cuca.batch.fingerprint import fingerprint
 from cuca.batch.job import Job, Tally
+from cuca.batch.rows import check_has_valid_row
+from cuca.batch.settings import Settings
 
-__all__ = ["Job", "Tally", "fingerprint"]
+__all__ = ["Job", "Settings", "Tally", "check_has_valid_row"]

@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import sqlite3
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cuca import ConfigError, CucaError
+from cuca.batch.context import may_be_limited, token_ceiling
 from cuca.batch.results import Results
 from cuca.batch.rows import Row, read_rows
+from cuca.batch.settings import Settings
 from cuca.protocols import ApiError
 from cuca.protocols.common import Json, cancel
+from cuca.sources.cache import refuse_to_replace
 
 _MOST_FAULTS = 16  # in a row, before the fault is taken to be the engine's and not the rows'
-_TABLE = "CREATE TABLE rows (id TEXT PRIMARY KEY, name BLOB UNIQUE, line INT, done INT DEFAULT 0)"
+_EITHER_ID = "id = :id OR id_of_0_1 = :id"
+_TABLE = """CREATE TABLE rows (
+    id TEXT PRIMARY KEY,
+    id_of_0_1 TEXT UNIQUE,
+    name BLOB UNIQUE,
+    line INT,
+    ceiling REAL,          -- the most tokens that it asks for
+    done INT DEFAULT 0,
+    failed INT DEFAULT 0,
+    limited_at INT         -- the context length that cut or refused it; 0 where that is unknown
+)"""
 
 
 @dataclass
@@ -30,9 +45,8 @@ class Tally:
 class Job:
     """Making one checks both files. The index of rows is on disk, so memory does not grow."""
 
-    def __init__(self, source: Path, output: Path, settings: str = "") -> None:
-        if output.exists() and source.samefile(output):
-            raise ConfigError("the output cannot be the input")
+    def __init__(self, source: Path, output: Path, settings: Settings) -> None:
+        refuse_to_replace(output, [source])
         self._source, self._settings = source, settings
         self.tally = Tally()
         with ExitStack() as stack:
@@ -48,9 +62,14 @@ class Job:
         for row in read_rows(self._source, self._settings):
             name = row.custom_id and row.custom_id.encode(errors="surrogatepass")
             try:
-                self._index.execute(
-                    "INSERT INTO rows VALUES (?, ?, ?, 0)", (row.id, name, row.line)
+                facts = (
+                    row.id,
+                    row.id_of_0_1,
+                    name,
+                    row.line,
+                    token_ceiling(row, self._settings.defaults),
                 )
+                self._index.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, 0, 0, NULL)", facts)
             except sqlite3.IntegrityError:
                 (first,) = self._index.execute(
                     "SELECT line FROM rows WHERE name = ?", (name,)
@@ -60,8 +79,6 @@ class Job:
                     f"of {self._source}"
                 ) from None
             self.tally.total += 1
-        if not self.tally.total:
-            raise ConfigError(f"{self._source} has no rows")
 
     def _resume(self, output: Path) -> None:
         """Errors for rows that were since corrected, and faults of the engine's, are done again."""
@@ -76,18 +93,39 @@ class Job:
             if known is None or (error and error["code"] == "server_error"):
                 stale = True
             elif not known:
-                self._index.execute("UPDATE rows SET done = 1 WHERE id = ?", (result["id"],))
-                self.tally.done += 1
-                self.tally.failed += error is not None
-        self.tally.resumed = self.tally.done
+                self._mark_done(result)
         self._results.drop_cut_row()
+        self._settle(stale)
+
+    def _mark_done(self, result: Json) -> None:
+        (ceiling,) = self._ask(f"SELECT ceiling FROM rows WHERE {_EITHER_ID}", id=result["id"])
+        limited = may_be_limited(result, ceiling)
+        self._ask(
+            f"UPDATE rows SET done = 1, failed = :failed, limited_at = :at WHERE {_EITHER_ID}",
+            id=result["id"],
+            failed=result["error"] is not None,
+            at=result.get("cuca_context_length", 0) if limited else None,
+        )
+
+    def _settle(self, stale: bool) -> None:
+        """Counts what earlier runs did. With `stale`, drops the results that no longer count."""
+        done, failed = self._ask("SELECT COUNT(*), TOTAL(failed) FROM rows WHERE done")
+        self.tally.done, self.tally.resumed, self.tally.failed = done, done, int(failed)
         if stale:
             self._results.keep_only(lambda result: bool(self._state(result["id"])))
 
+    def _ask(self, query: str, **values: object) -> Any:
+        return self._index.execute(query, values).fetchone()
+
     def _state(self, identifier: str) -> bool | None:
         """Whether a row is done, or None if the input has no such row."""
-        found = self._index.execute("SELECT done FROM rows WHERE id = ?", (identifier,)).fetchone()
-        return found and bool(found[0])
+        found = self._ask(f"SELECT done FROM rows WHERE {_EITHER_ID}", id=identifier)
+        return bool(found[0]) if found else None
+
+    def has_work(self, context_length: int | None) -> bool:
+        """Whether a model with this context has rows to answer. `None` is any context."""
+        query = "SELECT 1 FROM rows WHERE NOT done OR limited_at < :context"
+        return bool(self._ask(query, context=context_length or math.inf))
 
     def _remaining(self) -> Iterator[Row]:
         count = 0
@@ -103,9 +141,12 @@ class Job:
         self,
         answer: Callable[[str, Json], Awaitable[Json]],
         at_once: int,
+        context_length: int,
         on_row: Callable[[Tally], object] = id,
     ) -> None:
         """Only this process writes, and only once a row is answered, so none is written twice."""
+        again = "UPDATE rows SET done = 0 WHERE limited_at < ?"
+        self._settle(stale=self._index.execute(again, (context_length,)).rowcount > 0)
         rows, faults = self._remaining(), 0
 
         async def work() -> None:
@@ -122,7 +163,7 @@ class Job:
                     faults += error.status >= 500 and error.code is None
                     if error.status == 503 or faults >= _MOST_FAULTS:
                         raise CucaError(f"the job stopped at line {row.line}: {error}") from None
-                self._results.write(row, outcome)
+                self._results.write(row, outcome, context_length)
                 self.tally.done += 1
                 self.tally.failed += isinstance(outcome, ApiError)
                 on_row(self.tally)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
-import sys
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from cuca import ConfigError
 from cuca.batch.rows import Row
 from cuca.protocols import ApiError
 from cuca.protocols.common import Json, to_json
+from cuca.sources.cache import clear_partials, replacing, try_lock
 
 FORMAT = 1
 _ROW_START = b'{"id":"batch_req_'
@@ -22,16 +24,9 @@ _SYNC_S = 5.0  # a kill loses nothing that was written; a power cut, at most thi
 
 def _open_alone(path: Path) -> BinaryIO:
     file = path.open("a+b")
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            raise ConfigError(f"another job is writing to {path}") from None
-        except OSError:  # a file system without locks
-            pass
+    if not try_lock(file):
+        file.close()
+        raise ConfigError(f"another job is writing to {path}")
     return file
 
 
@@ -41,6 +36,7 @@ class Results:
             raise ConfigError(f"the output {path} must be a file, so that the job can resume")
         self._path = path.resolve()
         self._file = _open_alone(self._path)
+        clear_partials(self._path.parent, glob.escape(self._path.name))
         self._synced = time.monotonic()
         self._whole_bytes = 0  # up to the end of the last whole row
 
@@ -74,16 +70,14 @@ class Results:
         self._file.truncate(self._whole_bytes)
 
     def keep_only(self, wanted: Callable[[Json], bool]) -> None:
-        draft = self._path.with_name(self._path.name + ".partial")
-        with draft.open("wb") as file:
-            file.writelines(line for row, line in self.earlier() if wanted(row))
-            file.flush()
-            os.fsync(file.fileno())
-        self._file.close()
-        draft.replace(self._path)
+        with replacing(self._path) as draft:
+            with draft.open("wb") as file:
+                file.writelines(line for row, line in self.earlier() if wanted(row))
+            shutil.copymode(self._path, draft)
+            self._file.close()
         self._file = _open_alone(self._path)
 
-    def write(self, row: Row, outcome: Json | ApiError) -> None:
+    def write(self, row: Row, outcome: Json | ApiError, context_length: int) -> None:
         status, body, error = 200, outcome, None
         if isinstance(outcome, ApiError):
             status, body = outcome.status, outcome.body(row.route)
@@ -96,6 +90,7 @@ class Results:
             "response": None if row.problem else response,
             "error": error,
             "cuca_format": FORMAT,
+            "cuca_context_length": context_length,
         }
         self._file.write(to_json(result).encode() + b"\n")
         self._file.flush()

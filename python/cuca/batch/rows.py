@@ -11,15 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cuca import ConfigError
+from cuca.batch.settings import Settings
 from cuca.protocols import ROUTES, ApiError, parse_body
 from cuca.protocols.common import Json
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it begins with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PADDING = " \t\n\ufeff\xa0\u200b\x1a\x00"  # joined files have marks inside; DOS ends on ^Z
 _UNREADABLE = "cuca.unreadable"
 codecs.register_error(_UNREADABLE, lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -29,20 +24,20 @@ codecs.register_error(_UNREADABLE, lambda error: ("\udcff", getattr(error, "end"
 class Row:
     line: int
     id: str  # a digest of all that decides the answer, by which a later run knows the row
+    id_of_0_1: str
     custom_id: str | None
     route: str
     body: Json
     problem: ApiError | None
 
 
-def read_rows(path: Path, settings: str) -> Iterator[Row]:
-    """`settings` is what else decides the answers: the model and the default options."""
+def read_rows(path: Path, settings: Settings) -> Iterator[Row]:
     if path.exists() and not path.is_file():
         raise ConfigError(
             f"{path} is not a file; a job reads its input twice, so a pipe will not do"
         )
     with path.open("rb") as file:
-        encoding = _encoding(file.peek(4)[:4])
+        encoding = json.detect_encoding(file.peek(4)[:4])
         first = True
         for number, line in enumerate(io.TextIOWrapper(file, encoding, _UNREADABLE), 1):
             if text := line.strip(_PADDING):
@@ -52,16 +47,22 @@ def read_rows(path: Path, settings: str) -> Iterator[Row]:
                 yield _row(number, text, settings)
 
 
-def _encoding(start: bytes) -> str:
-    for mark, name in _BOMS:
-        if start.startswith(mark):
-            return name
-    # Without a mark the zeros tell, since a row begins with ASCII.
-    by_zeros = {"0001": "utf-32-be", "1000": "utf-32-le", "0101": "utf-16-be", "1010": "utf-16-le"}
-    return by_zeros.get("".join("1" if byte else "0" for byte in start), "utf-8")
+def check_has_valid_row(path: Path) -> None:
+    """It reads only up to the first one, so it can go before slow work."""
+    first = None
+    for row in read_rows(path, Settings()):
+        if not row.problem:
+            return
+        first = first or row
+    if first is None:
+        raise ConfigError(f"{path} has no rows")
+    raise ConfigError(
+        f"{path} has no valid row (line {first.line}: {first.problem}). A row is one line such as "
+        '{"custom_id": "a", "body": {"messages": [{"role": "user", "content": "Hi"}]}}'
+    )
 
 
-def _row(number: int, text: str, settings: str) -> Row:
+def _row(number: int, text: str, settings: Settings) -> Row:
     body: Json = {}
     custom_id, route, problem = None, "", None
     try:
@@ -75,9 +76,14 @@ def _row(number: int, text: str, settings: str) -> Row:
         route, body = _request(given)
     except ApiError as error:
         problem = error
-    identity = [custom_id, number, text] if problem else [custom_id, route, body, settings]
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return Row(number, f"batch_req_{digest[:32]}", custom_id, route, body, problem)
+
+    def id_under(decides: str) -> str:
+        identity = [custom_id, number, text] if problem else [custom_id, route, body, decides]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        return f"batch_req_{digest[:32]}"
+
+    ids = id_under(settings.text), id_under(settings.text_of_0_1)
+    return Row(number, *ids, custom_id, route, body, problem)
 
 
 def _request(given: Json) -> tuple[str, Json]:

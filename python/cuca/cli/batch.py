@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import cuca
-from cuca.cli.flags import Json, ModelFlags, RequestFlags
+from cuca import sources
+from cuca.cli.flags import Json, ModelFlags, RequestFlags, files_read
 from cuca.cli.output import note, print_json, progress_bars
+from cuca.sources.cache import refuse_to_replace
 
 if TYPE_CHECKING:
-    from cuca.batch import Job, Tally
+    from cuca.batch import Job, Settings, Tally
 
 _NOTE_EVERY_S = 10  # where stderr is not a terminal
 
@@ -42,8 +43,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Answer a file of requests, on this machine or on a Ray cluster."""
-    from cuca.batch import Job, fingerprint
-    from cuca.protocols.service import checked_defaults, name_of
+    from cuca.batch import Job, Settings, check_has_valid_row
+    from cuca.protocols.service import checked_defaults
 
     if flags.model is not None and requests is None and flags.source is not None:
         requests, flags = Path(flags.source), replace(flags, source=None)
@@ -53,44 +54,50 @@ def command(
         raise cuca.ConfigError("--replicas needs --ray")
     config = flags.config()
     options = checked_defaults(request.options(), config)
-    model = fingerprint(config.source) or name_of(config)
-    settings = [model, config.quantize, config.chat_template, options]
-    settings += [f"{name}={fingerprint(path)}" for name, path in sorted(config.adapters.items())]
-    with closing(Job(requests, output, json.dumps(settings, sort_keys=True))) as job:
+    refuse_to_replace(output, [requests, *files_read(flags, request)])
+    check_has_valid_row(requests)
+    with progress_bars() as on_progress:
+        settings = Settings.of(config, options, on_progress)
+    with closing(Job(requests, output, settings)) as job:
         tally = job.tally
         if tally.resumed:
             note(f"Resuming: {tally.resumed} of {tally.total} rows are already in {output}")
-        if tally.done < tally.total and ray is None:
-            asyncio.run(_run_here(job, config, options))
-        elif tally.done < tally.total and ray is not None:
+        context = config.context_length if isinstance(config.context_length, int) else None
+        if job.has_work(context) and ray is None:
+            asyncio.run(_run_here(job, config, settings))
+        elif job.has_work(context) and ray is not None:
             from cuca.ray.cluster import connected
 
             with connected(ray):
-                asyncio.run(_run_on_ray(job, config, options, replicas or 1))
+                asyncio.run(_run_on_ray(job, config, settings, replicas or 1))
     note(f"{tally.done} rows are in {output}, {tally.failed} of them errors")
     if as_json:
         print_json(asdict(tally))
+    if tally.failed == tally.total:
+        raise cuca.CucaError(f"every row failed: {output} has the causes")
 
 
-async def _run_here(job: Job, config: cuca.LocalModelConfig, options: dict[str, Any]) -> None:
+async def _run_here(job: Job, config: cuca.LocalModelConfig, settings: Settings) -> None:
     from cuca.protocols.service import ModelService, requests_at_once
 
     with progress_bars() as on_progress:
         model = await cuca.LocalModel.load(replace(config, on_progress=on_progress))
     async with model:
-        service = ModelService(model, defaults=options)
+        sources.confirm_identity(config, settings.weights)
+        service = ModelService(model, defaults=settings.defaults)
         with _row_progress(job.tally) as on_row:
-            await job.run(service.answer, requests_at_once(config), on_row)
+            await job.run(service.answer, requests_at_once(config), model.context_length, on_row)
 
 
 async def _run_on_ray(
-    job: Job, config: cuca.LocalModelConfig, options: dict[str, Any], replicas: int
+    job: Job, config: cuca.LocalModelConfig, settings: Settings, replicas: int
 ) -> None:
     from cuca.ray.pool import Pool
 
-    async with Pool(config, options, replicas, note) as pool:
+    async with Pool(config, settings.defaults, replicas, note, settings.weights) as pool:
+        context_length = await pool.context_length()
         with _row_progress(job.tally) as on_row:
-            await job.run(pool.answer, pool.capacity, on_row)
+            await job.run(pool.answer, pool.capacity, context_length, on_row)
 
 
 @contextmanager

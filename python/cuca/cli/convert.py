@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +39,11 @@ def command(
     if path and path.exists() and not (force and path.is_file()):
         raise ConfigError(f"{path} exists; --force replaces a file")
     config = LocalModelConfig(source, quantize=quantize, cache_dir=cache_dir, hf_token=hf_token)
-    with progress_bars() as on_progress:
-        path = sources.convert(config, path, on_progress)
+    # By default SIGTERM ends the process at once, which would leave the partial file behind.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with progress_bars() as on_progress:
+            path = sources.convert(config, path, on_progress)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     print_path(path, as_json)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import io
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -328,4 +329,17 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _text_or_file(text: str) -> str:
-    return Path(text[1:]).read_text(encoding="utf-8") if text.startswith("@") else text
+    return decoded(Path(text[1:]).expanduser().read_bytes()) if text.startswith("@") else text
+
+
+def decoded(data: bytes) -> str:
+    """Text as editors and shells save it: with any byte-order mark, and any line ending."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+
+
+def files_read(flags: ModelFlags, request: SamplingFlags) -> list[str]:
+    """The paths that these flags name, which a command must not write to."""
+    values = (*vars(flags).values(), *vars(request).values())
+    texts = [value[1:] for value in values if isinstance(value, str) and value.startswith("@")]
+    adapters = [pair.partition("=")[2] for pair in flags.adapters or ()]
+    return [*filter(None, (flags.source, flags.model, flags.drafter)), *adapters, *texts]

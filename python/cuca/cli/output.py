@@ -19,6 +19,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _STAGES = {
     "download": "Downloading",
     "convert": "Converting",
+    "checksum": "Reading weights",
     "upload": "Uploading weights",
     "compile": "Compiling kernels",
 }

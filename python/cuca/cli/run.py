@@ -5,10 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-import os
 import sys
-from queue import Empty, SimpleQueue
-from threading import Thread
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, style
@@ -16,10 +13,9 @@ from typer import Argument, Exit, Option, style
 import cuca
 from cuca.cli.flags import Json, ModelFlags, RequestFlags
 from cuca.cli.output import note, print_error, print_json, printable, progress_bars
+from cuca.cli.piped import read_piped
 from cuca.stream import BlockingStream
 
-# With a PROMPT, stdin may be a pipe that the parent holds open and never writes to.
-_PIPE_PATIENCE_S = 3
 _HELP = "Ctrl-C ends a reply, /clear forgets the chat, /exit or Ctrl-D leaves. \\ continues a line."
 
 
@@ -36,7 +32,7 @@ def command(
         bool, Option("--raw", help="Continue the prompt, with no chat template.")
     ] = False,
     wait: Annotated[
-        bool, Option("--stdin", help="With a PROMPT, wait for piped input however late it starts.")
+        bool, Option("--stdin", help="Wait for input even from the program that started cuca.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -48,7 +44,7 @@ def command(
     if raw and system is not None:
         raise cuca.ConfigError("--raw has no system message")
     if sys.stdin is not None and not sys.stdin.isatty():
-        piped = _piped(None if wait or prompt is None else _PIPE_PATIENCE_S)
+        piped = read_piped(required=wait or prompt is None)
         prompt = "\n\n".join(part for part in (prompt, piped) if part)
     if prompt == "" or (prompt is None and (raw or as_json)):
         raise cuca.ConfigError("give a prompt, as an argument or as piped input")
@@ -150,24 +146,3 @@ def _summary(reply: cuca.Reply) -> str:
         f"{speed(usage.completion_tokens - 1, timings.decode_s)}"
         f"{ending.get(reply.finish_reason or '', '')}]"
     )
-
-
-def _piped(patience: float | None) -> str:
-    """All of stdin, if it starts within `patience` seconds."""
-    first: SimpleQueue[bytes] = SimpleQueue()
-
-    def read_first() -> None:
-        try:
-            first.put(os.read(sys.stdin.fileno(), 1 << 16))
-        except OSError:  # Not open for reading, as under nohup.
-            first.put(b"")
-
-    Thread(target=read_first, daemon=True).start()
-    try:
-        data = first.get(timeout=patience)
-        return (data and data + sys.stdin.buffer.read()).decode().rstrip("\r\n")
-    except Empty:
-        note(f"warning: going on without piped input, as none came in {patience} s (see --stdin)")
-        return ""
-    except UnicodeDecodeError as error:
-        raise cuca.ConfigError(f"the piped input is not UTF-8 text: {error}") from None

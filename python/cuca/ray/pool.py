@@ -32,8 +32,14 @@ class _Member:
 
 class Pool:
     def __init__(
-        self, config: LocalModelConfig, defaults: Json, replicas: int, note: Callable[[str], None]
+        self,
+        config: LocalModelConfig,
+        defaults: Json,
+        replicas: int,
+        note: Callable[[str], None],
+        weights: str,
     ) -> None:
+        """`weights` is the `sources.identity` that each replica's model must have."""
         share, self._note = Share.of(config, replicas), note
         if (room := share.room()) is not None and room < replicas:
             kind = "GPUs" if share.gpus else "CPUs"
@@ -47,7 +53,7 @@ class Pool:
             num_cpus=share.cpus, num_gpus=share.gpus, max_restarts=-1, scheduling_strategy="SPREAD"
         )
         self._members = [
-            _Member(start.remote(share, name_of(config), defaults), asyncio.Event())
+            _Member(start.remote(share, name_of(config), defaults, weights), asyncio.Event())
             for _ in range(replicas)
         ]
         self._changed = asyncio.Condition()
@@ -92,6 +98,16 @@ class Pool:
                     raise self._given_up[0]
                 await self._changed.wait()
         return min(free, key=lambda member: member.running)
+
+    async def context_length(self) -> int:
+        """That of the first replica to load."""
+        while True:
+            member = await self._least_busy()
+            try:
+                return int((await member.actor.stats.remote())["context_length"])
+            except RayActorError:
+                member.up = False
+                member.lost.set()
 
     async def answer(self, route: str, body: Json) -> Json:
         for _ in range(_TRIES):

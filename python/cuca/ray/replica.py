@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
-from cuca import CucaError, LocalModel
+from cuca import CucaError, LocalModel, sources
 from cuca.protocols import ApiError, ModelService
 from cuca.protocols.common import Json
 from cuca.ray.cluster import Share
@@ -15,12 +15,17 @@ from cuca.ray.cluster import Share
 class Replica:
     """Errors are returned, not raised: Ray would wrap them and add its own traceback."""
 
-    def __init__(self, share: Share, name: str | None, defaults: Json) -> None:
+    def __init__(
+        self, share: Share, name: str | None, defaults: Json, weights: str | None = None
+    ) -> None:
         self._share, self._name, self._defaults = share, name, defaults
+        self._weights = weights
         self._loading: asyncio.Task[ModelService] | None = None
 
     async def _load(self) -> ModelService:
         model = await LocalModel.load(self._share.config_here())
+        if self._weights is not None:
+            await asyncio.to_thread(sources.confirm_identity, model.config, self._weights)
         return ModelService(model, self._name, self._defaults)
 
     async def _service(self) -> ModelService:

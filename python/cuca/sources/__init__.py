@@ -14,14 +14,16 @@ from cuca._paths import cache_dir
 from cuca._runtime import native_for
 from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ConfigError
+from cuca.sources.cache import refuse_to_replace
+from cuca.sources.digest import of_files
 from cuca.sources.files import Folder, Outline, Watch
-from cuca.sources.names import HubName, parse
+from cuca.sources.names import HubName, parse, shards
 
 if TYPE_CHECKING:
     from cuca._native import Gguf
     from cuca.sources.hub import Selection
 
-__all__ = ["convert", "header", "resolve"]
+__all__ = ["confirm_identity", "convert", "header", "identity", "resolve"]
 
 OnProgress = Callable[[Progress], object] | None
 Cancelled = Callable[[], bool] | None
@@ -48,6 +50,7 @@ def convert(config: LocalModelConfig, out: Path | None, progress: OnProgress = N
     folder, origin = _fetch(config, watch, checkpoint_only=True)
     if out is None:
         return _cached_conversion(config, folder, origin, watch)
+    refuse_to_replace(out, _files_of(folder))
     Conversion(Folder(folder), _format(config)).write(out, origin, watch)
     return out
 
@@ -64,6 +67,39 @@ def header(config: LocalModelConfig) -> Gguf | Outline:
 
     files = Folder(found) if isinstance(found, Path) else found.repository
     return Conversion(files, _format(config)).outline()
+
+
+def identity(config: LocalModelConfig, progress: OnProgress = None) -> str:
+    """A digest of every byte of the model and its adapters, wherever they lie.
+
+    It downloads what is missing. Names will not do: a revision of the Hub moves, and each run of
+    a fine-tuning writes its `model.gguf` or its `final/`.
+    """
+    watch = Watch(progress)
+    path, _ = _fetch(config, watch)
+    adapters = sorted(config.adapters.items())
+    files = [*_files_of(path), *(Path(os.path.expanduser(file)) for _, file in adapters)]
+    facts = [_format(config) if path.is_dir() else "gguf", *(name for name, _ in adapters)]
+    return of_files(facts, files, cache_dir(config), watch)
+
+
+def confirm_identity(config: LocalModelConfig, expected: str) -> None:
+    """For after a load: a file or a revision of the Hub may have changed, or differ by machine."""
+    if identity(config) != expected:
+        raise ConfigError(
+            f"`{os.fspath(config.source)}` has changed since the job began, or is another model "
+            "on this machine"
+        )
+
+
+def _files_of(path: Path) -> list[Path]:
+    """All that is read of a checkpoint's folder, or of a GGUF file and its other shards."""
+    if not path.is_dir():
+        is_split = native_for().Gguf(path).metadata().get("split.count", 0) > 1
+        return [path.with_name(name) for name in shards(path.name)] if is_split else [path]
+    from cuca.sources.checkpoint import needed_files
+
+    return [path / name for name in needed_files(Folder(path).names)]
 
 
 def _fetch(

@@ -6,7 +6,6 @@ source and format, which a changed checkpoint replaces.
 
 from __future__ import annotations
 
-import glob
 import hashlib
 import json
 import logging
@@ -16,16 +15,20 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 import filelock
+import numpy as np
 
-from cuca.sources.cache import PARTIAL, replacing, writing
+from cuca._runtime import native_for
+from cuca.sources.cache import clear_partials, replacing, writing
 from cuca.sources.checkpoint import Conversion, needed_files
-from cuca.sources.files import Folder, Watch
+from cuca.sources.files import Folder, Outline, Watch
 
 log = logging.getLogger(__name__)
-# Counts changes to the record and to what a conversion writes.
+# Counts changes to the record. `_is_current` notices those to what a conversion writes.
 VERSION = 1
 
 
@@ -52,11 +55,16 @@ def obtain(folder: Folder, source: str, format: str, cache: Path, watch: Watch) 
     label = re.sub(r"[^A-Za-z0-9._-]+", "_", Path(source).name)[:60].lstrip(".")
     model = cache / f"converted-v{VERSION}" / f"{label}-{_digest(source)}-{format}.gguf"
     checkpoint = _fingerprint(folder)
-    if _is_sound(model, checkpoint, watch):
-        return model
     conversion = Conversion(folder, format)
+
+    def is_usable() -> bool:
+        return _is_sound(model, checkpoint, watch) and _is_current(model, conversion.outline())
+
+    if is_usable():
+        return model
+    _clear_abandoned(model.parent)
     with _locked(model, watch):
-        if _is_sound(model, checkpoint, watch):  # made by whoever held the lock
+        if is_usable():  # made by whoever held the lock
             return model
         log.info("converting %s to %s", source, format)
         _delete(model)
@@ -85,13 +93,36 @@ def entries(cache: Path) -> Iterator[tuple[Path, Record]]:
 def remove(model: Path) -> None:
     with _locked(model, Watch()):
         _delete(model)
+    _clear_abandoned(model.parent)
 
 
 def _delete(model: Path) -> None:
-    """The entry, and what a killed conversion of it left."""
-    leftovers = model.parent.glob(f"{glob.escape(model.stem)}.*{PARTIAL}")
-    for path in [model.with_suffix(".json"), model, *leftovers]:
+    for path in (model.with_suffix(".json"), model):
         path.unlink(missing_ok=True)
+
+
+def _clear_abandoned(folder: Path) -> None:
+    """Deletes what killed conversions left: partial files, and models that got no record."""
+    clear_partials(folder)
+    for model in folder.glob("*.gguf"):
+        # The lock is busy, which is an `OSError` too, while its writer lives.
+        with suppress(OSError), filelock.FileLock(model.with_suffix(".lock"), timeout=0):
+            if not model.with_suffix(".json").exists():
+                model.unlink()
+
+
+def _is_current(model: Path, wanted: Outline) -> bool:
+    """An earlier version may have left out a key or a tensor that changes the results."""
+    file = native_for().Gguf(model)
+    keys = file.metadata()
+
+    def has(key: str, value: Any) -> bool:
+        found = keys.get(key)
+        if found is None or np.asarray(value).dtype.kind != "f":
+            return np.array_equal(found, value)
+        return np.array_equal(np.float32(found), np.float32(value))
+
+    return file.tensors().keys() == wanted.table.keys() and all(starmap(has, wanted.keys.items()))
 
 
 def _is_sound(model: Path, checkpoint: str, watch: Watch) -> bool:

@@ -137,7 +137,9 @@ class Repository:
             transfer.finish(missing.get(name, 0))
         if len(folders) > 1:
             raise DownloadError(f"{self} changed during the download; try again")
-        return folders.pop()
+        folder = folders.pop()
+        _clear_killed_transfers(folder.parent.parent / "blobs")
+        return folder
 
     def _in_cache(self, name: str) -> str | None:
         path = self._commit and hf.try_to_load_from_cache(str(self), name, revision=self._commit)
@@ -285,6 +287,14 @@ class _Transfer:
         self.report()
 
 
+def _clear_killed_transfers(blobs: Path) -> None:
+    """`HASH.X.incomplete` is of no more use once `HASH` is whole, and nothing else deletes it."""
+    for path in blobs.glob("*.incomplete"):
+        if path.with_name(path.name.partition(".")[0]).exists():
+            with suppress(OSError):
+                path.unlink()
+
+
 def cached_repositories() -> dict[str, Path]:
     folders = Path(constants.HF_HUB_CACHE).glob("models--*--*")
     return {"/".join(folder.name.split("--", 2)[1:]): folder for folder in sorted(folders)}
@@ -304,7 +314,14 @@ def snapshots(folder: Path, revision: str | None = None) -> Iterator[tuple[Path,
 
 def _cached(name: HubName) -> Path | None:
     folder = cached_repositories().get(name.repository)
-    for snapshot, files in snapshots(folder, name.revision) if folder else ():
+    if folder is None:
+        return None
+    # An earlier commit of the main branch may serve for it, but never another branch or a tag.
+    heads = {ref: ref.read_bytes().strip() for ref in folder.glob("refs/**/*") if ref.is_file()}
+    foreign = set(heads.values()) - {heads.get(folder / "refs/main")}
+    for snapshot, files in snapshots(folder, name.revision):
+        if name.revision in (None, "main") and os.fsencode(snapshot.name) in foreign:
+            continue
         if not name.file and not name.quant and is_checkpoint(files, whole=True):
             return snapshot
         with suppress(DownloadError):

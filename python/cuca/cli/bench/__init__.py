@@ -15,8 +15,9 @@ from cuca import ConfigError
 from cuca.cli.bench import report
 from cuca.cli.bench.measure import Test
 from cuca.cli.bench.process import measure_apart
-from cuca.cli.flags import Json, ModelFlags, SamplingFlags
+from cuca.cli.flags import Json, ModelFlags, SamplingFlags, files_read
 from cuca.cli.output import print_json
+from cuca.sources.cache import refuse_to_replace
 
 _FORMAT = 1
 _CHARTS = (".png", ".svg", ".pdf")
@@ -70,6 +71,7 @@ def command(
         raise ConfigError("there is nothing to measure: --prompt-tokens and --decode-tokens are 0")
     if plot:
         _check_chart(plot)
+        refuse_to_replace(plot, files_read(flags, sampling))
     settings = [
         (swept, _config(dataclasses.replace(flags, **swept), sampling.sampling(), tests))
         for swept in _sweeps(sweep or [])
