@@ -23,17 +23,17 @@ CARDS = {
     "sm_86": ("cu", "__global__"),
     "sm_90": ("cu", "__global__"),
 }
-CUDA_ONLY = {"Staged", "Streamed", "Warpgroup"}
+CUDA_ONLY = {"MmaPipelined", "MmaSmallBatch", "Wgmma"}
 UNUSED = {
-    "sm_86": {"Dotted", "RoundRows", "Gemm", "Warpgroup"},
-    "sm_90": {"Dotted", "RoundRows", "Gemm", "Staged"},
+    "sm_86": {"Dp4ASmallBatch", "RoundRows", "Gemm", "Wgmma"},
+    "sm_90": {"Dp4ASmallBatch", "RoundRows", "Gemm", "MmaPipelined"},
 }
-NEVER_RECORDED = {"Mask", "Adjust", "Survey", "Choose", "Relay", "CopyWithin"}
+NEVER_RECORDED = {"Mask", "Adjust", "BlockMax", "Choose", "Repack", "CopyWithin"}
 
 
 def kernel_names():
     """As CubeCL names the kernels that are declared in the Rust source."""
-    files = (Path(__file__).parents[1] / "rust/gpu/src/tuned").rglob("*.rs")
+    files = (Path(__file__).parents[1] / "rust/gpu/src").rglob("*.rs")
     text = "".join(file.read_text() for file in files)
     names = re.findall(r"#\[cube\(launch.*?\bfn (\w+)", text, re.DOTALL)
     return {name.title().replace("_", "") for name in names}

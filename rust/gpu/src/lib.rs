@@ -1,21 +1,33 @@
 //! The GPU backend, and the only user of burn and CubeCL.
+//!
+//! | Folder | Holds |
+//! |---|---|
+//! | `device` | Drivers, what a card offers, its memory, and mock cards |
+//! | `cubecl_ext` | Every workaround for CubeCL |
+//! | `weights` | Their layout, repacking, upload and offload |
+//! | `ops` | Each operation's kernels and launch rules |
+//! | `exec` | The resident model, graph capture and the step's table |
+//! | `reference` | The same operations in burn's stock kernels |
 
-mod cache;
-mod drivers;
-mod eager;
-mod idle;
-mod session;
-mod source;
-mod tuned;
-mod waiting;
+// CubeCL's macro needs indexed loops to unroll, and nested `if`s to keep comptime tests apart.
+#![allow(clippy::needless_range_loop, clippy::collapsible_if, clippy::too_many_arguments)]
+#![allow(clippy::manual_div_ceil, clippy::manual_is_multiple_of, clippy::manual_clamp)]
+#![allow(clippy::len_zero)] // a kernel cannot call `Sequence::is_empty`
+
+mod cubecl_ext;
+mod device;
+mod exec;
+mod ops;
+mod reference;
+mod weights;
 
 use std::path::PathBuf;
 
 use cuca_graph::{Backend, Error, Graph, Limits, Monitor, Piecewise, Result};
 
-pub use drivers::{Card, Kind, Survey, survey};
-use session::Session;
-use tuned::Tuned;
+use device::session::Session;
+pub use device::{Card, DeviceList, Kind, list_devices};
+use exec::Tuned;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -43,7 +55,7 @@ pub fn load(
     monitor: Monitor,
 ) -> Result<Box<dyn Backend>> {
     if let Some(card) = options.device.strip_prefix("source:") {
-        let client = source::client(card, options.cache_dir.as_deref())?;
+        let client = device::mock::client(card, options.cache_dir.as_deref())?;
         let version = card.strip_prefix("sm_").and_then(|version| version.parse::<i32>().ok());
         let mut card = Card::default();
         card.compute_capability = version.map(|version| (version / 10, version % 10));
@@ -51,7 +63,7 @@ pub fn load(
     }
     Session::start(options, |device, card, waiter| match options.eager {
         true if host.is_some() => Err(Error::Config("burn's kernels take no host nodes".into())),
-        true => Ok(Box::new(eager::Eager::new(device, graph, limits, monitor)?)),
+        true => Ok(Box::new(reference::Reference::new(device, graph, limits, monitor)?)),
         false => {
             Ok(Box::new(Tuned::new(device.client(), card, waiter, graph, host, limits, monitor)?))
         }

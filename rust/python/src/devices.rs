@@ -32,7 +32,7 @@ fn cpu() -> Value {
 
 #[cfg(feature = "gpu")]
 fn gpu(backend: &str) -> Value {
-    json!(cuca_gpu::survey(backend))
+    json!(cuca_gpu::list_devices(backend))
 }
 
 #[cfg(not(feature = "gpu"))]

@@ -1,0 +1,29 @@
+//! Every workaround for CubeCL. Each was last needed by version 0.11.4: on an upgrade, see which
+//! of them can go.
+//!
+//! | File | What CubeCL lacks or gets wrong |
+//! |---|---|
+//! | `cache` | Its database of kernels has no checksums and no bound |
+//! | `compilers` | A server compiles one kernel at a time |
+//! | `dependent_launch` | A captured graph orders its kernels strictly |
+//! | `idle` | It cannot list a program's kernels without a device |
+//! | `queue` | A read waits for the newest submission, not for its own |
+//! | `scalars` | Its cache of launch arguments overwrites entries that are in use |
+//! | `shuffle` | Its shuffle on CUDA branches first |
+//! | `startup` | A device's thread hides its panic; some drivers get invalid SPIR-V |
+//! | `streams` | It never frees a stream |
+//! | `waiting` | A read from a lost device never ends |
+
+pub mod cache;
+#[cfg(feature = "cuda")]
+pub mod compilers;
+#[cfg(feature = "cuda")]
+pub mod dependent_launch;
+pub mod idle;
+#[cfg(any(feature = "vulkan", feature = "metal"))]
+pub mod queue;
+pub mod scalars;
+pub mod shuffle;
+pub mod startup;
+pub mod streams;
+pub mod waiting;

@@ -1,0 +1,116 @@
+//! A backend's stay on a device: start-up, panics as errors, and giving the memory back.
+
+use std::time::Duration;
+
+use cubecl::Device;
+use cubecl::prelude::Client;
+use cubecl_environment::stream::StreamId;
+use cuca_graph::{Backend, Draw, Error, KernelTime, Pool, Result, Sampled, Step};
+
+use crate::cubecl_ext::cache;
+use crate::cubecl_ext::streams::idle_streams;
+use crate::cubecl_ext::waiting::block_on;
+use crate::{Card, Options, device};
+
+pub struct Session {
+    backend: Box<dyn Backend>,
+    /// Declared last, so that it is dropped after the backend's buffers.
+    tenancy: Tenancy,
+}
+
+struct Tenancy {
+    name: String,
+    client: Client,
+    stream: StreamId,
+}
+
+impl Session {
+    pub fn start(
+        options: &Options,
+        build: impl FnOnce(&Device, &Card, Option<device::Waiter>) -> Result<Box<dyn Backend>>,
+    ) -> Result<Box<dyn Backend>> {
+        let name = &options.device;
+        let choice = device::choose(name)?;
+        let _selected = cache::select(options.cache_dir.as_deref(), &choice);
+        let (client, waiter) = choice.connect()?;
+        let tenancy = Tenancy::new(name, client);
+        let backend = tenancy.run(|| build(&choice.device, &choice.card, waiter)).map_err(
+            |error| match error {
+                Error::OutOfMemory { message, needed, available: None } => {
+                    Error::OutOfMemory { message, needed, available: choice.card.free_memory }
+                }
+                error => error,
+            },
+        )?;
+        cache::store_checksums();
+        Ok(Box::new(Self { backend, tenancy }))
+    }
+}
+
+impl Tenancy {
+    fn new(name: &str, client: Client) -> Self {
+        let stream = idle_streams().pop().unwrap_or_else(StreamId::allocate);
+        Self { name: name.into(), client, stream }
+    }
+
+    /// Works on this backend's stream. CubeCL reports some of a driver's failures by panicking.
+    fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let failed = |cause| Error::Device(format!("device `{}` failed: {cause}", self.name));
+        Error::catch(failed, || self.stream.executes(work))
+    }
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        // CubeCL pools what is freed. The first wait ends the work that still holds buffers, and
+        // the second is where wgpu destroys them. A lost device has nothing to give back.
+        let sound = self.run(|| {
+            let _ = block_on(self.client.sync());
+            // A clean-up is refused for as long as another model's load records a graph.
+            let cleaned = (0..100).any(|attempt| {
+                std::thread::sleep(Duration::from_millis(attempt.min(20)));
+                self.client.memory_cleanup().is_ok()
+            });
+            Ok(cleaned & block_on(self.client.sync()).is_ok())
+        });
+        if sound == Ok(true) {
+            idle_streams().push(self.stream);
+        }
+        cache::store_checksums();
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Backend for Session {
+    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        self.tenancy.run(|| self.backend.forward(step, inputs))
+    }
+
+    fn read(&mut self, output: usize) -> Result<Vec<f32>> {
+        self.tenancy.run(|| self.backend.read(output))
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.tenancy.run(|| self.backend.wait())
+    }
+
+    fn sample(&mut self, draws: &[Draw]) -> Result<()> {
+        self.tenancy.run(|| self.backend.sample(draws))
+    }
+
+    fn collect(&mut self) -> Result<Vec<Sampled>> {
+        self.tenancy.run(|| self.backend.collect())
+    }
+
+    fn profile(&mut self) -> Result<Vec<KernelTime>> {
+        self.tenancy.run(|| self.backend.profile())
+    }
+
+    fn queues_ahead(&self) -> bool {
+        self.backend.queues_ahead()
+    }
+
+    fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
+        self.tenancy.run(|| self.backend.copy_page(pool, from, to))
+    }
+}

@@ -1,0 +1,190 @@
+//! Compiles every kernel at load, and records the small steps as graphs to replay.
+
+use std::cell::RefCell;
+use std::sync::PoisonError;
+use std::time::Duration;
+
+use cubecl::client::Graph;
+use cubecl::server::Handle;
+use cuca_graph::{KernelTime, Limits, Monitor, PAGE, Result, Span, Stage, Step, Token};
+
+use super::resident::Resident;
+use super::table::StepShape;
+use crate::cubecl_ext::scalars::add_spare_scalars;
+use crate::cubecl_ext::waiting::block_on;
+use crate::device::RECORDING;
+use crate::device::memory::failed;
+use crate::ops::{Purpose, run, run_node};
+use crate::weights::offload::Placement;
+
+/// A step of no more tokens, all of them picked, is padded to one of these sizes and replayed.
+const BUCKETS: [usize; 6] = [1, 2, 4, 8, 16, 32];
+/// Contexts up to which attention is launched differently.
+const DEPTHS: [usize; 3] = [128, 256, 512];
+
+pub struct CapturedGraph {
+    pub shape: StepShape,
+    /// One for each stretch that is on the device.
+    graphs: Vec<Option<Graph>>,
+    /// What they use of the scratch memory, which may since have grown into other buffers.
+    _scratch: Vec<Handle>,
+}
+
+fn capture(model: &Resident, shape: StepShape, purpose: Purpose, nodes: &[usize]) -> Result<Graph> {
+    let _alone = RECORDING.write().unwrap_or_else(PoisonError::into_inner);
+    let client = &model.memory.client;
+    client.graph_prepare().map_err(failed)?;
+    let warm = run(model, shape, Purpose::Compile, nodes);
+    let launched = warm
+        .and_then(|()| client.start_capture().map_err(failed))
+        .and_then(|()| run(model, shape, purpose, nodes));
+    #[cfg(feature = "cuda")]
+    let launched = launched.and_then(|()| {
+        crate::cubecl_ext::dependent_launch::overlap_kernels(client).map_err(failed)
+    });
+    let graph = client.stop_capture().map_err(failed);
+    launched.and(graph)
+}
+
+impl CapturedGraph {
+    fn of(model: &Resident, shape: StepShape, graphs: Vec<Option<Graph>>) -> Self {
+        Self { shape, graphs, _scratch: model.scratch.borrow().values().cloned().collect() }
+    }
+
+    fn record(model: &Resident, shape: StepShape) -> Result<Self> {
+        model.memory.write(&model.table, 0, shape.encode(&Step::default()));
+        let graphs = model.stretches.iter().map(|stretch| {
+            let nodes: Vec<_> = stretch.nodes.clone().collect();
+            (stretch.placement == Placement::Device)
+                .then(|| capture(model, shape, Purpose::Run, &nodes))
+                .transpose()
+        });
+        Ok(Self::of(model, shape, graphs.collect::<Result<_>>()?))
+    }
+
+    pub fn holds(&self, step: &StepShape) -> bool {
+        let own = &self.shape;
+        step.picks_all()
+            && step.tokens <= own.tokens
+            && step.longest <= own.longest
+            && step.depth <= own.depth
+    }
+
+    pub fn run(&self, stretch: usize) -> Result<()> {
+        let Some(graph) = &self.graphs[stretch] else { return Ok(()) };
+        // SAFETY: `Resident` and `_scratch` keep every buffer alive, and one thread does all the
+        // launches and transfers.
+        unsafe { graph.replay() }.map_err(failed)
+    }
+}
+
+/// The shapes that get a replay, with the one to prefer first.
+fn captured_shapes(limits: &Limits) -> Vec<StepShape> {
+    let mut shapes = vec![];
+    let buckets = BUCKETS.into_iter().filter(|&tokens| tokens <= limits.picked);
+    for (tokens, fewer) in buckets.zip([0].into_iter().chain(BUCKETS)) {
+        let shape =
+            StepShape { tokens, picked: tokens, spans: tokens, longest: 1, depth: limits.context };
+        let depths = DEPTHS.into_iter().skip(if tokens == 1 { 0 } else { 2 });
+        let depths = depths.filter(|&depth| depth < limits.context).chain([limits.context]);
+        let all = depths.map(|depth| StepShape { depth, ..shape });
+        if fewer < limits.sequences {
+            shapes.extend(all.clone());
+        }
+        if tokens > 1 {
+            shapes.extend(all.map(|shape| StepShape { longest: tokens, ..shape }));
+        }
+    }
+    shapes
+}
+
+/// One sequence's first `len` tokens, on page 0 and slot 0.
+pub fn warm_up_step(len: usize, picked: usize) -> Step {
+    let pages = vec![0; len.div_ceil(PAGE)];
+    let span = Span { len, picked, windowed_pages: pages.clone(), pages, ..Span::default() };
+    Step { tokens: vec![Token::Id(0); len], spans: vec![span] }
+}
+
+fn settle(model: &Resident) -> Result<()> {
+    let written =
+        model.values.iter().chain(model.caches.iter().flatten()).chain(&model.recurrences);
+    block_on(model.memory.client.sync_buffers(written)).map_err(failed)
+}
+
+/// Meets every kernel and scratch size that a step can need, largest first, once `ready` holds.
+pub fn warm_up(model: &Resident, monitor: Monitor, ready: impl Fn() -> bool) -> Result<()> {
+    let (limits, indexes) = (&model.limits, model.placed(|placement| placement != Placement::Host));
+    let nodes = indexes.len();
+    let sizes = (0..=limits.tokens.next_power_of_two().ilog2())
+        .rev()
+        .map(|power| limits.tokens.min(1 << power));
+    let steps = sizes
+        .map(|len| warm_up_step(len, limits.picked.min(len)))
+        .chain([warm_up_step(limits.tokens.min(2), 1)]);
+    let mut passes: Vec<_> = steps
+        .map(|step| (StepShape { depth: limits.context, ..StepShape::of(&step) }, step))
+        .collect();
+    passes.extend(captured_shapes(limits).into_iter().map(|shape| (shape, Step::default())));
+    let total = (passes.len() * nodes) as u64;
+    while !ready() {
+        monitor(Stage::Compile, 0, total)?;
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    for (number, (shape, step)) in passes.iter().enumerate() {
+        model.memory.write(&model.table, 0, shape.encode(step));
+        for (node, &index) in indexes.iter().enumerate() {
+            run_node(model, *shape, Purpose::Compile, index)?;
+            // New kernels turn up in the first layers. Waiting for them keeps cancelling quick.
+            if node < 16 || node + 1 == nodes {
+                model.memory.client.flush().map_err(failed)?;
+                monitor(Stage::Compile, (number * nodes + node + 1) as u64, total)?;
+            }
+        }
+        settle(model)?;
+    }
+    Ok(())
+}
+
+/// Call after [`warm_up`].
+pub fn record_all(model: &Resident) -> Result<Vec<CapturedGraph>> {
+    model.memory.client.memory_cleanup().map_err(failed)?;
+    let replays =
+        captured_shapes(&model.limits).into_iter().map(|shape| CapturedGraph::record(model, shape));
+    let replays = replays.collect::<Result<_>>()?;
+    add_spare_scalars(model)?;
+    Ok(replays)
+}
+
+/// Times each kind of launch by replaying it alone, through all layers. `shape` is in the table.
+pub fn profile(model: &Resident, shape: StepShape) -> Result<Vec<KernelTime>> {
+    let (launches, mut times) = (RefCell::default(), Vec::<KernelTime>::new());
+    let nodes = model.placed(|placement| placement == Placement::Device);
+    run(model, shape, Purpose::List(&launches), &nodes)?;
+    for launch in launches.take() {
+        let known = times.iter().position(|time| time.name == launch.label).unwrap_or_else(|| {
+            times.push(KernelTime { name: launch.label, launches: 0, seconds: 0.0, bytes: 0 });
+            times.len() - 1
+        });
+        times[known].launches += 1;
+        times[known].bytes += launch.bytes as u64;
+    }
+    for time in &mut times {
+        let replay = CapturedGraph::of(
+            model,
+            shape,
+            vec![Some(capture(model, shape, Purpose::Only(&time.name), &nodes)?)],
+        );
+        add_spare_scalars(model)?;
+        let seconds = |repeats: usize| {
+            run(model, shape, Purpose::Run, &nodes)?;
+            settle(model)?;
+            let start = std::time::Instant::now();
+            (0..repeats).try_for_each(|_| replay.run(0))?;
+            block_on(model.memory.client.sync()).map_err(failed)?;
+            Ok(start.elapsed().as_secs_f64() / repeats as f64)
+        };
+        // Enough repeats that the one wait is lost among them.
+        time.seconds = seconds(((0.01 / seconds(1)?) as usize).clamp(2, 200))?;
+    }
+    Ok(times)
+}

@@ -1,0 +1,174 @@
+//! The tuned backend: our own CubeCL kernels, replayed as graphs for decoding.
+
+pub mod capture;
+#[cfg(feature = "cuda")]
+mod precompile;
+pub mod resident;
+pub mod table;
+
+use cubecl::prelude::Client;
+use cuca_graph::{
+    Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Sampled, Step, Token,
+};
+
+use crate::cubecl_ext::waiting::block_on;
+use crate::device::Waiter;
+use crate::device::hardware::Hardware;
+use crate::device::memory::{Memory, failed};
+use crate::ops::sample::Sampler;
+use crate::ops::{Purpose, copy_quads};
+use crate::weights::Uploader;
+use crate::weights::offload::{Offload, Placement, own_state, placements};
+use crate::{Card, Host};
+use capture::CapturedGraph;
+use resident::{Resident, page_bytes};
+use table::StepShape;
+
+pub struct Tuned {
+    replays: Vec<CapturedGraph>,
+    sampler: Sampler,
+    offload: Option<Offload>,
+    model: Resident,
+    /// The latest step's own shape, and the one that it ran as.
+    latest: (StepShape, StepShape),
+}
+
+fn load_and_compile(
+    graph: Graph,
+    placements: &[Placement],
+    limits: Limits,
+    hardware: Hardware,
+    memory: Memory,
+    monitor: Monitor,
+) -> Result<Resident> {
+    let load = |graph, ready: &dyn Fn() -> bool| {
+        let upload = |weights: Uploader| weights.upload(monitor);
+        let model = Resident::load(graph, placements, limits, hardware, memory.clone(), upload)?;
+        capture::warm_up(&model, monitor, ready)?;
+        Ok(model)
+    };
+    #[cfg(feature = "cuda")]
+    if crate::device::cuda::is_cuda(&memory.client) {
+        let description = (graph.clone(), placements, limits, hardware);
+        return precompile::compiling(&memory.client, description, |ready| load(graph, ready));
+    }
+    load(graph, &|| true)
+}
+
+impl Tuned {
+    pub fn new(
+        client: Client,
+        card: &Card,
+        waiter: Option<Waiter>,
+        graph: Graph,
+        host: Option<Host>,
+        limits: Limits,
+        monitor: Monitor,
+    ) -> Result<Self> {
+        let hardware = Hardware::of(&client, card)?;
+        let memory = Memory { client, largest_buffer: hardware.largest_buffer };
+        let placements = placements(&graph, host.map_or(&[], |host| host.nodes))?;
+        let cpu = host
+            .map(|host| (host.open)(own_state(&graph, &placements, Placement::Host)))
+            .transpose()?;
+        let graph =
+            if cpu.is_some() { own_state(&graph, &placements, Placement::Device) } else { graph };
+        let model = load_and_compile(graph, &placements, limits, hardware, memory, monitor)?;
+        let (replays, empty) = (capture::record_all(&model)?, StepShape::of(&Step::default()));
+        let offload = cpu.map(|cpu| Offload::new(&model, cpu, monitor)).transpose()?;
+        let mut sampler = Sampler::new(waiter);
+        sampler.warm_up(&model)?;
+        Ok(Self { replays, sampler, offload, model, latest: (empty, empty) })
+    }
+
+    /// Looks up and sends the rows of the embedding tables that stay in the file.
+    fn gather(&mut self, step: &Step) -> Result<()> {
+        let model = &self.model;
+        for (table, rows) in model.hosted.values() {
+            let table = &model.graph.weights[*table];
+            let ids = step.tokens.iter().map(|token| match *token {
+                Token::Id(id) => Ok(id),
+                Token::Sampled(draw) => self.sampler.token(model, draw),
+            });
+            let ids = ids.collect::<Result<Vec<_>>>()?;
+            let mut words = vec![0u32; ids.len() * table.cols];
+            let fill = |ids: &[u32], words: &mut [u32]| {
+                for (&id, row) in ids.iter().zip(words.chunks_exact_mut(table.cols)) {
+                    table.dequantize_row(id as usize, bytemuck::cast_slice_mut(row));
+                }
+            };
+            let share = ids.len().div_ceil(8).max(16);
+            std::thread::scope(|scope| {
+                let mut shares = ids.chunks(share).zip(words.chunks_mut(share * table.cols));
+                let own = shares.next();
+                shares.for_each(|(ids, words)| drop(scope.spawn(move || fill(ids, words))));
+                own.into_iter().for_each(|(ids, words)| fill(ids, words));
+            });
+            model.memory.write(rows, 0, words);
+        }
+        Ok(())
+    }
+}
+
+impl Backend for Tuned {
+    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        self.gather(step)?;
+        let model = &self.model;
+        for (&value, rows) in model.graph.inputs.iter().zip(inputs) {
+            model.write_value(value, rows);
+        }
+        let own = StepShape::of(step);
+        let replay = self.replays.iter().find(|replay| replay.holds(&own));
+        let shape = replay.map_or(own, |replay| replay.shape);
+        self.latest = (own, shape);
+        model.memory.write(&model.table, 0, shape.encode(step));
+        match (&mut self.offload, replay) {
+            (Some(offload), _) => offload.forward(model, step, self.latest, replay),
+            (None, Some(replay)) => (0..model.stretches.len()).try_for_each(|all| replay.run(all)),
+            (None, None) => crate::ops::run(model, shape, Purpose::Run, &model.placed(|_| true)),
+        }
+    }
+
+    fn read(&mut self, output: usize) -> Result<Vec<f32>> {
+        Ok(self.model.read_values(&[self.model.graph.outputs[output]], self.latest)?.remove(0))
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        block_on(self.model.memory.client.sync()).map_err(failed)
+    }
+
+    fn sample(&mut self, draws: &[Draw]) -> Result<()> {
+        self.sampler.queue(&self.model, draws)
+    }
+
+    fn collect(&mut self) -> Result<Vec<Sampled>> {
+        Ok(self.sampler.results(&self.model)?.to_vec())
+    }
+
+    fn queues_ahead(&self) -> bool {
+        self.model.hosted.is_empty() && self.offload.is_none()
+    }
+
+    fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
+        let model = &self.model;
+        for (cache, buffers) in model
+            .graph
+            .caches
+            .iter()
+            .zip(&model.caches)
+            .filter(|(cache, _)| cache.pool() == pool && cache.heads > 0)
+        {
+            let quads = page_bytes(cache) / 16;
+            let [from, to] = [from, to].map(|page| page as usize * quads);
+            for handle in buffers {
+                // SAFETY: both pages are in the pool.
+                unsafe { copy_quads(&model.memory.client, handle, from, to, quads) };
+            }
+        }
+        self.offload.as_mut().map_or(Ok(()), |offload| offload.copy_page(pool, from, to))
+    }
+
+    fn profile(&mut self) -> Result<Vec<KernelTime>> {
+        capture::profile(&self.model, self.latest.1)
+    }
+}

@@ -1,0 +1,324 @@
+//! All that a loaded graph keeps on the device.
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use cubecl::server::Handle;
+use cuca_graph::format::CHUNK;
+use cuca_graph::{
+    Attention, Cache, ConstantId, Graph, Limits, Node, Op, PAGE, Pool, Projection, Result, Tail,
+    ValueId, View, WeightId,
+};
+
+use super::table::{self, StepShape};
+use crate::cubecl_ext::waiting::block_on;
+use crate::device::hardware::Hardware;
+use crate::device::memory::{Memory, failed, part, stride, value_buffers};
+use crate::ops::attention::cache::head_words;
+use crate::ops::locate;
+use crate::weights::offload::{Placement, Stretch, stretches};
+use crate::weights::streaming::{Staging, Streamed};
+use crate::weights::{Product, Stack, Uploader};
+
+/// Working memory that nodes use in turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scratch {
+    /// A product's input as halves, or an attention node's queries.
+    Halves,
+    Scales,
+    /// A product's input, where it had to be copied to be aligned.
+    Aligned,
+    /// Gate and up side by side.
+    Unjoined,
+    /// For each pair of a token and an expert: the gate's output, and the expert's.
+    Hidden,
+    PairOutputs,
+    Routes,
+    Order,
+    Splits,
+    Draws,
+    /// The peak and the mass of each run of logits.
+    Runs,
+    /// Logits after penalties, biases and masks.
+    Adjusted,
+    /// Streamed weights, as the file has them.
+    Raw,
+}
+
+#[derive(Default)]
+pub struct NodeData {
+    pub products: Vec<Rc<Product>>,
+    /// In the order of [`node_constants`].
+    pub constants: Vec<Handle>,
+    /// The pieces of its products, if it is a host node.
+    pub streamed: Vec<Streamed>,
+}
+
+pub struct Resident {
+    pub graph: Graph,
+    pub limits: Limits,
+    pub hardware: Hardware,
+    pub memory: Memory,
+    pub nodes: Vec<NodeData>,
+    pub stretches: Vec<Stretch>,
+    pub values: Vec<Handle>,
+    /// Keys and values.
+    pub caches: Vec<[Handle; 2]>,
+    pub recurrences: Vec<Handle>,
+    pub table: Handle,
+    /// The latest draws' tokens.
+    pub sampled: Handle,
+    /// Stands in for an operand that a kernel does not touch.
+    pub nothing: Handle,
+    /// For each node that embeds from a table on the host: the table, and where its rows go.
+    pub hosted: HashMap<usize, (WeightId, Handle)>,
+    /// The operand of each value that is a plain pick and that only other nodes read.
+    pub picks: HashMap<ValueId, View>,
+    /// Each grows as the warm-up needs it to. A replay may hold an earlier, smaller buffer.
+    pub scratch: RefCell<HashMap<Scratch, Handle>>,
+}
+
+pub fn page_bytes(cache: &Cache) -> usize {
+    4 * cache.heads * PAGE * head_words(cache.head_size, cache.quantized)
+}
+
+fn stacks(graph: &Graph, node: &Node) -> Vec<Stack> {
+    let side = |projection: Projection| (projection.weight, projection.bias.map(|bias| (bias, 0)));
+    let dense = |sides, gated| Stack { sides, gated, experts: 1, padding: 1 };
+    match &node.op {
+        Op::Embed { table } if !graph.weights[*table].on_host => {
+            vec![dense(vec![(*table, None)], false)]
+        }
+        Op::Matmul(op) => {
+            let sides = op.weights.iter().scan(0, |end, &weight| {
+                let start = std::mem::replace(end, *end + graph.weights[weight].rows);
+                Some((weight, op.bias.map(|bias| (bias, start))))
+            });
+            vec![dense(sides.collect(), op.gate.is_some())]
+        }
+        Op::Experts(op) => {
+            let experts = op.logits.width;
+            vec![
+                Stack {
+                    sides: vec![side(op.gate), side(op.up)],
+                    gated: true,
+                    experts,
+                    padding: CHUNK,
+                },
+                Stack { sides: vec![side(op.down)], gated: false, experts, padding: 1 },
+            ]
+        }
+        _ => vec![],
+    }
+}
+
+/// The gains of queries, keys and values and the frequencies, a padded head each; then the sinks.
+fn attention_constants(graph: &Graph, op: &Attention) -> Vec<f32> {
+    let norms = [
+        op.q_norm,
+        op.write.and_then(|write| write.k_norm),
+        op.write.and_then(|write| write.v_norm),
+    ];
+    let gains = norms.map(|norm| norm.and_then(|norm| norm.gain));
+    let (mut all, padded) = (vec![], graph.caches[op.cache].head_size.next_multiple_of(16));
+    for (index, constant) in
+        gains.into_iter().chain([op.rope.map(|rope| rope.frequencies), op.sinks]).enumerate()
+    {
+        all.resize(index * padded, 0.0);
+        all.extend(constant.iter().flat_map(|&constant| &graph.constants[constant]));
+    }
+    all
+}
+
+/// A node's small constants; an absent one is empty.
+fn node_constants(graph: &Graph, node: &Node) -> Vec<Vec<f32>> {
+    let ids: Vec<Option<ConstantId>> = match &node.op {
+        Op::Embed { .. } | Op::Map { .. } | Op::Pick { .. } => vec![],
+        Op::Norm { norm, .. } => vec![norm.gain],
+        Op::Matmul(op) => vec![op.norm.and_then(|norm| norm.gain)],
+        Op::Experts(op) => vec![op.norm.and_then(|norm| norm.gain), op.scales],
+        Op::Conv { kernel, .. } => vec![Some(*kernel)],
+        Op::Delta(op) => vec![Some(op.alpha_bias), Some(op.decay)],
+        Op::Attention(op) => return vec![attention_constants(graph, op)],
+    };
+    ids.into_iter().map(|id| id.map_or(vec![], |id| graph.constants[id].clone())).collect()
+}
+
+/// Puts every node's constants into one buffer, each aligned and padded with zeros.
+fn upload_constants(graph: &Graph, memory: &Memory) -> Result<Vec<Vec<Handle>>> {
+    let mut words = vec![];
+    let mut place = |floats: Vec<f32>| {
+        let start = words.len();
+        words.extend(floats.iter().map(|float| float.to_bits()));
+        words.resize((words.len() + 1).next_multiple_of(64), 0);
+        start..words.len()
+    };
+    let places: Vec<Vec<_>> = graph
+        .nodes
+        .iter()
+        .map(|node| node_constants(graph, node).into_iter().map(&mut place).collect())
+        .collect();
+    let all = memory.holding(words, "the norms' gains")?;
+    let view = |range: std::ops::Range<usize>| part(&all, 4 * range.start, 4 * range.len());
+    Ok(places.into_iter().map(|places| places.into_iter().map(view).collect()).collect())
+}
+
+fn stage_host_nodes(
+    graph: &Graph,
+    placements: &[Placement],
+    uploader: &mut Uploader,
+    nodes: &mut [NodeData],
+) -> Result<()> {
+    let hosted = (0..placements.len()).filter(|&index| placements[index] == Placement::Either);
+    let mut hosted: Vec<_> =
+        hosted.map(|index| (index, stacks(graph, &graph.nodes[index]))).collect();
+    hosted.sort_by_key(|(_, stacks)| {
+        let weights =
+            stacks.iter().flat_map(|stack| &stack.sides).map(|side| &graph.weights[side.0]);
+        Reverse(weights.map(|weight| weight.rows * weight.row_bytes()).sum::<usize>())
+    });
+    let mut staging = Staging::default();
+    for (index, stacks) in hosted {
+        staging.next_node();
+        for stack in stacks {
+            let (product, pieces) = uploader.streamed(&stack, &mut staging)?;
+            nodes[index].products.push(Rc::new(product));
+            nodes[index].streamed.extend(pieces);
+        }
+    }
+    Ok(())
+}
+
+impl Resident {
+    pub fn load(
+        graph: Graph,
+        placements: &[Placement],
+        limits: Limits,
+        hardware: Hardware,
+        memory: Memory,
+        upload: impl FnOnce(Uploader) -> Result<()>,
+    ) -> Result<Self> {
+        let cache = |cache: &Cache| {
+            let pages =
+                if cache.pool() == Pool::Full { limits.pages } else { limits.windowed_pages };
+            let allocate = || memory.allocate(pages * page_bytes(cache), "a layer's K/V cache");
+            Ok([allocate()?, allocate()?])
+        };
+        let caches = graph.caches.iter().map(cache).collect::<Result<_>>()?;
+        let state = |floats: &usize| {
+            memory.allocate(4 * floats * limits.slots, "a layer's recurrent state")
+        };
+        let recurrences = graph.recurrences.iter().map(state).collect::<Result<_>>()?;
+        let values = value_buffers(&graph, &limits, &memory)?;
+
+        let (mut nodes, mut hosted) = (vec![], HashMap::new());
+        let mut uploader = Uploader::new(&graph, &memory);
+        for (index, (node, constants)) in
+            graph.nodes.iter().zip(upload_constants(&graph, &memory)?).enumerate()
+        {
+            let own =
+                stacks(&graph, node).into_iter().filter(|_| placements[index] == Placement::Device);
+            let products = own.map(|stack| uploader.product(stack)).collect::<Result<_>>()?;
+            nodes.push(NodeData { products, constants, streamed: vec![] });
+            if let Op::Embed { table } = node.op
+                && graph.weights[table].on_host
+            {
+                let bytes = 4 * limits.tokens * graph.weights[table].cols;
+                hosted.insert(index, (table, memory.allocate(bytes, "a step's embeddings")?));
+            }
+        }
+        stage_host_nodes(&graph, placements, &mut uploader, &mut nodes)?;
+        upload(uploader)?;
+        let picks = graph.nodes.iter().filter_map(|node| match node.op {
+            Op::Pick { x }
+                if node.tail == Tail::default() && !graph.outputs.contains(&node.out) =>
+            {
+                Some((node.out, x))
+            }
+            _ => None,
+        });
+        Ok(Self {
+            table: memory.allocate(4 * table::most_words(&limits), "the page tables")?,
+            sampled: memory.holding(vec![0; limits.picked], "the sampled tokens")?,
+            nothing: memory.holding(vec![0; 64], "a placeholder")?,
+            picks: picks.collect(),
+            scratch: RefCell::default(),
+            stretches: stretches(&graph, placements),
+            graph,
+            limits,
+            hardware,
+            memory,
+            nodes,
+            values,
+            caches,
+            recurrences,
+            hosted,
+        })
+    }
+
+    /// Queues the write of a value's rows.
+    pub fn write_value(&self, value: ValueId, rows: &[f32]) {
+        let width = self.graph.values[value].width;
+        let mut words = Vec::with_capacity(rows.len() / width * stride(width));
+        for row in rows.chunks_exact(width) {
+            words.extend_from_slice(bytemuck::cast_slice(row));
+            words.resize(words.len().next_multiple_of(stride(width)), 0);
+        }
+        self.memory.write(&self.values[value], 0, words);
+    }
+
+    /// Waits for the rows of some values. `shapes` are the step's own, and the one that it ran as.
+    pub fn read_values(
+        &self,
+        values: &[ValueId],
+        (own, ran): (StepShape, StepShape),
+    ) -> Result<Vec<Vec<f32>>> {
+        let place = |&value: &ValueId| {
+            (own.count(self.graph.values[value].rows), locate(self, &ran, self.graph.whole(value)))
+        };
+        let places: Vec<_> = values.iter().map(place).collect();
+        let filled = places.iter().filter(|(rows, _)| *rows > 0);
+        let handles: Vec<_> =
+            filled.map(|(rows, at)| part(&at.handle, 0, 4 * rows * at.stride)).collect();
+        let all = if handles.is_empty() {
+            vec![]
+        } else {
+            block_on(self.memory.client.read_async(handles)).map_err(failed)?
+        };
+        let mut all = all.iter();
+        let unpadded = places.iter().map(|(rows, at)| {
+            let mut floats = Vec::with_capacity(rows * at.width);
+            for bytes in all.by_ref().take(usize::from(*rows > 0)) {
+                for row in bytemuck::cast_slice::<u8, f32>(bytes).chunks_exact(at.stride) {
+                    floats.extend_from_slice(&row[at.start..][..at.width]);
+                }
+            }
+            floats
+        });
+        Ok(unpadded.collect())
+    }
+
+    /// The nodes of the stretches whose placement is `wanted`.
+    pub fn placed(&self, wanted: impl Fn(Placement) -> bool) -> Vec<usize> {
+        self.stretches
+            .iter()
+            .filter(|it| wanted(it.placement))
+            .flat_map(|it| it.nodes.clone())
+            .collect()
+    }
+
+    pub fn scratch(&self, kind: Scratch, bytes: usize) -> Result<Handle> {
+        let mut scratch = self.scratch.borrow_mut();
+        if scratch.get(&kind).is_none_or(|handle| (handle.size_in_used() as usize) < bytes) {
+            let handle = self.memory.allocate(bytes, "a step's working memory")?;
+            // These hold indexes, which the warm-up follows without having written them all.
+            if matches!(kind, Scratch::Routes | Scratch::Order) {
+                self.memory.write(&handle, 0, vec![0; bytes / 4]);
+            }
+            scratch.insert(kind, handle);
+        }
+        Ok(scratch[&kind].clone())
+    }
+}

@@ -1,0 +1,93 @@
+//! A step as the kernels read it: see `ops::common::rows::Table`.
+
+use cuca_graph::{Limits, PAGE, Pool, Rows, Step, Token};
+
+use crate::ops::common::rows::{NONE, SAMPLED};
+
+/// All about a step that decides its launches. Steps of one shape can share a replay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StepShape {
+    /// Rows, spans and the longest span, padding included.
+    pub tokens: usize,
+    pub picked: usize,
+    pub spans: usize,
+    pub longest: usize,
+    /// No sequence has more positions.
+    pub depth: usize,
+}
+
+impl StepShape {
+    pub fn of(step: &Step) -> Self {
+        Self {
+            tokens: step.tokens.len(),
+            picked: step.count(Rows::Picked),
+            spans: step.spans.len(),
+            longest: step.spans.iter().map(|span| span.len).max().unwrap_or(0),
+            depth: step.spans.iter().map(|span| span.position + span.len).max().unwrap_or(0),
+        }
+    }
+
+    pub fn picks_all(&self) -> bool {
+        self.picked == self.tokens
+    }
+
+    pub fn count(&self, rows: Rows) -> usize {
+        if rows == Rows::Tokens { self.tokens } else { self.picked }
+    }
+
+    /// The quads at which the entries of these rows start, and those of their spans.
+    pub fn entries(&self, rows: Rows) -> (usize, usize) {
+        let start =
+            if rows == Rows::Tokens || self.picks_all() { 0 } else { self.tokens + self.spans };
+        (start, start + self.count(rows))
+    }
+
+    pub fn encode(&self, step: &Step) -> Vec<u32> {
+        let end = self.entries(Rows::Picked).1 + self.spans;
+        let mut words = vec![0; 4 * end];
+        let phases: &[Rows] =
+            if self.picks_all() { &[Rows::Tokens] } else { &[Rows::Tokens, Rows::Picked] };
+        words[..4 * self.tokens].chunks_exact_mut(4).for_each(|row| row[1] = NONE);
+        let (mut first_rows, mut first_token) = ([0; 2], 0);
+        for (number, span) in step.spans.iter().enumerate() {
+            let [full, windowed] = [Pool::Full, Pool::Windowed].map(|pool| {
+                let start = words.len() as u32;
+                words.extend(
+                    span.table(pool).iter().take((span.position + span.len).div_ceil(PAGE)),
+                );
+                start
+            });
+            for (&rows, first_row) in phases.iter().zip(&mut first_rows) {
+                let ((rows_at, spans_at), positions) = (self.entries(rows), span.positions(rows));
+                let entry = [
+                    *first_row as u32,
+                    positions.len() as u32,
+                    span.slots.from.unwrap_or(NONE),
+                    span.slots.to,
+                ];
+                words[4 * (spans_at + number)..][..4].copy_from_slice(&entry);
+                for position in positions {
+                    let token_row = first_token + position - span.position;
+                    let what = match (rows, step.tokens[token_row]) {
+                        (Rows::Picked, _) => token_row as u32,
+                        (_, Token::Id(id)) => id,
+                        (_, Token::Sampled(draw)) => SAMPLED + draw,
+                    };
+                    words[4 * (rows_at + *first_row)..][..4].copy_from_slice(&[
+                        what,
+                        position as u32,
+                        full,
+                        windowed,
+                    ]);
+                    *first_row += 1;
+                }
+            }
+            first_token += span.len;
+        }
+        words
+    }
+}
+
+pub fn most_words(limits: &Limits) -> usize {
+    16 * limits.tokens + 2 * limits.sequences * limits.context.max(limits.tokens).div_ceil(PAGE)
+}

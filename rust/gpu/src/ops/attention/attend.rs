@@ -1,0 +1,495 @@
+//! Attention for a few rows, on plain lanes, split along the context.
+//!
+//! A cube serves several query heads of one K/V head. A *squad* of lanes shares each key, 8 columns
+//! to a lane, and keeps a running softmax of its own; squads, teams and splits are merged after.
+
+use cubecl::prelude::*;
+use cuca_graph::PAGE;
+
+use super::cache::{Cache, Store, cache_row, load_eight, store_halves, widen};
+use super::heads::{Heads, KEY, QUERY, Reach, Shape, VALUE, first_visible, head, table_start};
+use crate::ops::common::math::{
+    BlockShape, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum, unrolls,
+};
+use crate::ops::common::overlap::{await_previous, overlaps};
+use crate::ops::common::rows::{NONE, Sink, Table, put, row_entry};
+use crate::ops::common::{Floats, Quad};
+
+pub const MAX_SPLITS: usize = 64;
+/// Columns that one cube of [`merge_splits`] covers.
+pub const MERGE_COLUMNS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Spec {
+    pub shape: Shape,
+    pub block: BlockShape,
+    /// Query heads in a cube.
+    pub heads: usize,
+}
+
+impl Spec {
+    fn squad(&self) -> usize {
+        (self.shape.padded() / 8).next_power_of_two().min(self.block.lanes)
+    }
+
+    /// Quads of a key for each lane.
+    pub fn quads(&self) -> usize {
+        (self.shape.padded() / 8).div_ceil(self.squad())
+    }
+
+    /// Keys that a squad has in flight.
+    fn together(&self) -> usize {
+        if unrolls(self.block.lanes) { (4 / self.quads().next_power_of_two()).max(1) } else { 1 }
+    }
+
+    /// Keys that a cube takes at a time.
+    pub fn stride(&self) -> usize {
+        self.block.units / self.squad() * self.together()
+    }
+
+    pub fn cubes_per_kv_head(&self) -> usize {
+        self.shape.group.div_ceil(self.heads)
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        let padded = self.shape.padded();
+        4 * self.heads * ((self.block.teams() + 1) * padded + 2 * self.block.teams())
+            + 4 * padded
+            + 128
+    }
+}
+
+/// A softmax in progress, for each head of the cube.
+#[derive(CubeType)]
+struct Running {
+    peaks: Array<f32>,
+    totals: Array<f32>,
+    /// [head, 2 * quads].
+    sums: Array<Floats>,
+}
+
+/// The weights [key, head] of `count` keys from `first` on, of which those in `low..end` are seen.
+#[cube]
+fn weigh(
+    queries: &Array<Floats>,
+    keys: &Array<Quad>,
+    first: usize,
+    low: usize,
+    end: usize,
+    running: &mut Running,
+    #[comptime] count: usize,
+    #[comptime] spec: Spec,
+) -> Array<f32> {
+    let (fours, heads) = comptime![(2 * spec.quads(), spec.heads)];
+    let mut weights = Array::<f32>::new(comptime![count * heads]);
+    #[unroll]
+    for at in 0..comptime![count * heads] {
+        let (key, h) = comptime![(at / heads, at % heads)];
+        let mut score = 0.0f32;
+        #[unroll]
+        for i in 0..fours {
+            let four = halves_of(
+                widen(keys[comptime![(key * fours + i) / 2]], spec.shape),
+                comptime![i % 2],
+            );
+            score = dot(queries[comptime![h * fours + i]], Floats::cast_from(four), score);
+        }
+        weights[at] = score;
+    }
+    #[unroll]
+    for h in 0..heads {
+        let mut peak = running.peaks[h];
+        #[unroll]
+        for key in 0..count {
+            let at = comptime![key * heads + h];
+            let score = team_sum(weights[at], comptime![spec.squad()]);
+            let score =
+                apply(score, comptime![spec.shape.softcap.map_or(Curve::Identity, Curve::Softcap)]);
+            // Far below the first peak, so that a hidden key weighs exactly 0.
+            weights[at] =
+                select((first + key >= low) & (first + key < end), score, comptime![2.0 * LOWEST]);
+            peak = max(peak, weights[at]);
+        }
+        let fade = (running.peaks[h] - peak).exp();
+        running.peaks[h] = peak;
+        running.totals[h] *= fade;
+        #[unroll]
+        for i in comptime![h * fours]..comptime![(h + 1) * fours] {
+            running.sums[i] *= Floats::new(fade);
+        }
+        #[unroll]
+        for key in 0..count {
+            let at = comptime![key * heads + h];
+            weights[at] = (weights[at] - peak).exp();
+            running.totals[h] += weights[at];
+        }
+    }
+    weights
+}
+
+#[cube]
+fn absorb(
+    weights: &Array<f32>,
+    values: &Array<Quad>,
+    running: &mut Running,
+    #[comptime] count: usize,
+    #[comptime] spec: Spec,
+) {
+    let fours = comptime![2 * spec.quads()];
+    #[unroll]
+    for i in 0..comptime![count * fours] {
+        let four = Floats::cast_from(halves_of(
+            widen(values[comptime![i / 2]], spec.shape),
+            comptime![i % 2],
+        ));
+        #[unroll]
+        for h in 0..spec.heads {
+            let (at, weight) =
+                (comptime![h * fours + i % fours], weights[comptime![i / fours * spec.heads + h]]);
+            running.sums[at] = fma(Floats::new(weight), four, running.sums[at]);
+        }
+    }
+}
+
+/// The quad of a key that this lane holds in its register `i`. One past the end repeats the last.
+#[cube]
+fn own_quad(#[comptime] i: usize, #[comptime] spec: Spec) -> usize {
+    let quad = comptime![i * spec.squad()] + UNIT_POS as usize % comptime![spec.squad()];
+    min(quad, comptime![spec.shape.padded() / 8 - 1])
+}
+
+#[cube]
+fn load_rows(
+    cache: &Store,
+    page: u32,
+    kv_head: usize,
+    first: usize,
+    end: usize,
+    rows: &mut Array<Quad>,
+    #[comptime] spec: Spec,
+) {
+    #[unroll]
+    for i in 0..comptime![spec.together() * spec.quads()] {
+        let row =
+            cache_row(page, kv_head, min(first + comptime![i / spec.quads()], end - 1), spec.shape);
+        rows[i] = load_eight(cache, row, own_quad(comptime![i % spec.quads()], spec), spec.shape);
+    }
+}
+
+/// Merges `count` softmaxes in shared memory, for one column: their peak, total and sum.
+#[cube]
+fn merge(
+    states: &[f32],
+    sums: &[f32],
+    first: usize,
+    column: usize,
+    #[comptime] count: usize,
+    #[comptime] width: usize,
+) -> (f32, f32, f32) {
+    let (mut peak, mut total, mut sum) = (LOWEST.runtime(), 0.0f32.runtime(), 0.0f32.runtime());
+    #[unroll]
+    for i in 0..count {
+        peak = max(peak, states[2 * (first + i)]);
+    }
+    #[unroll]
+    for i in 0..count {
+        let weight = (states[2 * (first + i)] - peak).exp();
+        total = fma(weight, states[2 * (first + i) + 1], total);
+        sum = fma(weight, sums[(first + i) * width + column], sum);
+    }
+    (peak, total, sum)
+}
+
+/// A softmax's denominator, with the head's sink. The sinks follow the node's other constants.
+#[cube]
+pub fn with_sink(
+    total: f32,
+    peak: f32,
+    constants: &[f32],
+    number: usize,
+    #[comptime] shape: Shape,
+) -> f32 {
+    if shape.sinks {
+        total + (constants[comptime![4 * shape.padded()] + number] - peak).exp()
+    } else {
+        total
+    }
+}
+
+/// Where a split's peak, total and sums are in `partial`: [row, head, split, padded size + 2].
+#[cube]
+pub fn split_slot(
+    row: usize,
+    number: usize,
+    split: usize,
+    splits: usize,
+    #[comptime] shape: Shape,
+) -> usize {
+    ((row * comptime![shape.heads()] + number) * splits + split) * comptime![shape.padded() + 2]
+}
+
+/// Has one team each prepare the cube's queries and, if `fresh`, the row's own key and value.
+#[cube]
+fn share_heads(
+    heads: &Heads,
+    kv_head: usize,
+    first_head: usize,
+    position: usize,
+    fresh: bool,
+    queries: &mut [f32],
+    own: &mut [u32],
+    #[comptime] spec: Spec,
+) {
+    let (shape, lanes, padded) = comptime![(spec.shape, spec.block.lanes, spec.shape.padded())];
+    let (row, lane) = (CUBE_POS_Z as usize, UNIT_POS as usize % lanes);
+    for job in range_stepped(
+        UNIT_POS as usize / lanes,
+        comptime![spec.heads + 2],
+        comptime![spec.block.teams()],
+    ) {
+        if job < spec.heads {
+            let number = kv_head * shape.group + min(first_head + job, comptime![shape.group - 1]);
+            let values = head(heads, row, number, position, QUERY, shape, lanes);
+            #[unroll(unrolls(lanes))]
+            for i in 0..comptime![2 * shape.lane_pairs(lanes)] {
+                let column = 2 * (i / 2 * lanes + lane) + i % 2;
+                if column < padded {
+                    queries[job * padded + column] = values[i];
+                }
+            }
+        } else if fresh & (job == spec.heads) {
+            store_halves(
+                &head(heads, row, kv_head, position, KEY, shape, lanes),
+                own,
+                0usize,
+                shape,
+                lanes,
+            );
+        } else if fresh {
+            store_halves(
+                &head(heads, row, kv_head, position, VALUE, shape, lanes),
+                own,
+                1usize,
+                shape,
+                lanes,
+            );
+        }
+    }
+    sync_cube();
+}
+
+/// The grid is [cubes of all K/V heads, splits, rows]. With one split the result is final; else it
+/// goes to `partial`, for [`merge_splits`].
+///
+/// With `writes`, every row is a sequence of its own, and this kernel also stores its key and value.
+/// It cannot do that in a quantized cache.
+#[cube(launch_unchecked)]
+pub fn attend(
+    heads: &Heads,
+    table: &Table,
+    reach: &Reach,
+    cache: &mut Cache,
+    partial: &mut [f32],
+    sink: &mut Sink,
+    writes: u32,
+    #[comptime] spec: Spec,
+) {
+    let (shape, block, padded) = comptime![(spec.shape, spec.block, spec.shape.padded())];
+    let (quads, together, squad) = comptime![(spec.quads(), spec.together(), spec.squad())];
+    let (unit, split, row) = (UNIT_POS as usize, CUBE_POS_Y as usize, CUBE_POS_Z as usize);
+    let kv_head = CUBE_POS_X as usize / comptime![spec.cubes_per_kv_head()];
+    let first_head = CUBE_POS_X as usize % comptime![spec.cubes_per_kv_head()] * spec.heads;
+    let entry = row_entry(table, row);
+    // Without `writes`, the kernel ahead may be storing keys. With it, all that is read is older.
+    let overlapping = overlaps();
+    if overlapping {
+        if (writes == 0) | (entry.extract(1usize) == NONE) {
+            await_previous();
+        }
+    }
+    if entry.extract(1usize) == NONE {
+        terminate!();
+    }
+    let (position, pages) = (entry.extract(1usize) as usize, table_start(entry, reach));
+    let (low, end) = (first_visible(position, reach), position + 1 - writes as usize);
+    let leap = CUBE_COUNT_Y as usize * comptime![spec.stride()];
+    let in_team = unit % block.lanes / squad * together;
+    let start = low / together * together + split * comptime![spec.stride()];
+    let mut first = start + unit / squad * together;
+    let (mut keys, mut values) = (
+        Array::<Quad>::new(comptime![together * quads]),
+        Array::<Quad>::new(comptime![together * quads]),
+    );
+    if start < end {
+        let page = table.words[pages + min(first, end - 1) / PAGE];
+        load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
+        load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
+    }
+    let own_page = table.words[pages + position / PAGE];
+    await_previous();
+
+    let fresh = comptime![!shape.quantized].runtime() & (writes != 0) & (split == 0);
+    let mut shared_queries =
+        Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * padded], 16usize);
+    let mut own = Shared::<[u32]>::new_aligned_slice(padded, 16usize);
+    share_heads(heads, kv_head, first_head, position, fresh, &mut shared_queries, &mut own, spec);
+    let mut queries = Array::<Floats>::new(comptime![2 * spec.heads * quads]);
+    let mut running = Running {
+        peaks: Array::<f32>::new(spec.heads),
+        totals: Array::<f32>::new(spec.heads),
+        sums: Array::<Floats>::new(comptime![2 * spec.heads * quads]),
+    };
+    #[unroll]
+    for i in 0..comptime![2 * spec.heads * quads] {
+        let (h, register) = comptime![(i / 2 / quads, i / 2 % quads)];
+        let real = comptime![register * squad] + unit % squad < comptime![padded / 8];
+        let mut four = Floats::empty();
+        #[unroll]
+        for j in 0..4usize {
+            let query = shared_queries
+                [8 * own_quad(register, spec) + comptime![h * padded + i % 2 * 4 + j]];
+            four.insert(j, select(real, query, 0.0f32));
+        }
+        queries[i] = four;
+        running.sums[i] = Floats::new(0.0f32);
+        running.peaks[h] = LOWEST;
+        running.totals[h] = 0.0f32;
+    }
+
+    // The bound is the same for the whole cube, so compilers know that shuffles are convergent.
+    for _ in range_stepped(start, end, leap) {
+        let page = table.words[pages + min(first + leap, end - 1) / PAGE];
+        let weights = weigh(&queries, &keys, first, low, end, &mut running, together, spec);
+        first += leap;
+        load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
+        absorb(&weights, &values, &mut running, together, spec);
+        load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
+    }
+    // The last team has the fewest keys, so it takes the row's own.
+    if fresh & (unit / block.lanes == comptime![block.teams() - 1]) {
+        #[unroll]
+        for i in 0..quads {
+            let (mut key, mut value) = (Quad::empty(), Quad::empty());
+            #[unroll]
+            for j in 0..4usize {
+                key.insert(j, own[4 * own_quad(i, spec) + j]);
+                value.insert(j, own[4 * own_quad(i, spec) + comptime![padded / 2 + j]]);
+            }
+            keys[i] = key;
+            values[i] = value;
+            if (first_head == 0) & (in_team == 0) {
+                let at = cache_row(own_page, kv_head, position, shape) * comptime![padded / 8]
+                    + own_quad(i, spec);
+                cache.keys.quads[at] = key;
+                cache.values.quads[at] = value;
+            }
+        }
+        let weights = weigh(&queries, &keys, in_team, 0usize, 1usize, &mut running, 1usize, spec);
+        absorb(&weights, &values, &mut running, 1usize, spec);
+    }
+
+    let teams = comptime![block.teams()];
+    let mut states = Shared::<[f32]>::new_slice(comptime![2 * spec.heads * teams]);
+    let mut sums =
+        Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * teams * padded], 16usize);
+    #[unroll]
+    for h in 0..spec.heads {
+        let mut peak = running.peaks[h];
+        #[unroll]
+        for step in comptime![squad.ilog2()]..comptime![block.lanes.ilog2()] {
+            peak = max(peak, exchange::<f32>(peak, step));
+        }
+        let (fade, slot) =
+            ((running.peaks[h] - peak).exp(), comptime![h * teams] + unit / block.lanes);
+        let total = strided_sum(running.totals[h] * fade, squad, block.lanes);
+        let mut merged = Array::<f32>::new(comptime![8 * quads]);
+        #[unroll]
+        for i in 0..comptime![8 * quads] {
+            let sum = running.sums[comptime![2 * h * quads + i / 4]].extract(comptime![i % 4]);
+            merged[i] = strided_sum(sum * fade, squad, block.lanes);
+        }
+        if in_team == 0 {
+            states[2 * slot] = peak;
+            states[2 * slot + 1] = total;
+            #[unroll]
+            for i in 0..comptime![8 * quads] {
+                sums[slot * padded + 8 * own_quad(comptime![i / 8], spec) + comptime![i % 8]] =
+                    merged[i];
+            }
+        }
+    }
+    sync_cube();
+    for at in range_stepped(unit, comptime![spec.heads * shape.size], block.units) {
+        let (h, column) = (at / shape.size, at % shape.size);
+        if first_head + h < shape.group {
+            let number = kv_head * shape.group + first_head + h;
+            let (peak, total, sum) = merge(&states, &sums, h * teams, column, teams, padded);
+            if CUBE_COUNT_Y == 1 {
+                put(
+                    sink,
+                    row,
+                    number * shape.size + column,
+                    sum / with_sink(total, peak, &heads.constants, number, shape),
+                );
+            } else {
+                let slot = split_slot(row, number, split, CUBE_COUNT_Y as usize, shape);
+                partial[slot + 2 + column] = sum;
+                if column == 0 {
+                    partial[slot] = peak;
+                    partial[slot + 1] = total;
+                }
+            }
+        }
+    }
+}
+
+/// The grid is [slices of columns, heads, rows], and a cube [`MERGE_COLUMNS`] x `ways` units.
+#[cube(launch_unchecked)]
+pub fn merge_splits(
+    partial: &[f32],
+    constants: &[f32],
+    sink: &mut Sink,
+    splits: usize,
+    #[comptime] shape: Shape,
+    #[comptime] ways: usize,
+) {
+    await_previous();
+    let (unit, number, row) = (UNIT_POS as usize, CUBE_POS_Y as usize, CUBE_POS_Z as usize);
+    let (way, column) =
+        (unit / MERGE_COLUMNS, CUBE_POS_X as usize * MERGE_COLUMNS + unit % MERGE_COLUMNS);
+    let each = comptime![MAX_SPLITS / ways];
+    let mut loaded = Array::<f32>::new(comptime![3 * each]);
+    let (mut peak, mut total, mut sum) = (LOWEST.runtime(), 0.0f32.runtime(), 0.0f32.runtime());
+    #[unroll]
+    for i in 0..each {
+        let split = comptime![i * ways] + way;
+        let slot = split_slot(row, number, min(split, splits - 1), splits, shape);
+        loaded[comptime![3 * i]] = select(split < splits, partial[slot], comptime![2.0 * LOWEST]);
+        loaded[comptime![3 * i + 1]] = partial[slot + 1];
+        loaded[comptime![3 * i + 2]] = partial[slot + 2 + min(column, comptime![shape.size - 1])];
+        peak = max(peak, loaded[comptime![3 * i]]);
+    }
+    #[unroll]
+    for i in 0..each {
+        let weight = (loaded[comptime![3 * i]] - peak).exp();
+        total = fma(weight, loaded[comptime![3 * i + 1]], total);
+        sum = fma(weight, loaded[comptime![3 * i + 2]], sum);
+    }
+    let mut states = Shared::<[f32]>::new_slice(comptime![2 * ways]);
+    let mut sums = Shared::<[f32]>::new_slice(comptime![ways * MERGE_COLUMNS]);
+    sums[unit] = sum;
+    if unit % MERGE_COLUMNS == 0 {
+        states[2 * way] = peak;
+        states[2 * way + 1] = total;
+    }
+    sync_cube();
+    if (way == 0) & (column < shape.size) {
+        let (peak, total, sum) = merge(&states, &sums, 0usize, unit, ways, MERGE_COLUMNS);
+        put(
+            sink,
+            row,
+            number * shape.size + column,
+            sum / with_sink(total, peak, constants, number, shape),
+        );
+    }
+}

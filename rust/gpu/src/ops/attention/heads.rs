@@ -1,0 +1,250 @@
+//! Norms and rotates attention heads, and writes keys and values into their pages.
+
+use cubecl::prelude::*;
+use cuca_graph::{PAGE, Pairs};
+
+use super::cache::{cache_row, store_halves, store_row};
+use crate::ops::common::Real;
+use crate::ops::common::math::{BlockShape, team_sum, unrolls};
+use crate::ops::common::overlap::await_previous;
+use crate::ops::common::rows::{NONE, Source, Table, read, row_entry};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HeadNorm {
+    pub epsilon: Real,
+    pub gain: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rotation {
+    pub pairs: Pairs,
+    pub count: usize,
+    pub magnitude: Real,
+    pub lead: usize,
+}
+
+/// An attention node's shape and options.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub size: usize,
+    pub kv_heads: usize,
+    /// Query heads for each K/V head.
+    pub group: usize,
+    /// Of queries, keys and values.
+    pub norms: [Option<HeadNorm>; 3],
+    pub rotation: Option<Rotation>,
+    pub scale: Real,
+    pub position_scale: Option<(Real, usize)>,
+    pub softcap: Option<Real>,
+    pub sinks: bool,
+    /// The cache holds 8-bit codes.
+    pub quantized: bool,
+}
+
+impl Shape {
+    pub fn padded(&self) -> usize {
+        self.size.next_multiple_of(16)
+    }
+
+    pub fn heads(&self) -> usize {
+        self.kv_heads * self.group
+    }
+
+    /// Pairs of columns for each lane of a team.
+    pub fn lane_pairs(&self, lanes: usize) -> usize {
+        (self.padded() / 2).div_ceil(lanes)
+    }
+}
+
+pub const QUERY: usize = 0;
+pub const KEY: usize = 1;
+pub const VALUE: usize = 2;
+
+/// The step's queries, keys and values, and the node's constants.
+#[derive(CubeLaunch, CubeType)]
+pub struct Heads {
+    pub sources: Sequence<Source>,
+    /// A gain for each of the three, then the frequencies, each of the padded head size.
+    pub constants: Box<[f32]>,
+}
+
+/// Which page table a cache uses, and how far back a query sees.
+#[derive(CubeLaunch, CubeType)]
+pub struct Reach {
+    pub windowed: u32,
+    pub window: usize,
+}
+
+#[cube]
+pub fn table_start(entry: Vector<u32, Const<4>>, reach: &Reach) -> usize {
+    select(reach.windowed == 0, entry.extract(2usize), entry.extract(3usize)) as usize
+}
+
+/// The first position that a query sees.
+#[cube]
+pub fn first_visible(position: usize, reach: &Reach) -> usize {
+    position + 1 - min(position + 1, reach.window)
+}
+
+/// Sine and cosine by series. Drivers' own differ widely for the angles that long contexts reach.
+#[cube]
+fn sin_cos(angle: f32) -> (f32, f32) {
+    let turns = (angle * core::f32::consts::FRAC_1_PI + 0.5f32).floor();
+    // π in three parts, so that the first product is exact.
+    let x = fma(turns, -3.140_625f32, angle);
+    let x = fma(turns, -1.509_958e-7f32, fma(turns, -9.675_026e-4f32, x));
+    let (mut sin, mut cos) = (1.0f32.runtime(), 1.0f32.runtime());
+    #[unroll]
+    for i in 0..6usize {
+        let n = comptime![2.0 * (6 - i) as f32];
+        sin = fma(sin * (x * x), comptime![-1.0 / (n * (n + 1.0))], 1.0f32);
+        cos = fma(cos * (x * x), comptime![-1.0 / (n * (n - 1.0))], 1.0f32);
+    }
+    let sign = select((i32::cast_from(turns) & 1i32) == 0, 1.0f32, -1.0f32);
+    (sign * x * sin, sign * cos)
+}
+
+#[cube]
+fn gained(
+    heads: &Heads,
+    value: f32,
+    column: usize,
+    #[comptime] which: usize,
+    #[comptime] shape: Shape,
+) -> f32 {
+    if comptime![shape.norms[which].is_some_and(|norm| norm.gain)] {
+        value * heads.constants[comptime![which * shape.padded()] + column]
+    } else {
+        value
+    }
+}
+
+/// One head, by a team: value `2i + j` is column `2 * (i * lanes + lane) + j`, or 0 past the end.
+#[cube]
+pub fn head(
+    heads: &Heads,
+    row: usize,
+    number: usize,
+    position: usize,
+    #[comptime] which: usize,
+    #[comptime] shape: Shape,
+    #[comptime] lanes: usize,
+) -> Array<f32> {
+    let (source, pairs) = (&heads.sources[which], comptime![shape.lane_pairs(lanes)]);
+    let mut values = Array::<f32>::new(comptime![2 * pairs]);
+    let mut squares = 0.0f32;
+    #[unroll(unrolls(lanes))]
+    for i in 0..pairs {
+        let pair = i * lanes + UNIT_POS as usize % lanes;
+        #[unroll]
+        for j in 0..2usize {
+            let wanted = 2 * pair + j;
+            let column = min(wanted, comptime![shape.size - 1]);
+            let raw =
+                select(wanted == column, read(source, row, number * shape.size + column), 0.0f32);
+            squares = fma(raw, raw, squares);
+            let mut value = gained(heads, raw, column, which, shape);
+            if comptime![which != VALUE && shape.rotation.is_some()] {
+                let rotation = comptime![shape.rotation.unwrap()];
+                let adjacent = comptime![rotation.pairs == Pairs::Adjacent];
+                let turn = if adjacent { pair % rotation.count } else { wanted % rotation.count };
+                let second =
+                    if adjacent { comptime![j == 1].runtime() } else { wanted >= rotation.count };
+                let other = if adjacent {
+                    2 * turn + comptime![1 - j]
+                } else {
+                    select(second, turn, turn + rotation.count)
+                };
+                let partner = gained(
+                    heads,
+                    read(source, row, number * shape.size + other),
+                    other,
+                    which,
+                    shape,
+                );
+                let (sin, cos) = sin_cos(
+                    (position + rotation.lead) as f32
+                        * heads.constants[comptime![3 * shape.padded()] + turn],
+                );
+                let turned = (value * cos + select(second, partner, -partner) * sin)
+                    * comptime![rotation.magnitude.get()];
+                value = select(wanted < comptime![2 * rotation.count], turned, value);
+            }
+            values[2 * i + j] = value;
+        }
+    }
+    let mut scale = f32::new(comptime![if which == QUERY { shape.scale.get() } else { 1.0 }]);
+    if comptime![shape.norms[which].is_some()] {
+        let mean = team_sum(squares, lanes) * comptime![1.0 / shape.size as f32];
+        scale *= (mean + comptime![shape.norms[which].unwrap().epsilon.get()]).inverse_sqrt();
+    }
+    if comptime![which == QUERY && shape.position_scale.is_some()] {
+        let (beta, period) = comptime![shape.position_scale.unwrap()];
+        scale *= 1.0f32 + ((1 + position / period) as f32).ln() * comptime![beta.get()];
+    }
+    #[unroll(unrolls(lanes))]
+    for i in 0..comptime![2 * pairs] {
+        values[i] *= scale;
+    }
+    values
+}
+
+/// A team for each head of each row, of those from `first` to `end` among queries, keys and values.
+/// Queries go to [K/V head, `capacity` rows, group, padded size]. The grid is [heads, rows].
+#[cube(launch_unchecked)]
+pub fn place_heads(
+    heads: &Heads,
+    table: &Table,
+    reach: &Reach,
+    queries: &mut [u32],
+    keys: &mut [u32],
+    values: &mut [u32],
+    first: usize,
+    end: usize,
+    capacity: usize,
+    #[comptime] shape: Shape,
+    #[comptime] block: BlockShape,
+) {
+    await_previous();
+    let (row, number) = (CUBE_POS_Y as usize, first + ABSOLUTE_POS_X as usize / block.lanes);
+    let entry = row_entry(table, row);
+    let position = entry.extract(1usize) as usize;
+    if (number >= end) | (entry.extract(1usize) == NONE) {
+        terminate!();
+    }
+    if number < comptime![shape.heads()] {
+        let at = (number / shape.group * capacity + row) * shape.group + number % shape.group;
+        store_halves(
+            &head(heads, row, number, position, QUERY, shape, block.lanes),
+            queries,
+            at,
+            shape,
+            block.lanes,
+        );
+    } else {
+        let kv_head = number % shape.kv_heads;
+        let at = cache_row(
+            table.words[table_start(entry, reach) + position / PAGE],
+            kv_head,
+            position,
+            shape,
+        );
+        if number < comptime![shape.heads() + shape.kv_heads] {
+            store_row(
+                &head(heads, row, kv_head, position, KEY, shape, block.lanes),
+                keys,
+                at,
+                shape,
+                block.lanes,
+            );
+        } else {
+            store_row(
+                &head(heads, row, kv_head, position, VALUE, shape, block.lanes),
+                values,
+                at,
+                shape,
+                block.lanes,
+            );
+        }
+    }
+}

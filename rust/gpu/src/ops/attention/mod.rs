@@ -1,0 +1,292 @@
+//! Launches an attention node: `attend` for a few rows, `flash` for more or for a span far along.
+
+mod attend;
+pub mod cache;
+mod flash;
+mod heads;
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use cuca_graph::{Attention, Error, Norm, Result};
+
+use super::common::Real;
+use super::{Pass, Target, buffer, units};
+use crate::exec::resident::Scratch;
+use attend::{MAX_SPLITS, MERGE_COLUMNS, merge_splits};
+use cache::{CacheLaunch, StoreLaunch, head_words};
+use heads::{HeadNorm, HeadsLaunch, ReachLaunch, Rotation, Shape, place_heads};
+
+/// The most rows that `attend` takes where there are matrix units.
+const FEW_ROWS: usize = 32;
+/// The most keys that `flash` does not split, and that `attend` reads for several rows of a span.
+const SHORT_KEYS: usize = 512;
+/// Rows in a span that checks drafts.
+const TYPICAL_SPAN: usize = 8;
+/// The most keys and values that one cube reads sooner than a second kernel could merge splits.
+const SHORT_BYTES: usize = 256 << 10;
+/// Units of `attend` that a core has registers for, and heads whose sums a lane has.
+const CORE_UNITS: usize = 512;
+const LANE_HEADS: usize = 4;
+
+impl Pass<'_> {
+    fn attention_shape(&self, op: &Attention) -> Shape {
+        let cache = self.model.graph.caches[op.cache];
+        let norm = |norm: Option<Norm>| {
+            norm.map(|norm| HeadNorm {
+                epsilon: Real::new(norm.epsilon),
+                gain: norm.gain.is_some(),
+            })
+        };
+        Shape {
+            size: cache.head_size,
+            kv_heads: cache.heads,
+            group: op.q.width / cache.head_size / cache.heads,
+            norms: [
+                op.q_norm,
+                op.write.and_then(|write| write.k_norm),
+                op.write.and_then(|write| write.v_norm),
+            ]
+            .map(norm),
+            rotation: op.rope.map(|rope| Rotation {
+                pairs: rope.pairs,
+                count: self.model.graph.constants[rope.frequencies].len(),
+                magnitude: Real::new(rope.magnitude),
+                lead: rope.lead.into(),
+            }),
+            scale: Real::new(op.scale),
+            position_scale: op.position_scale.map(|scale| (Real::new(scale.beta), scale.period)),
+            softcap: op.softcap.map(Real::new),
+            sinks: op.sinks.is_some(),
+            quantized: cache.quantized,
+        }
+    }
+
+    fn heads(&self, op: &Attention) -> HeadsLaunch {
+        let mut sources = SequenceArg::new();
+        for view in [Some(op.q), op.write.map(|write| write.k), op.write.map(|write| write.v)] {
+            sources.push(self.source(view));
+        }
+        HeadsLaunch::new(sources, self.constant(0))
+    }
+
+    fn reach(&self, op: &Attention) -> ReachLaunch {
+        let window = self.model.graph.caches[op.cache].window;
+        ReachLaunch::new(u32::from(window.is_some()), window.unwrap_or(usize::MAX).min(1 << 31))
+    }
+
+    fn cache(&self, op: &Attention) -> CacheLaunch {
+        let [keys, values] = self.model.caches[op.cache].each_ref().map(|handle| {
+            if self.model.graph.caches[op.cache].quantized {
+                StoreLaunch::new(self.nothing(), buffer(handle))
+            } else {
+                StoreLaunch::new(buffer(handle), self.nothing())
+            }
+        });
+        CacheLaunch::new(keys, values)
+    }
+
+    /// The most keys that a query of this step sees.
+    fn seen(&self, op: &Attention) -> usize {
+        self.model.graph.caches[op.cache].window.unwrap_or(usize::MAX).min(self.shape.depth)
+    }
+
+    pub fn attention(&self, op: &Attention, out: &Target) -> Result<()> {
+        let shape = self.attention_shape(op);
+        // `attend` reads the context again for each row.
+        let shares_context = self.shape.longest > 1 && self.seen(op) > SHORT_KEYS;
+        if let Some(spec) =
+            self.flash_spec(shape).filter(|_| self.count > FEW_ROWS || shares_context)
+        {
+            return self.flash(op, spec, out);
+        }
+        let writes = op.write.is_some() && self.shape.longest == 1 && !shape.quantized;
+        if op.write.is_some() && !writes {
+            self.place_heads(op, shape, None);
+        }
+        self.attend(op, shape, writes, out)
+    }
+
+    fn flash(&self, op: &Attention, spec: flash::Spec, out: &Target) -> Result<()> {
+        let (shape, seen) = (spec.shape, self.seen(op));
+        let rows = shape.heads() * self.count + spec.queries();
+        let queries = self.model.scratch(Scratch::Halves, 2 * rows * shape.padded())?;
+        self.place_heads(op, shape, Some(&queries));
+        let tiles = |rows: usize| (rows * shape.group).div_ceil(spec.queries());
+        let across = shape.kv_heads * spec.slices();
+        // Most of a replay's spans are empty.
+        let spans = self.shape.spans.min(self.count.div_ceil(TYPICAL_SPAN));
+        let idle = self.hardware.cores / (across * tiles(self.count).max(spans));
+        // Merging costs as much for a row as a few keys do.
+        let worthwhile = if seen > SHORT_KEYS { seen / (2 * self.count).max(spec.keys) } else { 1 };
+        let splits = idle.min(worthwhile).clamp(1, MAX_SPLITS);
+        let partial = self.partial(shape, splits)?;
+        let cubes = [splits * across, tiles(self.shape.longest.min(self.count)), self.shape.spans];
+        // SAFETY: see the note in `ops`.
+        self.launch("flash", 0, cubes, |grid| unsafe {
+            flash::flash::launch_unchecked(
+                self.client,
+                grid,
+                units(spec.units()),
+                buffer(&queries),
+                self.constant(0),
+                self.table(),
+                self.reach(op),
+                self.cache(op),
+                buffer(&partial),
+                self.sink(out),
+                self.count,
+                splits,
+                spec,
+            );
+        });
+        self.merge(&partial, shape, splits, out);
+        Ok(())
+    }
+
+    fn flash_spec(&self, shape: Shape) -> Option<flash::Spec> {
+        let (unit, lanes) = (self.hardware.matrix_unit?, self.hardware.lanes);
+        let lockstep = self.hardware.software;
+        if self.hardware.software {
+            // The smallest kernel, and none for wider heads, which would take long to compile.
+            return (shape.padded() <= 32).then_some(flash::Spec {
+                shape,
+                unit,
+                lanes,
+                planes: 8,
+                keys: 16,
+                lockstep,
+            });
+        }
+        let sizes = [(8, 32), (4, 32), (8, 16), (4, 16), (2, 16)];
+        let mut specs = sizes.into_iter().map(|(planes, keys)| flash::Spec {
+            shape,
+            unit,
+            lanes,
+            planes,
+            keys,
+            lockstep,
+        });
+        specs.find(|spec| {
+            spec.shared_bytes() + 256 <= self.hardware.shared_bytes
+                && spec.units() <= self.hardware.max_units
+        })
+    }
+
+    /// Writes the step's keys and values, if the node has any, and the queries if asked.
+    fn place_heads(&self, op: &Attention, shape: Shape, queries: Option<&Handle>) {
+        let first = if queries.is_some() { 0 } else { shape.heads() };
+        let end = shape.heads() + if op.write.is_some() { 2 * shape.kv_heads } else { 0 };
+        let (block, [keys, values]) = (self.hardware.block(256), &self.model.caches[op.cache]);
+        // SAFETY: see the note in `ops`.
+        self.launch(
+            "place heads",
+            0,
+            [(end - first).div_ceil(block.teams()), self.count, 1],
+            |grid| unsafe {
+                place_heads::launch_unchecked(
+                    self.client,
+                    grid,
+                    units(block.units),
+                    self.heads(op),
+                    self.table(),
+                    self.reach(op),
+                    queries.map_or_else(|| self.nothing(), buffer),
+                    buffer(keys),
+                    buffer(values),
+                    first,
+                    end,
+                    self.count,
+                    shape,
+                    block,
+                );
+            },
+        );
+    }
+
+    fn attend(&self, op: &Attention, shape: Shape, writes: bool, out: &Target) -> Result<()> {
+        let (hardware, seen) = (self.hardware, self.seen(op));
+        let spec = |heads: usize, units: usize| {
+            let mut specs = [1, 2, 4, 8]
+                .map(|part| attend::Spec { shape, block: hardware.block(units / part), heads })
+                .into_iter();
+            let too_wide = || {
+                Error::Device(format!(
+                    "heads of {} columns exceed this device's shared memory",
+                    shape.size
+                ))
+            };
+            specs.find(|spec| spec.shared_bytes() <= hardware.shared_bytes).ok_or_else(too_wide)
+        };
+        // Over a short context a cube for each head is the quickest: it needs no second kernel.
+        let short = 4 * seen * shape.padded() <= SHORT_BYTES;
+        let alone = spec(1, CORE_UNITS)?;
+        let (spec, splits) = if short && self.count * shape.heads() <= 2 * hardware.cores {
+            (alone, 1)
+        } else {
+            let units = if hardware.fits_registers { CORE_UNITS } else { CORE_UNITS / 2 };
+            let most = if hardware.software { 1 } else { (LANE_HEADS / alone.quads()).max(1) };
+            let spec = spec(shape.group.div_ceil(shape.group.div_ceil(most)), units)?;
+            let cubes = self.count * shape.kv_heads * spec.cubes_per_kv_head();
+            (
+                spec,
+                (CORE_UNITS / units * hardware.cores / cubes)
+                    .min(seen.div_ceil(spec.stride()))
+                    .clamp(1, MAX_SPLITS),
+            )
+        };
+        let partial = self.partial(shape, splits)?;
+        let bytes =
+            8 * self.shape.spans * seen * shape.kv_heads * head_words(shape.size, shape.quantized);
+        // SAFETY: see the note in `ops`.
+        self.launch(
+            "attend",
+            bytes,
+            [shape.kv_heads * spec.cubes_per_kv_head(), splits, self.count],
+            |grid| unsafe {
+                attend::attend::launch_unchecked(
+                    self.client,
+                    grid,
+                    units(spec.block.units),
+                    self.heads(op),
+                    self.table(),
+                    self.reach(op),
+                    self.cache(op),
+                    buffer(&partial),
+                    self.sink(out),
+                    u32::from(writes),
+                    spec,
+                );
+            },
+        );
+        self.merge(&partial, shape, splits, out);
+        Ok(())
+    }
+
+    /// Room for the results of the splits.
+    fn partial(&self, shape: Shape, splits: usize) -> Result<Handle> {
+        let floats = self.count * shape.heads() * splits * (shape.padded() + 2);
+        self.model.scratch(Scratch::Splits, if splits > 1 { 4 * floats } else { 0 })
+    }
+
+    fn merge(&self, partial: &Handle, shape: Shape, splits: usize, out: &Target) {
+        if splits == 1 {
+            return;
+        }
+        let ways = (self.hardware.max_units / MERGE_COLUMNS).clamp(4, 8);
+        let cubes = [shape.size.div_ceil(MERGE_COLUMNS), shape.heads(), self.count];
+        // SAFETY: see the note in `ops`.
+        self.launch("merge splits", 0, cubes, |grid| unsafe {
+            merge_splits::launch_unchecked(
+                self.client,
+                grid,
+                units(ways * MERGE_COLUMNS),
+                buffer(partial),
+                self.constant(0),
+                self.sink(out),
+                splits,
+                shape,
+                ways,
+            );
+        });
+    }
+}

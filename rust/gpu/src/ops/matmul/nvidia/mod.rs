@@ -1,0 +1,177 @@
+//! Products on the matrix instructions of Ampere and later cards, which only PTX reaches.
+//!
+//! In each product a plane multiplies 16 rows, in *steps* of 4 chunks. Lane `4g + c` unpacks chunk `c`
+//! of rows `g` and `g + 8` straight into the registers that the instruction reads, so weights never
+//! pass through shared memory; `prepare` has ordered the input's columns to match. Of every 8
+//! tokens the lane then holds the sums for `2c` and `2c + 1`.
+
+pub mod mma_pipelined;
+pub mod mma_small_batch;
+pub mod prefetch;
+pub mod wgmma;
+
+use cubecl::prelude::*;
+
+use super::gemm::{Batch, destination, own_bias, weight_chunk};
+use crate::ops::common::math::{Join, join};
+use crate::ops::common::rows::{NONE, Sink, finish, operands};
+use crate::ops::common::{Floats, Quad};
+use crate::weights::layout::TILE;
+use crate::weights::reader::{self, Matrix};
+
+/// Starts loading a step of rows `16 * pair..` into the two slots of `raw`.
+#[cube]
+fn load_rows(
+    matrix: &Matrix,
+    batch: &Batch,
+    expert: usize,
+    pair: usize,
+    step: usize,
+    raw: &mut Array<u32>,
+) {
+    let unit = UNIT_POS as usize;
+    let (chunk, _) = weight_chunk(batch, 4 * step + unit % 4, comptime![matrix.layout.passes()]);
+    #[unroll]
+    for side in 0..2usize {
+        let tile = expert * batch.tiles + min(2 * pair + side, batch.tiles - 1);
+        let start = reader::tile_start(tile, batch.chunks, comptime![matrix.layout]);
+        reader::load(matrix, start, unit % 32 / 4, chunk, batch.chunks, raw, side);
+    }
+}
+
+/// What [`load_rows`] loaded, as 16 words of halves for each of the lane's two rows.
+#[cube]
+fn unpack_rows(matrix: &Matrix, batch: &Batch, step: usize, raw: &Array<u32>) -> Array<u32> {
+    let (unit, layout) = (UNIT_POS as usize, comptime![matrix.layout]);
+    let (chunk, low) = weight_chunk(batch, 4 * step + unit % 4, comptime![layout.passes()]);
+    let mut both = Array::<u32>::new(32usize);
+    #[unroll]
+    for side in 0..2usize {
+        let record = reader::record(raw, unit % 32 / 4, chunk, side, layout);
+        let words = reader::halves(matrix, &record, low);
+        #[unroll]
+        for i in 0..16usize {
+            both[comptime![16 * side + i]] = words[i];
+        }
+    }
+    both
+}
+
+/// Adds a quarter of a step, for 8 tokens, to the four sums from `at` on.
+#[cube]
+fn multiply(
+    weights: &Array<u32>,
+    input: Quad,
+    sums: &mut Array<f32>,
+    #[comptime] quarter: usize,
+    #[comptime] at: usize,
+) {
+    #[unroll]
+    for slice in 0..2usize {
+        let word = comptime![4 * quarter + 2 * slice];
+        let next: Floats;
+        gpu_asm!(
+            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {}, {{{}, {}, {}, {}}}, {{{}, {}}}, {{{}, {}, {}, {}}};",
+            out(_) next,
+            in(_) weights[word], in(_) weights[comptime![word + 16]],
+            in(_) weights[comptime![word + 1]], in(_) weights[comptime![word + 17]],
+            in(_) input.extract(comptime![2 * slice]), in(_) input.extract(comptime![2 * slice + 1]),
+            in(_) sums[at], in(_) sums[comptime![at + 1]],
+            in(_) sums[comptime![at + 2]], in(_) sums[comptime![at + 3]],
+            options(nomem),
+        );
+        #[unroll]
+        for i in 0..4usize {
+            sums[comptime![at + i]] = next.extract(i);
+        }
+    }
+}
+
+/// The address that PTX knows shared memory by.
+#[cube]
+fn shared_address(memory: &mut [Quad]) -> u32 {
+    let address: u32;
+    gpu_asm!(
+        "{{ .reg .b64 wide; cvta.to.shared.u64 wide, {pointer}; cvt.u32.u64 {address}, wide; }}",
+        address = out(_) address, pointer = mem_inout(_) memory.as_mut_ptr(), options(explicit_mem),
+    );
+    address
+}
+
+/// Where each of a cube's tokens goes, and its scale.
+#[derive(CubeType)]
+struct Tokens {
+    targets: Shared<[u32]>,
+    scales: Shared<[f32]>,
+}
+
+/// They can be read after the next barrier.
+#[cube]
+fn share_tokens(batch: &Batch, #[comptime] count: usize, #[comptime] units: usize) -> Tokens {
+    let mut tokens = Tokens {
+        targets: Shared::<[u32]>::new_slice(count),
+        scales: Shared::<[f32]>::new_slice(count),
+    };
+    for token in range_stepped(UNIT_POS as usize, count, units) {
+        tokens.targets[token] = destination(batch, CUBE_POS_X as usize * count + token);
+        tokens.scales[token] = batch.scales[CUBE_POS_X as usize * count + token];
+    }
+    tokens
+}
+
+/// Finishes a plane's sums for rows `16 * pair..` and `count` tokens.
+#[cube]
+fn write_out(
+    matrix: &Matrix,
+    batch: &Batch,
+    expert: usize,
+    pair: usize,
+    sums: &Array<f32>,
+    tokens: &Tokens,
+    sink: &mut Sink,
+    #[comptime] count: usize,
+    #[comptime] gate: Option<Join>,
+) {
+    let unit = UNIT_POS as usize;
+    let results = comptime![if gate.is_some() { 1usize } else { 2usize }];
+    let output = pair * comptime![results * TILE] + unit % 32 / 4;
+    let mut biases = Array::<f32>::new(2usize);
+    #[unroll]
+    for side in 0..2usize {
+        let tile = expert * batch.tiles + min(2 * pair + side, batch.tiles - 1);
+        biases[side] = own_bias(matrix, tile * TILE + unit % 32 / 4);
+    }
+    let together = comptime![(count / 4).min(16)];
+    #[unroll]
+    for round in 0..comptime![count / 4 / together] {
+        // All loads come first, so that their latencies overlap.
+        let mut loaded = Array::<f32>::new(comptime![2 * together * results]);
+        #[unroll]
+        for i in 0..comptime![together * results] {
+            let (own, side) = comptime![(round * together + i / results, i % results)];
+            let target = tokens.targets[comptime![own / 2 * 8 + own % 2] + unit % 4 * 2];
+            let column = batch.column + min(output + comptime![side * TILE], batch.outputs - 1);
+            let (factor, residual) =
+                operands(&*sink, select(target == NONE, 0usize, target as usize), column);
+            loaded[comptime![2 * i]] = factor;
+            loaded[comptime![2 * i + 1]] = residual;
+        }
+        #[unroll]
+        for i in 0..comptime![together * results] {
+            let (own, side) = comptime![(round * together + i / results, i % results)];
+            let (token, at) =
+                (comptime![own / 2 * 8 + own % 2] + unit % 4 * 2, comptime![own / 2 * 4 + own % 2]);
+            let (target, scale) = (tokens.targets[token], tokens.scales[token]);
+            let mut value = fma(sums[comptime![at + 2 * side]], scale, biases[side]);
+            if comptime![gate.is_some()] {
+                let up = fma(sums[comptime![at + 2]], scale, biases[1usize]);
+                value = join(value, up, comptime![gate.unwrap()]);
+            }
+            let column = output + comptime![side * TILE];
+            if (target != NONE) & (column < batch.outputs) {
+                let (factor, residual) = (loaded[comptime![2 * i]], loaded[comptime![2 * i + 1]]);
+                finish(sink, target as usize, batch.column + column, value, factor, residual);
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! A product for many tokens, on Hopper's asynchronous matrix units.
+//!
+//! Four planes, a *warpgroup*, multiply 64 rows by the cube's tokens. The copy engine brings the
+//! input in stages of one step. Warpgroups run freely, so one unpacks while another multiplies,
+//! and the last plane to leave a stage refills it.
+
+use cubecl::prelude::*;
+
+use super::{load_rows, share_tokens, shared_address, unpack_rows, write_out};
+use crate::ops::common::Quad;
+use crate::ops::common::math::Join;
+use crate::ops::common::overlap::await_previous;
+use crate::ops::common::rows::Sink;
+use crate::ops::matmul::gemm::{Batch, expert_of, own_steps};
+use crate::weights::reader::Matrix;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Spec {
+    pub tokens: usize,
+    pub groups: usize,
+    pub stages: usize,
+    pub gate: Option<Join>,
+}
+
+impl Spec {
+    pub fn units(&self) -> usize {
+        128 * self.groups
+    }
+
+    pub fn rows(&self) -> usize {
+        64 * self.groups
+    }
+
+    /// Half a stage: 64 columns of each token.
+    fn half_bytes(&self) -> u32 {
+        128 * self.tokens as u32
+    }
+
+    /// The eight products of a stage, on the registers that [`wgmma`] declares.
+    fn products(&self) -> String {
+        let sums: Vec<_> = (0..self.tokens / 2).map(|i| format!("sum{i}")).collect();
+        let product = |slice: u32| {
+            let (word, quads) = (2 * slice, (slice / 4 * self.half_bytes() + slice % 4 * 32) / 16);
+            // The high word says: 1024 bytes from 8 tokens to the next, swizzled by 128 bytes.
+            format!(
+                "add.u32 low, base, {quads}; mov.b64 tile, {{low, 0x40000040}}; \
+                 wgmma.mma_async.sync.aligned.m64n{}k16.f32.f16.f16 {{{}}}, \
+                 {{weight{word}, weight{}, weight{}, weight{}}}, tile, 1, 1, 1, 0;\n",
+                self.tokens,
+                sums.join(","),
+                word + 16,
+                word + 1,
+                word + 17,
+            )
+        };
+        (0..8).map(product).collect()
+    }
+}
+
+/// Starts the copy of the columns of step `first + step`. A stage's barrier and counter follow the last stage.
+#[cube]
+fn refill(batch: &Batch, stages: u32, first: usize, step: usize, #[comptime] spec: Spec) {
+    let (stage, half_bytes) = ((step % spec.stages) as u32, comptime![spec.half_bytes()]);
+    let barrier = stages + comptime![2 * spec.stages as u32 * half_bytes] + 16 * stage;
+    let bytes = comptime![2 * half_bytes];
+    gpu_asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {bytes};", in(_) barrier);
+    #[unroll]
+    for half in 0..2usize {
+        let from = batch.halves[((2 * (first + step) + half) * batch.places
+            + CUBE_POS_X as usize * spec.tokens)
+            * 8..]
+            .as_ptr();
+        let to = stages + (2 * stage + half as u32) * half_bytes;
+        gpu_asm!(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}], {half_bytes}, [{}];",
+            in(_) to, mem_in(_) from, in(_) barrier, options(explicit_mem),
+        );
+    }
+}
+
+#[cube]
+fn sum_register(#[comptime] index: usize) -> f32 {
+    let sum: f32;
+    gpu_asm!("mov.f32 {}, sum{index};", out(_) sum, options(nomem));
+    sum
+}
+
+/// The grid is [tiles of tokens, tiles of rows, splits].
+#[cube(launch_unchecked)]
+pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
+    await_previous();
+    // Named registers, since an asynchronous instruction must find its operands where they were.
+    let count = comptime![spec.tokens / 2];
+    gpu_asm!(
+        ".reg .f32 sum<{count}>; .reg .b32 weight<32>, base, low; .reg .b64 tile;",
+        options(nomem)
+    );
+    let (unit, expert) = (UNIT_POS as usize, expert_of(batch));
+    if expert >= batch.experts {
+        terminate!();
+    }
+    let mut raw = Array::<u32>::new(comptime![2 * matrix.layout.loaded_words()]);
+    let (first, end) = own_steps(batch, 4usize, comptime![matrix.layout.passes()]);
+    let pair = CUBE_POS_Y as usize * comptime![4 * spec.groups] + unit / 32;
+    load_rows(matrix, batch, expert, pair, first, &mut raw);
+
+    let stage_bytes = comptime![2 * spec.half_bytes()];
+    let mut memory =
+        Shared::<[Quad]>::new_slice(comptime![spec.stages * (stage_bytes as usize / 16 + 1) + 64]);
+    let stages = (shared_address(&mut memory) + 1023) / 1024 * 1024;
+    let (barriers, steps) = (stages + comptime![spec.stages as u32 * stage_bytes], end - first);
+    if unit == 0 {
+        for step in 0..min(steps, spec.stages) {
+            gpu_asm!(
+                "mbarrier.init.shared::cta.b64 [{at}], 1; st.shared.u32 [{at}+8], 0; fence.proxy.async.shared::cta;",
+                at = in(_) barriers + 16 * step as u32,
+            );
+            refill(batch, stages, first, step, spec);
+        }
+    }
+    let tokens = share_tokens(batch, spec.tokens, comptime![spec.units()]);
+    let zeros = comptime![(0..count).map(|i| format!("mov.f32 sum{i}, 0.0;")).collect::<String>()];
+    gpu_asm!("{zeros}", options(nomem));
+    sync_cube();
+
+    for step in 0..steps {
+        let weights = unpack_rows(matrix, batch, first + step, &raw);
+        #[unroll]
+        for register in 0..32usize {
+            gpu_asm!("mov.b32 weight{register}, {};", in(_) weights[register], options(nomem));
+        }
+        load_rows(matrix, batch, expert, pair, min(first + step + 1, end - 1), &mut raw);
+        let stage = (step % spec.stages) as u32;
+        let (barrier, products) = (barriers + 16 * stage, comptime![spec.products()]);
+        gpu_asm!(
+            "{{ .reg .pred full; WAIT: mbarrier.try_wait.parity.shared::cta.b64 full, [{}], {}; @!full bra WAIT; }}\n",
+            "mov.b32 base, {}; wgmma.fence.sync.aligned;\n{products}",
+            "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;",
+            in(_) barrier, in(_) (step / spec.stages % 2) as u32, in(_) (stages + stage * stage_bytes) / 16 % 0x4000 + 0x10000,
+        );
+        if (unit % 32 == 0) & (step + spec.stages < steps) {
+            let left: u32;
+            gpu_asm!("atom.shared.add.u32 {}, [{}+8], 1;", out(_) left, in(_) barrier);
+            if (left + 1) % comptime![4 * spec.groups as u32] == 0 {
+                refill(batch, stages, first, step + spec.stages, spec);
+            }
+        }
+        sync_plane();
+    }
+    let mut sums = Array::<f32>::new(count);
+    #[unroll]
+    for i in 0..count {
+        sums[i] = sum_register(i);
+    }
+    write_out(matrix, batch, expert, pair, &sums, &tokens, sink, spec.tokens, spec.gate);
+}

@@ -1,0 +1,138 @@
+//! Turns rows into the halves that the matrix units multiply.
+//!
+//! Each row is scaled to peak at 1024, so that no activation overflows, and its scale (with the
+//! norm's divisor) is applied to the f32 sums. Each four columns are stored in the order 0 2 1 3,
+//! as weights unpack.
+
+use cubecl::prelude::*;
+
+use super::matvec::InputNorm;
+use super::nvidia::prefetch::{Prefetch, request};
+use crate::ops::common::math::{BlockShape, cube_max, cube_sum, dot, peak_bits};
+use crate::ops::common::overlap::await_previous;
+use crate::ops::common::rows::Input;
+use crate::ops::common::{Floats, Quad};
+use crate::weights::reader::{high_or_low, pack};
+
+/// Prepared rows are padded with zeros to a multiple of this many columns.
+pub const PADDING: usize = 128;
+
+/// How the rows lie, for the kernel that reads them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Arrangement {
+    /// One after another.
+    Rows,
+    /// [64 columns, row, quad], as `mma_pipelined` and `wgmma` want them in shared memory.
+    Swizzled,
+    /// [8 rows, step, quad of a chunk, lane], as the lanes of `mma_small_batch` load them.
+    Lanes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Spec {
+    pub block: BlockShape,
+    pub cols: usize,
+    pub norm: Option<InputNorm>,
+    pub arrangement: Arrangement,
+    /// Each row is written once for each of `Layout::passes`.
+    pub passes: usize,
+}
+
+/// One cube a row. It goes to `copies` places that `order` lists, or with none, to its own.
+/// Cubes past the rows prefetch the product's weights.
+#[cube(launch_unchecked)]
+pub fn prepare(
+    x: &Input,
+    order: &[u32],
+    halves: &mut [Quad],
+    scales: &mut [f32],
+    copies: usize,
+    places: usize,
+    rows: usize,
+    prefetch: Sequence<Prefetch>,
+    #[comptime] spec: Spec,
+) {
+    await_previous();
+    let (unit, row, block) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.block]);
+    if row >= rows {
+        request(&prefetch, (row - rows) * block.units + unit);
+        terminate!();
+    }
+    let sixteens = comptime![spec.cols.next_multiple_of(PADDING) / 16];
+    let swizzled = comptime![spec.arrangement == Arrangement::Swizzled];
+    let rounds = comptime![sixteens.div_ceil(block.units)];
+    let mut values = Array::<Floats>::new(comptime![4 * rounds]);
+    let (mut peak, mut squares) = (0x0d00_0000u32.runtime(), 0.0f32.runtime());
+    #[unroll]
+    for i in 0..comptime![4 * rounds] {
+        let sixteen = comptime![i / 4 * block.units] + unit;
+        let at = if swizzled {
+            sixteen / 8 * 32 + sixteen % 8 + comptime![i % 4 * 8]
+        } else {
+            4 * sixteen + comptime![i % 4]
+        };
+        let mut value = Floats::new(0.0f32);
+        let within = min(at, comptime![spec.cols / 4 - 1]);
+        let loaded = x.values[x.start + row * x.stride + within];
+        if at == within {
+            value = loaded;
+        }
+        squares = dot(value, value, squares);
+        if comptime![spec.norm.is_some_and(|norm| norm.gain)] {
+            value *= x.gain[within];
+        }
+        peak = peak_bits(value, peak);
+        values[i] = value;
+    }
+    let mut peaks = Shared::<[u32]>::new_slice(comptime![block.teams()]);
+    let peak = f32::reinterpret(cube_max::<u32>(peak, &mut peaks, block));
+    let (inverse, mut scale) = (1024.0f32 / peak, peak * comptime![1.0f32 / 1024.0]);
+    if comptime![spec.norm.is_some()] {
+        let norm = comptime![spec.norm.unwrap()];
+        let mut parts = Shared::<[f32]>::new_slice(comptime![block.teams()]);
+        let mean = cube_sum(squares, &mut parts, block) * comptime![1.0 / norm.width as f32];
+        scale *= (mean + comptime![norm.epsilon.get()]).inverse_sqrt();
+    }
+    for copy in 0..max(copies, 1usize) {
+        let mut place = row;
+        if copies > 0 {
+            place = order[row * copies + copy] as usize;
+        }
+        if unit == 0 {
+            scales[place] = scale;
+        }
+        for pass in 0..spec.passes {
+            #[unroll]
+            for i in 0..comptime![2 * rounds] {
+                let sixteen = comptime![i / 2 * block.units] + unit;
+                let mut quad = Quad::empty();
+                #[unroll]
+                for word in 0..4usize {
+                    let (four, odd) = comptime![if swizzled {
+                        (word, i % 2)
+                    } else {
+                        (i % 2 * 2 + word / 2, word % 2)
+                    }];
+                    let mut value = values[comptime![i / 2 * 4 + four]] * Floats::new(inverse);
+                    if comptime![spec.passes > 1] {
+                        value = high_or_low(value, pass == 1);
+                    }
+                    quad.insert(word, pack(value.extract(odd), value.extract(comptime![odd + 2])));
+                }
+                let at = 2 * (pass * sixteens + sixteen) + comptime![i % 2];
+                if sixteen < sixteens {
+                    let row_quads = comptime![2 * spec.passes * sixteens];
+                    if swizzled {
+                        halves[(at / 8 * places + place) * 8 + ((at % 8) ^ (place % 8))] = quad;
+                    } else if comptime![spec.arrangement == Arrangement::Lanes] {
+                        let lane = place % 8 * 4 + at / 4 % 4;
+                        halves[place / 8 * 8 * row_quads + at / 16 * 128 + at % 4 * 32 + lane] =
+                            quad;
+                    } else {
+                        halves[place * row_quads + at] = quad;
+                    }
+                }
+            }
+        }
+    }
+}

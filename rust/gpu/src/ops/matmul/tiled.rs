@@ -1,0 +1,229 @@
+//! Launches a product for many tokens: one kernel prepares them, and a tiled one multiplies.
+
+use cubecl::prelude::BufferArg;
+use cubecl::server::Handle;
+use cuca_graph::Result;
+use cuca_graph::format::CHUNK;
+
+use super::Operand;
+use super::dp4a_small_batch::{self, Rounding, round_rows};
+use super::gemm::{self, BatchLaunch};
+use super::nvidia::{mma_pipelined, mma_small_batch, wgmma};
+use super::prepare::{self, PADDING};
+use super::splits::sum_splits;
+use super::tiling::{Tiled, split_span};
+use crate::exec::resident::Scratch;
+use crate::ops::common::math::Join;
+use crate::ops::{ACROSS, Pass, Target, buffer, matrix, units};
+use crate::weights::Product;
+use crate::weights::layout::TILE;
+
+/// The most tokens in a tile of any tiled kernel.
+const WIDEST_TILE: usize = 256;
+
+/// Rows sorted by expert: see `route::sort`.
+pub struct Order {
+    pub handle: Handle,
+    pub pairs_at: usize,
+    pub places: usize,
+    /// Pairs for each row of the input.
+    pub copies: usize,
+    pub kernel: Tiled,
+}
+
+/// A product's input, as `gemm::Batch` has it.
+struct Prepared {
+    halves: Handle,
+    scales: Handle,
+    places: usize,
+    row_quads: usize,
+}
+
+impl Pass<'_> {
+    fn order(&self, order: Option<&Order>) -> BufferArg {
+        order.map_or_else(|| self.nothing(), |order| buffer(&order.handle))
+    }
+
+    fn prepare(
+        &self,
+        product: &Product,
+        x: &Operand,
+        order: Option<&Order>,
+        rows: usize,
+        reader: Tiled,
+    ) -> Result<Prepared> {
+        let (cols, norm) = (product.chunks * CHUNK, x.norm);
+        let (places, copies) = order
+            .map_or((rows.next_multiple_of(WIDEST_TILE), 0), |order| (order.places, order.copies));
+        let passes = product.pieces.iter().map(|piece| piece.layout.passes()).max().unwrap_or(1);
+        let row_quads = passes * cols.next_multiple_of(PADDING) / 8;
+        let halves = self.model.scratch(Scratch::Halves, 16 * places * row_quads)?;
+        let scales = self.model.scratch(Scratch::Scales, 4 * places)?;
+        let block = self.hardware.block((cols / 16).min(512));
+        let (prefetch, lines) =
+            self.prefetch(matches!(reader, Tiled::MmaSmallBatch(_)).then_some(self.index));
+        // SAFETY: see the note in `ops`. A rounded row is shorter than one of halves.
+        self.launch("prepare", 0, [rows + lines.div_ceil(block.units), 1, 1], |grid| unsafe {
+            let (client, dim, x, order) =
+                (self.client, units(block.units), self.input(x), self.order(order));
+            let (halves, scales) = (buffer(&halves), buffer(&scales));
+            if let Tiled::Dp4aSmallBatch(dp4a_small_batch::Spec { tokens, .. }) = reader {
+                let spec = Rounding { block, chunks: product.chunks, norm, tokens };
+                round_rows::launch_unchecked(
+                    client, grid, dim, x, order, halves, scales, copies, spec,
+                );
+            } else {
+                let spec =
+                    prepare::Spec { block, cols, norm, arrangement: reader.arrangement(), passes };
+                prepare::prepare::launch_unchecked(
+                    client, grid, dim, x, order, halves, scales, copies, places, rows, prefetch,
+                    spec,
+                );
+            }
+        });
+        Ok(Prepared { halves, scales, places, row_quads })
+    }
+
+    /// Multiplies `rows` rows of `x`; with an order, each by the experts of its pairs.
+    pub fn tiled(
+        &self,
+        product: &Product,
+        x: &Operand,
+        gate: Option<Join>,
+        order: Option<&Order>,
+        rows: usize,
+        out: &Target,
+    ) -> Result<()> {
+        let kernel = |height, splits| {
+            order.map_or_else(
+                || Tiled::choose(self.hardware, product.is_quantized(), rows, height, splits),
+                |order| order.kernel,
+            )
+        };
+        // The input's form depends on the tokens alone.
+        let Prepared { halves, scales, places, row_quads } =
+            self.prepare(product, x, order, rows, kernel(TILE, 1))?;
+        let sides = 1 + usize::from(gate.is_some());
+        let height: usize = product.pieces.iter().map(|piece| piece.tiles * TILE).sum();
+        let span = if order.is_some() {
+            product.chunks.next_multiple_of(4)
+        } else {
+            split_span(self.hardware, product, rows, height)
+        };
+        let splits = product.chunks.div_ceil(span);
+        let parts = (splits > 1)
+            .then(|| self.scratch_rows(Scratch::Splits, splits * rows, height))
+            .transpose()?;
+        let (own_gate, own_out) =
+            parts.clone().map_or((gate, out.clone()), |parts| (None, parts.into()));
+        for piece in &product.pieces {
+            let height = piece.tiles * TILE;
+            let kernel = kernel(height, splits);
+            let (pairs_at, tiles_at) =
+                order.map_or((0, 0), |order| (order.pairs_at, order.pairs_at + places));
+            let (outputs, column) = if own_gate == gate {
+                (piece.outputs, piece.column)
+            } else {
+                (height, sides * piece.column)
+            };
+            let batch = BatchLaunch::new(
+                buffer(&halves),
+                buffer(&scales),
+                places,
+                row_quads,
+                rows,
+                self.order(order),
+                pairs_at,
+                tiles_at,
+                product.chunks,
+                span,
+                piece.tiles,
+                outputs,
+                column,
+                piece.first_expert,
+                piece.experts,
+            );
+            let tokens = if order.is_some() { places } else { rows };
+            let kernel = kernel.spread(self.hardware, piece, product.chunks);
+            let cubes =
+                [tokens.div_ceil(kernel.tile().0), height.div_ceil(kernel.tile().1), splits];
+            // SAFETY: see the note in `ops`.
+            self.launch("gemm", piece.bytes * piece.experts, cubes, |grid| unsafe {
+                let (matrix, sink, gate) = (matrix(piece), self.sink(&own_out), own_gate);
+                match kernel {
+                    Tiled::Dp4aSmallBatch(spec) => {
+                        dp4a_small_batch::dp4a_small_batch::launch_unchecked(
+                            self.client,
+                            grid,
+                            units(spec.block.units),
+                            matrix,
+                            batch,
+                            sink,
+                            dp4a_small_batch::Spec { gate, ..spec },
+                        )
+                    }
+                    Tiled::Gemm(spec) => gemm::gemm::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(spec.units()),
+                        matrix,
+                        batch,
+                        sink,
+                        gemm::Spec { gate, ..spec },
+                    ),
+                    Tiled::MmaSmallBatch(spec) => {
+                        mma_small_batch::mma_small_batch::launch_unchecked(
+                            self.client,
+                            grid,
+                            units(spec.units()),
+                            matrix,
+                            batch,
+                            sink,
+                            mma_small_batch::Spec { gate, ..spec },
+                        )
+                    }
+                    Tiled::MmaPipelined(spec) => mma_pipelined::mma_pipelined::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(spec.units()),
+                        matrix,
+                        batch,
+                        sink,
+                        mma_pipelined::Spec { gate, ..spec },
+                    ),
+                    Tiled::Wgmma(spec) => wgmma::wgmma::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(spec.units()),
+                        matrix,
+                        batch,
+                        sink,
+                        wgmma::Spec { gate, ..spec },
+                    ),
+                }
+            });
+        }
+        if let Some(parts) = parts {
+            // SAFETY: see the note in `ops`.
+            self.launch(
+                "sum splits",
+                0,
+                [product.outputs.div_ceil(ACROSS), rows, 1],
+                |grid| unsafe {
+                    sum_splits::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(ACROSS),
+                        parts.source(),
+                        self.sink(out),
+                        product.outputs,
+                        splits,
+                        rows,
+                        gate,
+                    );
+                },
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,183 @@
+//! Chooses how a product is cut into cubes, from the device's properties and the product's shape.
+//!
+//! A choice depends on the number of tokens only through its next power of two, so the warm-up at
+//! load meets every kernel that a request can.
+
+use super::dp4a_small_batch;
+use super::gemm::{self, Tiling};
+use super::nvidia::{mma_pipelined, mma_small_batch, wgmma};
+use super::prepare::Arrangement;
+use super::splits::PRODUCT_SPLITS;
+use crate::device::hardware::{Hardware, Level};
+use crate::weights::layout::TILE;
+use crate::weights::{Piece, Product};
+
+/// A product with more outputs is not split: its partial sums would cost more than it gains.
+const SPLIT_OUTPUTS: usize = 1 << 20;
+
+/// Planes of each kernel for a few tokens that a core surely has registers for at once.
+const MMA_PLANES: usize = 16;
+const DP4A_PLANES: usize = 32;
+/// A piece with so many bytes for each core fills the device with half as many cubes of `mma_small_batch`.
+const LARGE_SHARE: usize = 128 << 10;
+/// The most tokens in a tile of `dp4a_small_batch`. Two such tiles are as quick as one of twice the size.
+const DP4A_TILE: usize = 4;
+
+/// Whether a small F32 matrix, such as a router, is sooner read again for each of a few tokens than
+/// multiplied in three passes.
+pub fn is_slight(hardware: &Hardware, product: &Product, tokens: usize) -> bool {
+    let bytes: usize = product.pieces.iter().map(|piece| piece.bytes).sum();
+    let tokens = tokens.next_power_of_two();
+    product.pieces.iter().all(|piece| piece.layout.passes() > 1)
+        && tokens <= 32
+        && tokens * bytes <= hardware.cores << 18
+}
+
+const fn tiling(
+    [tokens, rows]: [usize; 2],
+    [plane_tokens, plane_rows]: [usize; 2],
+    depth: usize,
+    stages: usize,
+) -> Tiling {
+    Tiling { tokens, rows, plane_tokens, plane_rows, depth, stages, ahead: 1 }
+}
+
+/// A kernel for many tokens.
+#[derive(Clone, Copy)]
+pub enum Tiled {
+    Dp4aSmallBatch(dp4a_small_batch::Spec),
+    Gemm(gemm::Spec),
+    MmaSmallBatch(mma_small_batch::Spec),
+    MmaPipelined(mma_pipelined::Spec),
+    Wgmma(wgmma::Spec),
+}
+
+impl Tiled {
+    /// The tokens and the rows of a cube.
+    pub fn tile(&self) -> (usize, usize) {
+        match self {
+            Self::Gemm(spec) => (spec.tiling.tokens, spec.tiling.rows),
+            Self::Dp4aSmallBatch(spec) => (spec.tokens, dp4a_small_batch::TILES * TILE),
+            Self::MmaSmallBatch(spec) => {
+                (mma_small_batch::TOKENS, spec.pairs * mma_small_batch::ROWS)
+            }
+            Self::MmaPipelined(spec) => (spec.tokens, spec.rows()),
+            Self::Wgmma(spec) => (spec.tokens, spec.rows()),
+        }
+    }
+
+    /// How `prepare` lays out its input. `dp4a_small_batch` has a kernel of its own for that.
+    pub fn arrangement(&self) -> Arrangement {
+        match self {
+            Self::Gemm(_) | Self::Dp4aSmallBatch(_) => Arrangement::Rows,
+            Self::MmaSmallBatch(_) => Arrangement::Lanes,
+            Self::MmaPipelined(_) | Self::Wgmma(_) => Arrangement::Swizzled,
+        }
+    }
+
+    /// Fits a kernel for a few tokens to a piece: enough planes share each row of `chunks` to fill
+    /// the device.
+    pub fn spread(self, hardware: &Hardware, piece: &Piece, chunks: usize) -> Self {
+        let planes = |core_planes: usize, cube_tiles: usize| {
+            let cubes = piece.experts * piece.tiles.div_ceil(cube_tiles);
+            let steps = chunks.div_ceil(hardware.lanes / TILE);
+            // Cubes that last long leave much of the device idle in their last wave.
+            let fewest = if steps >= 32 { 4 } else { 2 };
+            let wanted = (core_planes * hardware.cores / cubes).max(fewest).min(steps);
+            [16, 8, 4].into_iter().find(|&planes| planes <= wanted).unwrap_or(2)
+        };
+        match self {
+            Self::MmaSmallBatch(spec) => {
+                let large = piece.experts * piece.bytes >= hardware.cores * LARGE_SHARE;
+                let pairs = 1 + usize::from(large);
+                let planes = planes(MMA_PLANES, 2 * pairs);
+                Self::MmaSmallBatch(mma_small_batch::Spec { planes, pairs, ..spec })
+            }
+            Self::Dp4aSmallBatch(spec) => {
+                let block =
+                    hardware.block(hardware.lanes * planes(DP4A_PLANES, dp4a_small_batch::TILES));
+                Self::Dp4aSmallBatch(dp4a_small_batch::Spec { block, ..spec })
+            }
+            _ => self,
+        }
+    }
+
+    /// For `groups` matrices of `rows` rows, each multiplied by about `tokens` tokens: the largest
+    /// tile that fills the device.
+    pub fn choose(
+        hardware: &Hardware,
+        quantized: bool,
+        tokens: usize,
+        rows: usize,
+        groups: usize,
+    ) -> Self {
+        let (choices, tokens) = (choices(hardware), tokens.next_power_of_two());
+        if hardware.level >= Level::Mma && tokens <= mma_small_batch::TOKENS {
+            return Self::MmaSmallBatch(mma_small_batch::Spec { planes: 2, pairs: 1, gate: None });
+        }
+        if quantized && tokens <= if hardware.matrix_unit.is_some() { 8 } else { 32 } {
+            let (block, tokens) = (hardware.block(1), tokens.clamp(2, DP4A_TILE));
+            return Self::Dp4aSmallBatch(dp4a_small_batch::Spec { block, tokens, gate: None });
+        }
+        let suits = |choice: &&Self| {
+            let (tile_tokens, tile_rows) = choice.tile();
+            let cubes = groups * tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
+            // A core holds only one of the widest portable tiles, which pays only over many waves.
+            let alone = matches!(choice, Self::Gemm(_)) && tile_rows > 128;
+            tile_tokens <= tokens.max(32)
+                && 10 * cubes >= hardware.cores * if alone { 40 } else { 7 }
+        };
+        *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1])
+    }
+}
+
+/// The chunks for each split of a product. Only few tokens by few rows leave a device idle
+/// enough to be worth a second kernel.
+pub fn split_span(hardware: &Hardware, product: &Product, tokens: usize, rows: usize) -> usize {
+    let (tokens, chunks) = (tokens.next_power_of_two(), product.chunks);
+    let kernel = Tiled::choose(hardware, product.is_quantized(), tokens, rows, PRODUCT_SPLITS);
+    let (tile_tokens, tile_rows) = kernel.tile();
+    let cubes = tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
+    // Small tiles wait on memory, so as many as have room must share a core.
+    let together = if let Tiled::Wgmma(_) = kernel { 2 } else { 6 };
+    let wanted = hardware.cores * if tile_tokens <= 32 { together } else { 1 };
+    let whole = tokens * rows > SPLIT_OUTPUTS
+        || matches!(kernel, Tiled::MmaSmallBatch(_) | Tiled::Dp4aSmallBatch(_));
+    let splits = if whole { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
+    chunks.div_ceil(splits).max(16).next_multiple_of(4)
+}
+
+/// From the largest tile to the smallest.
+fn choices(hardware: &Hardware) -> Vec<Tiled> {
+    if hardware.level == Level::Wgmma {
+        let spec = |(tokens, groups, stages)| {
+            Tiled::Wgmma(wgmma::Spec { tokens, groups, stages, gate: None })
+        };
+        return [(128, 4, 4), (128, 2, 3), (64, 2, 4), (32, 2, 4)].map(spec).into();
+    }
+    if hardware.level == Level::Mma {
+        let specs = [(128, 8), (64, 8), (32, 4)].map(|(tokens, planes)| mma_pipelined::Spec {
+            tokens,
+            planes,
+            gate: None,
+        });
+        let fitting = specs.into_iter().filter(|spec| spec.shared_bytes() <= hardware.shared_bytes);
+        return fitting.map(Tiled::MmaPipelined).collect();
+    }
+    let unit = hardware.matrix_unit;
+    let tilings: &[Tiling] = match unit {
+        None => &[tiling([64, 64], [64, 64], 1, 1)],
+        Some(_) if hardware.software => &[Tiling { ahead: 2, ..tiling([16, 32], [8, 16], 1, 2) }],
+        Some(unit) if unit.m < 16 || hardware.shared_bytes < 48 << 10 => {
+            &[tiling([64, 64], [32, 32], 2, 1), tiling([16, 64], [16, 16], 2, 1)]
+        }
+        Some(_) => &[
+            Tiling { ahead: 4, ..tiling([128, 256], [64, 64], 1, 1) },
+            tiling([128, 128], [32, 64], 2, 1),
+            tiling([64, 64], [32, 32], 2, 1),
+            tiling([32, 64], [32, 16], 2, 1),
+        ],
+    };
+    let specs = tilings.iter().map(|&tiling| gemm::Spec { tiling, unit, gate: None });
+    specs.filter(|spec| spec.shared_bytes() <= hardware.shared_bytes).map(Tiled::Gemm).collect()
+}

@@ -1,0 +1,247 @@
+//! The operations: each one's CubeCL kernels, and the rules that launch them for one shape of step.
+//!
+//! One source serves every backend, but for the folders named `nvidia`. Kernels are specialised by
+//! comptime values, and a lane past an edge reads a clamped index.
+//!
+//! Every launch here is unchecked. That is sound because `Graph::check` has matched each view to
+//! its value, `Resident` sized each buffer for the limits that the step was checked against, and
+//! `scratch` grows a buffer to the size that a launch names.
+
+pub mod attention;
+pub mod common;
+mod conv;
+mod delta;
+mod embed;
+mod experts;
+mod map;
+pub mod matmul;
+mod norm;
+pub mod sample;
+
+use std::cell::RefCell;
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use cuca_graph::{Node, Op, Result, Rows, Tail, View};
+
+use crate::device::hardware::Hardware;
+use crate::device::memory::stride;
+use crate::exec::resident::Resident;
+use crate::exec::table::StepShape;
+use crate::weights::Piece;
+use crate::weights::reader::MatrixLaunch;
+use common::math::Curve;
+use common::rows::{SinkKind, SinkLaunch, SourceLaunch, TableLaunch};
+use map::copy_within;
+
+/// Units in a cube that has one for each column.
+pub const ACROSS: usize = 128;
+
+pub fn buffer(handle: &Handle) -> BufferArg {
+    // SAFETY: no kernel reads a buffer's length; see the module's note on bounds.
+    unsafe { BufferArg::from_raw_parts(handle.clone(), 0) }
+}
+
+pub fn units(count: usize) -> CubeDim {
+    CubeDim::new_1d(count as u32)
+}
+
+pub fn grid([x, y, z]: [usize; 3]) -> CubeCount {
+    CubeCount::Static(x as u32, y as u32, z as u32)
+}
+
+/// Copies `count` quads within a buffer.
+///
+/// # Safety
+///
+/// Both runs must lie in the buffer.
+pub unsafe fn copy_quads(client: &Client, handle: &Handle, from: usize, to: usize, count: usize) {
+    let cubes = grid([count.div_ceil(ACROSS).max(1), 1, 1]);
+    // SAFETY: the kernel stops at `count`.
+    unsafe {
+        copy_within::launch_unchecked(client, cubes, units(ACROSS), buffer(handle), from, to, count)
+    }
+}
+
+fn matrix(piece: &Piece) -> MatrixLaunch {
+    MatrixLaunch::new(buffer(&piece.handle), buffer(&piece.handle), piece.bias_at, piece.layout)
+}
+
+/// Columns of f32 rows in a buffer.
+#[derive(Clone)]
+pub struct Columns {
+    pub handle: Handle,
+    pub start: usize,
+    pub width: usize,
+    pub stride: usize,
+}
+
+impl Columns {
+    fn whole(handle: Handle, width: usize) -> Self {
+        Self { handle, start: 0, width, stride: stride(width) }
+    }
+
+    fn source(&self) -> SourceLaunch {
+        SourceLaunch::new(buffer(&self.handle), self.start, self.stride)
+    }
+}
+
+/// Where results go, and the tail that they pass through.
+#[derive(Clone)]
+pub struct Target {
+    columns: Columns,
+    tail: Tail,
+}
+
+impl From<Columns> for Target {
+    fn from(columns: Columns) -> Self {
+        Self { columns, tail: Tail::default() }
+    }
+}
+
+/// One launch, for profiles.
+pub struct Launch {
+    /// The node's name without its layer's number, and the kernel's.
+    pub label: String,
+    /// Bytes of weights or K/V that it must read.
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Run,
+    /// One cube of each launch, which is enough to compile it.
+    Compile,
+    /// Nothing runs; the launches are listed.
+    List(&'a RefCell<Vec<Launch>>),
+    /// Only the launches of this label run.
+    Only(&'a str),
+}
+
+pub struct Pass<'a> {
+    model: &'a Resident,
+    client: &'a Client,
+    hardware: &'a Hardware,
+    shape: StepShape,
+    purpose: Purpose<'a>,
+    index: usize,
+    node: &'a Node,
+    /// The node's rows, and how many the step has.
+    rows: Rows,
+    count: usize,
+}
+
+/// Where a view is. A pick of every row is not run: its result is its operand.
+pub fn locate(model: &Resident, shape: &StepShape, view: View) -> Columns {
+    match model.picks.get(&view.value).filter(|_| shape.picks_all()) {
+        Some(x) => {
+            locate(model, shape, View { value: x.value, start: x.start + view.start, ..view })
+        }
+        None => Columns {
+            handle: model.values[view.value].clone(),
+            start: view.start,
+            width: view.width,
+            stride: stride(model.graph.values[view.value].width),
+        },
+    }
+}
+
+pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usize) -> Result<()> {
+    let node = &model.graph.nodes[index];
+    let rows = model.graph.values[node.out].rows;
+    let (client, hardware, count) = (&model.memory.client, &model.hardware, shape.count(rows));
+    if count == 0 || (shape.picks_all() && model.picks.contains_key(&node.out)) {
+        return Ok(());
+    }
+    let pass = Pass { model, client, hardware, shape, purpose, index, node, rows, count };
+    let out = Target { columns: pass.columns(model.graph.whole(node.out)), tail: node.tail };
+    match &node.op {
+        Op::Embed { .. } => pass.embed(&out),
+        Op::Map { x } => pass.map(&pass.columns(*x), &out, false),
+        Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.picks_all()),
+        Op::Norm { .. } if pass.folded(index).is_some() => {}
+        Op::Norm { x, norm } => pass.norm(*x, norm, &out),
+        Op::Conv { x, taps, state, .. } => pass.conv(*x, *taps, *state, &out),
+        Op::Delta(op) => pass.delta(op, &out),
+        Op::Matmul(op) => pass.matmul(op, &out)?,
+        Op::Attention(op) => pass.attention(op, &out)?,
+        Op::Experts(op) => pass.experts(op, &out)?,
+    }
+    Ok(())
+}
+
+pub fn run(model: &Resident, shape: StepShape, purpose: Purpose, nodes: &[usize]) -> Result<()> {
+    nodes.iter().try_for_each(|&index| run_node(model, shape, purpose, index))
+}
+
+impl Pass<'_> {
+    fn columns(&self, view: View) -> Columns {
+        locate(self.model, &self.shape, view)
+    }
+
+    fn constant(&self, which: usize) -> BufferArg {
+        buffer(&self.model.nodes[self.index].constants[which])
+    }
+
+    fn nothing(&self) -> BufferArg {
+        buffer(&self.model.nothing)
+    }
+
+    fn source(&self, view: Option<View>) -> SourceLaunch {
+        view.map_or_else(
+            || SourceLaunch::new(self.nothing(), 0, 0),
+            |view| self.columns(view).source(),
+        )
+    }
+
+    fn sink(&self, Target { columns, tail }: &Target) -> SinkLaunch {
+        let kind = SinkKind {
+            activation: tail.activation.into(),
+            factor: tail.factor.map(|factor| Curve::from(factor.activation)),
+            broadcast: tail.factor.is_some_and(|factor| factor.x.width == 1),
+        };
+        let (factor, residual) =
+            (self.source(tail.factor.map(|factor| factor.x)), self.source(tail.residual));
+        let values = buffer(&columns.handle);
+        SinkLaunch::new(
+            values,
+            columns.start,
+            columns.stride,
+            factor,
+            residual,
+            tail.scale,
+            tail.total_scale,
+            kind,
+        )
+    }
+
+    fn table(&self) -> TableLaunch {
+        let (rows_at, spans_at) = self.shape.entries(self.rows);
+        TableLaunch::new(buffer(&self.model.table), buffer(&self.model.table), rows_at, spans_at)
+    }
+
+    /// Calls `launch` with the grid that this pass's purpose gives it, if any.
+    fn launch(
+        &self,
+        kernel: &str,
+        bytes: usize,
+        cubes: [usize; 3],
+        launch: impl FnOnce(CubeCount),
+    ) {
+        let label = || {
+            let parts = self
+                .node
+                .name
+                .split('.')
+                .filter(|part| *part != "blk" && part.parse::<usize>().is_err());
+            format!("{}: {kernel}", parts.collect::<Vec<_>>().join("."))
+        };
+        match self.purpose {
+            Purpose::Run => launch(grid(cubes)),
+            Purpose::Compile => launch(grid([1, 1, 1])),
+            Purpose::List(launches) => launches.borrow_mut().push(Launch { label: label(), bytes }),
+            Purpose::Only(wanted) if wanted == label() => launch(grid(cubes)),
+            Purpose::Only(_) => {}
+        }
+    }
+}

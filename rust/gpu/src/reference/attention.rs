@@ -1,0 +1,119 @@
+//! Attention over paged keys and values.
+
+use std::ops::Range;
+
+use burn_backend::ops::FloatTensorOps;
+use burn_cubecl::CubeBackend as Burn;
+use cuca_graph::{Activation, Attention, PAGE, Pairs, Rope, Rows, Step};
+
+use super::dense::activate;
+use super::tensor::Tensor;
+use super::{Reference, SLICE, runs};
+
+/// Added to the score of a key that a query may not see. Finite, for drivers that assume so.
+const HIDDEN: f32 = -1e30;
+
+/// The cache rows that hold these positions.
+fn cache_rows(pages: &[u32], positions: Range<usize>) -> impl Iterator<Item = usize> {
+    positions.map(|position| pages[position / PAGE] as usize * PAGE + position % PAGE)
+}
+
+impl Reference {
+    pub(super) fn attention(&mut self, op: &Attention, step: &Step, rows: Rows) -> Tensor {
+        let cache = self.graph.caches[op.cache];
+        let positions: Vec<_> = step.spans.iter().flat_map(|span| span.positions(rows)).collect();
+        let prepare = |view, norm, rope: Option<Rope>| {
+            let x = self.norm(self.operand(view), norm);
+            rope.map_or(x.clone(), |rope| self.rotate(&x, rope, &positions, cache.head_size))
+        };
+        let mut q = prepare(op.q, op.q_norm, op.rope);
+        if let Some(by) = op.position_scale {
+            let factors =
+                positions.iter().map(|at| 1.0 + by.beta * ((at / by.period) as f32).ln_1p());
+            q = q * &Tensor::floats(&self.device, [1, positions.len(), 1], factors);
+        }
+        if let Some(write) = op.write {
+            let new =
+                [prepare(write.k, write.k_norm, op.rope), prepare(write.v, write.v_norm, None)];
+            let spans = step.spans.iter();
+            let places =
+                spans.flat_map(|span| cache_rows(span.table(cache.pool()), span.positions(rows)));
+            let places = Tensor::indices(&self.device, places);
+            for (store, new) in self.caches[op.cache].iter_mut().zip(new) {
+                store.set(&places, &new);
+            }
+        }
+        let (heads, mut done) = (op.q.width / cache.head_size, 0);
+        let blocks = step.spans.iter().flat_map(|span| {
+            let most = (SLICE / (heads * (span.position + span.len))).max(1);
+            runs(span.positions(rows), most).map(move |queries| (span, queries))
+        });
+        let outputs = blocks.map(|(span, queries)| {
+            let q = q.slice(1, done..done + queries.len());
+            done += queries.len();
+            self.attend(op, &q, queries, span.table(cache.pool()))
+        });
+        Tensor::join(1, positions.len(), outputs)
+    }
+
+    /// Queries of one sequence, at consecutive positions.
+    fn attend(&self, op: &Attention, q: &Tensor, queries: Range<usize>, pages: &[u32]) -> Tensor {
+        let cache = self.graph.caches[op.cache];
+        let (heads, size, count) = (cache.heads, cache.head_size, queries.len());
+        let group = op.q.width / size / heads;
+        let first_key =
+            |query: usize| cache.window.map_or(0, |span| (query + 1).saturating_sub(span));
+        let keys = first_key(queries.start)..queries.end;
+        let places = Tensor::indices(&self.device, cache_rows(pages, keys.clone()));
+        // [heads, keys, size] each.
+        let [k, v] = self.caches[op.cache]
+            .each_ref()
+            .map(|store| store.get(&places).reshape([keys.len(), heads, size]).swap(0, 1));
+        // A row for each query and each query head of a group.
+        let q = q.reshape([count, heads, group * size]).swap(0, 1);
+        let scores = q.reshape([heads, count * group, size]).dot(&k) * op.scale;
+        let mask = queries.flat_map(|query| {
+            let seen = first_key(query)..=query;
+            keys.clone().map(move |key| if seen.contains(&key) { 0.0 } else { HIDDEN })
+        });
+        let mask = Tensor::floats(&self.device, [count, 1, keys.len()], mask);
+        let mask = mask.expand([count, group, keys.len()]).reshape([1, count * group, keys.len()]);
+        let mut scores = activate(scores, op.softcap.map(Activation::Softcap)) + &mask;
+        if let Some(sinks) = op.sinks {
+            let sinks = self.constants[sinks].reshape([heads, 1, group]);
+            let sinks = sinks.expand([heads, count, group]).reshape([heads, count * group, 1]);
+            scores = Tensor::join(2, keys.len() + 1, [scores, sinks]);
+        }
+        let masses = (scores.clone() - &scores.max()).map(Burn::float_exp);
+        let out = masses.slice(2, 0..keys.len()).dot(&v.swap(1, 2)) / &masses.sum();
+        out.reshape([heads, count, group * size]).swap(0, 1).reshape([1, count, op.q.width])
+    }
+
+    /// `x * cos + partner(x) * sin`. The host has the sines: a GPU's are poor at large angles.
+    fn rotate(&self, x: &Tensor, rope: Rope, positions: &[usize], size: usize) -> Tensor {
+        let frequencies = &self.graph.constants[rope.frequencies];
+        let mut partners: Vec<usize> = (0..size).collect();
+        let mut cos = vec![1.0; positions.len() * size];
+        let mut sin = vec![0.0; positions.len() * size];
+        for (pair, frequency) in frequencies.iter().enumerate() {
+            let (first, second) = match rope.pairs {
+                Pairs::Adjacent => (2 * pair, 2 * pair + 1),
+                Pairs::Halves => (pair, pair + frequencies.len()),
+            };
+            partners.swap(first, second);
+            for (row, &position) in positions.iter().enumerate() {
+                let (sine, cosine) =
+                    ((position + usize::from(rope.lead)) as f32 * frequency).sin_cos();
+                for (column, sine) in [(first, -sine), (second, sine)] {
+                    cos[row * size + column] = cosine * rope.magnitude;
+                    sin[row * size + column] = sine * rope.magnitude;
+                }
+            }
+        }
+        let [cos, sin] =
+            [cos, sin].map(|all| Tensor::floats(&self.device, [positions.len(), 1, size], all));
+        let heads = x.reshape([positions.len(), x.shape()[2] / size, size]);
+        let crossed = heads.select(2, &Tensor::indices(&self.device, partners)) * &sin;
+        (heads * &cos + &crossed).reshape(x.shape())
+    }
+}

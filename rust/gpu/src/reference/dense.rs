@@ -1,0 +1,122 @@
+//! Operations without state: activations, tails, norms, products and experts.
+
+use burn_backend::ops::FloatTensorOps;
+use burn_backend::tensor::IndexingUpdateOp::Add;
+use burn_cubecl::CubeBackend as Burn;
+use cuca_graph::{Activation, Experts, Gate, Matmul, Norm, Projection, Result, Tail};
+
+use super::Reference;
+use super::tensor::Tensor;
+
+pub fn sigmoid(x: Tensor) -> Tensor {
+    ((x * -1.0).map(Burn::float_exp) + 1.0).map(Burn::float_recip)
+}
+
+/// Both uses of tanh go through the sigmoid, since some drivers' tanh is NaN far from zero.
+pub fn activate(x: Tensor, activation: Option<Activation>) -> Tensor {
+    match activation {
+        None => x,
+        Some(Activation::Sigmoid) => sigmoid(x),
+        Some(Activation::Silu) => sigmoid(x.clone()) * &x,
+        Some(Activation::Gelu) => {
+            let cubic = (x.clone() * &x * 0.044715 + 1.0) * &x;
+            sigmoid(cubic * (8.0 / std::f32::consts::PI).sqrt()) * &x
+        }
+        Some(Activation::Softcap(cap)) => (sigmoid(x * (2.0 / cap)) + -0.5) * (2.0 * cap),
+    }
+}
+
+fn join(gate: Gate, g: Tensor, u: Tensor) -> Tensor {
+    match gate {
+        Gate::Silu => activate(g, Some(Activation::Silu)) * &u,
+        Gate::Gelu => activate(g, Some(Activation::Gelu)) * &u,
+        Gate::ClampedSilu { alpha, limit } => {
+            let g = g.clamp(f32::MIN, limit);
+            sigmoid(g.clone() * alpha) * &g * &(u.clamp(-limit, limit) + 1.0)
+        }
+    }
+}
+
+/// The chosen experts of a row of logits, with their shares.
+fn route(op: &Experts, logits: &[f32]) -> Vec<(usize, f32)> {
+    let mut order: Vec<usize> = (0..logits.len()).collect();
+    // Adding zero makes -0.0 tie with 0.0.
+    order.sort_by(|&a, &b| (logits[b] + 0.0).total_cmp(&(logits[a] + 0.0)));
+    let mass = |expert: &usize| (logits[*expert] - logits[order[0]]).exp();
+    let among = if op.renormalise { op.used } else { order.len() };
+    let total: f32 = order[..among].iter().map(mass).sum();
+    order[..op.used].iter().map(|expert| (*expert, mass(expert) / total)).collect()
+}
+
+impl Reference {
+    pub(super) fn tail(&self, y: Tensor, tail: &Tail) -> Tensor {
+        let scaled = |y: Tensor, scale: f32| if scale == 1.0 { y } else { y * scale };
+        let mut y = activate(y, tail.activation);
+        if let Some(factor) = tail.factor {
+            y = y * &activate(self.operand(factor.x), factor.activation);
+        }
+        y = scaled(y, tail.scale);
+        if let Some(residual) = tail.residual {
+            y = y + &self.operand(residual);
+        }
+        scaled(y, tail.total_scale)
+    }
+
+    pub(super) fn norm(&self, x: Tensor, norm: Option<Norm>) -> Tensor {
+        let Some(Norm { group, gain, epsilon }) = norm else { return x };
+        let groups = x.reshape([1, x.len() / group, group]);
+        let mean = (groups.clone() * &groups).sum() * (1.0 / group as f32);
+        let mut y = groups / &(mean + epsilon).map(Burn::float_sqrt);
+        if let Some(gain) = gain {
+            y = y * &self.constants[gain];
+        }
+        y.reshape(x.shape())
+    }
+
+    pub(super) fn matmul(&self, op: &Matmul) -> Tensor {
+        let x = self.norm(self.operand(op.x), op.norm);
+        let rows = |id: &usize| self.graph.weights[*id].rows;
+        let width = op.weights.iter().map(rows).sum();
+        let products = op.weights.iter().map(|id| self.weights[id].multiply(&x, 0..rows(id)));
+        let mut y = Tensor::join(2, width, products);
+        if let Some(bias) = op.bias {
+            y = y + &self.constants[bias];
+        }
+        match op.gate {
+            Some(gate) => join(gate, y.slice(2, 0..width / 2), y.slice(2, width / 2..width)),
+            None => y,
+        }
+    }
+
+    /// The host routes, since it must know which experts to launch.
+    pub(super) fn experts(&self, op: &Experts) -> Result<Tensor> {
+        let (x, count) = (self.norm(self.operand(op.x), op.norm), op.logits.width);
+        let mut routed = vec![Vec::new(); count];
+        for (row, logits) in self.operand(op.logits).to_vec()?.chunks_exact(count).enumerate() {
+            for (expert, share) in route(op, logits) {
+                let scale = op.scales.map_or(1.0, |scales| self.graph.constants[scales][expert]);
+                routed[expert].push((row, share * scale));
+            }
+        }
+        let height = |part: Projection| self.graph.weights[part.weight].rows / count;
+        let shape = [1, x.shape()[1], height(op.down)];
+        let mut sum = Tensor::floats(&self.device, shape, vec![0.0; shape[1] * shape[2]]);
+        for (expert, routed) in routed.iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
+            let project = |part: Projection, x: &Tensor| {
+                let rows = expert * height(part)..(expert + 1) * height(part);
+                let y = self.weights[&part.weight].multiply(x, rows.clone());
+                match part.bias {
+                    Some(bias) => y + &self.constants[bias].slice(2, rows),
+                    None => y,
+                }
+            };
+            let rows = Tensor::indices(&self.device, routed.iter().map(|route| route.0));
+            let shares = routed.iter().map(|route| route.1);
+            let shares = Tensor::floats(&self.device, [1, routed.len(), 1], shares);
+            let x = x.select(1, &rows);
+            let hidden = join(op.join, project(op.gate, &x), project(op.up, &x));
+            sum = sum.put(&rows, &(project(op.down, &hidden) * &shares), Add);
+        }
+        Ok(sum)
+    }
+}

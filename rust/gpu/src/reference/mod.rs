@@ -1,0 +1,222 @@
+//! `kernels="burn"`: every operation in burn's stock tensor operations, eager and in f32.
+//!
+//! It shares nothing with the tuned kernels, so it is both the way out where one of those
+//! misbehaves and a second opinion. A value is a tensor [1, rows, width].
+
+mod attention;
+mod dense;
+mod formats;
+mod pages;
+mod recurrent;
+mod tensor;
+mod weights;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use burn_backend::DType;
+use burn_backend::tensor::IndexingUpdateOp::Assign;
+use cubecl::Device;
+use cuca_graph::{
+    Backend, Draw, Error, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Result, Sampled, Stage,
+    Step, Token, View, WeightId,
+};
+
+use crate::cubecl_ext::waiting::block_on;
+use formats::Reader;
+use pages::Pages;
+use tensor::{Tensor, failure};
+use weights::Matrix;
+
+/// Floats in an unpacked slice of a weight, and in the scores of a block of queries.
+const SLICE: usize = 8 << 20;
+
+pub struct Reference {
+    graph: Rc<Graph>,
+    device: Device,
+    /// All but embedding tables, whose rows the host gathers.
+    weights: HashMap<WeightId, Matrix>,
+    /// [1, 1, length] each.
+    constants: Vec<Tensor>,
+    /// Keys, then values.
+    caches: Vec<[Pages; 2]>,
+    recurrences: Vec<Store>,
+    /// `None` where a value is not live, or has no rows in this step.
+    values: Vec<Option<Tensor>>,
+    last_reads: Vec<usize>,
+    sampled: Vec<Sampled>,
+}
+
+/// Rows [1, count, width] that outlast a step. The tensor is absent only during a write.
+struct Store(Option<Tensor>);
+
+impl Store {
+    fn new(device: &Device, dtype: DType, count: usize, width: usize) -> Result<Self> {
+        let empty = |()| Tensor::empty(device, dtype, [1, count, width]);
+        let tensor = device.client().memory_persistent_allocation((), empty);
+        tensor.check()?;
+        Ok(Self(Some(tensor)))
+    }
+
+    fn get(&self, indices: &Tensor) -> Tensor {
+        self.0.as_ref().expect("an earlier write of this state failed").select(1, indices)
+    }
+
+    fn set(&mut self, indices: &Tensor, rows: &Tensor) {
+        self.0 = self.0.take().map(|tensor| tensor.put(indices, rows, Assign));
+    }
+}
+
+/// `range` in runs of at most `most`.
+fn runs(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(most).map(move |start| start..range.end.min(start + most))
+}
+
+impl Reference {
+    pub fn new(device: &Device, graph: Graph, limits: Limits, monitor: Monitor) -> Result<Self> {
+        let caches = graph.caches.iter().map(|cache| {
+            let pages = match cache.pool() {
+                Pool::Full => limits.pages,
+                Pool::Windowed => limits.windowed_pages,
+            };
+            let store = || Pages::new(device, cache, pages * PAGE);
+            Ok([store()?, store()?])
+        });
+        let slots = |&floats: &usize| Store::new(device, DType::F32, limits.slots, floats);
+        let constant = |all: &Vec<f32>| Tensor::floats(device, [1, 1, all.len()], all.clone());
+        Ok(Self {
+            caches: caches.collect::<Result<_>>()?,
+            recurrences: graph.recurrences.iter().map(slots).collect::<Result<_>>()?,
+            constants: graph.constants.iter().map(constant).collect(),
+            weights: upload(device, &graph, monitor)?,
+            values: vec![None; graph.values.len()],
+            last_reads: graph.last_reads(),
+            sampled: Vec::new(),
+            device: device.clone(),
+            graph: Rc::new(graph),
+        })
+    }
+
+    fn operand(&self, view: View) -> Tensor {
+        let value = self.values[view.value].as_ref().expect("a value is written before it is read");
+        value.slice(2, view.start..view.start + view.width)
+    }
+
+    fn run(&mut self, node: &Node, step: &Step) -> Result<Tensor> {
+        let y = match &node.op {
+            Op::Embed { table } => self.embed(*table, step)?,
+            Op::Map { x } => self.operand(*x),
+            Op::Pick { x } => {
+                self.operand(*x).select(1, &Tensor::indices(&self.device, step.picked_rows()))
+            }
+            Op::Norm { x, norm } => self.norm(self.operand(*x), Some(*norm)),
+            Op::Matmul(op) => self.matmul(op),
+            Op::Attention(op) => self.attention(op, step, self.graph.values[node.out].rows),
+            Op::Experts(op) => self.experts(op)?,
+            Op::Conv { x, kernel, taps, state } => self.conv(*x, *kernel, *taps, *state, step),
+            Op::Delta(op) => self.delta(op, step),
+        };
+        Ok(self.tail(y, &node.tail))
+    }
+
+    fn embed(&self, table: WeightId, step: &Step) -> Result<Tensor> {
+        let table = &self.graph.weights[table];
+        let mut rows = vec![0.0; step.tokens.len() * table.cols];
+        for (token, row) in step.tokens.iter().zip(rows.chunks_exact_mut(table.cols)) {
+            let id = match *token {
+                Token::Id(id) => id as usize,
+                // A failed draw ends its sequence, so any token can stand in for it.
+                Token::Sampled(draw) => self.sampled[draw as usize].token.unwrap_or(0) as usize,
+            };
+            if id >= table.rows {
+                let (name, count) = (&table.name, table.rows);
+                return Err(Error::Config(format!(
+                    "token {id} is past the {count} rows of {name}"
+                )));
+            }
+            table.dequantize_row(id, row);
+        }
+        Ok(Tensor::floats(&self.device, [1, step.tokens.len(), table.cols], rows))
+    }
+}
+
+fn upload(device: &Device, graph: &Graph, monitor: Monitor) -> Result<HashMap<WeightId, Matrix>> {
+    // Each weight that is multiplied by, and the number of experts in it.
+    let mut experts = std::collections::BTreeMap::new();
+    for node in &graph.nodes {
+        match &node.op {
+            Op::Matmul(op) => op.weights.iter().for_each(|&id| _ = experts.entry(id).or_insert(1)),
+            Op::Experts(op) => {
+                experts
+                    .extend([op.gate, op.up, op.down].map(|part| (part.weight, op.logits.width)));
+            }
+            _ => {}
+        }
+    }
+    let bytes = |id: WeightId, rows: usize| (rows * graph.weights[id].row_bytes()) as u64;
+    let total = experts.keys().map(|&id| bytes(id, graph.weights[id].rows)).sum();
+    let (mut readers, mut done) = (HashMap::new(), 0);
+    let matrices = experts.into_iter().map(|(id, count)| {
+        let weight = &graph.weights[id];
+        let reader =
+            readers.entry(weight.format).or_insert_with(|| Rc::new(Reader::new(device, weight)));
+        let matrix = Matrix::upload(device, weight, weight.rows / count, reader.clone(), |rows| {
+            done += bytes(id, rows);
+            monitor(Stage::Upload, done, total)
+        });
+        Ok((id, matrix?))
+    });
+    matrices.collect()
+}
+
+impl Backend for Reference {
+    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        let graph = self.graph.clone();
+        self.values.fill(None);
+        for (&id, rows) in graph.inputs.iter().zip(inputs).filter(|(_, rows)| !rows.is_empty()) {
+            let shape = [1, step.count(graph.values[id].rows), graph.values[id].width];
+            self.values[id] = Some(Tensor::floats(&self.device, shape, rows.iter().copied()));
+        }
+        for (index, node) in graph.nodes.iter().enumerate() {
+            if step.count(graph.values[node.out].rows) > 0 {
+                self.values[node.out] = Some(self.run(node, step)?);
+            }
+            for view in node.reads().iter().filter(|view| self.last_reads[view.value] == index) {
+                self.values[view.value] = None;
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, output: usize) -> Result<Vec<f32>> {
+        self.values[self.graph.outputs[output]].as_ref().map_or(Ok(Vec::new()), Tensor::to_vec)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        block_on(self.device.client().sync()).map_err(failure)
+    }
+
+    fn sample(&mut self, draws: &[Draw]) -> Result<()> {
+        let logits = self.read(0)?;
+        let rows = logits.chunks_exact(self.graph.values[self.graph.outputs[0]].width);
+        self.sampled = draws.iter().zip(rows).map(|(draw, row)| draw.run(row)).collect();
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Sampled>> {
+        Ok(self.sampled.clone())
+    }
+
+    fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
+        let [from, to] = [from, to].map(|page| {
+            Tensor::indices(&self.device, page as usize * PAGE..(page as usize + 1) * PAGE)
+        });
+        let caches = self.caches.iter_mut().zip(&self.graph.caches);
+        for store in caches.filter(|(_, cache)| cache.pool() == pool).flat_map(|(stores, _)| stores)
+        {
+            store.copy(&from, &to);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,330 @@
+//! The one reader of the format table. See [`Layout`] for where the bits lie.
+//!
+//! Loading and decoding are apart, so that a kernel can have many loads in flight.
+
+use cubecl::prelude::*;
+use cuca_graph::format::{Float, Integer};
+use half::f16;
+
+use super::layout::{CodeItems, Items, Layout, ScaleItems, TILE};
+use crate::ops::common::{Floats, Pair, Quad};
+
+/// One buffer, seen as quads and as words: the lookup table, the tiles, then any biases.
+#[derive(CubeLaunch, CubeType)]
+pub struct Matrix {
+    pub quads: Box<[Quad]>,
+    pub words: Box<[u32]>,
+    /// The word at which a bias for each row starts, or 0.
+    pub bias_at: usize,
+    #[cube(comptime)]
+    pub layout: Layout,
+}
+
+/// The word at which a tile starts, by the sums of [`Layout::tile_words`].
+#[cube]
+pub fn tile_start(tile: usize, chunks: usize, #[comptime] layout: Layout) -> usize {
+    let blocks = chunks / comptime![layout.chunks_per_block()];
+    let words =
+        (chunks * comptime![layout.bits()] + 3) / 4 + blocks * comptime![layout.block_bits() / 4];
+    comptime![layout.table_words()] + tile * ((words + 7) / 8 * 8)
+}
+
+#[cube]
+pub fn bias(matrix: &Matrix, row: usize) -> f32 {
+    let mut bias = 0.0f32;
+    if matrix.bias_at != 0 {
+        bias = f32::reinterpret(matrix.words[matrix.bias_at + row]);
+    }
+    bias
+}
+
+/// Loads a chunk of one of a tile's rows into slot `slot` of `raw`.
+#[cube]
+pub fn load(
+    matrix: &Matrix,
+    start: usize,
+    row: usize,
+    chunk: usize,
+    chunks: usize,
+    raw: &mut Array<u32>,
+    #[comptime] slot: usize,
+) {
+    let layout = comptime![matrix.layout];
+    let (first, quads) = comptime![(slot * layout.loaded_words(), layout.bits() / 128)];
+    let item = chunk * TILE + row;
+    #[unroll]
+    for plane in 0..quads {
+        let quad = matrix.quads[start / 4 + chunks * comptime![plane * TILE] + item];
+        #[unroll]
+        for i in 0..4usize {
+            raw[comptime![first + 4 * plane + i]] = quad.extract(i);
+        }
+    }
+    #[unroll]
+    for i in 0..comptime![layout.narrow_planes().len()] {
+        let plane = comptime![layout.narrow_planes()[i]];
+        let at = start + chunks * comptime![plane.at / 4] + item / comptime![32 / plane.width];
+        raw[comptime![first + 4 * quads + i]] = matrix.words[at];
+    }
+    if comptime![layout.block_bits() > 0] {
+        let item = chunk / comptime![layout.chunks_per_block()] * TILE + row;
+        let at = (chunks * comptime![layout.bits()] + 3) / 4
+            + item / comptime![32 / layout.block_bits()];
+        raw[comptime![first + layout.loaded_words() - 1]] = matrix.words[start + at];
+    }
+}
+
+/// Item `item` of the word that holds it, of a plane whose items have `width` bits.
+#[cube]
+fn item_of(word: u32, item: usize, #[comptime] width: usize) -> u32 {
+    if comptime![width == 32] {
+        word
+    } else {
+        (word >> (item % comptime![32 / width] * width) as u32) & comptime![(1u32 << width) - 1]
+    }
+}
+
+/// Joins what [`load`] loaded into the record, with the block's shared bits in a last word.
+#[cube]
+pub fn record(
+    raw: &Array<u32>,
+    row: usize,
+    chunk: usize,
+    #[comptime] slot: usize,
+    #[comptime] layout: Layout,
+) -> Array<u32> {
+    let (first, whole) = comptime![(slot * layout.loaded_words(), layout.bits() / 128 * 4)];
+    let words = comptime![layout.bits().div_ceil(32)];
+    let mut record = Array::<u32>::new(comptime![words + 1]);
+    #[unroll]
+    for i in 0..comptime![words + 1] {
+        if comptime![i < whole] {
+            record[i] = raw[comptime![first + i]];
+        } else {
+            record[i] = 0u32;
+        }
+    }
+    #[unroll]
+    for i in 0..comptime![layout.narrow_planes().len()] {
+        let plane = comptime![layout.narrow_planes()[i]];
+        let item = if comptime![plane.width < 4] { chunk * TILE + row } else { row };
+        let piece = item_of(raw[comptime![first + whole + i]], item, plane.width);
+        record[comptime![plane.at / 32]] |= piece << comptime![plane.at as u32 % 32];
+    }
+    if comptime![layout.block_bits() > 0] {
+        let word = raw[comptime![first + layout.loaded_words() - 1]];
+        record[words] = item_of(word, row, comptime![layout.block_bits()]);
+    }
+    record
+}
+
+#[cube]
+fn field(record: &Array<u32>, #[comptime] items: Items, #[comptime] item: usize) -> u32 {
+    let at = comptime![items.at + item * items.width];
+    let mut bits = record[comptime![at / 32]] >> comptime![at as u32 % 32];
+    if comptime![at % 32 + items.width > 32] {
+        bits |= record[comptime![at / 32 + 1]] << comptime![32 - at as u32 % 32];
+    }
+    bits & comptime![(1u32 << items.width) - 1]
+}
+
+/// The `width` bits that weights `4 * four..` have in the plane at word `at`, moved up by `up`.
+#[cube]
+fn code_bits(
+    record: &Array<u32>,
+    #[comptime] at: usize,
+    #[comptime] width: usize,
+    #[comptime] four: usize,
+    #[comptime] up: usize,
+) -> u32 {
+    let word = record[comptime![at + four / (8 / width)]];
+    let from = comptime![four % (8 / width) * width];
+    let moved = if comptime![from >= up] {
+        word >> comptime![(from - up) as u32]
+    } else {
+        word << comptime![(up - from) as u32]
+    };
+    moved & comptime![(((1u32 << width) - 1) << up) * 0x0101_0101]
+}
+
+/// The codes of weights `4 * four..4 * four + 4`, a byte each. Add `Record::unsigned_plus`.
+#[cube]
+pub fn codes(matrix: &Matrix, record: &Array<u32>, #[comptime] four: usize) -> u32 {
+    let kind = comptime![matrix.layout.record().codes];
+    match kind {
+        CodeItems::Direct { low, high, integer } => {
+            if comptime![matches!(integer, Integer::Lookup(_))] {
+                // One look gives this word's code and the next word's; the compiler shares it.
+                let mut word = 0u32;
+                #[unroll]
+                for byte in 0..4u32 {
+                    let pair = (record[comptime![four / 2]] >> comptime![8 * byte]) & 255u32;
+                    let both = matrix.words[pair as usize];
+                    word |=
+                        ((both >> comptime![four as u32 % 2 * 16]) & 255u32) << comptime![8 * byte];
+                }
+                word
+            } else if comptime![high > 0] {
+                code_bits(record, 0usize, low, four, 0usize)
+                    | code_bits(record, low, high, four, low)
+            } else {
+                code_bits(record, 0usize, low, four, 0usize)
+            }
+        }
+        CodeItems::Grid { index, signs, nudge } => {
+            let words = comptime![8 / index.count];
+            let entry = field(record, index, comptime![four / words]) as usize;
+            let word = matrix.words[entry * words + comptime![four % words]];
+            let mut bits = field(record, signs, comptime![four * signs.count / 8]);
+            if nudge {
+                // Bytewise 8 * entry ± 1. With the top bits flipped, no byte borrows.
+                let eights = ((word << 3u32) & 0xf8f8_f8f8u32) ^ 0x8080_8080u32;
+                (eights + 0x0101_0101u32 - bits * 0x0202_0202u32) ^ 0x8080_8080u32
+            } else {
+                if comptime![signs.width == 7] {
+                    bits |= (bits.count_ones() & 1u32) << 7u32;
+                }
+                // Bit i spreads to byte i. Entries are never 0, so negating does not carry.
+                let four_bits = (bits >> comptime![four as u32 % 2 * 4]) & 15u32;
+                let ones = (four_bits * 0x0020_4081u32) & 0x0101_0101u32;
+                (word ^ (ones * 255u32)) + ones
+            }
+        }
+    }
+}
+
+#[cube]
+fn read_scale(
+    record: &Array<u32>,
+    #[comptime] items: ScaleItems,
+    #[comptime] half: usize,
+    #[comptime] layout: Layout,
+) -> f32 {
+    let shared =
+        comptime![if layout.block_bits() > 0 { layout.bits().next_multiple_of(32) } else { 0 }];
+    let at = comptime![items.block.at + shared];
+    let mut scale = if comptime![items.block.width == 8] {
+        f32::reinterpret(field(record, items.block, 0usize) << 23u32)
+    } else {
+        f32::cast_from(
+            Pair::reinterpret(record[comptime![at / 32]]).extract(comptime![at / 16 % 2]),
+        )
+    };
+    if comptime![items.group.count > 0] {
+        let item = field(record, items.group, comptime![half % items.group.count]);
+        let integer = comptime![items.integer];
+        let group = match integer {
+            Integer::Affine { times, plus } => i32::reinterpret(item) * times + plus,
+            _ => i32::reinterpret(item << 24u32) >> 24i32,
+        };
+        scale *= f32::cast_from(group);
+    }
+    scale * comptime![items.factor]
+}
+
+/// The scale of weights `16 * half..16 * half + 16`.
+#[cube]
+pub fn scale(record: &Array<u32>, #[comptime] half: usize, #[comptime] layout: Layout) -> f32 {
+    read_scale(record, comptime![layout.record().scale], half, layout)
+}
+
+/// Their offset, in a format that has one.
+#[cube]
+pub fn offset(record: &Array<u32>, #[comptime] half: usize, #[comptime] layout: Layout) -> f32 {
+    read_scale(record, comptime![layout.record().offset.unwrap()], half, layout)
+}
+
+/// Weights `4 * four..4 * four + 4`, in order.
+#[cube]
+pub fn floats(matrix: &Matrix, record: &Array<u32>, #[comptime] four: usize) -> Floats {
+    let layout = comptime![matrix.layout];
+    let mut values = Floats::empty();
+    #[unroll]
+    for i in 0..4usize {
+        let at = comptime![4 * four + [0, 2, 1, 3][i]];
+        let value = if comptime![layout.float() == Some(Float::F32)] {
+            f32::reinterpret(record[at])
+        } else if comptime![layout.float() == Some(Float::F16)] {
+            f32::cast_from(Pair::reinterpret(record[comptime![at / 2]]).extract(comptime![at % 2]))
+        } else if comptime![layout.float() == Some(Float::Bf16)] {
+            f32::reinterpret(record[comptime![at / 2]] >> comptime![at as u32 % 2 * 16] << 16u32)
+        } else {
+            let byte = codes(matrix, record, four) << comptime![24 - 8 * i as u32];
+            let code = (i32::reinterpret(byte) >> 24i32)
+                + comptime![layout.record().unsigned_plus().unwrap_or(0)];
+            let mut value = f32::cast_from(code) * scale(record, comptime![four / 4], layout);
+            if comptime![layout.record().offset.is_some()] {
+                value += offset(record, comptime![four / 4], layout);
+            }
+            value
+        };
+        values.insert(i, value);
+    }
+    values
+}
+
+/// The values rounded to a half's 11 bits, or what that leaves of them. A compiler may drop a
+/// conversion there and back, but not a mask.
+#[cube]
+pub fn high_or_low(values: Floats, low: bool) -> Floats {
+    let mut part = Floats::empty();
+    #[unroll]
+    for i in 0..4usize {
+        let high =
+            f32::reinterpret((u32::reinterpret(values.extract(i)) + 0x1000u32) & 0xffff_e000u32);
+        part.insert(i, select(low, values.extract(i) - high, high));
+    }
+    part
+}
+
+#[cube]
+pub fn pack(low: f32, high: f32) -> u32 {
+    let mut both = Vector::<f32, Const<2>>::empty();
+    both.insert(0usize, low);
+    both.insert(1usize, high);
+    u32::reinterpret(Pair::cast_from(both))
+}
+
+/// The chunk as 16 words of two halves. Each four weights come in the order 0 2 1 3.
+/// `low` says which half of F32 weights: see `Layout::passes`.
+#[cube]
+pub fn halves(matrix: &Matrix, record: &Array<u32>, low: bool) -> Array<u32> {
+    let layout = comptime![matrix.layout];
+    let mut words = Array::<u32>::new(16usize);
+    if comptime![layout.float() == Some(Float::F16)] {
+        #[unroll]
+        for i in 0..16usize {
+            words[i] = record[i];
+        }
+    } else if comptime![layout.float().is_some()] {
+        #[unroll]
+        for four in 0..8usize {
+            let mut values = floats(matrix, record, four);
+            if comptime![layout.passes() > 1] {
+                values = high_or_low(values, low);
+            }
+            words[comptime![2 * four]] = pack(values.extract(0usize), values.extract(2usize));
+            words[comptime![2 * four + 1]] = pack(values.extract(1usize), values.extract(3usize));
+        }
+    } else {
+        // 0x6400 is 1024.0, whose last mantissa bit weighs 1. A signed code has its top bit flipped.
+        let plus = comptime![layout.record().unsigned_plus()];
+        let magic = comptime![if plus.is_some() { 0x6400_6400u32 } else { 0x6480_6480u32 }];
+        let zero = Pair::new(f16::cast_from(comptime![1024.0 - plus.unwrap_or(-128) as f32]));
+        #[unroll]
+        for half in 0..2usize {
+            let step = Pair::new(f16::cast_from(scale(record, half, layout)));
+            let mut shift = Pair::new(f16::cast_from(0.0f32));
+            if comptime![layout.record().offset.is_some()] {
+                shift = Pair::new(f16::cast_from(offset(record, half, layout)));
+            }
+            #[unroll]
+            for i in comptime![8 * half]..comptime![8 * half + 8] {
+                let word = codes(matrix, record, comptime![i / 2]) >> comptime![i as u32 % 2 * 8];
+                let exact = Pair::reinterpret((word & 0x00ff_00ffu32) ^ magic) - zero;
+                words[i] = u32::reinterpret(fma(exact, step, shift));
+            }
+        }
+    }
+    words
+}
