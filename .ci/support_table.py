@@ -33,7 +33,7 @@ def row(record, name):
         BACKENDS[record["backend"]] + ', `kernels="burn"`' * (record["kernels"] == "burn"),
         f"[{'software' if record['kind'] == 'software' else 'verified'}](docs/verified/{name})",
         f"{record['card']} ({record['driver']})",
-        f"real: {model}" if real else f"stand-in: {models} tiny models",
+        f"real: {model}" if real else f"synthetic: {models} tiny models",
         f"{record['top1_agreement']:.1%}",
         f"{record['logit_error']:.1e}",
     ]

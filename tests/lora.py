@@ -1,4 +1,4 @@
-"""Stand-in LoRA adapters, and the recording of llama.cpp's logits under them.
+"""Synthetic LoRA adapters, and the recording of llama.cpp's logits under them.
 
     python tests/lora.py PATH/TO/libllama.so    # rewrites lora.npz
 

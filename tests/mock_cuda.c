@@ -1,4 +1,4 @@
-/* A stand-in for libcuda with two cards, enough to be surveyed. The environment sets its version
+/* A mock of libcuda with two cards, enough to be surveyed. The environment sets its version
    (MOCK_VERSION) and what cuInit answers (MOCK_INIT). */
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-"""A stand-in model that has tools and thinking, and a server for it on loopback.
+"""A synthetic model that has tools and thinking, and a server for it on loopback.
 
 Its text is noise, so the tests make it say what they need with `regex` and `tool_choice`.
 """

@@ -17,7 +17,7 @@ from gguf_files import write_gguf
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    """A stand-in whose vocabulary has every family's markers."""
+    """A synthetic model whose vocabulary has every family's markers."""
     folder = tmp_path_factory.mktemp("families")
     small = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32, "layers": 1}
     shape = replace(SHAPES["tiny-llama"], **small, vocab=len(tokenizer()), context=4096, type="F32")

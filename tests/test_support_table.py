@@ -28,8 +28,8 @@ def generate(tmp_path):
     return rocm_row
 
 
-def test_a_row_tells_cards_from_software_and_real_weights_from_stand_ins(generate):
-    assert "[verified]" in generate() and "stand-in: 1 tiny" in generate()
+def test_a_row_tells_cards_from_software_and_real_weights_from_synthetic_ones(generate):
+    assert "[verified]" in generate() and "synthetic: 1 tiny" in generate()
     assert "real: m-q8_0 |" in generate(weights="real", model="m-0123456789abcdef-q8_0.gguf")
     assert "[software]" in generate(kind="software")
 

@@ -1,4 +1,4 @@
-"""A whole model on $CUCA_LOCAL_DEVICE: $CUCA_BENCH_MODEL, or else a small stand-in."""
+"""A whole model on $CUCA_LOCAL_DEVICE: $CUCA_BENCH_MODEL, or else a small synthetic model."""
 
 import asyncio
 import os

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare cuca's logits with llama.cpp's on the tiny stand-in models.
+"""Compare cuca's logits with llama.cpp's on the tiny synthetic models.
 
     parity.py                       # every case, on the CPU
     parity.py --device cuda gemma   # the cases whose name holds "gemma"

@@ -7,7 +7,7 @@
 
 Each figure is a median over fresh random prompts, so no cache helps. Decoding is the time for 129
 tokens less that for 1, with the default sampling; the peer's figures include no sampling.
-"drift" guards against fast and wrong: see parity.py. Stand-in files are kept in --folder.
+"drift" guards against fast and wrong: see parity.py. Synthetic files are kept in --folder.
 """
 
 from __future__ import annotations

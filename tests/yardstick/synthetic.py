@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write stand-in GGUF models: the layout of a real model, filled with seeded random weights.
+"""Write synthetic GGUF models: the layout of a real model, filled with seeded random weights.
 
     synthetic.py --list
     synthetic.py llama-8b out.gguf            # full size, for speed and memory

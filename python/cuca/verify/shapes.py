@@ -1,4 +1,4 @@
-"""The sizes and metadata of stand-in models: five real ones, and a tiny one for each family."""
+"""The sizes and metadata of synthetic models: five real ones, and a tiny one for each family."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ _TEXT = (
 
 @dataclass(frozen=True)
 class Record:
-    """`model` is `None` where the operations and the built-in stand-in models were checked."""
+    """`model` is `None` where the operations and the built-in synthetic models were checked."""
 
     version: str
     device: str
