@@ -35,12 +35,12 @@ class Settings:
         cls, config: LocalModelConfig, defaults: Json, progress: sources.OnProgress = None
     ) -> Settings:
         weights = sources.identity(config, progress)
-        facts = [weights, config.kv_type, config.chat_template, defaults]
+        # Keys are not sorted any deeper: the order of a schema's is that of the reply's.
+        facts = [weights, config.kv_type, config.chat_template, sorted(defaults.items())]
         model = _sampled(config.source) or name_of(config)
         old = [model, config.quantize, config.chat_template, defaults]
         old += [f"{name}={_sampled(path)}" for name, path in sorted(config.adapters.items())]
-        text, old_text = (json.dumps(each, sort_keys=True) for each in (facts, old))
-        return cls(weights, text, old_text, defaults)
+        return cls(weights, json.dumps(facts), json.dumps(old, sort_keys=True), defaults)
 
 
 def _sampled(source: str | os.PathLike[str]) -> str | None:

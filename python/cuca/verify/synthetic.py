@@ -1,4 +1,4 @@
-"""Synthetic models: the tensors and metadata of a real family, filled with seeded random weights."""
+"""Synthetic models: the tensors and metadata of a real family, with seeded random weights."""
 
 from __future__ import annotations
 
