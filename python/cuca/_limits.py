@@ -43,8 +43,19 @@ GRAMMAR = Limit(256 << 10, "characters")  # of `regex` or `grammar`
 STOPS = Limit(256, "stop strings")
 STOP_LENGTH = Limit(1024, "characters")
 BIASES = Limit(65_536, "tokens")
-TOP_LOGPROBS = Limit(1024, "alternatives for each token")
 NAME = Limit(1024, "characters")  # of a tool, a role, an id, a user or a cache scope
+
+# Request bodies alone have these, and `DEPTH`.
+BODY_OBJECTS = Limit(500_000, "strings, keys, arrays and objects")
+BODY_VALUES = Limit(2_000_000, "JSON values")  # numbers too, which cost less
+IGNORED = Limit(128, "fields and tools that have no effect")
+INPUTS = Limit(2048, "texts")  # to embed or to rank
+CHOICES = Limit(128, "choices")  # `n` times the number of prompts
+# What each choice needs a copy of, summed over a request's choices
+CHOICE_TOKENS = Limit(1 << 22, "prompt tokens in all choices")
+CHOICE_STOPS = Limit(4096, "stop strings in all choices")
+CHOICE_BIASES = Limit(1 << 18, "biases in all choices")
+LOGPROBS = Limit(1 << 19, "log-probabilities in all choices")
 
 
 def check_data(name: str, value: object, values: Limit = VALUES, text: Limit = TEXT) -> None:

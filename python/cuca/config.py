@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
 
 from cuca import _checks as check
+from cuca import _limits as limits
 from cuca.device import LocalDevice
 from cuca.errors import ConfigError
 
@@ -59,6 +60,7 @@ def _positive(name: str, value: object) -> float:
 def _biases(name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         check.refuse(name, "a mapping from token ids to numbers", value)
+    limits.BIASES.check(f"`{name}`", len(value))
     biases = {}
     for token, bias in value.items():
         if isinstance(token, str) and re.fullmatch(r"[0-9]{1,10}", token):  # a JSON object's key

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import threading
 import weakref
 from array import array
-from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from cuca import _checks as check
+from cuca import _limits as limits
 from cuca._engine.options import Options, default_sampling
 from cuca._engine.waiting import SLICE_S, Steps, T, awaiting
+from cuca._engine.workers import Workers
 from cuca._lower import Prepared
 from cuca.chat import ChatFormat, Prompt
 from cuca.config import LocalModelConfig
@@ -49,7 +49,7 @@ class Core:
         self.rerank_template = metadata.get("tokenizer.chat_template.rerank")
         self.in_flight = 2 * config.max_sequences
         """How many requests a job of many keeps submitted."""
-        self._workers = _new_workers()
+        self._workers = Workers()
         self._compile = lru_cache(32)(_Grammars(native, tokenizer, self.vocabulary).compile)
 
     def options(self, given: Mapping[str, Any]) -> Options:
@@ -70,6 +70,7 @@ class Core:
     def tokens(self, given: Any) -> list[int]:
         """Ids exactly as they are; text with its control tokens, and any BOS that is wanted."""
         if isinstance(given, str):
+            limits.TEXT.check("the prompt", len(given))
             return self.tokenizer.with_bos(self.tokenizer.encode(given, special=True))
         if isinstance(given, (bytes, bytearray, Mapping, set)) or not hasattr(given, "__iter__"):
             check.refuse("the prompt", "text or a list of token ids", given)
@@ -86,21 +87,13 @@ class Core:
         return tokens
 
     async def perform(self, steps: Steps[T]) -> T:
-        return await awaiting(steps, self.native, self._offload)
-
-    def _offload(self, work: Callable[[], T]) -> Awaitable[T]:
-        return asyncio.get_running_loop().run_in_executor(self._workers, work)
+        return await awaiting(steps, self.native, self._workers.run)
 
     def close(self) -> Steps[None]:
         self.engine.close()
         while not self.engine.join(0) and not (yield lambda: self.engine.join(SLICE_S)):
             pass
-        self._workers = _new_workers()  # dropping the old pool ends its threads
-
-
-def _new_workers() -> ThreadPoolExecutor:
-    """They keep slow work off the event loop, and start on demand. More would fight for the GIL."""
-    return ThreadPoolExecutor(2, "cuca-prompts")
+        self._workers = Workers()  # dropping the old pool ends its threads
 
 
 class _Grammars:

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from cuca._engine.detokenize import Decoder
 from cuca._engine.options import Options
 from cuca._engine.waiting import Steps
+from cuca._engine.workers import Work
 from cuca.chat import Event, Messages, Prompt
 from cuca.errors import BusyError, ClosedError, ConfigError, CucaError, OutputError
 from cuca.reply import FinishReason, Reply, Timings, Usage
 
 if TYPE_CHECKING:
     from cuca._engine.core import Core
-    from cuca._native import Ticket, _Update
+    from cuca._native import Grammar, Ticket, _Update
 
 _END = object()
 
@@ -28,6 +29,8 @@ class Request:
         core.engine.check_open()
         self.core = core
         self._given, self._options, self._chat, self._stream = given, options, chat, stream
+        self._prepared: tuple[Prompt, Grammar | None] | None = None
+        self._choice = 0
         self.ticket: Ticket | None = None
         self._decoder: Decoder | None = None
         self._update: _Update | None = None
@@ -40,14 +43,29 @@ class Request:
         self._waiting = False
         self.finish_reason: FinishReason | None = None
 
+    def prepare(self) -> Steps[tuple[Prompt, Grammar | None]]:
+        """Renders, tokenizes and compiles, once. All but the briefest work goes to a worker."""
+        if self._prepared is None:
+            given, options = self._given, self._options
+            if isinstance(given, Iterator) and not self._chat:
+                given = list(given)  # a worker may have to start over
+            work = Work(partial(self.core.prompt, given, options, self._chat))
+            brief = not isinstance(given, str) or len(given) < 2000
+            quick = brief and not self._chat and not options.chat.constrains_answer
+            self._prepared = work() if quick else (yield work)
+        return self._prepared
+
+    def choice(self, number: int) -> Request:
+        """Another request that shares what `prepare` made. Its seed is `number` higher."""
+        other = Request(self.core, None, self._options, self._chat, self._stream)
+        other._prepared, other._choice = self._prepared, number
+        return other
+
     def start(self) -> Steps[None]:
         if self.ticket is not None or self.finish_reason is not None:
             return
         core, options = self.core, self._options
-        prepare = partial(core.prompt, self._given, options, self._chat)
-        brief = not isinstance(self._given, str) or len(self._given) < 2000
-        quick = brief and not self._chat and not options.chat.constrains_answer
-        prompt, grammar = prepare() if quick else (yield prepare)
+        prompt, grammar = yield from self.prepare()
         if self.ticket is not None or self.finish_reason is not None:
             return
         ends = [] if options.ignore_eos else list(prompt.end_tokens)
@@ -55,14 +73,15 @@ class Request:
         self.ticket = core.engine.generate(
             prompt.tokens,
             options,
-            options.seed(),
+            (options.seed() + self._choice) % 2**64,
             ends,
             options.stop if decoder.all_answer else [],
             grammar,
             self._stream or (bool(options.stop) and not decoder.all_answer),
             _turn_end(prompt),
         )
-        self._decoder, self._prompt_tokens, self._given = decoder, len(prompt.tokens), None
+        self._decoder, self._prompt_tokens = decoder, len(prompt.tokens)
+        self._given = self._prepared = None
 
     def whole(self) -> Steps[Reply]:
         try:
