@@ -80,7 +80,7 @@ def taken():
 def rounds(kernels):
     """Memory in use with 64 MiB of weights loaded, and after closing, for ten rounds."""
     kit, figures = Kit(), []
-    product = ops.Matmul(kit.input(2048, picked=True), (kit.weight("F32", 8192, 2048),))
+    product = ops.Matmul(kit.input(2048, output_rows=True), (kit.weight("F32", 8192, 2048),))
     graph = Graph.of(ops.emit("product", product, 8192))
     for _ in range(10):
         with load(kit, graph, kernels) as runner:

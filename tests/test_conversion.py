@@ -57,7 +57,7 @@ def floats(file):
 @pytest.mark.parametrize("case", checkpoints.CONFIGS)
 def test_converted_logits_are_those_of_transformers(tmp_path, case):
     file = Gguf(resolve(write_checkpoint(tmp_path / "m", case, shards=3), quantize="f16"))
-    prompt = Span(checkpoints.PROMPT, picked=2, pages=[0, 1, 2], windowed_pages=[0, 1, 2])
+    prompt = Span(checkpoints.PROMPT, output_rows=2, pages=[0, 1, 2], windowed_pages=[0, 1, 2])
     (found,) = Interpreter(file, trace(file).graph).run([prompt])
     expected = np.load(checkpoints.RECORD)[case]
     # The weights are exact in f16: what is left is the rounding of K and V.

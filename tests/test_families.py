@@ -103,10 +103,10 @@ def test_nodes_in_a_layer(name, nodes):
     assert sum(node.layer == 1 for node in trace(tiny(name)).graph.nodes) == nodes
 
 
-def test_layers_that_share_kv_run_on_picked_rows_alone():
+def test_layers_that_share_kv_run_on_output_rows_alone():
     nodes = trace(tiny("gemma4")).graph.nodes
-    assert all(node.picked for node in nodes if node.layer >= 3)
-    assert not any(node.picked for node in nodes if node.layer < 2)
+    assert all(node.output_rows for node in nodes if node.layer >= 3)
+    assert not any(node.output_rows for node in nodes if node.layer < 2)
 
 
 def test_a_tied_table_and_a_fused_tensor_are_one_weight_each():

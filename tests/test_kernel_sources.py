@@ -60,8 +60,8 @@ def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
         with Runner(native, json.dumps(target), kit.source, graph, limits, kit.on_host) as device:
             for spans, inputs in kit.steps(graph, case.schedule[:5]):
                 device.run(spans, inputs)
-                if graph.outputs[0].picked:
-                    device.sample([Draw(1.0, 40, 0.9)] * sum(span.picked for span in spans))
+                if graph.outputs[0].output_rows:
+                    device.sample([Draw(1.0, 40, 0.9)] * sum(span.output_rows for span in spans))
                     device.collect()
             device.copy_page(0, 1)
     assert not {file.name: file.read_text()[:400] for file in tmp_path.glob("*.error")}

@@ -18,7 +18,9 @@ from cuca.verify.steps import Draw, Span, limits_for, row_errors, to_json
 
 pytestmark = [pytest.mark.gpu] if DEVICE.required_feature else []
 
-ROOMY = Limits(context=256, tokens=100, picked=40, sequences=40, pages=6, windowed_pages=6, slots=4)
+ROOMY = Limits(
+    context=256, tokens=100, output_rows=40, sequences=40, pages=6, windowed_pages=6, slots=4
+)
 
 
 def build(name):
@@ -113,7 +115,7 @@ def test_each_launch_keeps_its_scalars_when_replays_have_pinned_the_whole_cache_
     x = kit.input(8)
     for number in range(3 * 520):
         scale = (1 + number // 3 / 1024) ** (-1) ** (number // 3)
-        x = ops.emit("scaled", ops.Map(x), 8, tail=ops.Tail(scale=scale))
+        x = ops.emit("scaled", ops.Map(x), 8, epilogue=ops.Epilogue(scale=scale))
     graph, schedule = Graph.of(x), [[(0, 5, 1)], [(0, 3, 1)]]
     reference = Interpreter(kit.source, graph)
     with runner(kit.source, graph, limits_for(schedule)) as backend:
@@ -164,7 +166,7 @@ def draws_for(logits):
 @pytest.mark.parametrize("vocabulary", [301, 50_257])
 def test_sampler_draws_what_the_host_draws(vocabulary):
     kit = Kit()
-    graph = Graph.of(kit.input(vocabulary, picked=True) * 2.0)
+    graph = Graph.of(kit.input(vocabulary, output_rows=True) * 2.0)
     logits = 3 * np.random.default_rng(0).standard_normal((33, vocabulary), np.float32)
     logits[0, [200, 17]] = 20.0  # a tie
     logits[30, 5], logits[31, 9] = np.nan, np.inf

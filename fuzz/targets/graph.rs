@@ -34,7 +34,7 @@ struct WeightDescription {
 const LIMITS: Limits = Limits {
     context: 2 * PAGE,
     tokens: 6,
-    picked: 3,
+    output_rows: 3,
     sequences: 2,
     pages: 3,
     windowed_pages: 3,
@@ -62,9 +62,9 @@ fn graph(json: &[u8]) -> Option<Graph> {
 }
 
 /// Sequence 0 has pages 0 and 1, and sequence 1 has page 2.
-fn span(sequence: u32, position: usize, len: usize, picked: usize) -> Span {
+fn span(sequence: u32, position: usize, len: usize, output_rows: usize) -> Span {
     let (pages, slots) = (vec![2 * sequence, 1], Slots { from: Some(sequence), to: sequence });
-    Span { position, len, picked, windowed_pages: pages.clone(), pages, slots, ..Span::default() }
+    Span { position, len, output_rows, windowed_pages: pages.clone(), pages, slots, ..Span::default() }
 }
 
 fn run(graph: Graph) -> Result<()> {

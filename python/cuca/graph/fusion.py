@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from cuca.graph.ops import (
-    NO_TAIL,
+    NO_EPILOGUE,
     Attention,
     Constant,
     Embed,
+    Epilogue,
     Experts,
     Factor,
     Gate,
@@ -23,7 +24,6 @@ from cuca.graph.ops import (
     Norm,
     Normalize,
     Pick,
-    Tail,
     Value,
     Weight,
 )
@@ -46,12 +46,12 @@ def fuse(graph: Graph) -> None:
 
 
 def pick_rows(graph: Graph, whole: int = 0) -> None:
-    """Leaves only the picked rows to every node that writes no state and feeds none.
+    """Leaves only the output rows to every node that writes no state and feeds none.
 
     The last `whole` outputs keep all their rows too.
     """
     end = len(graph.outputs) - whole
-    on_all_rows = {node for node in graph.inputs if not node.picked}.union(graph.outputs[end:])
+    on_all_rows = {node for node in graph.inputs if not node.output_rows}.union(graph.outputs[end:])
     for node in reversed(graph.nodes):
         if node.writes_state or isinstance(node.op, Embed) or node in on_all_rows:
             on_all_rows.add(node)
@@ -65,7 +65,7 @@ def pick_rows(graph: Graph, whole: int = 0) -> None:
     picks: dict[Node, tuple[Node, int]] = {}  # with the first column that it holds
     nodes: list[Node] = []
 
-    def picked(value: Value) -> Value:
+    def output_rows(value: Value) -> Value:
         source = value.node
         if source not in wanted:
             return value
@@ -75,20 +75,24 @@ def pick_rows(graph: Graph, whole: int = 0) -> None:
             op = Pick(Value(source, start, width))
             nodes.append(
                 Node(
-                    f"{source.name}.pick", op, width, nodes[-1].layer if nodes else -1, picked=True
+                    f"{source.name}.pick",
+                    op,
+                    width,
+                    nodes[-1].layer if nodes else -1,
+                    output_rows=True,
                 )
             )
             picks[source] = nodes[-1], start
         pick, start = picks[source]
         return Value(pick, value.start - start, value.width)
 
-    # The picked nodes come last, so a step that picks nothing just stops early.
+    # The nodes on output rows come last, so a step with no output rows just stops early.
     nodes += [node for node in graph.nodes if node in on_all_rows]
     for node in late:
-        node.rewrite(Value, picked)
-        node.picked = True
+        node.rewrite(Value, output_rows)
+        node.output_rows = True
         nodes.append(node)
-    graph.outputs[:end] = [picked(node.value).node for node in graph.outputs[:end]]
+    graph.outputs[:end] = [output_rows(node.value).node for node in graph.outputs[:end]]
     graph.nodes = nodes
 
 
@@ -107,7 +111,7 @@ def _before_norm(x: Value, group: int) -> tuple[Value, Norm | None]:
         isinstance(op, Normalize)
         and op.norm.group == group
         and x.is_whole
-        and x.node.tail == NO_TAIL
+        and x.node.epilogue == NO_EPILOGUE
     ):
         return op.x, op.norm
     return x, None
@@ -135,13 +139,19 @@ def _is_private(x: Value, readers: Counter[Node]) -> bool:
 
 def _plain_product(node: Node) -> Matmul | None:
     op = node.op
-    return op if isinstance(op, Matmul) and op.gate is None and node.tail == NO_TAIL else None
+    return (
+        op if isinstance(op, Matmul) and op.gate is None and node.epilogue == NO_EPILOGUE else None
+    )
 
 
 def _before_activation(x: Value, readers: Counter[Node]) -> Factor:
-    op, tail = x.node.op, x.node.tail
-    if isinstance(op, Map) and tail == Tail(tail.activation) and _is_private(x, readers):
-        return Factor(op.x, tail.activation)
+    op, epilogue = x.node.op, x.node.epilogue
+    if (
+        isinstance(op, Map)
+        and epilogue == Epilogue(epilogue.activation)
+        and _is_private(x, readers)
+    ):
+        return Factor(op.x, epilogue.activation)
     return Factor(x)
 
 
@@ -159,8 +169,12 @@ def _join_gates(graph: Graph) -> None:
     """`silu(x·G) * (x·U)` becomes one product, and so does the same with GELU."""
     readers = graph.readers()
     for node in graph.nodes:
-        factor = node.tail.factor
-        if not (isinstance(node.op, Map) and factor and node.tail == Tail(factor=Factor(factor.x))):
+        factor = node.epilogue.factor
+        if not (
+            isinstance(node.op, Map)
+            and factor
+            and node.epilogue == Epilogue(factor=Factor(factor.x))
+        ):
             continue
         for activated, other in ((node.op.x, factor.x), (factor.x, node.op.x)):
             gated = _before_activation(activated, readers)
@@ -177,27 +191,29 @@ def _join_gates(graph: Graph) -> None:
             ):
                 weights, bias = gate.weights + up.weights, _joined_biases((gate, up))
                 join: Gate = "silu" if gated.activation == "silu" else "gelu"
-                node.op, node.tail = Matmul(gate.x, weights, gate.norm, bias, join), NO_TAIL
+                node.op, node.epilogue = Matmul(gate.x, weights, gate.norm, bias, join), NO_EPILOGUE
                 break
 
 
 def _absorb_factor_activations(graph: Graph) -> None:
-    """Leaves a factor's producer without a tail, so that it can still merge with its siblings."""
+    """Leaves a factor's producer without an epilogue, so that it can merge with its siblings."""
     readers = graph.readers()
     for node in graph.nodes:
-        if node.tail.factor and node.tail.factor.activation is None:
-            node.tail = replace(node.tail, factor=_before_activation(node.tail.factor.x, readers))
+        if node.epilogue.factor and node.epilogue.factor.activation is None:
+            node.epilogue = replace(
+                node.epilogue, factor=_before_activation(node.epilogue.factor.x, readers)
+            )
 
 
 def _terms(node: Node) -> tuple[Value, Value] | None:
-    residual = node.tail.residual
-    if isinstance(node.op, Map) and residual and node.tail == Tail(residual=residual):
+    residual = node.epilogue.residual
+    if isinstance(node.op, Map) and residual and node.epilogue == Epilogue(residual=residual):
         return node.op.x, residual
     return None
 
 
 def _regroup_sums(graph: Graph) -> None:
-    """`x + (a + b)` becomes `b + (a + x)`, where each sum can be the tail of its first term."""
+    """`x + (a + b)` becomes `b + (a + x)`, where each sum can be the epilogue of its first term."""
     readers = graph.readers()
     for node in graph.nodes:
         if not (outer := _terms(node)):
@@ -206,43 +222,49 @@ def _regroup_sums(graph: Graph) -> None:
         if _is_private(inner, readers) and (terms := _terms(inner.node)):
             a, b = sorted(terms, key=lambda value: value.node.serial)
             if x.node.serial < a.node.serial:
-                inner.node.op, inner.node.tail = Map(a), Tail(residual=x)
-                node.op, node.tail = Map(b), Tail(residual=inner)
+                inner.node.op, inner.node.epilogue = Map(a), Epilogue(residual=x)
+                node.op, node.epilogue = Map(b), Epilogue(residual=inner)
 
 
-def _chained(first: Tail, then: Tail) -> Tail | None:
-    """One tail that does `first` and `then`, if there is one."""
-    if first == NO_TAIL:
+def _chained(first: Epilogue, then: Epilogue) -> Epilogue | None:
+    """One epilogue that does `first` and `then`, if there is one."""
+    if first == NO_EPILOGUE:
         return then
     if then.activation:
         return None
     if first.residual is None and first.total_scale == 1 and not (first.factor and then.factor):
         factor, scale = first.factor or then.factor, first.scale * then.scale
-        return Tail(first.activation, factor, scale, then.residual, then.total_scale)
+        return Epilogue(first.activation, factor, scale, then.residual, then.total_scale)
     if first.total_scale == 1 and then.factor is None and then.residual is None:
         return replace(first, total_scale=then.total_scale * then.scale)
     return None
 
 
-def _readings(x: Value, tail: Tail) -> Iterator[tuple[Value, Tail]]:
+def _readings(x: Value, epilogue: Epilogue) -> Iterator[tuple[Value, Epilogue]]:
     """A map as it stands and, for a sum or a product, with its operands swapped."""
-    yield x, tail
-    if tail.residual and tail == Tail(residual=tail.residual):
-        yield tail.residual, Tail(residual=x)
-    elif tail.factor and tail == Tail(factor=tail.factor) and tail.factor.x.width == x.width:
-        yield tail.factor.x, Tail(tail.factor.activation, Factor(x))
+    yield x, epilogue
+    if epilogue.residual and epilogue == Epilogue(residual=epilogue.residual):
+        yield epilogue.residual, Epilogue(residual=x)
+    elif (
+        epilogue.factor
+        and epilogue == Epilogue(factor=epilogue.factor)
+        and epilogue.factor.x.width == x.width
+    ):
+        yield epilogue.factor.x, Epilogue(epilogue.factor.activation, Factor(x))
 
 
 def _absorb_maps(graph: Graph) -> None:
-    """A map takes over the operation that made its operand, and so becomes that one's tail."""
+    """A map takes over the operation that made its operand, and so becomes that one's epilogue."""
     readers = graph.readers()
     attentions = [(n.serial, n.op.cache) for n in graph.nodes if isinstance(n.op, Attention)]
     for node in graph.nodes:
         if not isinstance(node.op, Map):
             continue
-        for x, tail in sorted(_readings(node.op.x, node.tail), key=lambda r: -r[0].node.serial):
+        for x, epilogue in sorted(
+            _readings(node.op.x, node.epilogue), key=lambda r: -r[0].node.serial
+        ):
             producer, op = x.node, x.node.op
-            chained = _chained(producer.tail, tail)
+            chained = _chained(producer.epilogue, epilogue)
             overtaken = isinstance(op, Attention) and any(
                 producer.serial < serial < node.serial and cache is op.cache
                 for serial, cache in attentions
@@ -253,7 +275,7 @@ def _absorb_maps(graph: Graph) -> None:
                 and producer.layer == node.layer
                 and not overtaken
             ):
-                node.name, node.op, node.tail = producer.name, op, chained
+                node.name, node.op, node.epilogue = producer.name, op, chained
                 break
 
 

@@ -144,7 +144,7 @@ class Factor(Record):
 
 
 @dataclass(frozen=True)
-class Tail(Record):
+class Epilogue(Record):
     """`out = (activation(y) * factor * scale + residual) * total_scale`."""
 
     activation: Activation | None = None
@@ -154,7 +154,7 @@ class Tail(Record):
     total_scale: float | Constant = 1.0  # a constant of one value
 
 
-NO_TAIL = Tail()
+NO_EPILOGUE = Epilogue()
 
 
 @dataclass(frozen=True)
@@ -262,8 +262,8 @@ class Node:
     op: Op
     width: int
     layer: int  # -1 before the first layer, and the layer count after the last
-    tail: Tail = NO_TAIL
-    picked: bool = False  # has only the rows whose output is wanted
+    epilogue: Epilogue = NO_EPILOGUE
+    output_rows: bool = False  # has only the rows whose output is wanted
     serial: int = field(default_factory=_serials.__next__)  # the order of tracing
 
     def __repr__(self) -> str:
@@ -280,10 +280,10 @@ class Node:
 
     def uses(self, kind: type[T]) -> Iterator[T]:
         """Its operands, weights, constants or states."""
-        return find((self.op, self.tail), kind)
+        return find((self.op, self.epilogue), kind)
 
     def rewrite(self, kind: type[T], change: Callable[[T], T]) -> None:
-        self.op, self.tail = rewrite((self.op, self.tail), kind, change)
+        self.op, self.epilogue = rewrite((self.op, self.epilogue), kind, change)
 
 
 @dataclass(frozen=True)
@@ -308,27 +308,27 @@ class Value:
         ends = accumulate(widths)
         return [self[end - width : end] for width, end in zip(widths, ends, strict=True)]
 
-    def map(self, tail: Tail) -> Value:
-        if tail == NO_TAIL:
+    def map(self, epilogue: Epilogue) -> Value:
+        if epilogue == NO_EPILOGUE:
             return self
-        latest = max(find((self, tail), Value), key=lambda value: value.node.serial)
-        return emit(latest.node.name, Map(self), self.width, tail=tail)
+        latest = max(find((self, epilogue), Value), key=lambda value: value.node.serial)
+        return emit(latest.node.name, Map(self), self.width, epilogue=epilogue)
 
     def __add__(self, other: Value) -> Value:
         self._check_width(other, self.width)
-        return self.map(Tail(residual=other))
+        return self.map(Epilogue(residual=other))
 
     def __mul__(self, other: Value | Constant | float) -> Value:
         """A value of one column, or a constant of one number, multiplies the whole row."""
         if isinstance(other, Value):
             self._check_width(other, self.width, 1)
-            return self.map(Tail(factor=Factor(other)))
+            return self.map(Epilogue(factor=Factor(other)))
         return self.map(
-            Tail(total_scale=other) if isinstance(other, Constant) else Tail(scale=other)
+            Epilogue(total_scale=other) if isinstance(other, Constant) else Epilogue(scale=other)
         )
 
     def activate(self, activation: Activation) -> Value:
-        return self.map(Tail(activation))
+        return self.map(Epilogue(activation))
 
     def softcap(self, cap: float) -> Value:
         """`cap * tanh(x / cap)`, or `x` where `cap` is 0."""
@@ -342,13 +342,15 @@ class Value:
             )
 
 
-def emit(name: str, op: Op, width: int, layer: int | None = None, tail: Tail = NO_TAIL) -> Value:
+def emit(
+    name: str, op: Op, width: int, layer: int | None = None, epilogue: Epilogue = NO_EPILOGUE
+) -> Value:
     """A new node's value. By default it belongs to the latest layer among its operands'."""
-    operands = [value.node for value in find((op, tail), Value)]
+    operands = [value.node for value in find((op, epilogue), Value)]
     if layer is None:
         layer = max((node.layer for node in operands), default=-1)
-    picked = isinstance(op, Pick) or any(node.picked for node in operands)
-    return Node(name, op, width, layer, tail, picked).value
+    output_rows = isinstance(op, Pick) or any(node.output_rows for node in operands)
+    return Node(name, op, width, layer, epilogue, output_rows).value
 
 
 def find(item: object, kind: type[T]) -> Iterator[T]:

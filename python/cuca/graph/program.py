@@ -16,6 +16,7 @@ from cuca.errors import ModelFileError
 from cuca.graph.ops import (
     Cache,
     Constant,
+    Epilogue,
     Floats,
     Input,
     Map,
@@ -23,7 +24,6 @@ from cuca.graph.ops import (
     Op,
     Record,
     Recurrence,
-    Tail,
     Value,
     Weight,
     emit,
@@ -84,7 +84,7 @@ class Graph:
         codebooks = {weight.format: _codebook(weight.format) for weight in encoder.weights}
         description = {
             "values": [
-                {"rows": "picked" if node.picked else "tokens", "width": node.width}
+                {"rows": "outputs" if node.output_rows else "tokens", "width": node.width}
                 for node in encoder.values
             ],
             "weights": [_describe(weight, weight in on_host) for weight in encoder.weights],
@@ -154,8 +154,8 @@ class _Encoder:
         self.recurrences: dict[Recurrence, int] = {}
 
     def node(self, node: Node) -> dict[str, Any]:
-        op, tail = self.encode(node.op), self.encode(node.tail)
-        return {"name": node.name, "op": op, "tail": tail, "out": self.values[node]}
+        op, epilogue = self.encode(node.op), self.encode(node.epilogue)
+        return {"name": node.name, "op": op, "epilogue": epilogue, "out": self.values[node]}
 
     def encode(self, item: object) -> Any:
         match item:
@@ -173,7 +173,7 @@ class _Encoder:
                 fields = dict(vars(item))
                 if isinstance(item, Op):
                     fields["kind"] = item.kind
-                elif isinstance(item, Tail) and isinstance(item.total_scale, Constant):
+                elif isinstance(item, Epilogue) and isinstance(item.total_scale, Constant):
                     fields["total_scale"] = item.total_scale.values().item()
                 return {name: self.encode(part) for name, part in fields.items()}
             case tuple():

@@ -101,7 +101,7 @@ def assistant(model: Builder, logits: Value, file: Source) -> Follower:
     if m.weight("token_embd").rows != logits.width:
         raise ConfigError("the drafter has another vocabulary than the model")
     hidden = _input(m, model.hidden)
-    hidden.node.picked = True  # so the model's last layers still skip a prompt
+    hidden.node.output_rows = True  # so the model's last layers still skip a prompt
     written = [n.op for n in Graph.of(logits).nodes if isinstance(n.op, Attention) and n.op.write]
     caches, shared, writers = {}, [], []
     for reach, op in {op.cache.window: op for op in written}.items():

@@ -81,7 +81,7 @@ def trace(source: Source, fused: bool = True) -> Traced:
         _refuse_what_was_not_read(drafter.builder)
     follower = Traced(_lowered(drafter.outputs, fused), drafter.builder, vocabulary, None)
     outputs += [drafter.hidden, *drafter.shared]
-    whole = sum(not node.picked for node in follower.graph.inputs)
+    whole = sum(not node.output_rows for node in follower.graph.inputs)
     return Traced(_lowered(outputs, fused, whole), model, vocabulary, pooling, follower)
 
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 class Limits:
     context: int  # positions in a sequence
     tokens: int  # in a step, as are the next two
-    picked: int
+    output_rows: int
     sequences: int
     pages: int
     windowed_pages: int

@@ -45,11 +45,13 @@ def _lives(run: Graph) -> dict[Node, int]:
     last = first | {v.node: at for at, node in enumerate(run.nodes) for v in node.uses(Value)}
     last |= dict.fromkeys([*run.inputs, *run.outputs], len(run.nodes))
     for at, node in enumerate(run.nodes):
-        if isinstance(node.op, Normalize) and node.tail.residual:  # the next node may do its work
-            for read in (node.op.x.node, node.tail.residual.node):
+        if (
+            isinstance(node.op, Normalize) and node.epilogue.residual
+        ):  # the next node may do its work
+            for read in (node.op.x.node, node.epilogue.residual.node):
                 last[read] = max(last[read], at + 1)
     for node in run.nodes:
-        if isinstance(node.op, Pick):  # where all rows are picked, its result is its operand
+        if isinstance(node.op, Pick):  # where all are output rows, its result is its operand
             last[node.op.x.node] = max(last[node.op.x.node], last[node])
     return {node: (2 << last[node]) - (1 << start) for node, start in first.items()}
 
@@ -96,17 +98,17 @@ class Footprint:
         return pages + self._slot * limits.slots
 
     def scratch(self, limits: Limits) -> int:
-        return self._scratch(limits.tokens, limits.picked)
+        return self._scratch(limits.tokens, limits.output_rows)
 
-    def _count_scratch(self, tokens: int, picked: int) -> int:
+    def _count_scratch(self, tokens: int, output_rows: int) -> int:
         sizes = [
-            (4 * (picked if node.picked else tokens) * node.width, life)
+            (4 * (output_rows if node.output_rows else tokens) * node.width, life)
             for node, life in self._lives.items()
         ]
         values = min(_shared(sizes), _shared(sorted(sizes, key=lambda each: -each[0])))
         working = [0, 0, 0]  # operands rounded to f16; the experts' inner rows; their results
         for node in self._run.nodes:
-            rows, op = picked if node.picked else tokens, node.op
+            rows, op = output_rows if node.output_rows else tokens, node.op
             if isinstance(op, Matmul | Attention):
                 working[0] = max(
                     working[0], 2 * rows * (op.x if isinstance(op, Matmul) else op.q).width

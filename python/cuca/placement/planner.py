@@ -23,7 +23,7 @@ from cuca.placement.split import HOST, Split, borrowed, boundaries, cut, layer_p
 DEFAULT_CONTEXT = 8192
 SMALL_BATCH = 512  # tokens a step on a CPU, and on a GPU that is short of memory
 LARGE_BATCHES = (4096, 2048, 1024)
-PICKED_ROWS = 192
+OUTPUT_ROWS = 192
 POOL_CONTEXTS = 4
 BURN_SCRATCH = 128 * 2**20  # four slices of unpacked weights, or of attention scores
 
@@ -187,7 +187,7 @@ class Planner:
         limits = Limits(
             context=context,
             tokens=tokens,
-            picked=min(tokens, pools.picked_rows(config.max_sequences, drafts).wanted),
+            output_rows=min(tokens, pools.output_rows(config.max_sequences, drafts).wanted),
             sequences=config.max_sequences,
             pages=pages,
             windowed_pages=0,
@@ -210,8 +210,8 @@ class Planner:
         for tokens in (size for size in (*larger, SMALL_BATCH) if size >= plan.layout.tokens):
             limits = self._least(plan.limits.context, tokens)
             most = self.largest_buffer // (4 * self.model.vocabulary)
-            picked = max(limits.picked, min(limits.tokens, PICKED_ROWS, most))
-            grown = replace(plan, limits=replace(limits, picked=picked))
+            output_rows = max(limits.output_rows, min(limits.tokens, OUTPUT_ROWS, most))
+            grown = replace(plan, limits=replace(limits, output_rows=output_rows))
             if self._affords(plan, grown, 1 / 2 if tokens < 4096 else 1 / 4):
                 return grown
         return plan

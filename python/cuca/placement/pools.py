@@ -35,6 +35,6 @@ def slots(sequences: int) -> Need:
     return Need(1, sequences + SNAPSHOTS)
 
 
-def picked_rows(sequences: int, draft_tokens: int) -> Need:
+def output_rows(sequences: int, draft_tokens: int) -> Need:
     """`draft_tokens` is 0 without a drafter. Drafts are cut to the rows that a step has left."""
     return Need(1, max(sequences, 1 + draft_tokens) + 3 * draft_tokens)

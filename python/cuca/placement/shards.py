@@ -12,7 +12,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from cuca.graph import Graph
-from cuca.graph.ops import NO_TAIL, Constant, Experts, Matmul, Node, Projection, Weight
+from cuca.graph.ops import NO_EPILOGUE, Constant, Experts, Matmul, Node, Projection, Weight
 from cuca.placement.memory import Formats, weight_bytes
 
 _MOST_PIECES = 8
@@ -59,13 +59,15 @@ def _blocks(graph: Graph) -> dict[Node, list[Node]]:
     readers, blocks = graph.readers(), {}
     for node in graph.nodes:
         op = node.op
-        if node.tail.activation:
+        if node.epilogue.activation:
             continue
         if isinstance(op, Experts):
             blocks[node] = [node]
         elif isinstance(op, Matmul) and len(op.weights) == 1 and not op.norm and op.x.is_whole:
             gated = op.x.node
-            is_gated = isinstance(gated.op, Matmul) and gated.op.gate and gated.tail == NO_TAIL
+            is_gated = (
+                isinstance(gated.op, Matmul) and gated.op.gate and gated.epilogue == NO_EPILOGUE
+            )
             if is_gated and readers[gated] == 1:
                 blocks[node] = [gated, node]
     return blocks | _adapted_blocks(graph)
@@ -86,7 +88,7 @@ def _adapted_blocks(graph: Graph) -> dict[Node, list[Node]]:
 def _pieces(block: list[Node], gpus: int, formats: Formats) -> list[list[Node]]:
     """Equal pieces: the fewest that give each GPU one, as far as the format's blocks allow."""
     last = block[-1]
-    op, tail, gated = last.op, last.tail, block[0].op
+    op, epilogue, gated = last.op, last.epilogue, block[0].op
     if len(block) > 2:
         return [block]
     assert isinstance(op, Experts | Matmul)
@@ -97,7 +99,7 @@ def _pieces(block: list[Node], gpus: int, formats: Formats) -> list[list[Node]]:
     if count == 1 or down.weight.run != down.weight.stride:
         return [block]
 
-    width, pieces, so_far = inner // count, [], tail.residual
+    width, pieces, so_far = inner // count, [], epilogue.residual
     for index in range(count):
         # Seen as a tensor of `width` columns, every `count`th row is this piece of a true row.
         start = down.weight.start * count + index
@@ -105,7 +107,9 @@ def _pieces(block: list[Node], gpus: int, formats: Formats) -> list[list[Node]]:
         bias = None if index else down.bias
         final = index == count - 1
         own = last if final else replace(last, name=f"{last.name}.{index}")  # readers keep `last`
-        own.tail = replace(tail, residual=so_far, total_scale=tail.total_scale if final else 1.0)
+        own.epilogue = replace(
+            epilogue, residual=so_far, total_scale=epilogue.total_scale if final else 1.0
+        )
         part = slice(index * width, (index + 1) * width)
         if isinstance(op, Experts):
             gate, up = (

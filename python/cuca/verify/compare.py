@@ -13,7 +13,7 @@ from cuca._lower import target
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.graph import Graph, Source
-from cuca.graph.ops import NO_TAIL, Experts, Input, Node, Value, Weight
+from cuca.graph.ops import NO_EPILOGUE, Experts, Input, Node, Value, Weight
 from cuca.placement.memory import Footprint
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.operations import Case, Kit
@@ -123,7 +123,7 @@ class Comparison:
         ]
         draws = [replace(draw, key=(row, 7)) for row, draw in enumerate(kinds * 2)]
         kit, schedule = Kit(), [[(0, len(draws), len(draws))]]
-        graph = Graph.of(kit.input(3001, picked=True) * 3.0)
+        graph = Graph.of(kit.input(3001, output_rows=True) * 3.0)
         with self.open(kit.source, graph, schedule) as ours:
             (logits,) = ours.run(*next(kit.steps(graph, schedule)))
             ours.sample(draws)
@@ -165,7 +165,7 @@ class Comparison:
         self, source: Source, graph: Graph, script: list[list[Span]], tables: Sequence[Weight]
     ) -> Node | None:
         """Every node gets the judge's operands, so no error is handed on from one to the next."""
-        given = {node: replace(node, op=Input(), tail=NO_TAIL) for node in graph.nodes}
+        given = {node: replace(node, op=Input(), epilogue=NO_EPILOGUE) for node in graph.nodes}
         apart = [replace(node) for node in graph.nodes]
         for node in apart:
             node.rewrite(Value, lambda value: replace(value, node=given[value.node]))

@@ -102,17 +102,17 @@ class Interpreter:
         self._spans = spans
         self._results = {n: x.astype(np.float64) for n, x in zip(self._inputs, inputs, strict=True)}
         for node in self._graph.nodes:
-            if node.picked and not any(span.picked for span in spans):
+            if node.output_rows and not any(span.output_rows for span in spans):
                 self._results[node] = np.zeros((0, node.width))
             else:
-                self._results[node] = self._tail(self._op(node), node.tail)
+                self._results[node] = self._epilogue(self._op(node), node.epilogue)
         return [self._results[node] for node in self._graph.outputs]
 
     def _read(self, value: ops.Value) -> Array:
         return self._results[value.node][:, value.start : value.start + value.width]
 
-    def _by_span(self, x: Array, picked: bool = False) -> list[tuple[Span, Array]]:
-        ends = np.cumsum([len(span.positions(picked)) for span in self._spans])
+    def _by_span(self, x: Array, output_rows: bool = False) -> list[tuple[Span, Array]]:
+        ends = np.cumsum([len(span.positions(output_rows)) for span in self._spans])
         return list(zip(self._spans, np.split(x, ends[:-1]), strict=True))
 
     def _matrix(self, weight: ops.Weight) -> Array:
@@ -122,13 +122,13 @@ class Interpreter:
             self._matrices[weight] = rows.astype(np.float64)
         return self._matrices[weight]
 
-    def _tail(self, y: Array, tail: ops.Tail) -> Any:
-        y = _activate(y, tail.activation) * tail.scale
-        if tail.factor:
-            y = y * _activate(self._read(tail.factor.x), tail.factor.activation)
-        if tail.residual:
-            y = y + self._read(tail.residual)
-        total = tail.total_scale
+    def _epilogue(self, y: Array, epilogue: ops.Epilogue) -> Any:
+        y = _activate(y, epilogue.activation) * epilogue.scale
+        if epilogue.factor:
+            y = y * _activate(self._read(epilogue.factor.x), epilogue.factor.activation)
+        if epilogue.residual:
+            y = y + self._read(epilogue.residual)
+        total = epilogue.total_scale
         return y * (total.values() if isinstance(total, ops.Constant) else total)
 
     def _op(self, node: ops.Node) -> Any:
@@ -139,7 +139,7 @@ class Interpreter:
                 return self._read(op.x)
             case ops.Pick():
                 parts = self._by_span(self._read(op.x))
-                return np.concatenate([x[len(x) - span.picked :] for span, x in parts])
+                return np.concatenate([x[len(x) - span.output_rows :] for span, x in parts])
             case ops.Normalize():
                 return _norm(self._read(op.x), op.norm)
             case ops.Matmul():
@@ -147,7 +147,7 @@ class Interpreter:
                 y = np.hstack([x @ self._matrix(w).T for w in op.weights]) + _values(op.bias, 0.0)
                 return _join(y[:, : node.width], y[:, node.width :], op.gate) if op.gate else y
             case ops.Attention():
-                return self._attention(op, node.picked)
+                return self._attention(op, node.output_rows)
             case ops.Experts():
                 return self._experts(op)
             case ops.Conv():
@@ -163,9 +163,9 @@ class Interpreter:
             self._pages[key] = np.zeros((PAGE, 2, cache.heads, cache.head_size), np.float32)
         return self._pages[key]
 
-    def _attention(self, op: ops.Attention, picked: bool) -> Array:
+    def _attention(self, op: ops.Attention, output_rows: bool) -> Array:
         cache = op.cache
-        places = [(span, at) for span in self._spans for at in span.positions(picked)]
+        places = [(span, at) for span in self._spans for at in span.positions(output_rows)]
         positions = np.array([position for _, position in places])
 
         def heads(value: ops.Value, norm: ops.Norm | None) -> Any:
@@ -179,7 +179,7 @@ class Interpreter:
         q = _rotate(heads(op.q, op.q_norm), places, op.rope)
         if growth := op.position_scale:
             q = q * (1 + growth.beta * np.log1p(positions // growth.period))[:, None, None]
-        spans = [(span, queries) for span, queries in self._by_span(q, picked) if len(queries)]
+        spans = [(span, queries) for span, queries in self._by_span(q, output_rows) if len(queries)]
         return np.concatenate([self._attend(op, span, queries) for span, queries in spans])
 
     def _attend(self, op: ops.Attention, span: Span, q: Array) -> Any:

@@ -1,4 +1,4 @@
-"""One small graph for each operation, option, tail and format, at awkward sizes."""
+"""One small graph for each operation, option, epilogue and format, at awkward sizes."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from cuca.graph import Graph, Value, ops
-from cuca.graph.ops import Constant, Factor, Node, Projection, Tail, Weight
+from cuca.graph.ops import Constant, Epilogue, Factor, Node, Projection, Weight
 from cuca.verify.steps import Rows, Schedule, Span, steps
 from cuca.verify.tensors import FORMATS, InMemory
 
 VOCABULARY = 301
 
-# Steps of 150, 1, 33, 3 and 8 rows, then one that picks nothing, then one that depends on it.
+# Steps of 150, 1, 33, 3 and 8 rows, then one with no output rows, then one that depends on it.
 MIXED: Schedule = (
     [(0, 150, 2)],
     [(0, 1, 1)],
@@ -58,10 +58,10 @@ class Kit:
         width: int,
         offset: int = 0,
         shape: Callable[[Rows], Rows] = np.asarray,
-        picked: bool = False,
+        output_rows: bool = False,
     ) -> Value:
         """Normal noise, through `shape`. With an offset, a view into a wider value."""
-        node = Node("input", ops.Input(), width + 2 * offset, -1, picked=picked)
+        node = Node("input", ops.Input(), width + 2 * offset, -1, output_rows=output_rows)
         self._shapes[node] = shape
         return node.value[offset : offset + width]
 
@@ -77,16 +77,16 @@ class Kit:
     def norm(self, group: int, gain: bool = True) -> ops.Norm:
         return ops.Norm(group, self.constant(group, 0.7, 1.3) if gain else None, 1e-3)
 
-    def tail(self, width: int, picked: bool = False) -> Tail:
-        factor = Factor(self.input(width, 4, picked=picked), "sigmoid")
-        return Tail("gelu", factor, 1.7, self.input(width, 1, picked=picked), 0.6)
+    def epilogue(self, width: int, output_rows: bool = False) -> Epilogue:
+        factor = Factor(self.input(width, 4, output_rows=output_rows), "sigmoid")
+        return Epilogue("gelu", factor, 1.7, self.input(width, 1, output_rows=output_rows), 0.6)
 
     def steps(self, graph: Graph, schedule: Schedule) -> Iterator[tuple[list[Span], list[Rows]]]:
         random = np.random.default_rng(2)
         for spans in steps(schedule, graph, random.permutation(VOCABULARY).tolist()):
             inputs = []
             for node in graph.inputs:
-                rows = sum(len(span.positions(node.picked)) for span in spans)
+                rows = sum(len(span.positions(node.output_rows)) for span in spans)
                 noise = random.standard_normal((rows, node.width), np.float32)
                 inputs.append(self._shapes[node](noise).astype(np.float32))
             yield spans, inputs
@@ -99,8 +99,8 @@ class Case:
     schedule: Schedule = MIXED
 
 
-def _emit(op: ops.Op, width: int, tail: Tail = ops.NO_TAIL) -> Value:
-    return ops.emit(op.kind, op, width, tail=tail)
+def _emit(op: ops.Op, width: int, epilogue: Epilogue = ops.NO_EPILOGUE) -> Value:
+    return ops.emit(op.kind, op, width, epilogue=epilogue)
 
 
 def _huge(x: Rows) -> Rows:
@@ -111,31 +111,33 @@ def _huge(x: Rows) -> Rows:
 def _embed(kit: Kit, format_name: str, on_host: bool = False) -> Value:
     table = kit.weight(format_name, VOCABULARY, 512 if "K" in format_name else 96)
     kit.on_host += [table] * on_host
-    return _emit(ops.Embed(table), table.cols, Tail(scale=12.0))
+    return _emit(ops.Embed(table), table.cols, Epilogue(scale=12.0))
 
 
 def _tied(kit: Kit) -> Value:
     table = kit.weight("Q6_K", VOCABULARY, 256)
-    picked = _emit(ops.Pick(_emit(ops.Embed(table), 256)), 256)
-    return _emit(ops.Matmul(picked, (table,), kit.norm(256)), VOCABULARY, Tail({"softcap": 2.0}))
+    output_rows = _emit(ops.Pick(_emit(ops.Embed(table), 256)), 256)
+    return _emit(
+        ops.Matmul(output_rows, (table,), kit.norm(256)), VOCABULARY, Epilogue({"softcap": 2.0})
+    )
 
 
 def _post_norm(kit: Kit, width: int) -> Value:
     """A norm that is added to the stream, which a product and a later node both read."""
-    tail = Tail(scale=1.5, residual=kit.input(width, 4), total_scale=0.7)
-    x = _emit(ops.Normalize(kit.input(width, 8), kit.norm(width)), width, tail)
+    epilogue = Epilogue(scale=1.5, residual=kit.input(width, 4), total_scale=0.7)
+    x = _emit(ops.Normalize(kit.input(width, 8), kit.norm(width)), width, epilogue)
     product = _emit(ops.Matmul(x, (kit.weight("Q4_0", width, width),), kit.norm(width)), width)
-    return product.map(Tail(residual=x))
+    return product.map(Epilogue(residual=x))
 
 
 def _map(kit: Kit, activation: ops.Activation | None) -> Value:
     x = kit.input(77, 3, lambda x: np.where(x > 2, 60 * x, 3 * x) * np.sign(np.roll(x, 1)))
-    return x.map(Tail(activation, Factor(kit.input(1, 5), activation)))
+    return x.map(Epilogue(activation, Factor(kit.input(1, 5), activation)))
 
 
 def _norm(kit: Kit, width: int, group: int, gain: bool = True, **given: Any) -> Value:
     op = ops.Normalize(kit.input(width, 4, **given), kit.norm(group, gain))
-    return _emit(op, width, kit.tail(width) if gain else ops.NO_TAIL)
+    return _emit(op, width, kit.epilogue(width) if gain else ops.NO_EPILOGUE)
 
 
 def _matmul(
@@ -146,7 +148,7 @@ def _matmul(
     extras: bool = False,
     **given: Any,
 ) -> Value:
-    """`extras` are a norm, a bias and a tail."""
+    """`extras` are a norm, a bias and an epilogue."""
     weights = tuple(kit.weight(format_name, rows, cols) for format_name, rows in parts)
     rows = sum(weight.rows for weight in weights)
     op, width = (
@@ -156,7 +158,7 @@ def _matmul(
     if not extras:
         return _emit(op, width)
     op = replace(op, norm=kit.norm(cols), bias=kit.constant(rows))
-    return _emit(op, width, kit.tail(width, op.x.node.picked))
+    return _emit(op, width, kit.epilogue(width, op.x.node.output_rows))
 
 
 def _selection(kit: Kit) -> Value:
@@ -177,7 +179,7 @@ def _attention(
     quantized: bool = False,
     long: bool = False,
 ) -> Value:
-    """`extras` are all the options. If `shared`, a second node reads the cache for picked rows."""
+    """`extras` are all the options. If `shared`, a second node reads the cache for output rows."""
     q, k, v = kit.input((heads + 2 * kv_heads) * size, 4 * extras).split(
         [heads * size, kv_heads * size, kv_heads * size]
     )
@@ -197,12 +199,12 @@ def _attention(
             softcap=3.0,
             sinks=kit.constant(heads, 1.0, 4.0),
         )
-    gate = Tail(factor=Factor(kit.input(q.width), "sigmoid")) if extras else ops.NO_TAIL
+    gate = Epilogue(factor=Factor(kit.input(q.width), "sigmoid")) if extras else ops.NO_EPILOGUE
     out = _emit(op, q.width, gate)
     if not shared:
         return out
-    picked = _emit(ops.Pick(out), q.width, Tail(scale=4.0))
-    return _emit(replace(op, q=picked, write=None), q.width)
+    output_rows = _emit(ops.Pick(out), q.width, Epilogue(scale=4.0))
+    return _emit(replace(op, q=output_rows, write=None), q.width)
 
 
 def _experts(
@@ -213,7 +215,7 @@ def _experts(
     extras: bool = False,
     **given: Any,
 ) -> Value:
-    """`extras` are a fused tensor, biases, scales, a tail, and shares that are not renormalised."""
+    """`extras` are a fused tensor, biases, scales, an epilogue, and no renormalising."""
     count, used, width, inner = sizes
 
     def projection(format_name: str, rows: int, cols: int) -> Projection:
@@ -225,18 +227,18 @@ def _experts(
     else:
         gate, up = (projection(formats[0], inner, width) for _ in range(2))
     x = kit.input(width, **given)
-    with_ties = kit.input(count, 1, lambda x: np.round(2 * x) / 2, x.node.picked)
+    with_ties = kit.input(count, 1, lambda x: np.round(2 * x) / 2, x.node.output_rows)
     op = ops.Experts(x, with_ties, used, gate, up, projection(formats[1], width, inner), join)
     if not extras:
         return _emit(replace(op, norm=None if given else kit.norm(width)), width)
     op = replace(op, renormalise=False, scales=kit.constant(count, 1.0, 3.0))
-    return _emit(op, width, Tail(scale=2.0, residual=kit.input(width) * 0.1))
+    return _emit(op, width, Epilogue(scale=2.0, residual=kit.input(width) * 0.1))
 
 
 def _conv(kit: Kit, width: int, taps: int) -> Value:
     state = ops.Recurrence((taps - 1) * width)
     op = ops.Conv(kit.input(width, 3), kit.constant(width * taps), taps, state)
-    return _emit(op, width, Tail("silu"))
+    return _emit(op, width, Epilogue("silu"))
 
 
 def _delta(kit: Kit, key_heads: int, heads: int, size: int, epsilon: float) -> Value:
@@ -245,7 +247,7 @@ def _delta(kit: Kit, key_heads: int, heads: int, size: int, epsilon: float) -> V
     bias, decay = kit.constant(heads), kit.constant(heads, -0.4, -0.01)
     state = ops.Recurrence(heads * size * size)
     op = ops.Delta(qkv, beta, alpha, bias, decay, key_heads, size, epsilon, state)
-    return _emit(op, heads * size, Tail(scale=3.0))
+    return _emit(op, heads * size, Epilogue(scale=3.0))
 
 
 def _case(tolerance: float, build: Callable[..., Value], *args: Any, **options: Any) -> Case:
@@ -276,8 +278,8 @@ CASES: dict[str, Case] = {
     "map-gelu": _case(F32, _map, "gelu"),
     "map-sigmoid": _case(F32, _map, "sigmoid"),
     "map-softcap": _case(F32, _map, {"softcap": 2.5}),
-    "map-tail": Case(lambda kit: kit.input(577).map(kit.tail(577)), F32),
-    "pick": Case(lambda kit: _emit(ops.Pick(kit.input(90, 7)), 90, kit.tail(90, True)), F32),
+    "map-tail": Case(lambda kit: kit.input(577).map(kit.epilogue(577)), F32),
+    "pick": Case(lambda kit: _emit(ops.Pick(kit.input(90, 7)), 90, kit.epilogue(90, True)), F32),
     "norm-row": _case(F32, _norm, 2880, 2880),
     "norm-groups": _case(F32, _norm, 7 * 80, 80),
     "norm-huge": _case(F32, _norm, 576, 576, gain=False, shape=_huge),
@@ -291,7 +293,7 @@ CASES: dict[str, Case] = {
     "matmul-clamped": _case(F16, _matmul, [("F16", 68)] * 2, 160, CLAMPED, offset=4),
     "matmul-odd": _case(F16, _matmul, [("F32", 61)], 90, extras=True, offset=3),
     "matmul-deep": _case(INT8, _matmul, [("Q6_K", 40)], 14336),
-    "matmul-picked": _case(INT8, _matmul, [("Q8_0", 4099)], 64, extras=True, picked=True),
+    "matmul-picked": _case(INT8, _matmul, [("Q8_0", 4099)], 64, extras=True, output_rows=True),
     "matmul-selection": Case(_selection, INT8),
     "matmul-huge-Q4_K": _case(INT8, _matmul, [("Q4_K", 75)], 768, shape=_huge),
     "matmul-huge-F16": _case(F16, _matmul, [("F16", 75)], 608, shape=_huge),
@@ -324,7 +326,7 @@ CASES: dict[str, Case] = {
     "experts-options": _case(
         1.5 * INT8, _experts, ("MXFP4", "MXFP4"), (5, 2, 160, 96), CLAMPED, True
     ),
-    "experts-256-picked": _case(F16, _experts, ("F16", "F32"), (256, 8, 64, 32), picked=True),
+    "experts-256-picked": _case(F16, _experts, ("F16", "F32"), (256, 8, 64, 32), output_rows=True),
     "experts-huge": _case(2 * INT8, _experts, ("Q4_0", "Q8_0"), (4, 2, 96, 160), shape=_huge),
     "conv-4": _case(F32, _conv, 333, 4),
     "conv-2": _case(F32, _conv, 64, 2),

@@ -18,7 +18,7 @@ from cuca.placement.pools import PAGE, pages_for
 Rows = NDArray[np.floating[Any]]
 Choice = tuple[int | None, list[tuple[int, float]]]  # a token, and the log-probabilities asked for
 
-# For each step and each of its spans: the sequence, its new tokens, and how many are picked.
+# For each step and each of its spans: the sequence, its new tokens, and its output rows.
 Schedule = Sequence[Sequence[tuple[int, int, int]]]
 
 
@@ -28,16 +28,16 @@ class Span:
 
     tokens: list[int]
     position: int = 0
-    picked: int = 1
+    output_rows: int = 1
     pages: list[int] = field(default_factory=list)
     windowed_pages: list[int] = field(default_factory=list)
     slot_from: int | None = None
     slot_to: int = 0
     long_rope: bool = False
 
-    def positions(self, picked: bool) -> range:
+    def positions(self, output_rows: bool) -> range:
         end = self.position + len(self.tokens)
-        return range(end - self.picked if picked else self.position, end)
+        return range(end - self.output_rows if output_rows else self.position, end)
 
 
 @dataclass
@@ -118,7 +118,7 @@ def limits_for(schedule: Schedule) -> Limits:
     return Limits(
         context=max(lengths.values()),
         tokens=max(sum(count for _, count, _ in step) for step in schedule),
-        picked=max(sum(picked for _, _, picked in step) for step in schedule),
+        output_rows=max(sum(output_rows for _, _, output_rows in step) for step in schedule),
         sequences=max(map(len, schedule)),
         pages=pages,
         windowed_pages=pages,
@@ -138,7 +138,7 @@ def steps(schedule: Schedule, graph: Graph, text: Sequence[int]) -> Iterator[lis
     free = [random.permutation(limits.pages).tolist() for _ in range(2)]
     latest: dict[int, Span] = {}
     for number, step in enumerate(schedule):
-        for sequence, count, picked in step:
+        for sequence, count, output_rows in step:
             before = latest.get(sequence)
             start = before.positions(False).stop if before else 0
             tables = [[*before.pages], [*before.windowed_pages]] if before else [[], []]
@@ -149,7 +149,7 @@ def steps(schedule: Schedule, graph: Graph, text: Sequence[int]) -> Iterator[lis
             tables[1][:behind] = [free[1][0]] * behind
             tokens = [text[(29 * sequence + at) % len(text)] for at in range(start, start + count)]
             slots = before.slot_to if before else None, 2 * sequence + number // 2 % 2
-            latest[sequence] = Span(tokens, start, picked, tables[0], tables[1], *slots)
+            latest[sequence] = Span(tokens, start, output_rows, tables[0], tables[1], *slots)
             latest[sequence].long_rope = sequence % 2 == 1
         yield [latest[sequence] for sequence, _, _ in step]
 

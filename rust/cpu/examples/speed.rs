@@ -50,7 +50,7 @@ fn time(b: &mut Builder, graphs: Vec<Graph>, threads: usize, position: usize, le
     let limits = Limits {
         context,
         tokens: PROMPT,
-        picked: 1,
+        output_rows: 1,
         sequences: 1,
         pages,
         windowed_pages: 0,
@@ -86,7 +86,7 @@ fn products(name: &str, threads: usize) {
                 bytes: Bytes::new(copies.clone(), start..start + size),
                 ..weight.clone()
             });
-            b.node(Op::Matmul(matmul(x, &[index])), Tail::default(), ROWS);
+            b.node(Op::Matmul(matmul(x, &[index])), Epilogue::default(), ROWS);
         }
         b.finish()
     };
@@ -114,7 +114,7 @@ fn attend(threads: usize, quantized: bool) {
         let views =
             [(0, q), (q, kv), (q + kv, kv)].map(|(start, width)| View { start, width, ..x });
         b.graph.caches.push(Cache { heads, head_size, window: None, quantized });
-        b.node(Op::Attention(attention(0, views)), Tail::default(), q);
+        b.node(Op::Attention(attention(0, views)), Epilogue::default(), q);
         print!("{heads} x {group} heads of {head_size}:");
         for (position, len) in [(0, PROMPT), (64, 1), (1024, 1)] {
             let (graphs, work) = (vec![b.finish()], len * (2 * position + len) * q);

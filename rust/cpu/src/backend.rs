@@ -24,7 +24,7 @@ pub struct Cpu {
     pool: Rc<RefCell<Pool>>,
     /// The rows of the smallest embedding table.
     vocabulary: usize,
-    /// The latest step, its tokens' ids, and the counts of those and of its picked rows.
+    /// The latest step, its tokens' ids, and the counts of those and of its output rows.
     step: Step,
     tokens: Vec<u32>,
     counts: (usize, usize),
@@ -79,7 +79,7 @@ impl Cpu {
     fn count(&self, value: usize) -> usize {
         match self.graph.values[value].rows {
             Rows::Tokens => self.counts.0,
-            Rows::Picked => self.counts.1,
+            Rows::Outputs => self.counts.1,
         }
     }
 
@@ -91,7 +91,7 @@ impl Cpu {
     }
 
     fn check(&self, span: &Span) -> Result<()> {
-        require(span.picked <= span.len, "a span that picks more rows than it has")?;
+        require(span.output_rows <= span.len, "a span that picks more rows than it has")?;
         for pool in [PagePool::Full, PagePool::Windowed] {
             if self.graph.caches.iter().any(|cache| cache.pool() == pool) {
                 let table = span.table(pool).get(..(span.position + span.len).div_ceil(PAGE));
@@ -126,10 +126,10 @@ impl Cpu {
 impl Piecewise for Cpu {
     fn begin(&mut self, step: &Step) -> Result<()> {
         step.spans.iter().try_for_each(|span| self.check(span))?;
-        let counts = (step.count(Rows::Tokens), step.count(Rows::Picked));
+        let counts = (step.count(Rows::Tokens), step.count(Rows::Outputs));
         require(counts.0 == step.tokens.len(), "spans that do not add up to the tokens")?;
         require(
-            counts.0 <= self.limits.tokens && counts.1 <= self.limits.picked,
+            counts.0 <= self.limits.tokens && counts.1 <= self.limits.output_rows,
             "too large a step",
         )?;
         self.tokens = step.tokens.iter().map(|&token| self.token(token)).collect::<Result<_>>()?;

@@ -1,6 +1,6 @@
-//! Where a node's results go, by way of its tail.
+//! Where a node's results go, by way of its epilogue.
 
-use cuca_graph::Tail;
+use cuca_graph::Epilogue;
 
 use crate::math::{activate, update};
 use crate::memory::{Parts, Table};
@@ -9,19 +9,19 @@ use crate::simd::{Simd, vectorized};
 pub struct Output<'a> {
     pub parts: Parts<'a>,
     pub width: usize,
-    pub tail: Tail,
-    /// The tail's operands.
+    pub epilogue: Epilogue,
+    /// The epilogue's operands.
     pub factor: Option<Table<'a>>,
     pub residual: Option<Table<'a>>,
 }
 
 impl<'a> Output<'a> {
-    pub fn without_tail(data: &'a mut [f32], width: usize) -> Self {
+    pub fn without_epilogue(data: &'a mut [f32], width: usize) -> Self {
         let parts = Parts::new(data, width);
-        Self { parts, width, tail: Tail::default(), factor: None, residual: None }
+        Self { parts, width, epilogue: Epilogue::default(), factor: None, residual: None }
     }
 
-    /// Writes the tail of `y` from `column` on, and spoils `y`.
+    /// Writes the epilogue of `y` from `column` on, and spoils `y`.
     ///
     /// # Safety
     /// No other task writes these columns of this row.
@@ -30,7 +30,7 @@ impl<'a> Output<'a> {
         let columns = column..column + y.len();
         // SAFETY: the caller's promise.
         let out = unsafe { self.parts.part(row, columns.clone()) };
-        let Tail { activation, factor, scale, total_scale, .. } = self.tail;
+        let Epilogue { activation, factor, scale, total_scale, .. } = self.epilogue;
         vectorized!(simd, {
             activate(activation, y);
             if let Some((factor, table)) = factor.zip(self.factor) {

@@ -17,7 +17,7 @@ impl Values {
         let Sharing { sizes, homes } = Sharing::of(graph, &graph.last_reads(), |value| {
             stride(value).saturating_mul(match graph.values[value].rows {
                 Rows::Tokens => limits.tokens,
-                Rows::Picked => limits.picked,
+                Rows::Outputs => limits.output_rows,
             })
         });
         let places = homes.iter().enumerate().map(|(value, &home)| (home, stride(value))).collect();

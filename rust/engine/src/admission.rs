@@ -50,7 +50,7 @@ impl Scheduler {
     pub fn seats(&self) -> usize {
         let limits = &self.model.limits;
         let slots = if self.model.layout.recurrent { limits.slots } else { usize::MAX };
-        limits.sequences.min(limits.tokens).min(limits.picked).min(slots)
+        limits.sequences.min(limits.tokens).min(limits.output_rows).min(slots)
     }
 
     /// Takes a sequence out of those running. What it computed goes to the cache, if `sound`.

@@ -72,7 +72,7 @@ impl Model {
 fn check(layout: &Layout, limits: &Limits) -> Result<()> {
     let context = limits.context.div_ceil(PAGE);
     let window = layout.window.map_or(0, |window| (window + limits.tokens).div_ceil(PAGE) + 1);
-    let holds = limits.context.min(limits.tokens).min(limits.picked).min(limits.sequences) > 0
+    let holds = limits.context.min(limits.tokens).min(limits.output_rows).min(limits.sequences) > 0
         && (limits.pages >= context || !layout.paged)
         && limits.windowed_pages >= window.min(context)
         && limits.slots >= layout.recurrent.into();

@@ -23,7 +23,7 @@ impl Drafter {
     pub fn propose(&mut self, mut wanted: Vec<(&mut Sequence, usize)>) -> Result<bool> {
         let limits = self.model.limits;
         wanted.retain(|(sequence, count)| sequence.tokens.len() + count <= limits.context);
-        wanted.truncate(limits.sequences.min(limits.picked));
+        wanted.truncate(limits.sequences.min(limits.output_rows));
         let (mut step, mut drafting) = (Step::default(), vec![]);
         for (sequence, count) in wanted {
             let (tokens, state) = (&sequence.tokens, &mut sequence.drafter_state);
@@ -33,17 +33,17 @@ impl Drafter {
             }
             self.memory.shed(state, 0);
             let end = tokens.len().min(state.len + limits.tokens - step.tokens.len());
-            let picked = usize::from(end == tokens.len());
-            let growth = Growth { len: end - state.len, picked, tentative: false };
+            let output_rows = usize::from(end == tokens.len());
+            let growth = Growth { len: end - state.len, output_rows, tentative: false };
             let span = (growth.len > 0).then(|| self.memory.grow(state, growth, true));
             let Some(span) = span.flatten() else { continue };
             // Vocabularies may differ in their padding.
             let known = |&id: &u32| if (id as usize) < self.model.vocabulary { id } else { 0 };
             step.tokens.extend(tokens[state.len..end].iter().map(known).map(Token::Id));
             step.spans.push(span);
-            drafting.push((sequence, count * picked));
+            drafting.push((sequence, count * output_rows));
         }
-        let only_decoded = step.spans.iter().all(|span| span.len <= 32 && span.picked == 1);
+        let only_decoded = step.spans.iter().all(|span| span.len <= 32 && span.output_rows == 1);
         self.forward(&step, drafting.iter_mut().map(|(sequence, _)| &mut **sequence), false)?;
         drafting.retain(|(_, count)| *count > 0);
         if drafting.is_empty() {
@@ -68,13 +68,13 @@ impl Drafter {
         if step.spans.is_empty() { Ok(()) } else { self.model.backend.forward(step, &[]) }
     }
 
-    /// Each of `drafting` has a picked row in the latest step.
+    /// Each of `drafting` has an output row in the latest step.
     fn decode(&mut self, mut drafting: Vec<(&mut Sequence, usize)>) -> Result<()> {
         let mut round = 0;
         while !drafting.is_empty() {
             let draws = drafting.iter().map(|(sequence, _)| sequence.guessing_draw(round));
             self.model.backend.sample(&draws.collect::<Vec<_>>())?;
-            let growth = Growth { len: 1, picked: 1, tentative: round == 0 };
+            let growth = Growth { len: 1, output_rows: 1, tentative: round == 0 };
             round += 1;
             let (mut step, mut goes_on) = (Step::default(), vec![]);
             for (row, (sequence, count)) in drafting.iter_mut().enumerate() {

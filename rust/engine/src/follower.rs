@@ -51,7 +51,7 @@ impl Follower {
             for (end, value) in ends.iter_mut().zip(&self.inputs) {
                 *end += span.positions(value.rows).len() * value.width;
             }
-            for back in 1..=span.picked.max(self.runs_ahead().into()) {
+            for back in 1..=span.output_rows.max(self.runs_ahead().into()) {
                 let row = |((rows, end), value): ((&Vec<f32>, &usize), &Value)| {
                     rows[end - back * value.width..][..value.width].to_vec()
                 };
@@ -63,7 +63,7 @@ impl Follower {
                 own.rotate_right(width);
                 own[..width].copy_from_slice(&before);
             }
-            span.picked = 0;
+            span.output_rows = 0;
         }
         if !self.runs_ahead() {
             given[0].clear();
@@ -98,7 +98,7 @@ impl Follower {
             for (sequence, _, rows) in &drafting {
                 let (known, guessed) = (sequence.tokens.len(), sequence.draft.len());
                 let position = if ahead { known - 1 + guessed } else { known - 2 };
-                step.spans.push(Span { picked: 1, ..sequence.state.span(position, 1) });
+                step.spans.push(Span { output_rows: 1, ..sequence.state.span(position, 1) });
                 let latest = sequence.draft.last().unwrap_or(&sequence.tokens[known - 1]);
                 step.tokens.push(Token::Id(*latest));
                 inputs.iter_mut().zip(rows).for_each(|(input, row)| input.extend(row));

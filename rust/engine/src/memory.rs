@@ -39,7 +39,7 @@ impl State {
         Self { adapter, ..Self::default() }
     }
 
-    /// Over pages that it holds. It picks no row and has no slots.
+    /// Over pages that it holds. It has no output row and no slots.
     pub fn span(&self, position: usize, len: usize) -> Span {
         let count = (position + len).div_ceil(PAGE);
         let [pages, windowed_pages] =
@@ -52,7 +52,7 @@ impl State {
 #[derive(Clone, Copy, Default)]
 pub struct Growth {
     pub len: usize,
-    pub picked: usize,
+    pub output_rows: usize,
     /// It holds guesses, so [`Memory::settle`] may have to undo it.
     pub tentative: bool,
 }
@@ -112,7 +112,7 @@ impl Memory {
             let reusable = state.slot.filter(|_| !growth.tentative);
             slots = Slots { from: state.slot, to: self.claim(SLOTS, reusable, evict)? };
         }
-        Some(Span { picked: growth.picked, slots, ..state.span(state.len, growth.len) })
+        Some(Span { output_rows: growth.output_rows, slots, ..state.span(state.len, growth.len) })
     }
 
     /// Gives `state` pages of its own to write in, up to `len` tokens.

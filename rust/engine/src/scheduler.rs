@@ -16,7 +16,7 @@ use crate::{Finish, Follower, Loaded, Model, Stats, Vocabulary};
 /// About the most work that is queued on a device unawaited, and so the wait of a cancellation.
 const BURST: Duration = Duration::from_millis(100);
 
-/// A sequence's picked rows in a step.
+/// A sequence's output rows in a step.
 struct Part {
     id: u64,
     row: usize,
@@ -152,7 +152,7 @@ impl Scheduler {
         if self.draft_tokens == 0 || self.flight.is_some() {
             return Ok(true);
         }
-        let mut spare = self.model.limits.picked - self.running.len();
+        let mut spare = self.model.limits.output_rows - self.running.len();
         let rooms: Vec<_> = self.running.iter().map(|each| self.draft_room(each)).collect();
         let mut wanted = vec![];
         for (sequence, room) in self.running.iter_mut().zip(rooms) {
@@ -191,16 +191,16 @@ impl Scheduler {
                 index += 1;
                 continue;
             }
-            let growth = sequence.growth(tokens, limits.picked - row - later);
+            let growth = sequence.growth(tokens, limits.output_rows - row - later);
             if let Some(span) = self.grow(index, growth) {
                 let sequence = &self.running[index];
-                plan.mixed |= sequence.state.len < sequence.prompt_len || span.picked == 0;
+                plan.mixed |= sequence.state.len < sequence.prompt_len || span.output_rows == 0;
                 plan.step.tokens.extend(sequence.input().take(span.len));
                 if let Some(mask) = self.model.masks.get(sequence.adapter) {
                     (0..span.len).for_each(|_| plan.masks.extend(mask));
                 }
-                plan.parts.push(Part { id: sequence.id, row, rows: span.picked });
-                row += span.picked;
+                plan.parts.push(Part { id: sequence.id, row, rows: span.output_rows });
+                row += span.output_rows;
                 plan.step.spans.push(span);
                 index += 1;
             } else if growth.tentative {

@@ -110,20 +110,20 @@ impl Sequence {
         self.generator.is_some() && self.len() >= self.max_len
     }
 
-    /// Its share of a step that has so many tokens and picked rows for it, at least one of each.
+    /// Its share of a step that has so many tokens and output rows for it, at least one of each.
     pub fn growth(&mut self, tokens: usize, rows: usize) -> Growth {
         let start = self.state.len;
         let cuts = self.checkpoints.iter().copied().filter(|&len| len > start);
         let end = cuts.fold(self.len().min(start + tokens), usize::min);
         if self.generator.is_none() {
             let end = end.min(self.unread + rows);
-            let picked = end.saturating_sub(self.unread);
-            return Growth { len: end - start, picked, tentative: false };
+            let output_rows = end.saturating_sub(self.unread);
+            return Growth { len: end - start, output_rows, tentative: false };
         }
         let draws = usize::from(end == self.len());
         self.draft.truncate(draws * (start + tokens - end).min(rows - 1));
         let guesses = self.draft.len();
-        Growth { len: end - start + guesses, picked: draws + guesses, tentative: guesses > 0 }
+        Growth { len: end - start + guesses, output_rows: draws + guesses, tentative: guesses > 0 }
     }
 
     /// The tokens that the model has yet to see, then the draft.
@@ -138,7 +138,7 @@ impl Sequence {
         self.generator.as_ref().map_or_else(Draw::default, draw)
     }
 
-    /// At most one for each picked row; the other rows are never reached.
+    /// At most one for each output row; the other rows are never reached.
     pub fn draws(&mut self) -> Result<Vec<Draw>> {
         let Some(generator) = &mut self.generator else { return Ok(vec![]) };
         generator.sampler.draws(self.tokens.len(), &self.draft, &generator.ends)

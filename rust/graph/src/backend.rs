@@ -12,8 +12,8 @@ pub struct Limits {
     pub context: usize,
     /// Tokens in a step.
     pub tokens: usize,
-    /// Picked rows in a step; no more than `tokens`.
-    pub picked: usize,
+    /// Output rows in a step; no more than `tokens`.
+    pub output_rows: usize,
     /// Spans in a step.
     pub sequences: usize,
     /// Pages in [`Pool::Full`].
@@ -61,7 +61,7 @@ pub trait Backend {
         Ok(())
     }
 
-    /// Draws a token from each picked row of the latest `forward`: one `Draw` a row. The previous
+    /// Draws a token from each output row of the latest `forward`: one `Draw` a row. The previous
     /// call's result must have been collected.
     fn sample(&mut self, draws: &[Draw]) -> Result<()>;
 

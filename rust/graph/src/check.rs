@@ -105,8 +105,8 @@ impl Walk<'_> {
     fn node(&mut self, node: &Node) -> Checked {
         let out = *entry("value", &self.graph.values, node.out)?;
         let own = node.reads().len()
-            - usize::from(node.tail.factor.is_some())
-            - usize::from(node.tail.residual.is_some());
+            - usize::from(node.epilogue.factor.is_some())
+            - usize::from(node.epilogue.residual.is_some());
         for (place, view) in node.reads().into_iter().enumerate() {
             let picks = place < own && matches!(node.op, Op::Pick { .. });
             self.view(view, if picks { Rows::Tokens } else { out.rows })?;
@@ -114,13 +114,13 @@ impl Walk<'_> {
         let rows = match &node.op {
             Op::Embed { .. } | Op::Conv { .. } | Op::Delta(_) => Rows::Tokens,
             Op::Attention(Attention { write: Some(_), .. }) => Rows::Tokens,
-            Op::Pick { .. } => Rows::Picked,
+            Op::Pick { .. } => Rows::Outputs,
             _ => out.rows,
         };
         require!(out.rows == rows, "its rows must be {rows:?}");
         equal("its width", out.width, self.op(&node.op)?)?;
 
-        let Tail { activation, factor, scale, residual, total_scale } = node.tail;
+        let Epilogue { activation, factor, scale, residual, total_scale } = node.epilogue;
         for activation in [activation, factor.and_then(|factor| factor.activation)] {
             if let Some(Activation::Softcap(cap)) = activation {
                 positive("its cap", cap)?;
@@ -294,7 +294,7 @@ impl Step {
         require!((1..=limits.sequences).contains(&self.spans.len()), "too many spans, or none");
         for span in &self.spans {
             let end = span.position.saturating_add(span.len);
-            require!(span.len > 0 && span.picked <= span.len, "a span is too short");
+            require!(span.len > 0 && span.output_rows <= span.len, "a span is too short");
             require!(end <= limits.context, "a span ends at {end}, past the context");
             for pool in graph.caches.iter().map(Cache::pool) {
                 let size = if pool == Pool::Full { limits.pages } else { limits.windowed_pages };
@@ -307,7 +307,7 @@ impl Step {
         }
         equal("the number of tokens", self.tokens.len(), self.count(Rows::Tokens))?;
         require!(self.tokens.len() <= limits.tokens, "too many tokens");
-        require!(self.count(Rows::Picked) <= limits.picked, "too many picked rows");
+        require!(self.count(Rows::Outputs) <= limits.output_rows, "too many output rows");
         let tables = graph.nodes.iter().filter_map(|node| match node.op {
             Op::Embed { table } => Some(graph.weights[table].rows),
             _ => None,
@@ -315,7 +315,7 @@ impl Step {
         let vocabulary = tables.min().unwrap_or(usize::MAX);
         for token in &self.tokens {
             let (&Token::Id(number) | &Token::Sampled(number)) = token;
-            let end = if matches!(token, Token::Id(_)) { vocabulary } else { limits.picked };
+            let end = if matches!(token, Token::Id(_)) { vocabulary } else { limits.output_rows };
             require!((number as usize) < end, "no token {token:?}");
         }
         equal("the number of inputs", inputs.len(), graph.inputs.len())?;

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::{Op, Tail, Weight};
+use crate::{Epilogue, Op, Weight};
 
 /// Indexes into [`Graph::values`], `weights`, `constants`, `caches` and `recurrences`.
 pub type ValueId = usize;
@@ -42,8 +42,8 @@ pub enum Rows {
     /// One for each token of the step.
     Tokens,
     /// One for each token whose output is wanted. What writes no state and feeds none runs on
-    /// these rows alone, and not at all in a step that picks none.
-    Picked,
+    /// these rows alone, and not at all in a step that has none.
+    Outputs,
 }
 
 /// Columns `start..start + width` of a value. Every operand is one, so slicing costs nothing.
@@ -73,7 +73,7 @@ impl Cache {
     pub const BLOCK: usize = 32;
 }
 
-/// `out = tail(op)`. All its operands have the rows of `out`, but for that of [`Op::Pick`].
+/// `out = epilogue(op)`. All its operands have the rows of `out`, but for that of [`Op::Pick`].
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Node {
@@ -81,12 +81,12 @@ pub struct Node {
     pub name: String,
     pub op: Op,
     #[serde(default)]
-    pub tail: Tail,
+    pub epilogue: Epilogue,
     pub out: ValueId,
 }
 
 impl Node {
-    /// Every operand, the tail's included.
+    /// Every operand, the epilogue's included.
     pub fn reads(&self) -> Vec<View> {
         let mut views = match &self.op {
             Op::Embed { .. } => vec![],
@@ -99,8 +99,8 @@ impl Node {
             Op::Experts(op) => vec![op.x, op.logits],
             Op::Delta(op) => vec![op.qkv, op.beta, op.alpha],
         };
-        views.extend(self.tail.factor.map(|factor| factor.x));
-        views.extend(self.tail.residual);
+        views.extend(self.epilogue.factor.map(|factor| factor.x));
+        views.extend(self.epilogue.residual);
         views
     }
 }

@@ -11,11 +11,11 @@ pub enum Op {
     Embed {
         table: WeightId,
     },
-    /// `x` itself: with a tail, any activation, sum or product.
+    /// `x` itself: with an epilogue, any activation, sum or product.
     Map {
         x: View,
     },
-    /// From [`Rows::Tokens`](crate::Rows) to the picked rows.
+    /// From [`Rows::Tokens`](crate::Rows) to the output rows.
     Pick {
         x: View,
     },
@@ -41,7 +41,7 @@ pub enum Op {
 /// `out = (activation(y) * factor * scale + residual) * total_scale`.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
-pub struct Tail {
+pub struct Epilogue {
     pub activation: Option<Activation>,
     pub factor: Option<Factor>,
     pub scale: f32,
@@ -49,7 +49,7 @@ pub struct Tail {
     pub total_scale: f32,
 }
 
-impl Default for Tail {
+impl Default for Epilogue {
     fn default() -> Self {
         Self { activation: None, factor: None, scale: 1.0, residual: None, total_scale: 1.0 }
     }

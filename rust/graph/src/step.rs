@@ -36,7 +36,7 @@ pub struct Span {
     pub position: usize,
     pub len: usize,
     /// How many of the last need outputs.
-    pub picked: usize,
+    pub output_rows: usize,
     /// `pages[position / PAGE]` holds that position, for all up to the span's end. Empty where the
     /// graph has no cache in the pool.
     pub pages: Vec<u32>,
@@ -62,7 +62,7 @@ impl Span {
         let end = self.position + self.len;
         match rows {
             Rows::Tokens => self.position..end,
-            Rows::Picked => end - self.picked..end,
+            Rows::Outputs => end - self.output_rows..end,
         }
     }
 
@@ -84,11 +84,11 @@ impl Step {
         self.spans.iter().flat_map(move |span| span.positions(rows).map(move |at| (span, at)))
     }
 
-    /// For each picked row, its row among the tokens.
-    pub fn picked_rows(&self) -> impl Iterator<Item = usize> {
+    /// For each output row, its row among the tokens.
+    pub fn output_rows(&self) -> impl Iterator<Item = usize> {
         let spans = self.spans.iter().scan(0, |end, span| {
             *end += span.len;
-            Some(*end - span.picked..*end)
+            Some(*end - span.output_rows..*end)
         });
         spans.flatten()
     }

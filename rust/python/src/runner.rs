@@ -22,7 +22,7 @@ struct SpanDescription {
     /// `-1 - n` stands for what draw `n` of the latest `sample` chose.
     tokens: Vec<i32>,
     position: usize,
-    picked: usize,
+    output_rows: usize,
     pages: Vec<u32>,
     windowed_pages: Vec<u32>,
     slot_from: Option<u32>,
@@ -36,7 +36,7 @@ fn step(spans: Vec<SpanDescription>) -> Step {
     let spans = spans.into_iter().map(|span| Span {
         position: span.position,
         len: span.tokens.len(),
-        picked: span.picked,
+        output_rows: span.output_rows,
         pages: span.pages,
         windowed_pages: span.windowed_pages,
         slots: Slots { from: span.slot_from, to: span.slot_to },
@@ -93,8 +93,8 @@ fn choice(sampled: Sampled) -> Choice {
 /// What lives on the runner's thread.
 struct Loaded {
     backend: Box<dyn Backend>,
-    /// Rows that the latest step picked.
-    picked: usize,
+    /// The latest step's output rows.
+    output_rows: usize,
 }
 
 type Job = Box<dyn FnOnce(&mut Loaded) + Send>;
@@ -161,7 +161,7 @@ impl Runner {
         }) {
             Ok(backend) => {
                 let _ = report.send(Ok(()));
-                let mut loaded = Loaded { backend, picked: 0 };
+                let mut loaded = Loaded { backend, output_rows: 0 };
                 queue.into_iter().for_each(|job| job(&mut loaded));
             }
             Err(error) => drop(report.send(Err(error))),
@@ -179,7 +179,7 @@ impl Runner {
         let inputs: Vec<_> = inputs.iter().map(|bytes| floats(bytes)).collect();
         guard(|| step.check(&self.graph, &self.limits, &inputs))?;
         self.call(py, move |loaded| {
-            loaded.picked = step.count(Rows::Picked);
+            loaded.output_rows = step.count(Rows::Outputs);
             loaded.backend.forward(&step, &inputs)
         })
     }
@@ -194,8 +194,8 @@ impl Runner {
     fn sample(&self, py: Python<'_>, draws: &str) -> PyResult<()> {
         let draws = self::draws(draws, self.output_width(0)?)?;
         self.call(py, move |loaded| {
-            if draws.len() != loaded.picked {
-                return Err(Error::Config("each picked row needs one draw".into()));
+            if draws.len() != loaded.output_rows {
+                return Err(Error::Config("each output row needs one draw".into()));
             }
             loaded.backend.sample(&draws)
         })

@@ -92,10 +92,11 @@ impl<S: Simd> Context<'_, S> {
         let [prepared, hidden, results] = shared;
         let hidden = hidden.try_room(order.len() * hidden_width)?;
         let results = results.try_room(order.len() * width)?;
-        let (x, out) = ((self.table(op.x), self.count), Output::without_tail(hidden, hidden_width));
+        let (x, out) =
+            ((self.table(op.x), self.count), Output::without_epilogue(hidden, hidden_width));
         matmul::run(self.simd, (pool, prepared), x, self.norm(op.norm), &inward, &out)?;
         let hidden = Table { data: hidden, stride: hidden_width, width: hidden_width };
-        let out = Output::without_tail(results, width);
+        let out = Output::without_epilogue(results, width);
         matmul::run(self.simd, (pool, prepared), (hidden, order.len()), None, &outward, &out)?;
 
         let results = Table { data: results, stride: width, width };

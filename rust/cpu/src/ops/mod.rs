@@ -97,11 +97,11 @@ impl<S: Simd> Run for Runner<S> {
         pool: &mut Pool,
     ) -> Result<()> {
         let (simd, matrices, state) = (self.simd, &self.matrices[..], &mut self.state);
-        let picked = step.count(Rows::Picked);
+        let output_rows = step.count(Rows::Outputs);
         state.angles.forget();
         for node in &graph.nodes[nodes] {
             let cuca_graph::Value { rows, width } = graph.values[node.out];
-            let count = if rows == Rows::Picked { picked } else { tokens.len() };
+            let count = if rows == Rows::Outputs { output_rows } else { tokens.len() };
             if count == 0 {
                 continue;
             }
@@ -112,9 +112,9 @@ impl<S: Simd> Run for Runner<S> {
                 let out = Output {
                     parts: Parts::new(&mut buffer, stride),
                     width,
-                    tail: node.tail,
-                    factor: node.tail.factor.map(|factor| values.table(factor.x)),
-                    residual: node.tail.residual.map(|view| values.table(view)),
+                    epilogue: node.epilogue,
+                    factor: node.epilogue.factor.map(|factor| values.table(factor.x)),
+                    residual: node.epilogue.residual.map(|view| values.table(view)),
                 };
                 let context = Context { simd, graph, matrices, values, step, rows, count, out };
                 context.run(node, tokens, state, pool)
@@ -137,8 +137,8 @@ impl<'a, S: Simd> Context<'a, S> {
             Op::Embed { table } => self.embed(&self.matrices[*table].weight, tokens, pool),
             Op::Map { x } => self.copy(self.table(*x), None, &|row| row, pool),
             Op::Pick { x } => {
-                let picked: Vec<_> = self.step.picked_rows().collect();
-                self.copy(self.table(*x), None, &|row| picked[row], pool);
+                let output_rows: Vec<_> = self.step.output_rows().collect();
+                self.copy(self.table(*x), None, &|row| output_rows[row], pool);
             }
             Op::Norm { x, norm } => {
                 self.copy(self.table(*x), self.norm(Some(*norm)), &|row| row, pool)
@@ -209,10 +209,10 @@ impl<'a, S: Simd> Context<'a, S> {
     }
 
     fn embed(&self, table: &cuca_graph::Weight, tokens: &[u32], pool: &mut Pool) {
-        let picked: Vec<_> = self.step.picked_rows().collect();
+        let output_rows: Vec<_> = self.step.output_rows().collect();
         let format = table.format;
         self.fill((1, 256usize.next_multiple_of(format.block)), pool, &|row, column, y| {
-            let token = tokens[if self.rows == Rows::Picked { picked[row] } else { row }];
+            let token = tokens[if self.rows == Rows::Outputs { output_rows[row] } else { row }];
             let bytes = &table.row(token as usize)[format.row_bytes(column)..];
             format.dequantize(bytes, &table.codebook, y);
         });

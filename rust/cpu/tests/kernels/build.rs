@@ -111,10 +111,10 @@ impl Builder {
         view
     }
 
-    pub fn node(&mut self, op: Op, tail: Tail, width: usize) -> View {
-        let mut node = Node { name: "node".to_owned(), op, tail, out: 0 };
+    pub fn node(&mut self, op: Op, epilogue: Epilogue, width: usize) -> View {
+        let mut node = Node { name: "node".to_owned(), op, epilogue, out: 0 };
         let rows = match (&node.op, node.reads().first()) {
-            (Op::Pick { .. }, _) => Rows::Picked,
+            (Op::Pick { .. }, _) => Rows::Outputs,
             (_, Some(view)) => self.graph.values[view.value].rows,
             (_, None) => Rows::Tokens,
         };

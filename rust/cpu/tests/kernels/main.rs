@@ -12,21 +12,21 @@ const PAGES: usize = 8;
 const LIMITS: Limits = Limits {
     context: PAGES * PAGE,
     tokens: 600,
-    picked: 600,
+    output_rows: 600,
     sequences: 2,
     pages: 2 * PAGES,
     windowed_pages: 2 * PAGES,
     slots: 4,
 };
 
-/// Tokens of sequence 0 or 1, whose pages are out of order, with every row picked.
+/// Tokens of sequence 0 or 1, whose pages are out of order, all of them output rows.
 fn span(sequence: u32, position: usize, len: usize) -> Span {
     let pages: Vec<_> = (0..PAGES as u32).rev().map(|page| 2 * page + sequence).collect();
     let slots = Slots { from: (position > 0).then_some(sequence), to: sequence };
     Span {
         position,
         len,
-        picked: len,
+        output_rows: len,
         windowed_pages: pages.clone(),
         pages,
         slots,
@@ -113,20 +113,20 @@ fn of(view: View, row: &[f32]) -> &[f32] {
 }
 
 #[test]
-fn picked_rows_are_sampled_and_fed_back() {
+fn output_rows_are_sampled_and_fed_back() {
     let mut b = build::Builder::new();
     let table = b.weight(build::format("Q5_0"), 9, 288);
-    let x = b.node(Op::Embed { table }, Tail::default(), 288);
-    b.node(Op::Pick { x }, Tail::default(), 288);
+    let x = b.node(Op::Embed { table }, Epilogue::default(), 288);
+    b.node(Op::Pick { x }, Epilogue::default(), 288);
     let row = |token: usize| {
         let mut row = vec![0.0; 288];
         b.graph.weights[table].dequantize_row(token, &mut row);
         row
     };
     let mut cpu = Cpu::new(b.finish(), LIMITS, 2).unwrap();
-    let step = |tokens: &[Token], picked| Step {
+    let step = |tokens: &[Token], output_rows| Step {
         tokens: tokens.to_vec(),
-        spans: vec![Span { picked, ..span(0, 0, tokens.len()) }],
+        spans: vec![Span { output_rows, ..span(0, 0, tokens.len()) }],
     };
     cpu.forward(&step(&[Token::Id(3), Token::Id(8)], 0), &[]).unwrap();
     assert!(cpu.read(0).unwrap().is_empty());

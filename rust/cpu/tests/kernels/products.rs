@@ -26,7 +26,7 @@ fn exact_rows(b: &mut Builder, count: usize, width: usize) -> Vec<Vec<f32>> {
 fn product(format: &'static Format, rows: usize, cols: usize) -> Builder {
     let mut b = Builder::new();
     let (x, weight) = (b.input(cols), b.weight(format, rows, cols));
-    b.node(Op::Matmul(matmul(x, &[weight])), Tail::default(), rows);
+    b.node(Op::Matmul(matmul(x, &[weight])), Epilogue::default(), rows);
     b
 }
 
@@ -134,14 +134,18 @@ fn a_fused_product_mixes_formats() {
     let weights = [b.weight(format("Q6_K"), 44, 256), b.weight(format("F16"), 44, 256)];
     let (norm, bias) = (b.norm(256), b.random_constant(88));
     let gate = Some(Gate::ClampedSilu { alpha: 1.7, limit: 0.9 });
-    let tail = Tail {
+    let epilogue = Epilogue {
         activation: Some(Activation::Softcap(2.0)),
         factor: Some(Factor { x: other, activation: Some(Activation::Sigmoid) }),
         scale: 3.0,
         residual: Some(other),
         total_scale: 0.5,
     };
-    b.node(Op::Matmul(Matmul { norm, bias: Some(bias), gate, ..matmul(x, &weights) }), tail, 44);
+    b.node(
+        Op::Matmul(Matmul { norm, bias: Some(bias), gate, ..matmul(x, &weights) }),
+        epilogue,
+        44,
+    );
     let (graph, rows) = (b.finish(), (0..20).map(|_| b.floats(300)).collect::<Vec<_>>());
     let (bias, mut expected) = (widen(&graph.constants[bias]), vec![]);
     for row in &rows {
@@ -180,7 +184,7 @@ fn experts_are_routed_and_summed() {
             down,
             join: Gate::Silu,
         };
-        b.node(Op::Experts(op), Tail::default(), width);
+        b.node(Op::Experts(op), Epilogue::default(), width);
         let (graph, mut rows) =
             (b.finish(), (0..20).map(|_| b.floats(width + experts)).collect::<Vec<_>>());
         rows[4][width..].fill(0.5);

@@ -102,7 +102,7 @@ fn attention_matches_its_definition() {
             (op.softcap, op.sinks) = (Some(2.0), Some(b.random_constant(heads * group)));
             op.position_scale = Some(PositionScale { beta: 0.3, period: 50 });
         }
-        b.node(Op::Attention(op.clone()), Tail::default(), op.q.width);
+        b.node(Op::Attention(op.clone()), Epilogue::default(), op.q.width);
         let rows: Vec<_> = (0..210).map(|_| b.floats(b.graph.values[0].width)).collect();
         check("attention", &b.finish(), &rows, &attend(&b.graph, &op, &rows), 1e-3);
     }
@@ -116,7 +116,7 @@ fn pages_are_copied_and_their_old_contents_never_show() {
 fn copy_a_poisoned_page(quantized: bool) {
     let mut b = Builder::new();
     let op = attention_of(&mut b, Cache { heads: 2, head_size: 16, window: None, quantized }, 1);
-    b.node(Op::Attention(op), Tail::default(), 32);
+    b.node(Op::Attention(op), Epilogue::default(), 32);
     let mut rows: Vec<_> = (0..30).map(|_| b.floats(96)).collect();
     rows[3][70] = 1e9;
     let (level, mut cpu) = (Level::chosen().unwrap(), Cpu::new(b.finish(), LIMITS, 2).unwrap());
@@ -134,7 +134,7 @@ fn the_convolution_is_causal_and_a_snapshot_stays() {
     let (mut b, width, taps) = (Builder::new(), 300, 4);
     let (x, kernel) = (b.input(width), b.random_constant(width * taps));
     b.graph.recurrences.push((taps - 1) * width);
-    b.node(Op::Conv { x, kernel, taps, state: 0 }, Tail::default(), width);
+    b.node(Op::Conv { x, kernel, taps, state: 0 }, Epilogue::default(), width);
     let (graph, rows) = (b.finish(), (0..20).map(|_| b.floats(width)).collect::<Vec<_>>());
     let value = |at: usize| {
         let (row, column) = (at / width, at % width);
@@ -176,7 +176,7 @@ fn the_delta_rule_matches_its_definition() {
             epsilon: 1e-6,
             state: 0,
         };
-        b.node(Op::Delta(op), Tail::default(), heads * size);
+        b.node(Op::Delta(op), Epilogue::default(), heads * size);
         let (graph, rows) =
             (b.finish(), (0..20).map(|_| b.floats(width + 2 * heads)).collect::<Vec<_>>());
 

@@ -74,7 +74,7 @@ pub struct Fake {
     pools: [Vec<u64>; 2],
     slots: Vec<u64>,
     rows: Vec<Vec<f32>>,
-    /// The latest step's hidden states: of every token, and of those picked.
+    /// The latest step's hidden states: of every token, and of the output rows.
     hidden: [Vec<f32>; 2],
     drawn: Vec<Sampled>,
     uncollected: bool,
@@ -133,7 +133,8 @@ impl Backend for Fake {
         let limits = self.limits;
         assert!((1..=limits.tokens).contains(&step.tokens.len()));
         assert!(
-            step.spans.len() <= limits.sequences && step.picked_rows().count() <= limits.picked
+            step.spans.len() <= limits.sequences
+                && step.output_rows().count() <= limits.output_rows
         );
         assert_eq!(step.tokens.len(), step.spans.iter().map(|span| span.len).sum::<usize>());
         self.work.fetch_add(step.tokens.len(), Ordering::Relaxed);
@@ -152,7 +153,7 @@ impl Backend for Fake {
         self.hidden = Default::default();
         for (span, &(start, adapter)) in step.spans.iter().zip(&starts) {
             let (end, mut cell) = (span.position + span.len, start);
-            assert!(span.len > 0 && span.picked <= span.len && end <= limits.context);
+            assert!(span.len > 0 && span.output_rows <= span.len && end <= limits.context);
             for (position, token) in (span.position..end).zip(&mut tokens) {
                 let token = match *token {
                     Token::Id(FAULT) => return Err(Error::Device("the device was lost".into())),
@@ -165,9 +166,9 @@ impl Backend for Fake {
                     assert!(written.insert((pool, place(span, pool, position))));
                     self.pools[pool][place(span, pool, position)] = cell;
                 }
-                let picked = position >= end - span.picked;
-                self.rows.extend(picked.then(|| logits(token, cell)));
-                for rows in &mut self.hidden[..=usize::from(picked)] {
+                let output_rows = position >= end - span.output_rows;
+                self.rows.extend(output_rows.then(|| logits(token, cell)));
+                for rows in &mut self.hidden[..=usize::from(output_rows)] {
                     rows.extend(hidden(cell, position + 1));
                 }
             }

@@ -18,14 +18,14 @@ struct Oracle {
 /// Of the kind that each sort of model really has.
 pub fn oracle(layout: Layout) -> Follower {
     let runs_ahead = layout.recurrent || layout.window.is_none();
-    let (rows, first_output) = if runs_ahead { (Rows::Tokens, 1) } else { (Rows::Picked, 2) };
+    let (rows, first_output) = if runs_ahead { (Rows::Tokens, 1) } else { (Rows::Outputs, 2) };
     let backend = Box::new(Oracle { runs_ahead, ..Oracle::default() });
     Follower { backend, inputs: vec![Value { rows, width: WIDTH }], first_output }
 }
 
 impl Backend for Oracle {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        let rows = if self.runs_ahead { Rows::Tokens } else { Rows::Picked };
+        let rows = if self.runs_ahead { Rows::Tokens } else { Rows::Outputs };
         assert_eq!(inputs[0].len(), step.count(rows) * WIDTH);
         (self.logits, self.hidden) = (vec![], vec![]);
         let positions =
@@ -34,9 +34,9 @@ impl Backend for Oracle {
             positions.zip(inputs[0].chunks(WIDTH)).zip(&step.tokens)
         {
             let (len, &Token::Id(token)) = (row[8] as usize, token) else { panic!("{token:?}") };
-            let unknown = len == 0 && position == span.position && span.picked == 0;
+            let unknown = len == 0 && position == span.position && span.output_rows == 0;
             assert!(!self.runs_ahead || len == position || unknown, "{len} for {span:?}");
-            if span.picked > 0 {
+            if span.output_rows > 0 {
                 let before = u64::from_le_bytes(std::array::from_fn(|byte| row[byte] as u8));
                 let cell = fake::next_cell(before, token, 0);
                 self.logits.push(fake::logits(token, cell));

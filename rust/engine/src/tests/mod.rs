@@ -27,7 +27,7 @@ const LAYOUTS: [Layout; 5] = [
 const ROOMY: Limits = Limits {
     context: 1024,
     tokens: 64,
-    picked: 16,
+    output_rows: 16,
     sequences: 4,
     pages: 64,
     windowed_pages: 64,

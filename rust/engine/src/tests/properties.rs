@@ -21,7 +21,7 @@ fn tight_limits(random: &mut Random) -> Limits {
     Limits {
         context,
         tokens,
-        picked: tokens.min(1 + random.below(16)),
+        output_rows: tokens.min(1 + random.below(16)),
         sequences: 1 + random.below(6),
         pages: whole + random.below(3).pow(3),
         windowed_pages: whole.min(usize::div_ceil(130 + tokens, PAGE) + 1) + random.below(3).pow(3),

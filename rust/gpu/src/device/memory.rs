@@ -67,7 +67,7 @@ pub fn stride(width: usize) -> usize {
 pub fn capacity(limits: &Limits, rows: Rows) -> usize {
     match rows {
         Rows::Tokens => limits.tokens,
-        Rows::Picked => limits.picked,
+        Rows::Outputs => limits.output_rows,
     }
 }
 
@@ -77,14 +77,14 @@ pub fn value_buffers(graph: &Graph, limits: &Limits, memory: &Memory) -> Result<
     let mut last = graph.last_reads();
     for (index, node) in graph.nodes.iter().enumerate() {
         // The next node may do a norm's work.
-        if let (Op::Norm { x, .. }, Some(residual)) = (&node.op, node.tail.residual) {
+        if let (Op::Norm { x, .. }, Some(residual)) = (&node.op, node.epilogue.residual) {
             [x.value, residual.value]
                 .into_iter()
                 .for_each(|read| last[read] = last[read].max(index + 1));
         }
     }
     for node in &graph.nodes {
-        // Where every row is picked, a pick's result is its operand, which must then live as long.
+        // Where all rows are output rows, a pick's result is its operand, which must then live as long.
         if let Op::Pick { x } = node.op {
             last[x.value] = last[x.value].max(last[node.out]);
         }

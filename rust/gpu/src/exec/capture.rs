@@ -17,7 +17,7 @@ use crate::device::memory::failed;
 use crate::ops::{Purpose, run, run_node};
 use crate::weights::offload::Placement;
 
-/// A step of no more tokens, all of them picked, is padded to one of these sizes and replayed.
+/// A step of no more tokens, all of them output rows, is padded to one of these sizes and replayed.
 const BUCKETS: [usize; 6] = [1, 2, 4, 8, 16, 32];
 /// Contexts up to which attention is launched differently.
 const DEPTHS: [usize; 3] = [128, 256, 512];
@@ -64,7 +64,7 @@ impl CapturedGraph {
 
     pub fn holds(&self, step: &StepShape) -> bool {
         let own = &self.shape;
-        step.picks_all()
+        step.outputs_all()
             && step.tokens <= own.tokens
             && step.longest <= own.longest
             && step.depth <= own.depth
@@ -81,10 +81,15 @@ impl CapturedGraph {
 /// The shapes that get a replay, with the one to prefer first.
 fn captured_shapes(limits: &Limits) -> Vec<StepShape> {
     let mut shapes = vec![];
-    let buckets = BUCKETS.into_iter().filter(|&tokens| tokens <= limits.picked);
+    let buckets = BUCKETS.into_iter().filter(|&tokens| tokens <= limits.output_rows);
     for (tokens, fewer) in buckets.zip([0].into_iter().chain(BUCKETS)) {
-        let shape =
-            StepShape { tokens, picked: tokens, spans: tokens, longest: 1, depth: limits.context };
+        let shape = StepShape {
+            tokens,
+            output_rows: tokens,
+            spans: tokens,
+            longest: 1,
+            depth: limits.context,
+        };
         let depths = DEPTHS.into_iter().skip(if tokens == 1 { 0 } else { 2 });
         let depths = depths.filter(|&depth| depth < limits.context).chain([limits.context]);
         let all = depths.map(|depth| StepShape { depth, ..shape });
@@ -99,9 +104,9 @@ fn captured_shapes(limits: &Limits) -> Vec<StepShape> {
 }
 
 /// One sequence's first `len` tokens, on page 0 and slot 0.
-pub fn warm_up_step(len: usize, picked: usize) -> Step {
+pub fn warm_up_step(len: usize, output_rows: usize) -> Step {
     let pages = vec![0; len.div_ceil(PAGE)];
-    let span = Span { len, picked, windowed_pages: pages.clone(), pages, ..Span::default() };
+    let span = Span { len, output_rows, windowed_pages: pages.clone(), pages, ..Span::default() };
     Step { tokens: vec![Token::Id(0); len], spans: vec![span] }
 }
 
@@ -119,7 +124,7 @@ pub fn warm_up(model: &Resident, monitor: Monitor, ready: impl Fn() -> bool) -> 
         .rev()
         .map(|power| limits.tokens.min(1 << power));
     let steps = sizes
-        .map(|len| warm_up_step(len, limits.picked.min(len)))
+        .map(|len| warm_up_step(len, limits.output_rows.min(len)))
         .chain([warm_up_step(limits.tokens.min(2), 1)]);
     let mut passes: Vec<_> = steps
         .map(|step| (StepShape { depth: limits.context, ..StepShape::of(&step) }, step))

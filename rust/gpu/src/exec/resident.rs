@@ -8,8 +8,8 @@ use std::rc::Rc;
 use cubecl::server::Handle;
 use cuca_graph::format::CHUNK;
 use cuca_graph::{
-    Attention, Cache, ConstantId, Graph, Limits, Node, Op, PAGE, Pool, Projection, Result, Tail,
-    ValueId, View, WeightId,
+    Attention, Cache, ConstantId, Epilogue, Graph, Limits, Node, Op, PAGE, Pool, Projection,
+    Result, ValueId, View, WeightId,
 };
 
 use super::table::{self, StepShape};
@@ -233,7 +233,7 @@ impl Resident {
         upload(uploader)?;
         let picks = graph.nodes.iter().filter_map(|node| match node.op {
             Op::Pick { x }
-                if node.tail == Tail::default() && !graph.outputs.contains(&node.out) =>
+                if node.epilogue == Epilogue::default() && !graph.outputs.contains(&node.out) =>
             {
                 Some((node.out, x))
             }
@@ -241,7 +241,7 @@ impl Resident {
         });
         Ok(Self {
             table: memory.allocate(4 * table::most_words(&limits), "the page tables")?,
-            sampled: memory.holding(vec![0; limits.picked], "the sampled tokens")?,
+            sampled: memory.holding(vec![0; limits.output_rows], "the sampled tokens")?,
             nothing: memory.holding(vec![0; 64], "a placeholder")?,
             picks: picks.collect(),
             scratch: RefCell::default(),

@@ -9,7 +9,7 @@ use crate::ops::common::rows::{NONE, SAMPLED};
 pub struct StepShape {
     /// Rows, spans and the longest span, padding included.
     pub tokens: usize,
-    pub picked: usize,
+    pub output_rows: usize,
     pub spans: usize,
     pub longest: usize,
     /// No sequence has more positions.
@@ -20,33 +20,33 @@ impl StepShape {
     pub fn of(step: &Step) -> Self {
         Self {
             tokens: step.tokens.len(),
-            picked: step.count(Rows::Picked),
+            output_rows: step.count(Rows::Outputs),
             spans: step.spans.len(),
             longest: step.spans.iter().map(|span| span.len).max().unwrap_or(0),
             depth: step.spans.iter().map(|span| span.position + span.len).max().unwrap_or(0),
         }
     }
 
-    pub fn picks_all(&self) -> bool {
-        self.picked == self.tokens
+    pub fn outputs_all(&self) -> bool {
+        self.output_rows == self.tokens
     }
 
     pub fn count(&self, rows: Rows) -> usize {
-        if rows == Rows::Tokens { self.tokens } else { self.picked }
+        if rows == Rows::Tokens { self.tokens } else { self.output_rows }
     }
 
     /// The quads at which the entries of these rows start, and those of their spans.
     pub fn entries(&self, rows: Rows) -> (usize, usize) {
         let start =
-            if rows == Rows::Tokens || self.picks_all() { 0 } else { self.tokens + self.spans };
+            if rows == Rows::Tokens || self.outputs_all() { 0 } else { self.tokens + self.spans };
         (start, start + self.count(rows))
     }
 
     pub fn encode(&self, step: &Step) -> Vec<u32> {
-        let end = self.entries(Rows::Picked).1 + self.spans;
+        let end = self.entries(Rows::Outputs).1 + self.spans;
         let mut words = vec![0; 4 * end];
         let phases: &[Rows] =
-            if self.picks_all() { &[Rows::Tokens] } else { &[Rows::Tokens, Rows::Picked] };
+            if self.outputs_all() { &[Rows::Tokens] } else { &[Rows::Tokens, Rows::Outputs] };
         words[..4 * self.tokens].chunks_exact_mut(4).for_each(|row| row[1] = NONE);
         let (mut first_rows, mut first_token) = ([0; 2], 0);
         for (number, span) in step.spans.iter().enumerate() {
@@ -69,7 +69,7 @@ impl StepShape {
                 for position in positions {
                     let token_row = first_token + position - span.position;
                     let what = match (rows, step.tokens[token_row]) {
-                        (Rows::Picked, _) => token_row as u32,
+                        (Rows::Outputs, _) => token_row as u32,
                         (_, Token::Id(id)) => id,
                         (_, Token::Sampled(draw)) => SAMPLED + draw,
                     };

@@ -22,7 +22,7 @@ use std::cell::RefCell;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use cuca_graph::{Node, Op, Result, Rows, Tail, View};
+use cuca_graph::{Epilogue, Node, Op, Result, Rows, View};
 
 use crate::device::hardware::Hardware;
 use crate::device::memory::stride;
@@ -86,16 +86,16 @@ impl Columns {
     }
 }
 
-/// Where results go, and the tail that they pass through.
+/// Where results go, and the epilogue that they pass through.
 #[derive(Clone)]
 pub struct Target {
     columns: Columns,
-    tail: Tail,
+    epilogue: Epilogue,
 }
 
 impl From<Columns> for Target {
     fn from(columns: Columns) -> Self {
-        Self { columns, tail: Tail::default() }
+        Self { columns, epilogue: Epilogue::default() }
     }
 }
 
@@ -133,7 +133,7 @@ pub struct Pass<'a> {
 
 /// Where a view is. A pick of every row is not run: its result is its operand.
 pub fn locate(model: &Resident, shape: &StepShape, view: View) -> Columns {
-    match model.picks.get(&view.value).filter(|_| shape.picks_all()) {
+    match model.picks.get(&view.value).filter(|_| shape.outputs_all()) {
         Some(x) => {
             locate(model, shape, View { value: x.value, start: x.start + view.start, ..view })
         }
@@ -150,15 +150,16 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
     let node = &model.graph.nodes[index];
     let rows = model.graph.values[node.out].rows;
     let (client, hardware, count) = (&model.memory.client, &model.hardware, shape.count(rows));
-    if count == 0 || (shape.picks_all() && model.picks.contains_key(&node.out)) {
+    if count == 0 || (shape.outputs_all() && model.picks.contains_key(&node.out)) {
         return Ok(());
     }
     let pass = Pass { model, client, hardware, shape, purpose, index, node, rows, count };
-    let out = Target { columns: pass.columns(model.graph.whole(node.out)), tail: node.tail };
+    let out =
+        Target { columns: pass.columns(model.graph.whole(node.out)), epilogue: node.epilogue };
     match &node.op {
         Op::Embed { .. } => pass.embed(&out),
         Op::Map { x } => pass.map(&pass.columns(*x), &out, false),
-        Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.picks_all()),
+        Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.outputs_all()),
         Op::Norm { .. } if pass.folded(index).is_some() => {}
         Op::Norm { x, norm } => pass.norm(*x, norm, &out),
         Op::Conv { x, taps, state, .. } => pass.conv(*x, *taps, *state, &out),
@@ -194,14 +195,14 @@ impl Pass<'_> {
         )
     }
 
-    fn sink(&self, Target { columns, tail }: &Target) -> SinkLaunch {
+    fn sink(&self, Target { columns, epilogue }: &Target) -> SinkLaunch {
         let kind = SinkKind {
-            activation: tail.activation.into(),
-            factor: tail.factor.map(|factor| Curve::from(factor.activation)),
-            broadcast: tail.factor.is_some_and(|factor| factor.x.width == 1),
+            activation: epilogue.activation.into(),
+            factor: epilogue.factor.map(|factor| Curve::from(factor.activation)),
+            broadcast: epilogue.factor.is_some_and(|factor| factor.x.width == 1),
         };
         let (factor, residual) =
-            (self.source(tail.factor.map(|factor| factor.x)), self.source(tail.residual));
+            (self.source(epilogue.factor.map(|factor| factor.x)), self.source(epilogue.residual));
         let values = buffer(&columns.handle);
         SinkLaunch::new(
             values,
@@ -209,8 +210,8 @@ impl Pass<'_> {
             columns.stride,
             factor,
             residual,
-            tail.scale,
-            tail.total_scale,
+            epilogue.scale,
+            epilogue.total_scale,
             kind,
         )
     }

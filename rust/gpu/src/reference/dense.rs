@@ -1,9 +1,9 @@
-//! Operations without state: activations, tails, norms, products and experts.
+//! Operations without state: activations, epilogues, norms, products and experts.
 
 use burn_backend::ops::FloatTensorOps;
 use burn_backend::tensor::IndexingUpdateOp::Add;
 use burn_cubecl::CubeBackend as Burn;
-use cuca_graph::{Activation, Experts, Gate, Matmul, Norm, Projection, Result, Tail};
+use cuca_graph::{Activation, Epilogue, Experts, Gate, Matmul, Norm, Projection, Result};
 
 use super::Reference;
 use super::tensor::Tensor;
@@ -49,17 +49,17 @@ fn route(op: &Experts, logits: &[f32]) -> Vec<(usize, f32)> {
 }
 
 impl Reference {
-    pub(super) fn tail(&self, y: Tensor, tail: &Tail) -> Tensor {
+    pub(super) fn epilogue(&self, y: Tensor, epilogue: &Epilogue) -> Tensor {
         let scaled = |y: Tensor, scale: f32| if scale == 1.0 { y } else { y * scale };
-        let mut y = activate(y, tail.activation);
-        if let Some(factor) = tail.factor {
+        let mut y = activate(y, epilogue.activation);
+        if let Some(factor) = epilogue.factor {
             y = y * &activate(self.operand(factor.x), factor.activation);
         }
-        y = scaled(y, tail.scale);
-        if let Some(residual) = tail.residual {
+        y = scaled(y, epilogue.scale);
+        if let Some(residual) = epilogue.residual {
             y = y + &self.operand(residual);
         }
-        scaled(y, tail.total_scale)
+        scaled(y, epilogue.total_scale)
     }
 
     pub(super) fn norm(&self, x: Tensor, norm: Option<Norm>) -> Tensor {

@@ -108,7 +108,7 @@ impl Reference {
             Op::Embed { table } => self.embed(*table, step)?,
             Op::Map { x } => self.operand(*x),
             Op::Pick { x } => {
-                self.operand(*x).select(1, &Tensor::indices(&self.device, step.picked_rows()))
+                self.operand(*x).select(1, &Tensor::indices(&self.device, step.output_rows()))
             }
             Op::Norm { x, norm } => self.norm(self.operand(*x), Some(*norm)),
             Op::Matmul(op) => self.matmul(op),
@@ -117,7 +117,7 @@ impl Reference {
             Op::Conv { x, kernel, taps, state } => self.conv(*x, *kernel, *taps, *state, step),
             Op::Delta(op) => self.delta(op, step),
         };
-        Ok(self.tail(y, &node.tail))
+        Ok(self.epilogue(y, &node.epilogue))
     }
 
     fn embed(&self, table: WeightId, step: &Step) -> Result<Tensor> {

@@ -1,4 +1,4 @@
-//! Operands as kernels see them: views of f32 rows, the tail that ends a node, and the step's table.
+//! Operands as kernels see them: views of f32 rows, the epilogue that ends a node, and the step's table.
 
 use cubecl::prelude::*;
 
@@ -27,7 +27,7 @@ pub struct Input {
     pub gain: Box<[Floats]>,
 }
 
-/// Where a node's result goes, by way of its `Tail`.
+/// Where a node's result goes, by way of its `Epilogue`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Sink {
     pub values: Box<[f32]>,
@@ -84,9 +84,9 @@ pub const NONE: u32 = u32::MAX;
 /// Marks a token that is the result of a draw.
 pub const SAMPLED: u32 = 1 << 31;
 
-/// The step, for the token rows or the picked rows.
+/// The step, for the token rows or the output rows.
 ///
-/// A row's quad is its token (or for a picked row, its token row), its position, and the words at
+/// A row's quad is its token (or for an output row, its token row), its position, and the words at
 /// which its two page tables start. A span's is its first row, its rows, and its two slots.
 #[derive(CubeLaunch, CubeType)]
 pub struct Table {

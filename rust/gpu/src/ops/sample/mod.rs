@@ -94,7 +94,7 @@ impl Sampler {
     /// Meets every kernel that a draw can need, if the graph gives logits.
     pub fn warm_up(&mut self, model: &Resident) -> Result<()> {
         let rows = model.graph.outputs.first().map(|&logits| model.graph.values[logits].rows);
-        if rows == Some(Rows::Picked) && !model.hardware.software {
+        if rows == Some(Rows::Outputs) && !model.hardware.software {
             let adjustments = vec![Adjustment { token: 0, penalty: 1.0, bias: 0.0 }];
             self.queue(model, &[Draw { adjustments, ..Draw::default() }])?;
             self.results(model)?;
@@ -113,7 +113,7 @@ impl Sampler {
         let (adjustments, bytes) =
             ((words.len() - adjustments_at) / 3, 4 * rows * stride(vocabulary));
         let table = model.scratch(Scratch::Draws, 4 * words.len().next_power_of_two())?;
-        let runs = model.scratch(Scratch::Runs, 8 * GROUPS * model.limits.picked)?;
+        let runs = model.scratch(Scratch::Runs, 8 * GROUPS * model.limits.output_rows)?;
         let changed = words.len() > rows * DRAW_WORDS;
         let source = if changed {
             model.scratch(Scratch::Adjusted, bytes.next_power_of_two())?

@@ -17,11 +17,12 @@ impl Pass<'_> {
     pub fn folded(&self, index: usize) -> Option<(Columns, FoldedLaunch)> {
         let (model, node) = (self.model, &self.model.graph.nodes[index]);
         let (Op::Norm { x, norm }, 1) = (&node.op, self.count) else { return None };
-        let (tail, x, residual) = (node.tail, self.columns(*x), self.columns(node.tail.residual?));
+        let (epilogue, x, residual) =
+            (node.epilogue, self.columns(*x), self.columns(node.epilogue.residual?));
         let plain = norm.group == x.width
             && norm.gain.is_some()
-            && tail.activation.is_none()
-            && tail.factor.is_none();
+            && epilogue.activation.is_none()
+            && epilogue.factor.is_none();
         let fits = x.width.is_multiple_of(CHUNK)
             && x.width <= WIDEST.min(16 * self.hardware.max_units)
             && [x.start, residual.start].iter().all(|start| start.is_multiple_of(4));
@@ -31,8 +32,8 @@ impl Pass<'_> {
                 buffer(&residual.handle),
                 residual.start / 4,
                 buffer(&model.values[node.out]),
-                tail.scale,
-                tail.total_scale,
+                epilogue.scale,
+                epilogue.total_scale,
                 x.width,
                 Real::new(norm.epsilon),
             );
