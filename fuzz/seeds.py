@@ -37,11 +37,9 @@ def write_files(folder):
 
 
 def write_graphs(folder):
-    def describe(source, text, constants):
-        description = json.loads(text)
+    def describe(source, description, constants, _codebooks):
         for weight in description["weights"]:
             weight["bytes"] = len(source.raw(weight.pop("tensor")))
-        del description["codebooks"]
         return description | {"constants": [len(constant) // 4 for constant in constants]}
 
     for name, case in CASES.items():

@@ -10,7 +10,7 @@ import pytest
 
 from backends import DEVICE, runner
 from cuca import ConfigError, _native
-from cuca.graph import Graph, ops
+from cuca.graph import Graph, fusion, ops
 from cuca.placement import Limits
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.operations import CASES, INT8, Kit
@@ -209,9 +209,64 @@ def test_sampler_feeds_a_step_that_is_queued_ahead(on_host):
         (Span([0], pages=[6]), "no such page"),
         (Span([0] * 101, pages=[0, 1]), "too many tokens"),
         (Span([0], pages=[0]), "number of inputs"),
+        (Span([0, 0], pages=[0], rotary=[[0, 0, 0]]), "rotary positions"),
+        (Span([-1], pages=[0]), "never made"),
     ],
 )
 def test_a_bad_step_never_reaches_a_kernel(span, complaint):
     kit, graph = build("attention-64")
     with runner(kit.source, graph, ROOMY) as backend, pytest.raises(ConfigError, match=complaint):
         backend.forward([span])
+
+
+@pytest.mark.parametrize(
+    ("name", "span", "complaint"),
+    [
+        ("embed-F16", Span([301]), "outside the vocabulary"),
+        ("embed-F16", Span([0], given=[(0, [1.0] * 96)]), "takes no given embeddings"),
+        ("given", Span([0], given=[(0, [1.0] * 96)]), "96 columns, not 176"),
+        ("attention-uncached-32", Span([0], 5), "no cache of what came before"),
+    ],
+)
+def test_a_step_that_the_graph_cannot_honour_is_refused(name, span, complaint):
+    kit, graph = build(name)
+    with runner(kit.source, graph, ROOMY) as backend, pytest.raises(ConfigError, match=complaint):
+        backend.forward([span])
+
+
+def test_a_nan_among_a_routers_logits_reaches_every_share():
+    kit, graph = build("route-groups")
+    logits = np.zeros((2, graph.inputs[0].width))
+    logits[1, 100] = np.nan
+    with runner(kit.source, graph, ROOMY) as backend:
+        (shares,) = backend.run([Span([0, 0])], [logits])
+    assert np.count_nonzero(shares[0]) == 8
+    assert np.isnan(shares[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "kinds"),
+    [
+        ({"renormalise": False}, ["experts"]),
+        ({"score": "sigmoid"}, ["route", "experts"]),
+        ({"groups": ops.Groups(3, 2)}, ["route", "experts"]),
+    ],
+)
+def test_only_a_plain_softmax_is_fused_into_the_experts(options, kinds):
+    kit, graph = build("experts-Q4_K")
+    op = graph.nodes[0].op
+    shares = ops.emit("route", ops.Route(op.logits, op.used, **options), op.logits.width)
+    graph = Graph.of(ops.emit("experts", replace(op, logits=shares, routed=True), op.x.width))
+    step = next(kit.steps(graph, [[(0, 9, 9)]]))
+    expected = Interpreter(kit.source, graph).run(*step)
+    fusion.fuse(graph)
+    assert [node.op.kind for node in graph.nodes] == kinds
+    np.testing.assert_allclose(Interpreter(kit.source, graph).run(*step), expected)
+
+
+def test_a_footprint_counts_the_scratch_pages_of_attention_with_no_cache():
+    limits = replace(ROOMY, tokens=128, sequences=3)
+    own, hosted = build("attention-uncached-32")[1].footprint(_native).sizes(vars(limits))
+    values, queries, pages = 128 * 4 * 384 * 4, 128 * 384 * 2, (2 + 3) * 64 * 2 * 384 * 2
+    assert own == {"weights": 0, "state": 0, "scratch": values + queries + pages}
+    assert not any(hosted.values())

@@ -36,6 +36,8 @@ def machine(*free, host=64 * GIB, shared=False):
     }
     return SimpleNamespace(
         FEATURES=["cuda"],
+        Footprint=_native.Footprint,
+        pool_needs=_native.pool_needs,
         formats=_native.formats,
         devices=lambda backend: {"devices": cards[backend], "default": "cpu", "problem": None},
     )

@@ -10,7 +10,7 @@ import cuca
 from backends import DEVICE
 from cuca import DeviceError, LocalModelConfig, ModelFileError, _native
 from cuca.cli import main
-from cuca.graph import Graph
+from cuca.graph import Graph, ops
 from cuca.models import trace
 from cuca.verify import selfcheck, synthetic
 from cuca.verify.compare import Comparison
@@ -22,10 +22,9 @@ from cuca.verify.tensors import FORMATS
 def tampering(native, change):
     """The native module, but `change` edits each graph's description on its way in."""
 
-    def graph(source, text, constants):
-        description = json.loads(text)
+    def graph(source, description, *contents):
         change(description)
-        return native.Graph(source, json.dumps(description), constants)
+        return native.Graph(source, description, *contents)
 
     return SimpleNamespace(**{**vars(native), "Graph": graph})
 
@@ -54,6 +53,11 @@ def run(capsys, *arguments, device=DEVICE):
 
 def test_the_built_in_checks_cover_every_format():
     assert set(FORMATS) == set(_native.formats())
+
+
+def test_the_self_check_has_a_case_for_every_operation():
+    kinds = {op.kind for op in ops.Op.__subclasses__()} - {ops.Input.kind}
+    assert selfcheck._cases_of(kinds) <= set(CASES)
 
 
 def test_a_right_device_passes_and_gives_its_record(capsys):

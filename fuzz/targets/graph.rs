@@ -17,8 +17,8 @@ struct Description {
     caches: Vec<Cache>,
     recurrences: Vec<usize>,
     nodes: Vec<Node>,
-    inputs: Vec<ValueId>,
-    outputs: Vec<ValueId>,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
 }
 
 #[derive(Deserialize)]
@@ -64,21 +64,30 @@ fn graph(json: &[u8]) -> Option<Graph> {
 /// Sequence 0 has pages 0 and 1, and sequence 1 has page 2.
 fn span(sequence: u32, position: usize, len: usize, output_rows: usize) -> Span {
     let (pages, slots) = (vec![2 * sequence, 1], Slots { from: Some(sequence), to: sequence });
-    Span { position, len, output_rows, windowed_pages: pages.clone(), pages, slots, ..Span::default() }
+    Span {
+        position,
+        len,
+        output_rows,
+        windowed_pages: pages.clone(),
+        pages,
+        slots,
+        ..Span::default()
+    }
 }
 
 fn run(graph: Graph) -> Result<()> {
-    let mut cpu = Cpu::new(graph.clone(), LIMITS, 1)?;
-    let edge = PAGE - 2;
-    for spans in [vec![span(0, edge, 4, 2), span(1, 0, 2, 0)], vec![span(1, 2, 1, 0)]] {
+    let open = |graph| Ok(Box::new(Cpu::new(graph, LIMITS, 1)?) as _);
+    let mut cpu = Checked::open(graph.clone(), LIMITS, open)?;
+    let [edge, later] = if graph.whole_sequences() { [0, 0] } else { [PAGE - 2, 2] };
+    for spans in [vec![span(0, edge, 4, 2), span(1, 0, 2, 0)], vec![span(1, later, 1, 0)]] {
         let tokens = vec![Token::Id(0); spans.iter().map(|span| span.len).sum()];
-        let step = Step { tokens, spans };
+        let step = Step { tokens, spans, ..Step::default() };
         let floats = |id: ValueId| step.count(graph.values[id].rows) * graph.values[id].width;
-        let inputs: Vec<_> = graph.inputs.iter().map(|&id| vec![0.25; floats(id)]).collect();
-        step.check(&graph, &LIMITS, &inputs)?;
+        let inputs: Vec<_> =
+            graph.inputs.iter().map(|port| vec![0.25; floats(port.value)]).collect();
         cpu.forward(&step, &inputs)?;
-        for (output, &id) in graph.outputs.iter().enumerate() {
-            assert_eq!(cpu.read(output)?.len(), floats(id));
+        for (output, port) in graph.outputs.iter().enumerate() {
+            assert_eq!(cpu.read(output)?.len(), floats(port.value));
         }
     }
     Ok(())

@@ -62,7 +62,13 @@ def formats() -> dict[str, tuple[int, int, int]]: ...  # weights and bytes a blo
 
 @final
 class Graph:
-    def __new__(cls, source: object, json: str, constants: list[bytes]) -> Graph: ...
+    def __new__(
+        cls,
+        source: object,
+        description: dict[str, Any],
+        constants: list[bytes],
+        codebooks: dict[str, list[int]],
+    ) -> Graph: ...
 
 @final
 class Runner:
@@ -78,6 +84,31 @@ class Runner:
 def sample_on_host(
     logits: bytes, vocabulary: int, draws: str
 ) -> list[tuple[int | None, list[tuple[int, float]]]]: ...
+
+# footprint.rs
+
+@type_check_only
+class Sizes(TypedDict):
+    weights: int
+    state: int
+    scratch: int
+
+@final
+class Footprint:
+    def __new__(
+        cls, description: dict[str, Any], constants: list[int], host_nodes: set[int]
+    ) -> Footprint: ...
+    def sizes(self, limits: dict[str, int]) -> tuple[Sizes, Sizes]:
+        """In bytes: on the graph's device, and on the host for `host_nodes`."""
+
+    def tables(self) -> dict[int, int]:
+        """The bytes of each weight that is only looked up in, by its number."""
+
+    def largest_page(self) -> int: ...
+
+def pool_needs(
+    limits: dict[str, int], window: int | None, recurrent: bool, draft_tokens: int
+) -> dict[str, dict[Literal["least", "wanted"], int]]: ...
 
 # engine.rs
 

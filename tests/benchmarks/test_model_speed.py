@@ -10,7 +10,7 @@ import cuca
 from cuca import _lower, sources
 from cuca._runtime import native_for
 from cuca.cli.bench.measure import random_tokens
-from cuca.placement.pools import pages_for
+from cuca.placement.limits import pages_for
 from cuca.verify import synthetic
 from cuca.verify.shapes import Shape
 from cuca.verify.steps import Draw, Span, to_json

@@ -108,7 +108,7 @@ def planner_for(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:
         gpus = gpus[:1]
     limit = config.memory_limit if isinstance(config.memory_limit, int) else None
     budgets = [*(gpu_budget(native, gpu, limit) for gpu in gpus), host_budget(native)]
-    return Planner(trace_for(gguf, config), config, budgets, native.formats())
+    return Planner(trace_for(gguf, config), config, budgets, native)
 
 
 def trace_for(gguf: Source, config: LocalModelConfig) -> Traced:

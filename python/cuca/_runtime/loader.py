@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # Both are tested against the Rust side. The schema counts changes to the graph's JSON.
 VERSION = "0.1.0"
-GRAPH_SCHEMA = 1
+GRAPH_SCHEMA = 2
 
 
 def native_for(device: LocalDevice | None = None) -> ModuleType:

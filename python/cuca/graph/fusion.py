@@ -12,7 +12,6 @@ from cuca.graph.ops import (
     NO_EPILOGUE,
     Attention,
     Constant,
-    Embed,
     Epilogue,
     Experts,
     Factor,
@@ -24,6 +23,7 @@ from cuca.graph.ops import (
     Norm,
     Normalize,
     Pick,
+    Route,
     Value,
     Weight,
 )
@@ -34,6 +34,7 @@ _ROW_ALIGNMENT = 4  # of every weight of a product but its last
 
 def fuse(graph: Graph) -> None:
     for rule in (
+        _absorb_routes,
         _absorb_norms,
         _join_gates,
         _absorb_factor_activations,
@@ -53,7 +54,7 @@ def pick_rows(graph: Graph, whole: int = 0) -> None:
     end = len(graph.outputs) - whole
     on_all_rows = {node for node in graph.inputs if not node.output_rows}.union(graph.outputs[end:])
     for node in reversed(graph.nodes):
-        if node.writes_state or isinstance(node.op, Embed) or node in on_all_rows:
+        if node.op.needs_every_token or node in on_all_rows:
             on_all_rows.add(node)
             on_all_rows.update(value.node for value in node.uses(Value))
     late = [node for node in graph.nodes if node not in on_all_rows]
@@ -65,7 +66,7 @@ def pick_rows(graph: Graph, whole: int = 0) -> None:
     picks: dict[Node, tuple[Node, int]] = {}  # with the first column that it holds
     nodes: list[Node] = []
 
-    def output_rows(value: Value) -> Value:
+    def pick(value: Value) -> Value:
         source = value.node
         if source not in wanted:
             return value
@@ -83,16 +84,16 @@ def pick_rows(graph: Graph, whole: int = 0) -> None:
                 )
             )
             picks[source] = nodes[-1], start
-        pick, start = picks[source]
-        return Value(pick, value.start - start, value.width)
+        node, start = picks[source]
+        return Value(node, value.start - start, value.width)
 
     # The nodes on output rows come last, so a step with no output rows just stops early.
     nodes += [node for node in graph.nodes if node in on_all_rows]
     for node in late:
-        node.rewrite(Value, output_rows)
+        node.rewrite(Value, pick)
         node.output_rows = True
         nodes.append(node)
-    graph.outputs[:end] = [output_rows(node.value).node for node in graph.outputs[:end]]
+    graph.outputs[:end] = [pick(node.value).node for node in graph.outputs[:end]]
     graph.nodes = nodes
 
 
@@ -102,6 +103,19 @@ def _drop_dead(graph: Graph) -> None:
         if node in live:
             live.update(value.node for value in node.uses(Value))
     graph.nodes = [node for node in graph.nodes if node in live]
+
+
+def _absorb_routes(graph: Graph) -> None:
+    """Experts take a plain softmax themselves, in their first product's kernel."""
+    for node in graph.nodes:
+        op = node.op
+        if not (isinstance(op, Experts) and op.routed and op.logits.is_whole):
+            continue
+        route, epilogue = op.logits.node.op, op.logits.node.epilogue
+        if isinstance(route, Route) and epilogue == NO_EPILOGUE:
+            logits, renormalise = route.logits, route.renormalise
+            if route == Route(logits, op.used, "softmax", renormalise):
+                node.op = replace(op, logits=logits, renormalise=renormalise, routed=False)
 
 
 def _before_norm(x: Value, group: int) -> tuple[Value, Norm | None]:
@@ -126,7 +140,8 @@ def _absorb_norms(graph: Graph) -> None:
         elif isinstance(op, Attention):
             size, write = op.cache.head_size, op.write
             if write and write.k_norm is None and write.v_norm is None:
-                (k, k_norm), (v, v_norm) = _before_norm(write.k, size), _before_norm(write.v, size)
+                k, k_norm = _before_norm(write.k, size)
+                v, v_norm = _before_norm(write.v, op.cache.value_size)
                 write = replace(write, k=k, v=v, k_norm=k_norm, v_norm=v_norm)
             q, q_norm = (op.q, op.q_norm) if op.q_norm else _before_norm(op.q, size)
             node.op = replace(op, q=q, q_norm=q_norm, write=write)

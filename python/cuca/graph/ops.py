@@ -1,4 +1,4 @@
-"""The operations and what they refer to. `rust/graph/src/op.rs` gives their mathematics."""
+"""The operations and what they refer to. `rust/graph/src/op/` gives their mathematics."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ Floats = NDArray[np.float32]
 Activation = Literal["silu", "gelu", "sigmoid"] | dict[str, float]
 Gate = Literal["silu", "gelu"] | dict[str, dict[str, float]]
 Pairs = Literal["adjacent", "halves"]
+Mask = Literal["causal", "both_ways", "by_span"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +53,23 @@ class Weight:
 
 
 @dataclass(frozen=True, eq=False)
-class Cache:
-    heads: int
-    head_size: int
+class _Heads:
+    heads: int  # of keys and values
+    head_size: int  # columns of a query and of a key
     window: int | None = None
     quantized: bool = False  # 8-bit codes with an f16 scale for every 32 columns of a head
+    value_size: int = 0  # by default, the head size
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value_size", self.value_size or self.head_size)
+
+
+class Cache(_Heads):
+    """Paged keys and values, which outlast a step."""
+
+
+class Uncached(_Heads):
+    """Keys and values that only their own node reads. Each span must be a whole sequence."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +83,11 @@ class Record:
 
 class Op(Record):
     kind: ClassVar[str]
+
+    @property
+    def needs_every_token(self) -> bool:
+        """Whether it cannot run on the output rows alone: it reads tokens, or writes state."""
+        return any(find(self, Recurrence)) or any(find(self, CacheWrite))
 
 
 @dataclass(frozen=True)
@@ -121,6 +139,7 @@ class Rope(Record):
     magnitude: float = 1.0
     lead: int = 0  # added to the position
     long: LongRope | None = None
+    axes: Constant | None = None  # for each pair, which of a row's three positions it takes
 
 
 @dataclass(frozen=True)
@@ -167,7 +186,19 @@ class Input(Op):
 @dataclass(frozen=True)
 class Embed(Op):
     kind = "embed"
+    needs_every_token = True
     table: Weight
+
+
+@dataclass(frozen=True)
+class Given(Op):
+    """`x`, but where a step gives a row's embedding: its columns from `start` on."""
+
+    kind = "given"
+    needs_every_token = True
+    x: Value
+    start: int = 0
+    added: bool = False  # to `x`, and not in its place
 
 
 @dataclass(frozen=True)
@@ -203,7 +234,7 @@ class Matmul(Op):
 class Attention(Op):
     kind = "attention"
     q: Value
-    cache: Cache
+    cache: Cache | Uncached
     write: CacheWrite | None
     scale: float
     rope: Rope | None = None
@@ -211,6 +242,29 @@ class Attention(Op):
     position_scale: PositionScale | None = None
     softcap: float | None = None
     sinks: Constant | None = None
+    mask: Mask = "causal"
+
+
+@dataclass(frozen=True)
+class Groups(Record):
+    """Only the `used` best of `count` groups of experts count, each weighed by its `best` ones."""
+
+    count: int
+    used: int
+    best: int = 2
+
+
+@dataclass(frozen=True)
+class Route(Op):
+    """Each expert's share: 0 for all but the `used` that are chosen."""
+
+    kind = "route"
+    logits: Value
+    used: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    renormalise: bool = True
+    bias: Constant | None = None  # sways the choice, but not the shares
+    groups: Groups | None = None
 
 
 @dataclass(frozen=True)
@@ -226,6 +280,7 @@ class Experts(Op):
     renormalise: bool = True
     norm: Norm | None = None
     scales: Constant | None = None
+    routed: bool = False  # `logits` are a `Route`'s shares; else the node takes their softmax
 
 
 @dataclass(frozen=True)
@@ -272,11 +327,6 @@ class Node:
     @property
     def value(self) -> Value:
         return Value(self, 0, self.width)
-
-    @property
-    def writes_state(self) -> bool:
-        op = self.op
-        return isinstance(op, Conv | Delta) or (isinstance(op, Attention) and op.write is not None)
 
     def uses(self, kind: type[T]) -> Iterator[T]:
         """Its operands, weights, constants or states."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuca.errors import ModelFileError
 from cuca.graph.ops import (
     Cache,
     Constant,
@@ -24,12 +22,14 @@ from cuca.graph.ops import (
     Op,
     Record,
     Recurrence,
+    Uncached,
     Value,
     Weight,
     emit,
 )
 
 T = TypeVar("T")
+Sizes = Mapping[str, int]  # weights, state and scratch
 
 
 class Source(Protocol):
@@ -44,13 +44,14 @@ class Source(Protocol):
 
 @dataclass
 class Graph:
-    """Nodes in running order: a whole model, or the run of it that one device holds."""
+    """Nodes in running order: a whole model, or the partition of it that one device holds."""
 
     nodes: list[Node]
     outputs: list[Node]
+    names: Sequence[str] = ()  # of the first outputs; the others, and inputs, go by their nodes'
 
     @classmethod
-    def of(cls, *outputs: Value) -> Graph:
+    def of(cls, *outputs: Value, names: Sequence[str] = ()) -> Graph:
         """All that `outputs` depend on."""
         wholes = [v.node if v.is_whole else _copy(v) for v in outputs]
         found, pending = set(wholes), list(wholes)
@@ -59,7 +60,7 @@ class Graph:
             found |= new
             pending += new
         nodes = [node for node in found if not isinstance(node.op, Input)]
-        return cls(sorted(nodes, key=lambda node: node.serial), wholes)
+        return cls(sorted(nodes, key=lambda node: node.serial), wholes, names)
 
     @property
     def inputs(self) -> list[Node]:
@@ -79,33 +80,39 @@ class Graph:
 
     def to_native(self, native: Any, source: Source, on_host: Collection[Weight] = ()) -> Any:
         """The checked `_native.Graph`. `on_host` are the tables that a GPU leaves in the file."""
-        encoder = _Encoder([*self.inputs, *self.nodes])
-        nodes = [encoder.node(node) for node in self.nodes]
-        codebooks = {weight.format: _codebook(weight.format) for weight in encoder.weights}
-        description = {
-            "values": [
-                {"rows": "outputs" if node.output_rows else "tokens", "width": node.width}
-                for node in encoder.values
-            ],
-            "weights": [_describe(weight, weight in on_host) for weight in encoder.weights],
-            "codebooks": {
-                name: book.tolist() for name, book in codebooks.items() if book is not None
-            },
-            "caches": [{k: v for k, v in asdict(cache).items() if v} for cache in encoder.caches],
-            "recurrences": [state.size for state in encoder.recurrences],
-            "nodes": nodes,
-            "inputs": list(range(len(encoder.values) - len(nodes))),
-            "outputs": [encoder.values[node] for node in self.outputs],
-        }
-        try:
-            text = json.dumps(description, allow_nan=False)
-        except ValueError:
-            raise ModelFileError("one of the model's scales is not a finite number") from None
-        return native.Graph(source, text, list(encoder.constants))
+        encoder = _Encoder(self, read=True)
+        description = encoder.description(on_host)
+        books = {weight.format: _codebook(weight.format) for weight in encoder.weights}
+        codebooks = {name: book.tolist() for name, book in books.items() if book is not None}
+        return native.Graph(source, description, list(encoder.constants), codebooks)
+
+    def footprint(self, native: Any, host_nodes: Collection[int] = ()) -> Footprint:
+        """Its sizes, from shapes alone. A GPU leaves the nodes at `host_nodes` to the CPU."""
+        encoder = _Encoder(self, read=False)
+        description = encoder.description()
+        lengths = [constant.size for constant in encoder.constants]
+        counted = native.Footprint(description, lengths, set(host_nodes))
+        weights = list(encoder.weights)
+        tables = {weights[number]: size for number, size in counted.tables().items()}
+        return Footprint(counted.sizes, tables, counted.largest_page(), sorted(host_nodes))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A graph's memory in bytes, as `rust/graph/src/footprint.rs` counts it."""
+
+    sizes: Callable[[dict[str, int]], tuple[Sizes, Sizes]]  # by limits: on its device, on the host
+    tables: dict[Weight, int]  # those that are only looked up in, and so can stay in the file
+    largest_page: int  # of any cache's keys, or of its values
+    host_nodes: list[int]
 
 
 def _copy(value: Value) -> Node:
     return emit(value.node.name, Map(value), value.width).node
+
+
+def _shape(heads: Cache | Uncached) -> dict[str, Any]:
+    return vars(heads) | {"window": heads.window or None}
 
 
 def _describe(weight: Weight, on_host: bool) -> dict[str, Any]:
@@ -144,14 +151,40 @@ def _number(table: dict[T, int], key: T) -> int:
 
 
 class _Encoder:
-    """Turns objects into indexes. Equal weights and equal constants get one index."""
+    """Turns objects into indexes. Equal weights get one index, and so do equal constants."""
 
-    def __init__(self, values: Iterable[Node]) -> None:
-        self.values = {node: index for index, node in enumerate(values)}
+    def __init__(self, graph: Graph, read: bool) -> None:
+        """Unless it may `read` the file's tensors, it computes no constant."""
+        self._graph, self._inputs, self._read = graph, graph.inputs, read
+        self.values = {node: index for index, node in enumerate([*self._inputs, *graph.nodes])}
         self.weights: dict[Weight, int] = {}
-        self.constants: dict[bytes, int] = {}
+        self.constants: dict[Any, int] = {}  # by their bytes, or else each as it is
         self.caches: dict[Cache, int] = {}
         self.recurrences: dict[Recurrence, int] = {}
+
+    def description(self, on_host: Collection[Weight] = ()) -> dict[str, Any]:
+        """As `rust/python/src/graph.rs` reads it."""
+        nodes = [self.node(node) for node in self._graph.nodes]
+        return {
+            "values": [
+                {"rows": "outputs" if node.output_rows else "tokens", "width": node.width}
+                for node in self.values
+            ],
+            "weights": [_describe(weight, weight in on_host) for weight in self.weights],
+            "caches": [_shape(cache) for cache in self.caches],
+            "recurrences": [state.size for state in self.recurrences],
+            "nodes": nodes,
+            "inputs": self.ports(self._inputs),
+            "outputs": self.ports(self._graph.outputs, self._graph.names),
+        }
+
+    def ports(self, nodes: Sequence[Node], names: Sequence[str] = ()) -> list[dict[str, Any]]:
+        """A name that comes again gets the port's number, alike on both sides of a partition."""
+        ports: dict[str, int] = {}
+        for number, node in enumerate(nodes):
+            name = names[number] if number < len(names) else node.name
+            ports[f"{name}#{number}" if name in ports else name] = self.values[node]
+        return [{"name": name, "value": value} for name, value in ports.items()]
 
     def node(self, node: Node) -> dict[str, Any]:
         op, epilogue = self.encode(node.op), self.encode(node.epilogue)
@@ -164,9 +197,11 @@ class _Encoder:
             case Weight():
                 return _number(self.weights, item)
             case Constant():
-                return _number(self.constants, item.values().tobytes())
+                return _number(self.constants, item.values().tobytes() if self._read else item)
             case Cache():
                 return _number(self.caches, item)
+            case Uncached():
+                return _shape(item)
             case Recurrence():
                 return _number(self.recurrences, item)
             case Record():
@@ -174,7 +209,7 @@ class _Encoder:
                 if isinstance(item, Op):
                     fields["kind"] = item.kind
                 elif isinstance(item, Epilogue) and isinstance(item.total_scale, Constant):
-                    fields["total_scale"] = item.total_scale.values().item()
+                    fields["total_scale"] = item.total_scale.values().item() if self._read else 1.0
                 return {name: self.encode(part) for name, part in fields.items()}
             case tuple():
                 return [self.encode(part) for part in item]

@@ -18,6 +18,7 @@ from cuca.graph.ops import (
     Projection,
     Recurrence,
     Rope,
+    Route,
 )
 from cuca.models.rotary import head_size, heads
 
@@ -118,7 +119,8 @@ def experts(
         gate, up = layer.projection("ffn_gate_exps"), layer.projection("ffn_up_exps")
     down = layer.projection("ffn_down_exps", count * x.width)
     scales = layer.optional_constant("ffn_down_exps.scale", count)
-    op = Experts(x, logits, used, gate, up, down, join, renormalise, scales=scales)
+    shares = layer.emit("route", Route(logits, used, renormalise=renormalise), count)
+    op = Experts(x, shares, used, gate, up, down, join, scales=scales, routed=True)
     return layer.emit("experts", op, x.width) * (layer.number("expert_weights_scale", 0.0) or 1.0)
 
 

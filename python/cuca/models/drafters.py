@@ -23,13 +23,13 @@ class Follower:
     """Its inputs, in the order of tracing, are `hidden` and then `shared`."""
 
     builder: Builder
-    outputs: Sequence[Value]  # the logits, the hidden state for the next guess, and K/V writers
+    outputs: Mapping[str, Value]  # `logits`, `hidden` for the next guess, and any K/V writers
     hidden: Value
     shared: Sequence[Value] = ()  # the model's keys and values, where it has none of its own
 
 
-def _input(m: Builder, like: Value) -> Value:
-    return emit("handover", Input(), like.width, len(m.layers))
+def _input(m: Builder, name: str, like: Value) -> Value:
+    return emit(name, Input(), like.width, len(m.layers))
 
 
 def _of_both(layer: Builder | Layer, name: str, first: Value, second: Value) -> Value:
@@ -59,7 +59,7 @@ def in_trunk(model: Builder) -> Follower:
     m.ignore("")  # the model's tensors
     own_table = layer.has("nextn.embed_tokens")
     x = m.embed(f"{layer.prefix}nextn.embed_tokens" if own_table else "token_embd")
-    hidden = layer.norm("nextn.hnorm", _input(m, model.hidden))
+    hidden = layer.norm("nextn.hnorm", _input(m, "hidden", model.hidden))
     x = _of_both(layer, "nextn.eh_proj", layer.norm("nextn.enorm", x), hidden)
     rotation = on_text(m, rope(m, "halves"))
     x += attention(layer, layer.norm("attn_norm", x), rotation, qk_norm="head", gated=True)
@@ -67,7 +67,7 @@ def in_trunk(model: Builder) -> Follower:
     own_norm, own_head = (layer.has(f"nextn.shared_head_{part}") for part in ("norm", "head"))
     x = layer.norm("nextn.shared_head_norm", x) if own_norm else m.norm("output_norm", x)
     logits = layer.linear("nextn.shared_head_head", x) if own_head else m.head(x)
-    return Follower(m, [logits, x], model.hidden)
+    return Follower(m, {"logits": logits, "hidden": x}, model.hidden)
 
 
 class _Assistant:
@@ -100,18 +100,21 @@ def assistant(model: Builder, logits: Value, file: Source) -> Follower:
     m.key("attention.shared_kv_layers", 0)  # all are
     if m.weight("token_embd").rows != logits.width:
         raise ConfigError("the drafter has another vocabulary than the model")
-    hidden = _input(m, model.hidden)
+    hidden = _input(m, "hidden", model.hidden)
     hidden.node.output_rows = True  # so the model's last layers still skip a prompt
     written = [n.op for n in Graph.of(logits).nodes if isinstance(n.op, Attention) and n.op.write]
-    caches, shared, writers = {}, [], []
+    caches: dict[int | None, Cache] = {}
+    writers: dict[str, Value] = {}
+    shared = []
     for reach, op in {op.cache.window: op for op in written}.items():
         assert op.write
         shared += [op.write.k, op.write.v]
-        k, v = _input(m, op.write.k), _input(m, op.write.v)
+        k = _input(m, f"keys.{len(caches)}", op.write.k)
+        v = _input(m, f"values.{len(caches)}", op.write.v)
         # A guess is made from the position before its token, which has one key fewer in reach.
         caches[reach] = replace(op.cache, window=reach and max(reach - 1, 1))
         copy = Attention(k, caches[reach], CacheWrite(k, v), 1.0, op.rope)
-        writers.append(m.emit("handover", copy, k.width))
+        writers[f"copy.{len(writers)}"] = m.emit("copy", copy, k.width)
 
     x = _of_both(m, "nextn.pre_projection", m.embed(_MODEL_TABLE) * model.width**0.5, hidden)
     near, far = (replace(rotation, lead=1) for rotation in ropes(m))
@@ -131,4 +134,4 @@ def assistant(model: Builder, logits: Value, file: Source) -> Follower:
         x *= layer.constant("layer_output_scale.weight", 1)
     x = m.norm("output_norm", x)
     following = m.linear(m.projection("nextn.post_projection", model.width), x)
-    return Follower(m, [m.head(x), following, *writers], model.hidden, shared)
+    return Follower(m, {"logits": m.head(x), "hidden": following, **writers}, model.hidden, shared)

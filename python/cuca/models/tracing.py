@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -40,13 +40,13 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 @dataclass(frozen=True)
 class Traced:
-    """The graph's first output is the logits. With pooling, the second is the rows to pool."""
+    """The graph's first output is `logits`. With pooling, `pooled` has the rows to pool."""
 
     graph: Graph
     builder: Builder
     vocabulary: int
     pooling: Pooling | None
-    follower: Traced | None = None  # a drafter, whose inputs are this graph's last outputs
+    follower: Traced | None = None  # a drafter, whose inputs are named as this graph's outputs
 
     @property
     def layers(self) -> int:
@@ -60,33 +60,34 @@ def trace(source: Source, fused: bool = True) -> Traced:
     describe = family_of(name)
     bundle = source if isinstance(source, Bundle) else Bundle(source)
     model = Builder(bundle.model, bundle.adapters)
-    outputs = [describe(model)]
+    outputs = {"logits": describe(model)}
     code = model.integer("pooling_type", 0)
     if code not in _POOLINGS:
         raise model.invalid("pooling_type", code)
     pooling = _POOLINGS[code] if model.hidden else None
     if pooling and model.hidden:
         ranks = pooling == "rank"
-        outputs.append(model.linear("cls.output", model.hidden) if ranks else model.hidden)
+        outputs["pooled"] = model.linear("cls.output", model.hidden) if ranks else model.hidden
     model.ignore("cls.output.")
     _refuse_what_was_not_read(model)
     bundle.adapters.refuse_unapplied(model.ignored)
-    vocabulary = outputs[0].width
+    vocabulary = outputs["logits"].width
     if bundle.follower is None:
         return Traced(_lowered(outputs, fused), model, vocabulary, pooling)
     if isinstance(bundle.follower, str):
         drafter = drafters.in_trunk(model)
     else:
-        drafter = drafters.assistant(model, outputs[0], bundle.follower)
+        drafter = drafters.assistant(model, outputs["logits"], bundle.follower)
         _refuse_what_was_not_read(drafter.builder)
     follower = Traced(_lowered(drafter.outputs, fused), drafter.builder, vocabulary, None)
-    outputs += [drafter.hidden, *drafter.shared]
+    names = (node.name for node in follower.graph.inputs)
+    outputs |= zip(names, [drafter.hidden, *drafter.shared], strict=True)
     whole = sum(not node.output_rows for node in follower.graph.inputs)
     return Traced(_lowered(outputs, fused, whole), model, vocabulary, pooling, follower)
 
 
-def _lowered(outputs: Sequence[Value], fused: bool, whole: int = 0) -> Graph:
-    graph = Graph.of(*outputs)
+def _lowered(outputs: Mapping[str, Value], fused: bool, whole: int = 0) -> Graph:
+    graph = Graph.of(*outputs.values(), names=list(outputs))
     if fused:
         fusion.fuse(graph)
     fusion.pick_rows(graph, whole)

@@ -5,6 +5,13 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 
+PAGE = 64
+"""Tokens in a K/V page."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
 
 @dataclass(frozen=True)
 class Limits:

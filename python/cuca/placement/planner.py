@@ -6,16 +6,16 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, OutOfMemoryError
 from cuca.graph import Graph
 from cuca.graph.ops import Cache, Embed, Experts, Recurrence, Weight
+from cuca.graph.program import Footprint
 from cuca.models import Traced
-from cuca.placement import pools
 from cuca.placement.budget import Budget
-from cuca.placement.limits import Limits
-from cuca.placement.memory import Footprint, Formats, page_bytes
+from cuca.placement.limits import PAGE, Limits, pages_for
 from cuca.placement.report import Part, Placement, in_units
 from cuca.placement.shards import shard
 from cuca.placement.split import HOST, Split, borrowed, boundaries, cut, layer_places
@@ -55,10 +55,10 @@ class Planner:
         model: Traced,
         config: LocalModelConfig,
         budgets: Sequence[Budget],
-        formats: Formats,
+        native: Any,
     ) -> None:
         """`budgets` are those of the GPUs, then the host's, so that a place indexes them."""
-        self.model, self.config, self.budgets, self.formats = model, config, budgets, formats
+        self.model, self.config, self.budgets, self.native = model, config, budgets, native
         trained_context = model.builder.trained_context
         self.longest = min(trained_context, config.kv_tokens or trained_context)
         asked = config.context_length
@@ -76,7 +76,7 @@ class Planner:
         self.shares = config.tensor_split or [(known and gpu.most) or 1 for gpu in gpus]
         self.shards = {}
         if config.split_mode == "row" and len(gpus) > 1:
-            self.shards, self.shares = shard(graph, divisible, self.shares, formats), [1]
+            self.shards, self.shares = shard(graph, divisible, self.shares, native.formats()), [1]
         self.largest_buffer = min(budget.largest_buffer for budget in budgets)
 
     def plan(self) -> Plan:
@@ -94,10 +94,10 @@ class Planner:
 
     def max_context(self, layout: Layout) -> int:
         pages = _most(
-            pools.pages_for(self.longest),
-            lambda pages: self._fits(layout, min(pages * pools.PAGE, self.longest)),
+            pages_for(self.longest),
+            lambda pages: self._fits(layout, min(pages * PAGE, self.longest)),
         )
-        return min(pages * pools.PAGE, self.longest)
+        return min(pages * PAGE, self.longest)
 
     def placement(self, plan: Plan) -> Placement:
         split, limits = plan.layout.split, plan.limits
@@ -107,7 +107,7 @@ class Planner:
             max_context=self.max_context(plan.layout),
             parts=self._parts(plan),
             context_length=limits.context,
-            kv_tokens=limits.pages * pools.PAGE,
+            kv_tokens=limits.pages * PAGE,
             batch_tokens=limits.tokens,
             cpu_expert_layers=len(split.host_experts),
         )
@@ -151,7 +151,11 @@ class Planner:
         runs = cut(graph, owners)
         if self.model.follower:
             runs.append((runs[-1][0], self.model.follower.graph))
-        return Layout(split, [(at, run, Footprint(run, self.formats, hosted)) for at, run in runs])
+
+        def footprint(run: Graph) -> Footprint:
+            return run.footprint(self.native, [i for i, n in enumerate(run.nodes) if n in hosted])
+
+        return Layout(split, [(place, run, footprint(run)) for place, run in runs])
 
     def _fastest_that_fits(self) -> Layout:
         """Experts move to the host first, since a token reads few of them; then whole layers do."""
@@ -181,23 +185,21 @@ class Planner:
     def _least(self, context: int, tokens: int) -> Limits:
         """The smallest limits that honour the config."""
         config = self.config
-        pages = pools.pages_for(max(context, config.kv_tokens or 0))
-        tokens = config.batch_tokens or min(tokens, POOL_CONTEXTS * pages * pools.PAGE)
-        drafts = config.draft_tokens if config.drafter else 0
-        limits = Limits(
-            context=context,
-            tokens=tokens,
-            output_rows=min(tokens, pools.output_rows(config.max_sequences, drafts).wanted),
-            sequences=config.max_sequences,
-            pages=pages,
-            windowed_pages=0,
-            slots=pools.slots(config.max_sequences).least * self.recurrent,
+        pages = pages_for(max(context, config.kv_tokens or 0))
+        tokens = config.batch_tokens or min(tokens, POOL_CONTEXTS * pages * PAGE)
+        limits = Limits(context, tokens, 0, config.max_sequences, pages, 0, 0)
+        needs = self._needs(limits)
+        return replace(
+            limits,
+            output_rows=needs["output_rows"]["wanted"],
+            windowed_pages=needs["windowed_pages"]["least"],
+            slots=needs["slots"]["least"],
         )
-        return replace(limits, windowed_pages=self._windowed_pages(limits).least)
 
-    def _windowed_pages(self, limits: Limits) -> pools.Need:
-        sizes = limits.context, limits.pages, limits.tokens, limits.sequences
-        return pools.windowed_pages(self.window, *sizes) if self.window else pools.Need(0, 0)
+    def _needs(self, limits: Limits) -> Any:
+        """For each of the pools that follow from these limits, its `least` and `wanted` size."""
+        drafts = self.config.draft_tokens if self.config.drafter else 0
+        return self.native.pool_needs(vars(limits), self.window or None, self.recurrent, drafts)
 
     def _has_small_steps(self, layout: Layout) -> bool:
         slow = any(place == HOST or self.budgets[place].software for place in layout.split.places)
@@ -219,16 +221,16 @@ class Planner:
     def _grow_pools(self, plan: Plan) -> Plan:
         """All pools grow towards what the scheduler wants, within half of the memory left."""
         least, steps = plan.limits, 48
-        page = max(map(page_bytes, self.model.graph.uses(Cache)), default=2)
-        most_pages = min(POOL_CONTEXTS * least.pages, self.largest_buffer // (page // 2))
+        page = max(1, *(footprint.largest_page for _, _, footprint in plan.layout.runs))
+        most_pages = min(POOL_CONTEXTS * least.pages, self.largest_buffer // page)
         more_pages = 0 if self.config.kv_tokens else max(0, most_pages - least.pages)
-        more_slots = pools.slots(least.sequences).wanted * self.recurrent - least.slots
+        more_slots = self._needs(least)["slots"]["wanted"] - least.slots
 
         def grown(step: int) -> Plan:
             pages, slots = least.pages + more_pages * step // steps, more_slots * step // steps
             limits = replace(least, pages=pages, slots=least.slots + slots)
-            need = self._windowed_pages(limits)
-            windowed = need.least + (need.wanted - need.least) * step // steps
+            need = self._needs(limits)["windowed_pages"]
+            windowed = need["least"] + (need["wanted"] - need["least"]) * step // steps
             return replace(plan, limits=replace(limits, windowed_pages=windowed))
 
         return grown(_most(steps, lambda step: self._affords(plan, grown(step), 1 / 2)))
@@ -242,26 +244,20 @@ class Planner:
         return plan
 
     def _parts(self, plan: Plan) -> tuple[Part, ...]:
-        sizes = [[0, 0, 0] for _ in self.budgets]
+        sizes = [Counter[str]() for _ in self.budgets]
         for place, _, footprint in plan.layout.runs:
-            sizes[place][0] += footprint.weights
-            sizes[place][1] += footprint.state(plan.limits)
-            sizes[place][2] += footprint.scratch(plan.limits) + footprint.staging
-            if footprint.lent:
-                sizes[HOST][0] += footprint.lent.weights
-                sizes[HOST][1] += footprint.lent.state(plan.limits)
-                sizes[HOST][2] += footprint.scratch(plan.limits)
+            own, hosted = footprint.sizes(vars(plan.limits))
+            sizes[place].update(own)
+            sizes[HOST].update(hosted)
             for table, size in footprint.tables.items():
-                sizes[place if table in plan.uploaded else HOST][0] += size
+                sizes[place if table in plan.uploaded else HOST]["weights"] += size
         if self.config.kernels == "burn":
             for place in {place for place, _, _ in plan.layout.runs} - {HOST}:
-                sizes[place][2] += BURN_SCRATCH
+                sizes[place]["scratch"] += BURN_SCRATCH
         layers = Counter(place % len(sizes) for place in plan.layout.split.places)
         return tuple(
-            Part(budget.device, layers[place], weights, state, scratch, budget.most)
-            for place, (budget, (weights, state, scratch)) in enumerate(
-                zip(self.budgets, sizes, strict=True)
-            )
+            Part(budget.device, layers[at], it["weights"], it["state"], it["scratch"], budget.most)
+            for at, (budget, it) in enumerate(zip(self.budgets, sizes, strict=True))
         )
 
     def _loads(self, plan: Plan) -> list[int]:

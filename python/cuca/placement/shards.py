@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from cuca.graph import Graph
 from cuca.graph.ops import NO_EPILOGUE, Constant, Experts, Matmul, Node, Projection, Weight
-from cuca.placement.memory import Formats, weight_bytes
+
+Formats = Mapping[str, tuple[int, int, int]]  # as `_native.formats` gives them
 
 _MOST_PIECES = 8
 _CHUNK = 32  # columns that every piece is a multiple of
@@ -26,7 +27,8 @@ def shard(
     """Rewrites those layers, and gives the GPU of each piece's nodes. The main GPU has the rest."""
 
     def size(nodes: list[Node]) -> int:
-        return sum(weight_bytes(weight, formats) for weight in Graph(nodes, []).uses(Weight))
+        weights = Graph(nodes, []).uses(Weight)
+        return sum(w.rows * w.cols // formats[w.format][0] * formats[w.format][1] for w in weights)
 
     blocks = {last: block for last, block in _blocks(graph).items() if last.layer in layers}
     inside = {node for block in blocks.values() for node in block}

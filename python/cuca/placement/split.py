@@ -66,8 +66,8 @@ def cut(graph: Graph, places: Sequence[int]) -> list[tuple[int, Graph]]:
     """The runs, given each node's place. One run's outputs are the next one's inputs."""
     pairs = zip(places, graph.nodes, strict=True)
     groups = [(place, [n for _, n in group]) for place, group in groupby(pairs, lambda p: p[0])]
-    runs, wanted = [], graph.outputs
+    runs, wanted, names = [], graph.outputs, graph.names
     for place, nodes in reversed(groups):
-        runs.append((place, Graph(nodes, wanted)))
-        wanted = runs[-1][1].inputs
+        runs.append((place, Graph(nodes, wanted, names)))
+        wanted, names = runs[-1][1].inputs, ()
     return runs[::-1]

@@ -14,7 +14,6 @@ from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.graph import Graph, Source
 from cuca.graph.ops import NO_EPILOGUE, Experts, Input, Node, Value, Weight
-from cuca.placement.memory import Footprint
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.operations import Case, Kit
 from cuca.verify.steps import (
@@ -142,7 +141,7 @@ class Comparison:
         if any(op.used < op.logits.width for op in experts):
             # Rounding sends some tokens to other experts. Nodes on their own are free of that.
             tolerance, every_node = 2 * tolerance, True
-        tables = list(Footprint(graph, self.native.formats()).tables)
+        tables = list(graph.footprint(self.native).tables)
         script = list(steps(CONVERSATION, graph, text))
         logits = self._both(source, graph, CONVERSATION, ((s, []) for s in script), tables)[0]
         error, place = _typical_error([row_errors(*pair) for pair in logits]), None

@@ -9,7 +9,7 @@ import numpy as np
 
 from cuca.graph import Graph, Source, ops
 from cuca.graph.program import floats
-from cuca.placement.pools import PAGE
+from cuca.placement.limits import PAGE
 from cuca.verify.steps import Span
 from cuca.verify.tensors import Array
 
@@ -61,8 +61,9 @@ def _rotate(x: Array, places: Sequence[tuple[Span, int]], rope: ops.Rope | None)
     )
     frequencies = np.where(long, longer.frequencies.values(), rope.frequencies.values())
     magnitudes = np.where(long, longer.magnitude, rope.magnitude)
-    positions = np.array([position + rope.lead for _, position in places], np.float32)
-    angles = positions[:, None, None] * frequencies
+    rotary = [span.rotary[at - span.position] if span.rotary else [at] * 3 for span, at in places]
+    axes = rope.axes.values().astype(int) if rope.axes else [0]
+    angles = (np.array(rotary) + rope.lead).astype(np.float32)[:, None, axes] * frequencies
     pair = np.arange(rope.frequencies.size)
     first, second = (
         (2 * pair, 2 * pair + 1) if rope.pairs == "adjacent" else (pair, pair + len(pair))
@@ -73,12 +74,13 @@ def _rotate(x: Array, places: Sequence[tuple[Span, int]], rope: ops.Rope | None)
     return x
 
 
-def _stored(heads: Array, cache: ops.Cache) -> Any:
+def _stored(heads: Array, quantized: bool) -> Any:
     """What a cache gives back of [..., head size]."""
-    if not cache.quantized:
+    size = heads.shape[-1]
+    if not quantized:
         return heads.astype(np.float16)
-    peaks = np.maximum.reduceat(np.abs(heads), range(0, cache.head_size, 32), axis=-1)
-    peaks = peaks.repeat(32, axis=-1)[..., : cache.head_size]
+    peaks = np.maximum.reduceat(np.abs(heads), range(0, size, 32), axis=-1)
+    peaks = peaks.repeat(32, axis=-1)[..., :size]
     return np.round(heads * 127 / np.maximum(peaks, 1e-30)) * (peaks / 127).astype(np.float16)
 
 
@@ -87,13 +89,31 @@ def _softmax(scores: Array) -> Any:
     return powers / powers.sum(axis=-1, keepdims=True)
 
 
+def _ranks(keys: Array) -> Any:
+    """Along the last axis: 0 for the largest, the lower index winning a tie."""
+    return np.argsort(np.argsort(-keys, axis=-1, kind="stable"), axis=-1)
+
+
+def _route(op: ops.Route, logits: Array) -> Any:
+    scores = _softmax(logits) if op.score == "softmax" else _sigmoid(logits)
+    keys = scores + _values(op.bias, 0.0) if op.bias or op.groups else logits
+    if groups := op.groups:
+        grouped = keys.reshape(len(keys), groups.count, -1)
+        worth = np.sort(grouped, axis=2)[..., -groups.best :].sum(axis=2)
+        kept = _ranks(worth) < groups.used
+        keys = np.where(kept[..., None], grouped, -np.inf).reshape(keys.shape)
+    shares = scores * (_ranks(keys) < op.used)
+    return shares / shares.sum(axis=1, keepdims=True) if op.renormalise else shares
+
+
 class Interpreter:
     """Keeps K/V pages and recurrent slots between steps, as a backend does."""
 
     def __init__(self, source: Source, graph: Graph) -> None:
         self._source, self._graph, self._inputs = source, graph, graph.inputs
         self._matrices: dict[ops.Weight, Array] = {}
-        self._pages: dict[tuple[ops.Cache, int], Array] = {}  # [PAGE, K or V, heads, head size]
+        # [PAGE, heads, a key's columns and then a value's]
+        self._pages: dict[tuple[ops.Cache, int], Array] = {}
         self._slots: dict[tuple[ops.Recurrence, int], Array] = {}
         self._results: dict[ops.Node, Array] = {}
         self._spans: Sequence[Span] = ()
@@ -115,6 +135,12 @@ class Interpreter:
         ends = np.cumsum([len(span.positions(output_rows)) for span in self._spans])
         return list(zip(self._spans, np.split(x, ends[:-1]), strict=True))
 
+    def _given(self) -> dict[int, Array]:
+        """The step's given embeddings, by their rows."""
+        firsts = np.cumsum([0] + [len(span.tokens) for span in self._spans[:-1]])
+        spans = zip(firsts, self._spans, strict=True)
+        return {first + at: np.array(row) for first, span in spans for at, row in span.given}
+
     def _matrix(self, weight: ops.Weight) -> Array:
         if weight not in self._matrices:
             tensor = floats(self._source, weight.tensor, weight.format)
@@ -134,7 +160,14 @@ class Interpreter:
     def _op(self, node: ops.Node) -> Any:
         match op := node.op:
             case ops.Embed():
-                return self._matrix(op.table)[[t for span in self._spans for t in span.tokens]]
+                ids = [token for span in self._spans for token in span.tokens]
+                given = self._given()
+                return self._matrix(op.table)[[0 if r in given else t for r, t in enumerate(ids)]]
+            case ops.Given():
+                x = self._read(op.x).copy()
+                for row, embedding in self._given().items():
+                    x[row] = op.added * x[row] + embedding[op.start : op.start + node.width]
+                return x
             case ops.Map():
                 return self._read(op.x)
             case ops.Pick():
@@ -148,6 +181,8 @@ class Interpreter:
                 return _join(y[:, : node.width], y[:, node.width :], op.gate) if op.gate else y
             case ops.Attention():
                 return self._attention(op, node.output_rows)
+            case ops.Route():
+                return _route(op, self._read(op.logits))
             case ops.Experts():
                 return self._experts(op)
             case ops.Conv():
@@ -160,7 +195,7 @@ class Interpreter:
         table = span.windowed_pages if cache.window else span.pages
         key = cache, table[position // PAGE]
         if key not in self._pages:
-            self._pages[key] = np.zeros((PAGE, 2, cache.heads, cache.head_size), np.float32)
+            self._pages[key] = np.zeros((PAGE, cache.heads, cache.head_size + cache.value_size))
         return self._pages[key]
 
     def _attention(self, op: ops.Attention, output_rows: bool) -> Array:
@@ -168,30 +203,41 @@ class Interpreter:
         places = [(span, at) for span in self._spans for at in span.positions(output_rows)]
         positions = np.array([position for _, position in places])
 
-        def heads(value: ops.Value, norm: ops.Norm | None) -> Any:
-            return _norm(self._read(value), norm).reshape(len(positions), -1, cache.head_size)
+        def heads(value: ops.Value, norm: ops.Norm | None, size: int) -> Any:
+            return _norm(self._read(value), norm).reshape(len(positions), -1, size)
 
-        if write := op.write:
-            k = _rotate(heads(write.k, write.k_norm), places, op.rope)
-            for span, rows in self._by_span(np.stack([k, heads(write.v, write.v_norm)], axis=1)):
-                for position, row in zip(span.positions(False), rows, strict=True):
-                    self._page(cache, span, position)[position % PAGE] = _stored(row, cache)
-        q = _rotate(heads(op.q, op.q_norm), places, op.rope)
+        q = _rotate(heads(op.q, op.q_norm, cache.head_size), places, op.rope)
         if growth := op.position_scale:
             q = q * (1 + growth.beta * np.log1p(positions // growth.period))[:, None, None]
-        spans = [(span, queries) for span, queries in self._by_span(q, output_rows) if len(queries)]
-        return np.concatenate([self._attend(op, span, queries) for span, queries in spans])
+        new: Array = np.zeros(len(positions))
+        if write := op.write:
+            k = _rotate(heads(write.k, write.k_norm, cache.head_size), places, op.rope)
+            v = heads(write.v, write.v_norm, cache.value_size)
+            new = np.concatenate([_stored(x, cache.quantized) for x in (k, v)], axis=2)
+        out = []
+        for span, rows in self._by_span(np.arange(len(q)), output_rows):
+            stored = new[rows]
+            if isinstance(cache, ops.Cache):
+                for position, row in zip(positions[rows], stored if write else (), strict=False):
+                    self._page(cache, span, position)[position % PAGE] = row
+                end = span.positions(False).stop
+                pages = [self._page(cache, span, at) for at in range(0, end, PAGE)]
+                stored = np.concatenate(pages)[:end]
+            out += [self._attend(op, span, q[rows], stored)] if len(rows) else []
+        return np.concatenate(out)
 
-    def _attend(self, op: ops.Attention, span: Span, q: Array) -> Any:
-        cache, end = op.cache, span.positions(False).stop
-        stored = np.concatenate([self._page(cache, span, at) for at in range(0, end, PAGE)])[:end]
-        stored = stored.astype(np.float64).repeat(q.shape[1] // cache.heads, axis=2)
-        k, v = stored.transpose(1, 2, 0, 3)  # [heads, positions, head size]
+    def _attend(self, op: ops.Attention, span: Span, q: Array, stored: Array) -> Any:
+        """`stored` has the keys and values of every position up to the span's end."""
+        cache, end = op.cache, len(stored)
+        stored = stored.astype(np.float64).repeat(q.shape[1] // cache.heads, axis=1)
+        k, v = np.split(stored.transpose(1, 0, 2), [cache.head_size], axis=2)
         scores = op.scale * q.transpose(1, 0, 2) @ k.transpose(0, 2, 1)
         if op.softcap:
             scores = _activate(scores, {"softcap": op.softcap})
         ago = np.arange(end - len(q), end)[:, None] - np.arange(end)
-        scores[:, (ago < 0) | (ago >= (cache.window or end))] = -np.inf
+        window = cache.window or end
+        ahead = {"causal": 0, "both_ways": window - 1, "by_span": end * span.both_ways}[op.mask]
+        scores[:, (ago < -ahead) | (ago >= window)] = -np.inf
         sinks = np.zeros_like(scores[..., :1]) + np.reshape(_values(op.sinks, -np.inf), (-1, 1, 1))
         shares = _softmax(np.concatenate([scores, sinks], axis=2))[..., :-1]
         return (shares @ v).transpose(1, 0, 2).reshape(len(q), -1)
@@ -199,8 +245,9 @@ class Interpreter:
     def _experts(self, op: ops.Experts) -> Array:
         x, logits = _norm(self._read(op.x), op.norm), self._read(op.logits)
         count = logits.shape[1]
-        chosen = np.argsort(np.argsort(-logits, axis=1, kind="stable"), axis=1) < op.used
-        shares = _softmax(np.where(chosen, logits, -np.inf) if op.renormalise else logits)
+        chosen = _ranks(logits) < op.used
+        plain = ops.Route(op.logits, op.used, "softmax", op.renormalise)
+        shares = logits if op.routed else _route(plain, logits)
         shares = shares * _values(op.scales, 1.0)
 
         def project(projection: ops.Projection, expert: int, x: Array) -> Any:

@@ -37,6 +37,15 @@ LONG: Schedule = (
     [(0, 6, 6)],
     [(1, 2, 2), (0, 3, 3)],
 )
+# Whole sequences, as an encoder reads them: alone, packed, few enough to be replayed, and long.
+WHOLE: Schedule = (
+    [(0, 150, 2)],
+    [(1, 1, 1)],
+    [(2, 30, 9), (3, 70, 1), (4, 1, 0), (5, 64, 0), (6, 5, 1)],
+    [(7, 3, 3), (8, 1, 1), (9, 9, 9)],
+    [(10, 1, 1), (11, 1, 1)],
+    [(12, 600, 1)],
+)
 
 # The worst row's relative error, by what a backend may round the operands to.
 F32, F16, BF16, INT8 = 1e-4, 4e-3, 1e-2, 2e-2
@@ -82,8 +91,18 @@ class Kit:
         return Epilogue("gelu", factor, 1.7, self.input(width, 1, output_rows=output_rows), 0.6)
 
     def steps(self, graph: Graph, schedule: Schedule) -> Iterator[tuple[list[Span], list[Rows]]]:
+        """Spans differ in all that they may: each step mixes them."""
         random = np.random.default_rng(2)
-        for spans in steps(schedule, graph, random.permutation(VOCABULARY).tolist()):
+        givens = [node.op for node in graph.nodes if isinstance(node.op, ops.Given)]
+        given_width = max((op.start + op.x.width for op in givens), default=0)
+        all_steps = steps(schedule, graph, random.permutation(VOCABULARY).tolist())
+        for step, spans in zip(schedule, all_steps, strict=True):
+            for (sequence, count, _), span in zip(step, spans, strict=True):
+                span.long_rope, span.both_ways = sequence % 2 == 1, count % 2 == 0
+                places = span.positions(False)
+                span.rotary = [[at // 2, at // 5 + 3, at % 5] for at in places if sequence]
+                given = [at - span.position for at in places if given_width and at % 5 in (1, 2, 4)]
+                span.given = [(r, random.standard_normal(given_width + 2).tolist()) for r in given]
             inputs = []
             for node in graph.inputs:
                 rows = sum(len(span.positions(node.output_rows)) for span in spans)
@@ -112,6 +131,12 @@ def _embed(kit: Kit, format_name: str, on_host: bool = False) -> Value:
     table = kit.weight(format_name, VOCABULARY, 512 if "K" in format_name else 96)
     kit.on_host += [table] * on_host
     return _emit(ops.Embed(table), table.cols, Epilogue(scale=12.0))
+
+
+def _given(kit: Kit, on_host: bool = False) -> Value:
+    """As an image's rows come: in place of tokens, with further features that are added later."""
+    x = _emit(ops.Given(_embed(kit, "Q8_0", on_host), 3), 96)
+    return _emit(ops.Given(x[2:79], 99, added=True), 77, kit.epilogue(77))
 
 
 def _tied(kit: Kit) -> Value:
@@ -178,33 +203,66 @@ def _attention(
     shared: bool = False,
     quantized: bool = False,
     long: bool = False,
+    axes: bool = False,
+    mask: ops.Mask = "causal",
+    cached: bool = True,
+    value_size: int = 0,
 ) -> Value:
     """`extras` are all the options. If `shared`, a second node reads the cache for output rows."""
-    q, k, v = kit.input((heads + 2 * kv_heads) * size, 4 * extras).split(
-        [heads * size, kv_heads * size, kv_heads * size]
-    )
+    cache = (ops.Cache if cached else ops.Uncached)(kv_heads, size, window, quantized, value_size)
+    widths = [heads * size, kv_heads * size, kv_heads * cache.value_size]
+    (q, k, v), width = kit.input(sum(widths), 4 * extras).split(widths), heads * cache.value_size
     count = (turned or size) // 2
     frequencies = Constant(count, lambda: 1e4 ** -(np.arange(count) / count))
     rope = pairs and ops.Rope(frequencies, pairs, 1.2 if extras else 1.0, int(extras))
     if rope and long:
         rope = replace(rope, long=ops.LongRope(frequencies * 0.3, 1.4, 64))
-    cache = ops.Cache(kv_heads, size, window, quantized)
-    op = ops.Attention(q, cache, ops.CacheWrite(k, v), size**-0.5, rope)
+    if rope and axes:
+        rope = replace(rope, axes=Constant(count, lambda: np.arange(count) % 3))
+    op = ops.Attention(q, cache, ops.CacheWrite(k, v), size**-0.5, rope, mask=mask)
     if extras:
         op = replace(
             op,
-            write=ops.CacheWrite(k, v, kit.norm(size), kit.norm(size, gain=False)),
+            write=ops.CacheWrite(
+                k, v, kit.norm(size), kit.norm(cache.value_size, bool(value_size))
+            ),
             q_norm=kit.norm(size),
             position_scale=ops.PositionScale(0.3, 50),
             softcap=3.0,
             sinks=kit.constant(heads, 1.0, 4.0),
         )
-    gate = Epilogue(factor=Factor(kit.input(q.width), "sigmoid")) if extras else ops.NO_EPILOGUE
-    out = _emit(op, q.width, gate)
+    gate = Epilogue(factor=Factor(kit.input(width), "sigmoid")) if extras else ops.NO_EPILOGUE
+    out = _emit(op, width, gate)
     if not shared:
         return out
     output_rows = _emit(ops.Pick(out), q.width, Epilogue(scale=4.0))
     return _emit(replace(op, q=output_rows, write=None), q.width)
+
+
+def _route(kit: Kit, count: int, used: int, *options: Any, groups: Any = None) -> Value:
+    """Without groups, logits tie. With them there is a bias, and rounding must decide no choice:
+    so sigmoids lie on a grid, and the bias moves each expert and each group off it by its own step.
+    """
+
+    def on_grid(x: Rows) -> Rows:
+        scores = np.clip(np.round(32 + 12 * x), 1, 63)
+        return np.log(scores / (64 - scores))
+
+    logits = kit.input(count, 3, on_grid if groups else lambda x: np.round(2 * x) / 2)
+    op = ops.Route(logits, used, *options)
+    if groups:
+        group, member = np.divmod(np.arange(count), count // groups[0])
+        steps = (2 * groups[0] * member + group) / (2 * count)
+        bias = (np.round(kit.constant(count, -12, 6).values()) + steps) / 64
+        op = replace(op, bias=Constant(count, lambda: bias), groups=ops.Groups(*groups))
+    return _emit(op, count, Epilogue(scale=2.5))
+
+
+def _routed(kit: Kit) -> Value:
+    op = _experts(kit, ("Q4_K", "Q6_K"), (12, 3, 256, 256)).node.op
+    assert isinstance(op, ops.Experts)
+    shares = _route(kit, 12, 3, "sigmoid", groups=(3, 2))
+    return _emit(replace(op, logits=shares, routed=True, scales=kit.constant(12, 1.0, 3.0)), 256)
 
 
 def _experts(
@@ -263,6 +321,11 @@ def _quantized_case(*args: Any, schedule: Schedule = MIXED, **options: Any) -> C
     return Case(lambda kit: _attention(kit, *args, **options), F16, schedule)
 
 
+def _uncached_case(*args: Any, **given: Any) -> Case:
+    options: dict[str, Any] = {"mask": "both_ways", "cached": False, **given}
+    return Case(lambda kit: _attention(kit, *args, **options), F16, WHOLE)
+
+
 def _format_case(name: str) -> Case:
     block = GGML_QUANT_SIZES[Type[name]][0]
     tolerance = {"F32": F16, "F16": F16, "BF16": BF16}.get(name, INT8)
@@ -274,6 +337,8 @@ CASES: dict[str, Case] = {
     "embed-Q4_K": _case(F32, _embed, "Q4_K"),
     "embed-Q8_0-host": _case(F32, _embed, "Q8_0", on_host=True),
     "embed-tied": Case(_tied, INT8),
+    "given": _case(F32, _given),
+    "given-host": _case(F32, _given, on_host=True),
     "map-silu": _case(F32, _map, "silu"),
     "map-gelu": _case(F32, _map, "gelu"),
     "map-sigmoid": _case(F32, _map, "sigmoid"),
@@ -308,6 +373,24 @@ CASES: dict[str, Case] = {
     "attention-window-shared": _case(F16, _attention, 4, 2, 64, window=70, shared=True),
     "attention-longrope-32": _case(F16, _attention, 4, 2, 32, turned=24, long=True, shared=True),
     "attention-longrope-96": _case(F16, _attention, 3, 3, 96, long=True),
+    "attention-mrope-32": _case(F16, _attention, 4, 2, 32, axes=True, long=True, extras=True),
+    "attention-mrope-128": _case(F16, _attention, 4, 1, 128, "adjacent", 64, axes=True),
+    "attention-spans-32": _case(F16, _attention, 4, 2, 32, window=19, mask="by_span", shared=True),
+    "attention-spans-256": _case(F16, _attention, 4, 2, 256, mask="by_span"),
+    "attention-spans-long": Case(
+        partial(_attention, heads=4, kv_heads=2, size=64, mask="by_span"), F16, LONG
+    ),
+    "attention-uncached-32": _uncached_case(12, 12, 32, None),
+    "attention-uncached-32-window": _uncached_case(3, 1, 32, window=17, extras=True),
+    "attention-uncached-64-window": _uncached_case(4, 4, 64, window=65),
+    "attention-uncached-72": _uncached_case(4, 4, 72, axes=True),
+    "attention-uncached-causal": _uncached_case(4, 2, 128, mask="causal"),
+    "attention-values-32-16": _case(F16, _attention, 6, 2, 32, value_size=16, extras=True),
+    "attention-values-12-28": _case(F16, _attention, 4, 2, 12, value_size=28),
+    "attention-values-192-128": _case(F16, _attention, 4, 4, 192, turned=64, value_size=128),
+    "attention-values-576-512": Case(
+        partial(_attention, heads=5, kv_heads=1, size=576, turned=64, value_size=512), F16, LONG
+    ),
     "attention-long": Case(partial(_attention, heads=8, kv_heads=2, size=128), F16, LONG),
     "attention-long-window": Case(
         partial(_attention, heads=4, kv_heads=2, size=64, window=700), F16, LONG
@@ -321,6 +404,12 @@ CASES: dict[str, Case] = {
     "attention-q8_0-256-options": _quantized_case(4, 2, 256, turned=64, extras=True),
     "attention-q8_0-window-shared": _quantized_case(4, 2, 64, window=70, shared=True),
     "attention-q8_0-long": _quantized_case(8, 2, 128, schedule=LONG),
+    "attention-q8_0-values": _quantized_case(4, 2, 96, value_size=64),
+    "route-softmax": _case(F32, _route, 60, 7, "softmax", False),
+    "route-sigmoid": _case(F32, _route, 5, 2, "sigmoid"),
+    "route-groups": _case(F32, _route, 256, 8, "sigmoid", groups=(8, 4)),
+    "route-groups-softmax": _case(F32, _route, 30, 6, "softmax", False, groups=(5, 2, 1)),
+    "experts-routed": Case(_routed, 1.5 * INT8),
     "experts-Q4_K": _case(1.5 * INT8, _experts, ("Q4_K", "Q6_K"), (12, 4, 512, 256)),
     "experts-60": _case(1.5 * INT8, _experts, ("Q4_0", "Q8_0"), (60, 7, 96, 160), "gelu"),
     "experts-options": _case(

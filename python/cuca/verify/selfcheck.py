@@ -21,12 +21,15 @@ from cuca.graph import Graph
 from cuca.graph.ops import Cache, Weight
 
 # Products are checked by format. Each further case costs a first load seconds of compiling.
+_UNCHECKED = {"embed", "map", "matmul", "pick"}
+# Any other kind of operation has a case of its own name.
 _CASE_OF_KIND = {
     "attention": "attention-128",
     "conv": "conv-4",
     "delta": "delta-128",
     "experts": "experts-Q4_K",
     "norm": "norm-groups",
+    "route": "route-groups",
 }
 _STEPS = ([(0, 70, 1)], [(0, 1, 1)], [(0, 3, 3)])  # the kernels for a prompt, a token and a few
 
@@ -39,7 +42,7 @@ def ensure(
     """Checks the operations and formats of `runs` that this card and driver have yet to pass."""
     wanted = {"sampler"}
     for run in runs:
-        wanted |= {_CASE_OF_KIND[n.op.kind] for n in run.nodes if n.op.kind in _CASE_OF_KIND}
+        wanted |= _cases_of(node.op.kind for node in run.nodes)
         wanted |= {f"format-{weight.format}" for weight in run.uses(Weight)}
         wanted |= {"attention-q8_0-128" for cache in run.uses(Cache) if cache.quantized}
     card = find_card(native, device)
@@ -72,6 +75,10 @@ def ensure(
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / check.name).touch()
+
+
+def _cases_of(kinds: Iterable[str]) -> set[str]:
+    return {_CASE_OF_KIND.get(kind, kind) for kind in kinds if kind not in _UNCHECKED}
 
 
 def _exists(path: Path) -> bool:

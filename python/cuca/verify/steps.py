@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from cuca.graph import Graph, Source
 from cuca.graph.ops import Cache, Weight
-from cuca.placement.limits import Limits
-from cuca.placement.pools import PAGE, pages_for
+from cuca.placement.limits import PAGE, Limits, pages_for
 
 Rows = NDArray[np.floating[Any]]
 Choice = tuple[int | None, list[tuple[int, float]]]  # a token, and the log-probabilities asked for
@@ -34,6 +33,9 @@ class Span:
     slot_from: int | None = None
     slot_to: int = 0
     long_rope: bool = False
+    rotary: list[list[int]] = field(default_factory=list)  # three positions for each token, or none
+    both_ways: bool = False
+    given: list[tuple[int, list[float]]] = field(default_factory=list)  # a token's index, its row
 
     def positions(self, output_rows: bool) -> range:
         end = self.position + len(self.tokens)
@@ -130,7 +132,7 @@ def steps(schedule: Schedule, graph: Graph, text: Sequence[int]) -> Iterator[lis
     """The spans of each step, with shuffled pages and with slots that change every other step.
 
     Each sequence reads `text` round and round, from its own start. Pages behind every window are
-    swapped for another, as the scheduler may. Odd sequences take LongRoPE's frequencies.
+    swapped for another, as the scheduler may.
     """
     random, limits = np.random.default_rng(0), limits_for(schedule)
     windows = [cache.window for cache in graph.uses(Cache)]
@@ -150,7 +152,6 @@ def steps(schedule: Schedule, graph: Graph, text: Sequence[int]) -> Iterator[lis
             tokens = [text[(29 * sequence + at) % len(text)] for at in range(start, start + count)]
             slots = before.slot_to if before else None, 2 * sequence + number // 2 % 2
             latest[sequence] = Span(tokens, start, output_rows, tables[0], tables[1], *slots)
-            latest[sequence].long_rope = sequence % 2 == 1
         yield [latest[sequence] for sequence, _, _ in step]
 
 

@@ -59,6 +59,7 @@ fn time(b: &mut Builder, graphs: Vec<Graph>, threads: usize, position: usize, le
     let step = |position, len| Step {
         tokens: vec![Token::Id(0); len],
         spans: vec![Span { position, len, pages: (0..pages as u32).collect(), ..Span::default() }],
+        ..Step::default()
     };
     let width = graphs[0].values[0].width;
     let mut cpus: Vec<_> =
@@ -113,7 +114,13 @@ fn attend(threads: usize, quantized: bool) {
         let x = b.input(q + 2 * kv);
         let views =
             [(0, q), (q, kv), (q + kv, kv)].map(|(start, width)| View { start, width, ..x });
-        b.graph.caches.push(Cache { heads, head_size, window: None, quantized });
+        b.graph.caches.push(Cache {
+            heads,
+            head_size,
+            value_size: head_size,
+            window: None,
+            quantized,
+        });
         b.node(Op::Attention(attention(0, views)), Epilogue::default(), q);
         print!("{heads} x {group} heads of {head_size}:");
         for (position, len) in [(0, PROMPT), (64, 1), (1024, 1)] {

@@ -1,6 +1,6 @@
 //! The memory of a graph's values. Those that are never live together share a buffer.
 
-use cuca_graph::{Graph, Limits, Result, Rows, Sharing, ValueId, View};
+use cuca_graph::{Graph, Limits, Result, Sharing, ValueId, View};
 
 use crate::memory::{Buffer, Table};
 use crate::simd::WIDEST;
@@ -15,10 +15,7 @@ impl Values {
     pub fn new(graph: &Graph, limits: &Limits) -> Result<Self> {
         let stride = |value: ValueId| graph.values[value].width.next_multiple_of(WIDEST);
         let Sharing { sizes, homes } = Sharing::of(graph, &graph.last_reads(), |value| {
-            stride(value).saturating_mul(match graph.values[value].rows {
-                Rows::Tokens => limits.tokens,
-                Rows::Outputs => limits.output_rows,
-            })
+            stride(value).saturating_mul(limits.rows(graph.values[value].rows))
         });
         let places = homes.iter().enumerate().map(|(value, &home)| (home, stride(value))).collect();
         let buffers = sizes.iter().map(|&size| Buffer::new(&[size], "activations"));

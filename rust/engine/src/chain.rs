@@ -19,7 +19,8 @@ impl Layout {
         self.paged |= run.caches.iter().any(|cache| cache.window.is_none());
         self.window = run.caches.iter().map(|cache| cache.window).fold(self.window, Option::max);
         self.recurrent |= !run.recurrences.is_empty();
-        self.widths = [0, 1].map(|n| run.outputs.get(n).map_or(0, |&id| run.values[id].width));
+        self.widths =
+            [0, 1].map(|n| run.outputs.get(n).map_or(0, |port| run.values[port.value].width));
     }
 
     /// Whether a state serves any prefix of its tokens.

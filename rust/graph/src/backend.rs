@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Draw, Error, Pool, Result, Sampled, Step, ValueId};
+use crate::{Draw, Error, PAGE, Pool, Result, Rows, Sampled, Step, ValueId};
 
 /// The most that a backend is ever asked for. It allocates for these at load.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -22,6 +22,27 @@ pub struct Limits {
     pub windowed_pages: usize,
     /// Recurrent slots.
     pub slots: usize,
+}
+
+impl Limits {
+    pub fn rows(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.tokens,
+            Rows::Outputs => self.output_rows,
+        }
+    }
+
+    pub fn pages_in(&self, pool: Pool) -> usize {
+        match pool {
+            Pool::Full => self.pages,
+            Pool::Windowed => self.windowed_pages,
+        }
+    }
+
+    /// The most that [`Step::use_scratch_pages`] takes: each span may end in a part of a page.
+    pub fn scratch_pages(&self) -> usize {
+        self.tokens / PAGE + self.sequences.min(self.tokens)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +66,8 @@ pub struct KernelTime {
     pub bytes: u64,
 }
 
-/// A graph made ready on one device. It is built, used and dropped on one thread.
+/// A graph made ready on one device. It is built, used and dropped on one thread. It trusts its
+/// arguments, so it is used only through [`Checked`](crate::Checked).
 ///
 /// Calls take effect in order, but a GPU only queues them. To keep it busy while decoding, call
 /// `forward` for the next step (on [`Token::Sampled`](crate::Token)), then `collect`, then `sample`.
@@ -61,8 +83,8 @@ pub trait Backend {
         Ok(())
     }
 
-    /// Draws a token from each output row of the latest `forward`: one `Draw` a row. The previous
-    /// call's result must have been collected.
+    /// Draws a token from each output row of the latest `forward`: a `Draw` for each of the
+    /// first so many. The previous call's result must have been collected.
     fn sample(&mut self, draws: &[Draw]) -> Result<()>;
 
     /// Waits for the latest `sample`, but not for a `forward` queued since.

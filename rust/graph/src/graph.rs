@@ -1,8 +1,10 @@
-//! A traced model, or the run of it that one device holds.
+//! A traced model, or the partition of it that one device holds.
+
+use std::collections::HashMap;
 
 use serde::Deserialize;
 
-use crate::{Epilogue, Op, Weight};
+use crate::{Attention, Epilogue, Limits, Op, PAGE, Pool, Storage, Weight};
 
 /// Indexes into [`Graph::values`], `weights`, `constants`, `caches` and `recurrences`.
 pub type ValueId = usize;
@@ -22,10 +24,19 @@ pub struct Graph {
     pub recurrences: Vec<usize>,
     /// In running order. Each value is written once, before it is read.
     pub nodes: Vec<Node>,
-    /// Values that the host supplies with each step: what an earlier run left live.
-    pub inputs: Vec<ValueId>,
+    /// Values that the host supplies with each step, such as what an earlier partition left live.
+    pub inputs: Vec<Port>,
     /// Values that the host may read after a step. Sampling takes the first as the logits.
-    pub outputs: Vec<ValueId>,
+    pub outputs: Vec<Port>,
+}
+
+/// An input or an output. Its name is looked up once, at load, for the number that a
+/// [`Backend`](crate::Backend) takes with each step.
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq)]
+#[serde(deny_unknown_fields)]
+pub struct Port {
+    pub name: String,
+    pub value: ValueId,
 }
 
 /// An f32 matrix [rows, width].
@@ -60,8 +71,10 @@ pub struct View {
 #[serde(deny_unknown_fields)]
 pub struct Cache {
     pub heads: usize,
+    /// Columns of a query and of a key, and of a value, in one head.
     pub head_size: usize,
-    /// A query sees this many positions, its own included. Such a cache is in the windowed pool.
+    pub value_size: usize,
+    /// A query sees back this many positions, its own included. Such a cache is in the windowed pool.
     pub window: Option<usize>,
     /// Not f16, but 8-bit codes in blocks of [`Cache::BLOCK`] columns of a head, the last of which
     /// may be shorter. A block's scale is `peak / 127` as f16, and a code is `round(x * 127 / peak)`.
@@ -71,6 +84,23 @@ pub struct Cache {
 
 impl Cache {
     pub const BLOCK: usize = 32;
+
+    pub fn pool(&self) -> Pool {
+        if self.window.is_some() { Pool::Windowed } else { Pool::Full }
+    }
+
+    /// The 4-byte words that a key or a value of `size` columns takes. Columns are padded to 16,
+    /// and a quantized head's scales to a whole word.
+    pub fn head_words(size: usize, quantized: bool) -> usize {
+        let padded = size.next_multiple_of(16);
+        if quantized { padded / 4 + padded.div_ceil(2 * Self::BLOCK) } else { padded / 2 }
+    }
+
+    /// Of a page's keys, and of its values.
+    pub fn page_bytes(&self) -> [usize; 2] {
+        let bytes = |size| 4 * PAGE * Self::head_words(size, self.quantized);
+        [self.head_size, self.value_size].map(|size| bytes(size).saturating_mul(self.heads))
+    }
 }
 
 /// `out = epilogue(op)`. All its operands have the rows of `out`, but for that of [`Op::Pick`].
@@ -88,17 +118,7 @@ pub struct Node {
 impl Node {
     /// Every operand, the epilogue's included.
     pub fn reads(&self) -> Vec<View> {
-        let mut views = match &self.op {
-            Op::Embed { .. } => vec![],
-            Op::Map { x } | Op::Pick { x } | Op::Norm { x, .. } | Op::Conv { x, .. } => vec![*x],
-            Op::Matmul(op) => vec![op.x],
-            Op::Attention(op) => {
-                let new = op.write.iter().flat_map(|write| [write.k, write.v]);
-                new.chain([op.q]).collect()
-            }
-            Op::Experts(op) => vec![op.x, op.logits],
-            Op::Delta(op) => vec![op.qkv, op.beta, op.alpha],
-        };
+        let mut views = self.op.needs().operands;
         views.extend(self.epilogue.factor.map(|factor| factor.x));
         views.extend(self.epilogue.residual);
         views
@@ -109,6 +129,44 @@ impl Graph {
     pub fn whole(&self, value: ValueId) -> View {
         let width = self.values[value].width;
         View { value, start: 0, width }
+    }
+
+    /// The number of the input of that name.
+    pub fn input(&self, name: &str) -> Option<usize> {
+        self.inputs.iter().position(|port| port.name == name)
+    }
+
+    /// The number of the output of that name.
+    pub fn output(&self, name: &str) -> Option<usize> {
+        self.outputs.iter().position(|port| port.name == name)
+    }
+
+    /// The shape and the window of a node's keys and values.
+    pub fn kv(&self, op: &Attention) -> Cache {
+        match op.cache {
+            Storage::Cached(id) => self.caches[id],
+            Storage::Uncached(shape) => shape,
+        }
+    }
+
+    /// Where its attention keeps keys and values, with their shape and the pages that it takes.
+    pub fn stores(&self, limits: &Limits) -> HashMap<Storage, (Cache, usize)> {
+        let cached = self.caches.iter().enumerate();
+        let cached =
+            cached.map(|(id, &it)| (Storage::Cached(id), (it, limits.pages_in(it.pool()))));
+        let uncached = self.nodes.iter().filter_map(|node| node.op.needs().scratch.kv);
+        let uncached = uncached.map(|it| (Storage::Uncached(it), (it, limits.scratch_pages())));
+        cached.chain(uncached).collect()
+    }
+
+    /// Whether every span must be a whole sequence, since some attention keeps no cache.
+    pub fn whole_sequences(&self) -> bool {
+        self.nodes.iter().any(|node| node.op.needs().scratch.kv.is_some())
+    }
+
+    /// The columns of a given embedding that it reads; 0 if it takes none.
+    pub fn given_width(&self) -> usize {
+        self.nodes.iter().map(|node| node.op.needs().given).max().unwrap_or(0)
     }
 
     /// The length past which a sequence sets [`Span::long_rope`](crate::Span), if any node heeds it.
@@ -127,7 +185,7 @@ impl Graph {
             last[node.out] = index;
             node.reads().iter().for_each(|view| last[view.value] = index);
         }
-        self.outputs.iter().for_each(|&value| last[value] = usize::MAX);
+        self.outputs.iter().for_each(|port| last[port.value] = usize::MAX);
         last
     }
 }

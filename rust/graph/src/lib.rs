@@ -2,22 +2,30 @@
 
 mod backend;
 mod check;
+mod checked;
 mod error;
+mod footprint;
 pub mod format;
 mod graph;
+mod needs;
 mod op;
-mod rope;
+pub mod pools;
+mod routing;
 pub mod sampling;
 mod sharing;
 mod step;
 mod weight;
 
 pub use backend::{Backend, KernelTime, Limits, Monitor, Piecewise, Stage};
+pub use checked::Checked;
 pub use error::{Error, Result};
+pub use footprint::{Footprint, Sizes};
 pub use format::Format;
 pub use graph::*;
+pub use needs::{Matrices, Needs, Scratch, State};
 pub use op::*;
+pub use routing::Choice;
 pub use sampling::{Draw, Sampled};
 pub use sharing::Sharing;
-pub use step::{PAGE, Pool, Slots, Span, Step, Token};
+pub use step::{AXES, Embeddings, PAGE, Pool, Slots, Span, Step, Token};
 pub use weight::{Bytes, RowSelection, Weight};

@@ -1,10 +1,8 @@
 //! Gives a graph's values their buffers. Values whose lives do not overlap may share one.
-//!
-//! `cuca.placement.memory` does the same sums for a plan.
 
 use std::cmp::Reverse;
 
-use crate::{Graph, ValueId};
+use crate::{Graph, Limits, Op, ValueId};
 
 pub struct Sharing {
     /// Of each buffer, in the unit of the values' sizes.
@@ -25,11 +23,36 @@ struct Life {
 impl Sharing {
     /// `last` is, for each value, the last node that needs it.
     pub fn of(graph: &Graph, last: &[usize], size: impl Fn(ValueId) -> usize) -> Self {
-        let inputs = graph.inputs.iter().map(|&value| (0, value));
+        let inputs = graph.inputs.iter().map(|port| (0, port.value));
         let lives = inputs
             .chain(graph.nodes.iter().map(|node| node.out).enumerate())
             .map(|(first, value)| Life { value, size: size(value), first, last: last[value] });
         Self::smallest(lives.collect(), graph.values.len())
+    }
+
+    /// In bytes, as a GPU shares them. It keeps some values longer than their last reader, so no
+    /// backend needs more.
+    pub fn on_gpu(graph: &Graph, limits: &Limits) -> Self {
+        let mut last = graph.last_reads();
+        for (index, node) in graph.nodes.iter().enumerate() {
+            // The next node may do a norm's work.
+            if let (Op::Norm { x, .. }, Some(residual)) = (&node.op, node.epilogue.residual) {
+                for read in [x.value, residual.value] {
+                    last[read] = last[read].max(index + 1);
+                }
+            }
+        }
+        for node in &graph.nodes {
+            // Where all rows are outputs, a pick's result is its operand, which must live as long.
+            if let Op::Pick { x } = node.op {
+                last[x.value] = last[x.value].max(last[node.out]);
+            }
+        }
+        graph.inputs.iter().for_each(|port| last[port.value] = usize::MAX);
+        Self::of(graph, &last, |value| {
+            let value = graph.values[value];
+            limits.rows(value.rows).saturating_mul(4 * value.width.next_multiple_of(4))
+        })
     }
 
     /// Running order suits most models. Largest first is better where it would leave a small,

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::Rows;
+use crate::{Mask, Rows};
+
+/// Rotary positions that a row has: for M-RoPE, time, height and width.
+pub const AXES: usize = 3;
 
 /// Tokens in a K/V page.
 pub const PAGE: usize = 64;
@@ -20,6 +23,8 @@ pub enum Token {
     /// What draw `n` of the latest [`Backend::sample`](crate::Backend::sample) chose, which the
     /// host may not know yet.
     Sampled(u32),
+    /// Row `n` of [`Step::embeddings`], which [`Op::Given`](crate::Op) puts in a token's place.
+    Given(u32),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -27,12 +32,30 @@ pub struct Step {
     /// The spans' tokens, one span after another.
     pub tokens: Vec<Token>,
     pub spans: Vec<Span>,
+    pub embeddings: Embeddings,
+}
+
+/// Rows that stand for no token, such as an image's: [rows, width].
+#[derive(Clone, Debug, Default)]
+pub struct Embeddings {
+    pub width: usize,
+    pub values: Vec<f32>,
+}
+
+impl Embeddings {
+    pub fn rows(&self) -> usize {
+        self.values.len().checked_div(self.width).unwrap_or(0)
+    }
+
+    pub fn row(&self, row: u32) -> &[f32] {
+        &self.values[row as usize * self.width..][..self.width]
+    }
 }
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Debug, Default)]
 pub struct Span {
-    /// The position of the first.
+    /// The position of the first: its place in the sequence, and so in the caches.
     pub position: usize,
     pub len: usize,
     /// How many of the last need outputs.
@@ -45,6 +68,11 @@ pub struct Span {
     pub slots: Slots,
     /// Whether all its rows turn by [`LongRope`](crate::LongRope)'s frequencies, where a node has them.
     pub long_rope: bool,
+    /// What RoPE takes for each token's position. Empty where that is its place, on every axis.
+    pub rotary: Vec<[u32; AXES]>,
+    /// Whether its rows see each other in the nodes with [`Mask::BySpan`](crate::Mask). Such a run
+    /// of tokens must not be split over steps.
+    pub both_ways: bool,
 }
 
 /// Where a span's recurrent state is read and written. They may be one slot; if they are not,
@@ -66,6 +94,22 @@ impl Span {
         }
     }
 
+    /// The rotary positions of its token at `position`.
+    pub fn rotary_at(&self, position: usize) -> [u32; AXES] {
+        self.rotary.get(position - self.position).copied().unwrap_or([position as u32; AXES])
+    }
+
+    /// The positions that its query at `position` sees.
+    pub fn visible(&self, position: usize, mask: Mask, window: Option<usize>) -> Range<usize> {
+        let (window, end) = (window.unwrap_or(usize::MAX), self.position + self.len);
+        let end = match mask {
+            Mask::BothWays => end.min(position.saturating_add(window)),
+            Mask::BySpan if self.both_ways => end,
+            Mask::BySpan | Mask::Causal => position + 1,
+        };
+        (position + 1).saturating_sub(window)..end
+    }
+
     pub fn table(&self, pool: Pool) -> &[u32] {
         match pool {
             Pool::Full => &self.pages,
@@ -77,6 +121,16 @@ impl Span {
 impl Step {
     pub fn count(&self, rows: Rows) -> usize {
         self.spans.iter().map(|span| span.positions(rows).len()).sum()
+    }
+
+    /// Gives each span its own pages of the scratch memory that attention without a cache uses.
+    pub fn use_scratch_pages(&mut self) {
+        let mut end = 0;
+        for span in &mut self.spans {
+            let start = end;
+            end += span.len.div_ceil(PAGE) as u32;
+            (span.pages, span.windowed_pages) = ((start..end).collect(), (start..end).collect());
+        }
     }
 
     /// For each of these rows, its span and its position.
@@ -91,11 +145,5 @@ impl Step {
             Some(*end - span.output_rows..*end)
         });
         spans.flatten()
-    }
-}
-
-impl crate::Cache {
-    pub fn pool(&self) -> Pool {
-        if self.window.is_some() { Pool::Windowed } else { Pool::Full }
     }
 }

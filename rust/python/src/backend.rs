@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use cuca_graph::{Backend, Error, Graph, Limits, Monitor, Result};
+use cuca_graph::{Backend, Checked, Error, Graph, Limits, Monitor, Result};
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -33,6 +33,16 @@ pub enum Kernels {
 impl Target {
     /// Call it on the thread that will use the backend.
     pub fn open(&self, graph: Graph, limits: Limits, monitor: Monitor) -> Result<Box<dyn Backend>> {
+        let open = |graph| self.open_unchecked(graph, limits, monitor);
+        Ok(Box::new(Checked::open(graph, limits, open)?))
+    }
+
+    fn open_unchecked(
+        &self,
+        graph: Graph,
+        limits: Limits,
+        monitor: Monitor,
+    ) -> Result<Box<dyn Backend>> {
         if self.device != "cpu" {
             return self.open_gpu(graph, limits, monitor);
         }

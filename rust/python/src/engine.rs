@@ -132,7 +132,8 @@ impl Engine {
             let outputs = model.runs.last().map_or(0, |(graph, _)| graph.outputs.len());
             let model = Model { masks, ..model.open(monitor)? };
             let follower = follower.map(|(graph, target)| {
-                let inputs: Vec<_> = graph.inputs.iter().map(|&id| graph.values[id]).collect();
+                let inputs: Vec<_> =
+                    graph.inputs.iter().map(|port| graph.values[port.value]).collect();
                 let backend = target.open(graph, model.limits, monitor)?;
                 Ok(Follower { backend, first_output: outputs - inputs.len(), inputs })
             });

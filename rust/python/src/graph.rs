@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use cuca_graph::{Bytes, Cache, Error, Format, Node, RowSelection, Value, ValueId, Weight};
+use cuca_graph::{Bytes, Cache, Error, Format, Node, Port, RowSelection, Value, Weight};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use serde::Deserialize;
@@ -14,16 +14,14 @@ use crate::gguf::Gguf;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Description {
+pub struct Description {
     values: Vec<Value>,
     weights: Vec<WeightDescription>,
-    /// By the format's name.
-    codebooks: HashMap<String, Vec<i8>>,
     caches: Vec<Cache>,
     recurrences: Vec<usize>,
     nodes: Vec<Node>,
-    inputs: Vec<ValueId>,
-    outputs: Vec<ValueId>,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
 }
 
 #[derive(Deserialize)]
@@ -37,26 +35,15 @@ struct WeightDescription {
     on_host: bool,
 }
 
-#[pyclass(frozen)]
-pub struct Graph {
-    pub graph: cuca_graph::Graph,
-}
-
-#[pymethods]
-impl Graph {
-    /// `source` is a `Gguf`, or any object whose `raw(name)` gives a tensor's bytes, or another
-    /// source and the tensor's name there.
-    #[new]
-    fn new(source: &Bound<'_, PyAny>, json: &str, constants: Vec<PyBackedBytes>) -> PyResult<Self> {
-        let Description { values, weights, codebooks, caches, recurrences, nodes, inputs, outputs } =
-            parse(json)?;
-        let codebooks: HashMap<_, Arc<[i8]>> =
-            codebooks.into_iter().map(|(name, entries)| (name, entries.into())).collect();
+impl Description {
+    /// The graph, not yet checked. Its weights have their shapes, but no contents.
+    pub fn outline(self, constants: Vec<Vec<f32>>) -> PyResult<cuca_graph::Graph> {
+        let Self { values, weights, caches, recurrences, nodes, inputs, outputs } = self;
         let weights = weights.into_iter().map(|weight| {
             Ok(Weight {
                 format: format(&weight.format)?,
-                bytes: tensor_bytes(source, &weight.tensor)?,
-                codebook: codebooks.get(&weight.format).cloned().unwrap_or_default(),
+                bytes: Bytes::new(Arc::new([0u8; 0]), 0..0),
+                codebook: Arc::default(),
                 name: weight.tensor,
                 rows: weight.rows,
                 cols: weight.cols,
@@ -65,8 +52,7 @@ impl Graph {
             })
         });
         let weights = weights.collect::<PyResult<_>>()?;
-        let constants = constants.iter().map(|bytes| floats(bytes)).collect();
-        let graph = cuca_graph::Graph {
+        Ok(cuca_graph::Graph {
             values,
             weights,
             constants,
@@ -75,7 +61,34 @@ impl Graph {
             nodes,
             inputs,
             outputs,
-        };
+        })
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Graph {
+    pub graph: cuca_graph::Graph,
+}
+
+#[pymethods]
+impl Graph {
+    /// `source` is a `Gguf`, or any object whose `raw(name)` gives a tensor's bytes, or another
+    /// source and the tensor's name there. `codebooks` go by their format's name.
+    #[new]
+    fn new(
+        source: &Bound<'_, PyAny>,
+        description: &Bound<'_, PyAny>,
+        constants: Vec<PyBackedBytes>,
+        codebooks: HashMap<String, Vec<i8>>,
+    ) -> PyResult<Self> {
+        let constants = constants.iter().map(|bytes| floats(bytes)).collect();
+        let mut graph = read::<Description>(description)?.outline(constants)?;
+        let codebooks: HashMap<_, Arc<[i8]>> =
+            codebooks.into_iter().map(|(name, entries)| (name, entries.into())).collect();
+        for weight in &mut graph.weights {
+            weight.bytes = tensor_bytes(source, &weight.name)?;
+            weight.codebook = codebooks.get(weight.format.name).cloned().unwrap_or_default();
+        }
         guard(|| graph.check())?;
         Ok(Self { graph })
     }
@@ -83,6 +96,12 @@ impl Graph {
 
 pub fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
     serde_json::from_str(json)
+        .map_err(|why| raise(Error::Config(format!("bad description: {why}"))))
+}
+
+/// Python's dictionaries, lists and numbers as a Rust type.
+pub fn read<T: DeserializeOwned>(data: &Bound<'_, PyAny>) -> PyResult<T> {
+    pythonize::depythonize(data)
         .map_err(|why| raise(Error::Config(format!("bad description: {why}"))))
 }
 

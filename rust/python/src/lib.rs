@@ -4,6 +4,7 @@ pub mod backend;
 pub mod devices;
 pub mod engine;
 pub mod errors;
+pub mod footprint;
 pub mod gguf;
 pub mod graph;
 pub mod runner;
@@ -11,8 +12,8 @@ pub mod tokenizer;
 
 use pyo3::prelude::*;
 
-/// Counts changes to the JSON that Python hands over. `_runtime.py` refuses a module with another.
-const GRAPH_SCHEMA: u32 = 1;
+/// Counts changes to the data that Python hands over. `_runtime.py` refuses a module with another.
+const GRAPH_SCHEMA: u32 = 2;
 
 const FEATURES: [(&str, bool); 4] = [
     ("cuda", cfg!(feature = "cuda")),
@@ -30,6 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("FEATURES", features)?;
     devices::register(module)?;
     engine::register(module)?;
+    footprint::register(module)?;
     gguf::register(module)?;
     graph::register(module)?;
     runner::register(module)?;

@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 
 use cuca_graph::sampling::Adjustment;
 use cuca_graph::{
-    Backend, Draw, Error, Limits, Pool, Result, Rows, Sampled, Slots, Span, Step, Token,
+    AXES, Backend, Draw, Embeddings, Error, Limits, Pool, Result, Sampled, Slots, Span, Step, Token,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -28,11 +28,24 @@ struct SpanDescription {
     slot_from: Option<u32>,
     slot_to: u32,
     long_rope: bool,
+    rotary: Vec<[u32; AXES]>,
+    both_ways: bool,
+    /// Embeddings, each with the index of the token whose place it takes.
+    given: Vec<(usize, Vec<f32>)>,
 }
 
 fn step(spans: Vec<SpanDescription>) -> Step {
     let token = |&id: &i32| if id < 0 { Token::Sampled(!id as u32) } else { Token::Id(id as u32) };
-    let tokens = spans.iter().flat_map(|span| &span.tokens).map(token).collect();
+    let (mut tokens, mut embeddings) = (vec![], Embeddings::default());
+    for span in &spans {
+        let first = tokens.len();
+        tokens.extend(span.tokens.iter().map(token));
+        for (index, row) in &span.given {
+            embeddings.width = row.len();
+            tokens[first + index] = Token::Given(embeddings.rows() as u32);
+            embeddings.values.extend(row);
+        }
+    }
     let spans = spans.into_iter().map(|span| Span {
         position: span.position,
         len: span.tokens.len(),
@@ -41,8 +54,10 @@ fn step(spans: Vec<SpanDescription>) -> Step {
         windowed_pages: span.windowed_pages,
         slots: Slots { from: span.slot_from, to: span.slot_to },
         long_rope: span.long_rope,
+        rotary: span.rotary,
+        both_ways: span.both_ways,
     });
-    Step { tokens, spans: spans.collect() }
+    Step { tokens, spans: spans.collect(), embeddings }
 }
 
 #[derive(Deserialize)]
@@ -90,19 +105,12 @@ fn choice(sampled: Sampled) -> Choice {
     (sampled.token, sampled.logprobs)
 }
 
-/// What lives on the runner's thread.
-struct Loaded {
-    backend: Box<dyn Backend>,
-    /// The latest step's output rows.
-    output_rows: usize,
-}
-
-type Job = Box<dyn FnOnce(&mut Loaded) + Send>;
+type Job = Box<dyn FnOnce(&mut dyn Backend) + Send>;
 
 #[pyclass(frozen)]
 pub struct Runner {
-    graph: cuca_graph::Graph,
-    limits: Limits,
+    /// Columns of the first output, which draws are made from.
+    vocabulary: usize,
     worker: Mutex<Option<(mpsc::Sender<Job>, JoinHandle<()>)>>,
 }
 
@@ -115,23 +123,18 @@ impl Runner {
     fn call<T: Send + 'static>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&mut Loaded) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&mut dyn Backend) -> Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let wait = || {
             let (reply, answer) = mpsc::channel();
-            let job: Job = Box::new(move |loaded| {
-                let _ = reply.send(Error::catch(Error::Internal, || work(loaded)));
+            let job: Job = Box::new(move |backend| {
+                let _ = reply.send(Error::catch(Error::Internal, || work(backend)));
             });
             let worker = self.worker.lock().map_err(|_| closed())?;
             worker.as_ref().and_then(|worker| worker.0.send(job).ok()).ok_or_else(closed)?;
             answer.recv().map_err(|_| closed())?
         };
         py.detach(wait).map_err(raise)
-    }
-
-    fn output_width(&self, output: usize) -> PyResult<usize> {
-        let width = self.graph.outputs.get(output).map(|&value| self.graph.values[value].width);
-        width.ok_or_else(|| raise(Error::Config(format!("the graph has no output {output}"))))
     }
 
     fn stop(&self) {
@@ -159,17 +162,18 @@ impl Runner {
         let serve = move || match Error::catch(Error::Device, || {
             target.open(own, limits, &|_, _, _| Ok(()))
         }) {
-            Ok(backend) => {
+            Ok(mut backend) => {
                 let _ = report.send(Ok(()));
-                let mut loaded = Loaded { backend, output_rows: 0 };
-                queue.into_iter().for_each(|job| job(&mut loaded));
+                queue.into_iter().for_each(|job| job(&mut *backend));
             }
             Err(error) => drop(report.send(Err(error))),
         };
         // Kernel compilers recurse deeply.
         let builder = thread::Builder::new().name("cuca-runner".into()).stack_size(64 << 20);
         let worker = Mutex::new(Some((jobs, builder.spawn(serve)?)));
-        let runner = Self { graph: graph.graph.clone(), limits, worker };
+        let logits = graph.graph.outputs.first();
+        let vocabulary = logits.map_or(0, |port| graph.graph.values[port.value].width);
+        let runner = Self { vocabulary, worker };
         py.detach(move || opened.recv().map_err(|_| closed())?).map_err(raise)?;
         Ok(runner)
     }
@@ -177,48 +181,32 @@ impl Runner {
     fn forward(&self, py: Python<'_>, spans: &str, inputs: Vec<PyBackedBytes>) -> PyResult<()> {
         let step = step(parse(spans)?);
         let inputs: Vec<_> = inputs.iter().map(|bytes| floats(bytes)).collect();
-        guard(|| step.check(&self.graph, &self.limits, &inputs))?;
-        self.call(py, move |loaded| {
-            loaded.output_rows = step.count(Rows::Outputs);
-            loaded.backend.forward(&step, &inputs)
-        })
+        self.call(py, move |backend| backend.forward(&step, &inputs))
     }
 
     fn read<'py>(&self, py: Python<'py>, output: usize) -> PyResult<Bound<'py, PyBytes>> {
-        self.output_width(output)?;
-        let rows = self.call(py, move |loaded| loaded.backend.read(output))?;
+        let rows = self.call(py, move |backend| backend.read(output))?;
         let bytes: Vec<u8> = rows.iter().flat_map(|float| float.to_ne_bytes()).collect();
         Ok(PyBytes::new(py, &bytes))
     }
 
     fn sample(&self, py: Python<'_>, draws: &str) -> PyResult<()> {
-        let draws = self::draws(draws, self.output_width(0)?)?;
-        self.call(py, move |loaded| {
-            if draws.len() != loaded.output_rows {
-                return Err(Error::Config("each output row needs one draw".into()));
-            }
-            loaded.backend.sample(&draws)
-        })
+        let draws = self::draws(draws, self.vocabulary)?;
+        self.call(py, move |backend| backend.sample(&draws))
     }
 
     fn collect(&self, py: Python<'_>) -> PyResult<Vec<Choice>> {
-        Ok(self.call(py, |loaded| loaded.backend.collect())?.into_iter().map(choice).collect())
+        Ok(self.call(py, |backend| backend.collect())?.into_iter().map(choice).collect())
     }
 
     fn copy_page(&self, py: Python<'_>, windowed: bool, source: u32, to: u32) -> PyResult<()> {
-        let (pool, pages) = match windowed {
-            true => (Pool::Windowed, self.limits.windowed_pages),
-            false => (Pool::Full, self.limits.pages),
-        };
-        if source.max(to) as usize >= pages {
-            return Err(raise(Error::Config(format!("the pool has only {pages} pages"))));
-        }
-        self.call(py, move |loaded| loaded.backend.copy_page(pool, source, to))
+        let pool = if windowed { Pool::Windowed } else { Pool::Full };
+        self.call(py, move |backend| backend.copy_page(pool, source, to))
     }
 
     /// The latest step's kernels and their times, as JSON.
     fn profile(&self, py: Python<'_>) -> PyResult<String> {
-        let times = self.call(py, |loaded| loaded.backend.profile())?;
+        let times = self.call(py, |backend| backend.profile())?;
         guard(|| serde_json::to_string(&times).map_err(|error| Error::Internal(error.to_string())))
     }
 

@@ -9,7 +9,7 @@ import cuca
 from cuca import _lower, placement, sources
 from cuca._runtime import native_for
 from cuca.cli.bench.measure import Test
-from cuca.placement.pools import pages_for
+from cuca.placement.limits import pages_for
 from cuca.verify.steps import Span, to_json
 
 

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use cuca_graph::{Activation, Attention, PAGE, Result};
+use cuca_graph::{Activation, Attention, PAGE, Result, Span};
 use half::f16;
 
 use super::cache::Cache;
@@ -27,14 +27,14 @@ const SPREAD_FLOATS: usize = 16 << 20;
 
 /// Consecutive tokens of a sequence, with the query heads of one K/V head: [tokens, group].
 struct Tile<'a> {
-    pages: &'a [u32],
+    span: &'a Span,
     head: usize,
     positions: Range<usize>,
     first_row: usize,
 }
 
 /// One node's attention. A partial result is the weighted values, padded, then the largest score
-/// and the sum of the weights, in `stride` floats.
+/// and the sum of the weights, in `stride` floats. A query has as much room.
 struct Pass<'a, S: Simd> {
     context: &'a Context<'a, S>,
     op: &'a Attention,
@@ -57,7 +57,7 @@ impl<S: Simd> Context<'_, S> {
             .rope
             .map(|rope| (rope.pairs, angles.table(self.graph, rope, self.step, self.rows, pool)));
         let heads = |view, norm, rope| Heads { x: self.table(view), norm: self.norm(norm), rope };
-        let cache = &mut caches[op.cache];
+        let cache = caches.get_mut(&op.cache).expect("the load made every store");
         if let Some(new) = op.write {
             let (keys, values) = (heads(new.k, new.k_norm, rope), heads(new.v, new.v_norm, None));
             cache.write(self.simd, self.step, keys, values, pool);
@@ -70,13 +70,14 @@ impl<S: Simd> Context<'_, S> {
             let mut first_row = 0;
             for span in &self.step.spans {
                 for positions in pieces(span.positions(self.rows), (TILE_QUERIES / group).max(1)) {
-                    let (pages, len) = (span.table(shape.pool()), positions.len());
-                    tiles.push(Tile { pages, head, positions, first_row });
+                    let len = positions.len();
+                    tiles.push(Tile { span, head, positions, first_row });
                     first_row += len;
                 }
             }
         }
-        let pass = Pass { context: self, op, cache, queries, group, stride: cache.padded + WIDEST };
+        let stride = cache.padded.max(shape.head_size.next_multiple_of(WIDEST)) + WIDEST;
+        let pass = Pass { context: self, op, cache, queries, group, stride };
         let pages: usize = tiles.iter().map(|tile| pass.pages(tile).len()).sum();
         let floats: usize =
             tiles.iter().map(|tile| pass.pages(tile).len() * pass.floats(tile)).sum();
@@ -168,20 +169,20 @@ impl<S: Simd> Pass<'_, S> {
 
     /// The positions that any of these sees.
     #[inline(always)]
-    fn seen(&self, positions: &Range<usize>) -> Range<usize> {
-        let window = self.cache.shape.window.unwrap_or(usize::MAX);
-        (positions.start + 1).saturating_sub(window)..positions.end
+    fn seen(&self, span: &Span, positions: &Range<usize>) -> Range<usize> {
+        let visible = |position| span.visible(position, self.op.mask, self.cache.shape.window);
+        visible(positions.start).start..visible(positions.end - 1).end
     }
 
     /// Those of them that lie in a page, counted from its start.
     #[inline(always)]
-    fn seen_in(&self, positions: &Range<usize>, page: usize) -> Range<usize> {
-        let (seen, first) = (self.seen(positions), page * PAGE);
+    fn seen_in(&self, span: &Span, positions: &Range<usize>, page: usize) -> Range<usize> {
+        let (seen, first) = (self.seen(span, positions), page * PAGE);
         seen.start.saturating_sub(first).min(PAGE)..seen.end.saturating_sub(first).min(PAGE)
     }
 
     fn pages(&self, tile: &Tile) -> Range<usize> {
-        let seen = self.seen(&tile.positions);
+        let seen = self.seen(tile.span, &tile.positions);
         seen.start / PAGE..seen.end.div_ceil(PAGE)
     }
 
@@ -214,13 +215,15 @@ impl<S: Simd> Pass<'_, S> {
     ) {
         let (simd, size, padded) =
             (self.context.simd, self.cache.shape.head_size, self.cache.padded);
-        let (keys, values) = self.cache.page(tile.head, tile.pages[page]);
+        let (keys, values) =
+            self.cache.page(tile.head, tile.span.table(self.cache.shape.pool())[page]);
         let (seen, rows) =
-            (self.seen_in(&tile.positions, page), RowList::Run(0..self.queries(tile)));
+            (self.seen_in(tile.span, &tile.positions, page), RowList::Run(0..self.queries(tile)));
         // A quantized page passes through `floats`: first its keys, then its values.
         let (quantized, count) = (self.cache.shape.quantized, self.queries(tile) * PAGE);
-        let (scores, floats) =
-            scores.room(count + usize::from(quantized) * PAGE * padded).split_at_mut(count);
+        let (scores, floats) = scores
+            .room(count + usize::from(quantized) * PAGE * padded.max(size))
+            .split_at_mut(count);
 
         let first = seen.start - seen.start % S::LANES;
         let columns = (seen.end - first).next_multiple_of(S::LANES);
@@ -238,7 +241,7 @@ impl<S: Simd> Pass<'_, S> {
             let mut queries =
                 scores.as_chunks_mut().0.iter_mut().zip(partials.chunks_mut(self.stride));
             for position in tile.positions.clone() {
-                let own = self.seen_in(&(position..position + 1), page);
+                let own = self.seen_in(tile.span, &(position..position + 1), page);
                 for (scores, partial) in queries.by_ref().take(self.group) {
                     [partial[padded], partial[padded + 1]] = weigh(simd, scores, &own);
                 }
@@ -250,7 +253,8 @@ impl<S: Simd> Pass<'_, S> {
         let (x, first) = (Inputs { table, rows }, seen.start * padded);
         if quantized {
             let floats = &mut floats[..seen.end * padded];
-            vectorized!(simd, codes::read_values(simd, values, [size, padded], floats));
+            let sizes = [self.cache.shape.value_size, padded];
+            vectorized!(simd, codes::read_values(simd, values, sizes, floats));
             product(simd, x, part_of(floats, first, padded, padded), partials, self.stride);
         } else {
             let values = part_of::<f16>(cast_slice(values), first, padded, padded);
@@ -289,7 +293,7 @@ impl<S: Simd> Pass<'_, S> {
     }
 
     fn finish(&self, tile: &Tile, query: usize, total: &mut [f32]) {
-        let (size, scale) = (self.cache.shape.head_size, total[self.cache.padded + 1].recip());
+        let (size, scale) = (self.cache.shape.value_size, total[self.cache.padded + 1].recip());
         let (row, head) =
             (tile.first_row + query / self.group, tile.head * self.group + query % self.group);
         vectorized!(self.context.simd, update!(x in total[..size] => x * scale));

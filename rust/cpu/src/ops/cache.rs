@@ -1,7 +1,7 @@
 //! Paged keys and values.
 
 use bytemuck::cast_slice_mut;
-use cuca_graph::{Limits, PAGE, Result, Step};
+use cuca_graph::{PAGE, Result, Step};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -13,11 +13,11 @@ use crate::pool::Pool;
 use crate::simd::{Simd, WIDEST, vectorized};
 
 /// [heads, pages, block]. A block has the keys as [head size, positions], so that scores need no
-/// horizontal sum, and then the values as [positions, padded head size]. Both are f16, or else
+/// horizontal sum, and then the values as [positions, padded value size]. Both are f16, or else
 /// [`codes`], which have no padding.
 pub struct Cache {
     pub shape: cuca_graph::Cache,
-    /// The head size, in whole vectors.
+    /// The value size, in whole vectors.
     pub padded: usize,
     pages: usize,
     /// In bytes: a block, and its keys.
@@ -27,11 +27,10 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(shape: cuca_graph::Cache, limits: &Limits) -> Result<Self> {
-        let pages = if shape.window.is_some() { limits.windowed_pages } else { limits.pages };
-        let padded = shape.head_size.next_multiple_of(WIDEST);
+    pub fn new(shape: cuca_graph::Cache, pages: usize) -> Result<Self> {
+        let padded = shape.value_size.next_multiple_of(WIDEST);
         let [keys, values] = match shape.quantized {
-            true => [codes::bytes(shape.head_size); 2],
+            true => [shape.head_size, shape.value_size].map(codes::bytes),
             false => [shape.head_size, padded].map(|width| PAGE * width * size_of::<f16>()),
         };
         let block = keys + values;
@@ -72,38 +71,44 @@ impl Cache {
         places.sort_unstable();
         let runs: Vec<_> = places.chunk_by(|a, b| a.0 == b.0).collect();
 
-        let (size, padded, pages, block) =
-            (self.shape.head_size, self.padded, self.pages, self.block);
+        let cuca_graph::Cache { head_size, value_size, .. } = self.shape;
+        let (padded, pages, block) = (self.padded, self.pages, self.block);
         let blocks = Parts::new(&mut self.data, block);
         pool.each(self.shape.heads * runs.len(), |task, scratch| {
             let (head, run) = (task / runs.len(), runs[task % runs.len()]);
             // SAFETY: a task has its own head of its own page.
             let block = unsafe { blocks.part(head * pages + run[0].0, 0..block) };
             let (key_block, value_block) = block.split_at_mut(self.keys);
-            let floats = scratch.floats[0].room(size);
+            let [key, value, halves, _] = &mut scratch.floats;
+            let (key, value) = (key.room(head_size), value.room(value_size));
             if self.shape.quantized {
                 return vectorized!(simd, {
                     for &(_, row, at) in run {
-                        keys.read(simd, row, head, floats);
-                        codes::store(floats, at, (at, PAGE), key_block);
-                        values.read(simd, row, head, floats);
-                        codes::store(floats, at, (at * size, 1), value_block);
+                        keys.read(simd, row, head, key);
+                        codes::store(key, at, (at, PAGE), key_block);
+                        values.read(simd, row, head, value);
+                        codes::store(value, at, (at * value_size, 1), value_block);
                     }
                 });
             }
             let [key_block, value_block] = [key_block, value_block].map(cast_slice_mut::<u8, f16>);
+            let halves = &mut cast_slice_mut::<f32, f16>(halves.room(head_size))[..head_size];
             for &(_, row, at) in run {
-                // The key passes through the value's place on its way to being transposed.
-                let halves = &mut value_block[at * padded..][..size];
-                narrow(simd, &keys, (row, head), floats, halves);
+                narrow(simd, &keys, (row, head), key, halves);
                 key_block.chunks_mut(PAGE).zip(&*halves).for_each(|(keys, &key)| keys[at] = key);
-                narrow(simd, &values, (row, head), floats, halves);
+                narrow(
+                    simd,
+                    &values,
+                    (row, head),
+                    value,
+                    &mut value_block[at * padded..][..value_size],
+                );
             }
         });
     }
 }
 
-/// One head as f16. What is too large for that saturates, but an infinity or a NaN becomes a NaN.
+/// One head as f16. What is too large for that becomes a NaN, so that the request raises.
 fn narrow<S: Simd>(
     simd: S,
     heads: &Heads,
@@ -113,7 +118,7 @@ fn narrow<S: Simd>(
 ) {
     vectorized!(simd, {
         heads.read(simd, row, head, floats);
-        update!(x in floats => x.clamp(-65504.0, 65504.0) + x * 0.0);
+        update!(x in floats => if x.abs() < 65520.0 { x } else { f32::NAN });
     });
     out.convert_from_f32_slice(floats);
 }

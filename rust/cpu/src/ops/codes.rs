@@ -20,9 +20,10 @@ pub fn store(head: &[f32], at: usize, (first, step): (usize, usize), out: &mut [
     let (codes, scales) = out.split_at_mut(PAGE * head.len());
     let (scales, mut places) = (cast_slice_mut(scales), codes[first..].iter_mut().step_by(step));
     for (number, block) in head.chunks(BLOCK).enumerate() {
-        // Compared as bits, a NaN is the largest. Like an infinity, it leaves a NaN as the scale.
+        // Compared as bits, a NaN is the largest. Like a peak too large, it makes the scale NaN.
         let peak = f32::from_bits(block.iter().fold(0, |top, x| top.max(x.abs().to_bits())));
-        scales[number * PAGE + at] = f16::from_f32((peak / 127.0).min(65504.0) + peak * 0.0);
+        scales[number * PAGE + at] =
+            if peak / 127.0 < 65520.0 { f16::from_f32(peak / 127.0) } else { f16::NAN };
         let (inverse, mut rounded) = (if peak > 1e-30 { 127.0 / peak } else { 0.0 }, [0; BLOCK]);
         update!(_, x in rounded, block => (x * inverse + ROUNDER).to_bits() as u8);
         rounded[..block.len()].iter().zip(&mut places).for_each(|(&code, place)| *place = code);

@@ -1,6 +1,6 @@
 //! Mixtures of experts. Tokens are grouped by expert, so each expert's weights are read once.
 
-use cuca_graph::{Experts, Projection, Result};
+use cuca_graph::{Choice, Experts, Projection, Result, Route};
 
 use super::Context;
 use crate::math::update;
@@ -13,37 +13,14 @@ use crate::simd::{Simd, vectorized};
 /// Tokens that one task routes.
 const ROUTED: usize = 16;
 
-#[derive(Clone, Copy, Default)]
-struct Choice {
-    expert: usize,
-    share: f32,
-}
-
-/// Fills `chosen`, the largest logit first.
-fn route(logits: &[f32], renormalise: bool, scales: Option<&[f32]>, chosen: &mut [Choice]) {
-    let mut filled = 0;
-    for (expert, &logit) in logits.iter().enumerate() {
-        let place = chosen[..filled].iter().rposition(|choice| choice.share >= logit);
-        let place = place.map_or(0, |above| above + 1);
-        if place < chosen.len() {
-            filled = chosen.len().min(filled + 1);
-            chosen.copy_within(place..filled - 1, place + 1);
-            chosen[place] = Choice { expert, share: logit };
-        }
-    }
-    // A NaN among the logits must show, whether or not it was chosen.
-    let peak = if logits.iter().any(|logit| logit.is_nan()) { f32::NAN } else { chosen[0].share };
-    let total: f32 = match renormalise {
-        true => chosen.iter().map(|choice| (choice.share - peak).exp()).sum(),
-        false => logits.iter().map(|logit| (logit - peak).exp()).sum(),
-    };
-    for choice in chosen {
-        let scale = scales.map_or(1.0, |scales| scales[choice.expert]);
-        choice.share = (choice.share - peak).exp() / total * scale;
-    }
-}
-
 impl<S: Simd> Context<'_, S> {
+    pub(super) fn route(&self, op: &Route, pool: &mut Pool) {
+        let logits = self.table(op.logits);
+        self.fill((ROUTED, logits.width), pool, &|row, _, y| {
+            op.shares(self.graph, logits.row(row), y)
+        });
+    }
+
     pub(super) fn experts(
         &self,
         op: &Experts,
@@ -52,12 +29,11 @@ impl<S: Simd> Context<'_, S> {
     ) -> Result<()> {
         let (logits, used, width) = (self.table(op.logits), op.used, self.out.width);
         let mut choices = vec![Choice::default(); self.count * used];
-        let (parts, scales) =
-            (Parts::new(&mut choices, used), op.scales.map(|id| self.constant(id)));
+        let parts = Parts::new(&mut choices, used);
         pool.each(self.count.div_ceil(ROUTED), |task, _| {
             for row in piece(task, ROUTED, self.count) {
                 // SAFETY: a task has its own rows.
-                route(logits.row(row), op.renormalise, scales, unsafe { parts.part(row, 0..used) });
+                op.choose(self.graph, logits.row(row), unsafe { parts.part(row, 0..used) });
             }
         });
 

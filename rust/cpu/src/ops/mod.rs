@@ -7,13 +7,15 @@ mod experts;
 mod recurrent;
 mod rope;
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use cuca_graph::{
-    ConstantId, Error, Graph, Limits, Matmul, Node, Op, Pool as PagePool, Result, Rows, Step, View,
+    ConstantId, Error, Graph, Limits, Matmul, Node, Op, Pool as PagePool, Result, Rows, Step,
+    Storage, Token, View,
 };
 
-use crate::math::{Norm, normed};
+use crate::math::{Norm, normed, update};
 use crate::matmul::{self, Matrix, Product, RowList, Side};
 use crate::memory::{Buffer, Parts, Table, piece};
 use crate::output::Output;
@@ -25,7 +27,7 @@ use crate::values::Values;
 const TASK_VALUES: usize = 8 << 10;
 
 /// A [`Runner`] of any level.
-pub trait Run {
+pub trait Execute {
     /// `tokens` are the step's, with the sampled ones filled in.
     fn forward(
         &mut self,
@@ -48,7 +50,7 @@ pub struct Runner<S: Simd> {
 
 /// What nodes write, but for their values.
 struct State {
-    caches: Vec<cache::Cache>,
+    caches: HashMap<Storage, cache::Cache>,
     /// For each recurrence, [slots, floats].
     slots: Vec<Buffer>,
     angles: rope::Angles,
@@ -70,10 +72,11 @@ struct Context<'a, S: Simd> {
 }
 
 impl<S: Simd> Runner<S> {
-    pub fn boxed(simd: S, graph: &Graph, limits: &Limits) -> Result<Box<dyn Run>> {
+    pub fn boxed(simd: S, graph: &Graph, limits: &Limits) -> Result<Box<dyn Execute>> {
         let matrices = graph.weights.iter().map(|weight| Matrix::new(simd, weight.clone()));
         let matrices = matrices.collect::<Result<_>>()?;
-        let caches = graph.caches.iter().map(|&shape| cache::Cache::new(shape, limits));
+        let stores = graph.stores(limits).into_iter();
+        let caches = stores.map(|(at, (shape, pages))| Ok((at, cache::Cache::new(shape, pages)?)));
         let slots = graph.recurrences.iter();
         let slots = slots.map(|&size| Buffer::new(&[limits.slots, size], "recurrent state"));
         let state = State {
@@ -86,7 +89,7 @@ impl<S: Simd> Runner<S> {
     }
 }
 
-impl<S: Simd> Run for Runner<S> {
+impl<S: Simd> Execute for Runner<S> {
     fn forward(
         &mut self,
         graph: &Graph,
@@ -97,11 +100,10 @@ impl<S: Simd> Run for Runner<S> {
         pool: &mut Pool,
     ) -> Result<()> {
         let (simd, matrices, state) = (self.simd, &self.matrices[..], &mut self.state);
-        let output_rows = step.count(Rows::Outputs);
         state.angles.forget();
         for node in &graph.nodes[nodes] {
             let cuca_graph::Value { rows, width } = graph.values[node.out];
-            let count = if rows == Rows::Outputs { output_rows } else { tokens.len() };
+            let count = step.count(rows);
             if count == 0 {
                 continue;
             }
@@ -126,8 +128,10 @@ impl<S: Simd> Run for Runner<S> {
     }
 
     fn copy_page(&mut self, pool: PagePool, from: usize, to: usize) {
-        let caches = self.state.caches.iter_mut().filter(|cache| cache.shape.pool() == pool);
-        caches.for_each(|cache| cache.copy_page(from, to));
+        let caches = self.state.caches.iter_mut();
+        let cached =
+            caches.filter(|(at, it)| matches!(at, Storage::Cached(_)) && it.shape.pool() == pool);
+        cached.for_each(|(_, cache)| cache.copy_page(from, to));
     }
 }
 
@@ -135,6 +139,7 @@ impl<'a, S: Simd> Context<'a, S> {
     fn run(&self, node: &Node, tokens: &[u32], state: &mut State, pool: &mut Pool) -> Result<()> {
         match &node.op {
             Op::Embed { table } => self.embed(&self.matrices[*table].weight, tokens, pool),
+            Op::Given { x, start, added } => self.given(self.table(*x), *start, *added, pool),
             Op::Map { x } => self.copy(self.table(*x), None, &|row| row, pool),
             Op::Pick { x } => {
                 let output_rows: Vec<_> = self.step.output_rows().collect();
@@ -145,6 +150,7 @@ impl<'a, S: Simd> Context<'a, S> {
             }
             Op::Matmul(op) => self.matmul(op, &mut state.shared[0], pool)?,
             Op::Attention(op) => self.attention(op, state, pool)?,
+            Op::Route(op) => self.route(op, pool),
             Op::Experts(op) => self.experts(op, &mut state.shared, pool)?,
             Op::Conv { x, kernel, taps, state: id } => {
                 let slots = Parts::new(&mut state.slots[*id], self.graph.recurrences[*id]);
@@ -209,12 +215,20 @@ impl<'a, S: Simd> Context<'a, S> {
     }
 
     fn embed(&self, table: &cuca_graph::Weight, tokens: &[u32], pool: &mut Pool) {
-        let output_rows: Vec<_> = self.step.output_rows().collect();
         let format = table.format;
         self.fill((1, 256usize.next_multiple_of(format.block)), pool, &|row, column, y| {
-            let token = tokens[if self.rows == Rows::Outputs { output_rows[row] } else { row }];
-            let bytes = &table.row(token as usize)[format.row_bytes(column)..];
+            let bytes = &table.row(tokens[row] as usize)[format.row_bytes(column)..];
             format.dequantize(bytes, &table.codebook, y);
+        });
+    }
+
+    fn given(&self, x: Table, start: usize, added: bool, pool: &mut Pool) {
+        self.fill((TASK_VALUES.div_ceil(x.width), x.width), pool, &|row, _, y| {
+            y.copy_from_slice(x.row(row));
+            if let Token::Given(number) = self.step.tokens[row] {
+                let given = &self.step.embeddings.row(number)[start..];
+                update!(x, given in y, given => if added { x + given } else { given });
+            }
         });
     }
 

@@ -107,7 +107,7 @@ impl Builder {
 
     pub fn input(&mut self, width: usize) -> View {
         let view = self.value(Rows::Tokens, width);
-        self.graph.inputs.push(view.value);
+        self.graph.inputs.push(Port { name: format!("input {}", view.value), value: view.value });
         view
     }
 
@@ -126,7 +126,8 @@ impl Builder {
 
     /// The graph, whose one output is its last node's.
     pub fn finish(&self) -> Graph {
-        let outputs = self.graph.nodes.last().map(|node| node.out).into_iter().collect();
+        let port = |node: &Node| Port { name: "last".to_owned(), value: node.out };
+        let outputs = self.graph.nodes.last().map(port).into_iter().collect();
         Graph { outputs, ..self.graph.clone() }
     }
 }
@@ -143,5 +144,6 @@ pub fn matmul(x: View, weights: &[WeightId]) -> Matmul {
 pub fn attention(cache: CacheId, [q, k, v]: [View; 3]) -> Attention {
     let write = Some(CacheWrite { k, v, k_norm: None, v_norm: None });
     let (q_norm, rope, position_scale, softcap, sinks) = (None, None, None, None, None);
-    Attention { q, q_norm, cache, write, rope, scale: 0.25, position_scale, softcap, sinks }
+    let (cache, mask) = (Storage::Cached(cache), Mask::Causal);
+    Attention { q, q_norm, cache, mask, write, rope, scale: 0.25, position_scale, softcap, sinks }
 }

@@ -39,7 +39,7 @@ fn forward(cpu: &mut Cpu, spans: Vec<Span>, x: &[Vec<f32>]) -> Vec<f32> {
     let rows = spans.iter().flat_map(|span| &x[span.position..][..span.len]);
     let input = rows.flatten().copied().collect();
     let tokens = vec![Token::Id(0); spans.iter().map(|span| span.len).sum()];
-    cpu.forward(&Step { tokens, spans }, &[input]).unwrap();
+    cpu.forward(&Step { tokens, spans, ..Step::default() }, &[input]).unwrap();
     cpu.read(0).unwrap()
 }
 
@@ -123,10 +123,12 @@ fn output_rows_are_sampled_and_fed_back() {
         b.graph.weights[table].dequantize_row(token, &mut row);
         row
     };
-    let mut cpu = Cpu::new(b.finish(), LIMITS, 2).unwrap();
+    let open = |graph| Ok(Box::new(Cpu::new(graph, LIMITS, 2)?) as _);
+    let mut cpu = Checked::open(b.finish(), LIMITS, open).unwrap();
     let step = |tokens: &[Token], output_rows| Step {
         tokens: tokens.to_vec(),
         spans: vec![Span { output_rows, ..span(0, 0, tokens.len()) }],
+        ..Step::default()
     };
     cpu.forward(&step(&[Token::Id(3), Token::Id(8)], 0), &[]).unwrap();
     assert!(cpu.read(0).unwrap().is_empty());
@@ -146,7 +148,13 @@ fn output_rows_are_sampled_and_fed_back() {
 #[test]
 fn a_cache_too_large_to_allocate_is_an_error() {
     let mut b = build::Builder::new();
-    b.graph.caches.push(Cache { heads: 8, head_size: 128, window: None, quantized: false });
+    b.graph.caches.push(Cache {
+        heads: 8,
+        head_size: 128,
+        value_size: 128,
+        window: None,
+        quantized: false,
+    });
     let result = Cpu::new(b.finish(), Limits { pages: 1 << 44, ..LIMITS }, 1);
     assert!(matches!(result, Err(Error::OutOfMemory { needed, .. }) if needed == 1 << 62));
 }

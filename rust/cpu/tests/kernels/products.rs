@@ -177,6 +177,7 @@ fn experts_are_routed_and_summed() {
             norm,
             logits,
             used: 3,
+            routed: false,
             renormalise,
             scales: Some(scales),
             gate,

@@ -87,13 +87,18 @@ fn attention_matches_its_definition() {
         cases.into_iter().flat_map(|case| [(case, false), (case, true)])
     {
         let mut b = Builder::new();
-        let mut op = attention_of(&mut b, Cache { heads, head_size, window, quantized }, group);
+        let mut op = attention_of(
+            &mut b,
+            Cache { heads, head_size, value_size: head_size, window, quantized },
+            group,
+        );
         op.rope = Some(Rope {
             frequencies: b.random_constant(9),
             pairs,
             magnitude: 1.2,
             lead: 0,
             long: None,
+            axes: None,
         });
         op.q_norm = b.norm(if heads == 2 { op.q.width } else { head_size });
         if heads != 1 {
@@ -115,13 +120,18 @@ fn pages_are_copied_and_their_old_contents_never_show() {
 
 fn copy_a_poisoned_page(quantized: bool) {
     let mut b = Builder::new();
-    let op = attention_of(&mut b, Cache { heads: 2, head_size: 16, window: None, quantized }, 1);
+    let op = attention_of(
+        &mut b,
+        Cache { heads: 2, head_size: 16, value_size: 16, window: None, quantized },
+        1,
+    );
     b.node(Op::Attention(op), Epilogue::default(), 32);
-    let mut rows: Vec<_> = (0..30).map(|_| b.floats(96)).collect();
-    rows[3][70] = 1e9;
+    let rows: Vec<_> = (0..30).map(|_| b.floats(96)).collect();
     let (level, mut cpu) = (Level::chosen().unwrap(), Cpu::new(b.finish(), LIMITS, 2).unwrap());
-    let poisoned = forward(&mut cpu, vec![span(0, 0, 64)], &vec![vec![f32::NAN; 96]; 64]);
-    assert!(poisoned.iter().all(|value| value.is_nan()));
+    for poison in [1e9, f32::NAN] {
+        let poisoned = forward(&mut cpu, vec![span(0, 0, 64)], &vec![vec![poison; 96]; 64]);
+        assert!(poisoned.iter().all(|value| value.is_nan()));
+    }
     let mut found = forward(&mut cpu, vec![span(0, 0, 20)], &rows);
     cpu.copy_page(Pool::Full, span(0, 0, 0).pages[0], span(1, 0, 0).pages[0]).unwrap();
     found.extend(forward(&mut cpu, vec![span(1, 20, 10)], &rows));

@@ -3,7 +3,7 @@
 use cubecl::bytes::Bytes;
 use cubecl::prelude::Client;
 use cubecl::server::Handle;
-use cuca_graph::{Error, Graph, Limits, Op, Result, Rows, Sharing};
+use cuca_graph::{Error, Graph, Limits, Result, Sharing};
 
 pub fn failed(error: impl std::fmt::Display) -> Error {
     let text = error.to_string();
@@ -64,36 +64,10 @@ pub fn stride(width: usize) -> usize {
     width.next_multiple_of(4)
 }
 
-pub fn capacity(limits: &Limits, rows: Rows) -> usize {
-    match rows {
-        Rows::Tokens => limits.tokens,
-        Rows::Outputs => limits.output_rows,
-    }
-}
-
 /// A buffer for each value. Values whose lives do not overlap share one, but for those that the
 /// host writes or reads.
 pub fn value_buffers(graph: &Graph, limits: &Limits, memory: &Memory) -> Result<Vec<Handle>> {
-    let mut last = graph.last_reads();
-    for (index, node) in graph.nodes.iter().enumerate() {
-        // The next node may do a norm's work.
-        if let (Op::Norm { x, .. }, Some(residual)) = (&node.op, node.epilogue.residual) {
-            [x.value, residual.value]
-                .into_iter()
-                .for_each(|read| last[read] = last[read].max(index + 1));
-        }
-    }
-    for node in &graph.nodes {
-        // Where all rows are output rows, a pick's result is its operand, which must then live as long.
-        if let Op::Pick { x } = node.op {
-            last[x.value] = last[x.value].max(last[node.out]);
-        }
-    }
-    let size = |value: usize| {
-        4 * capacity(limits, graph.values[value].rows) * stride(graph.values[value].width)
-    };
-    graph.inputs.iter().for_each(|&value| last[value] = usize::MAX);
-    let Sharing { sizes, homes } = Sharing::of(graph, &last, size);
+    let Sharing { sizes, homes } = Sharing::on_gpu(graph, limits);
     let handles = sizes.iter().map(|&bytes| memory.allocate(bytes, "a step's activations"));
     let handles = handles.collect::<Result<Vec<_>>>()?;
     Ok(homes.into_iter().map(|home| handles[home].clone()).collect())

@@ -107,12 +107,12 @@ fn captured_shapes(limits: &Limits) -> Vec<StepShape> {
 pub fn warm_up_step(len: usize, output_rows: usize) -> Step {
     let pages = vec![0; len.div_ceil(PAGE)];
     let span = Span { len, output_rows, windowed_pages: pages.clone(), pages, ..Span::default() };
-    Step { tokens: vec![Token::Id(0); len], spans: vec![span] }
+    Step { tokens: vec![Token::Id(0); len], spans: vec![span], ..Step::default() }
 }
 
 fn settle(model: &Resident) -> Result<()> {
     let written =
-        model.values.iter().chain(model.caches.iter().flatten()).chain(&model.recurrences);
+        model.values.iter().chain(model.caches.values().flatten()).chain(&model.recurrences);
     block_on(model.memory.client.sync_buffers(written)).map_err(failed)
 }
 

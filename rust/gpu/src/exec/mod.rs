@@ -6,9 +6,11 @@ mod precompile;
 pub mod resident;
 pub mod table;
 
+use std::borrow::Cow;
+
 use cubecl::prelude::Client;
 use cuca_graph::{
-    Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Sampled, Step, Token,
+    Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Sampled, Step, Storage, Token,
 };
 
 use crate::cubecl_ext::waiting::block_on;
@@ -21,7 +23,7 @@ use crate::weights::Uploader;
 use crate::weights::offload::{Offload, Placement, own_state, placements};
 use crate::{Card, Host};
 use capture::CapturedGraph;
-use resident::{Resident, page_bytes};
+use resident::Resident;
 use table::StepShape;
 
 pub struct Tuned {
@@ -29,6 +31,7 @@ pub struct Tuned {
     sampler: Sampler,
     offload: Option<Offload>,
     model: Resident,
+    whole_sequences: bool,
     /// The latest step's own shape, and the one that it ran as.
     latest: (StepShape, StepShape),
 }
@@ -78,7 +81,8 @@ impl Tuned {
         let offload = cpu.map(|cpu| Offload::new(&model, cpu, monitor)).transpose()?;
         let mut sampler = Sampler::new(waiter);
         sampler.warm_up(&model)?;
-        Ok(Self { replays, sampler, offload, model, latest: (empty, empty) })
+        let whole_sequences = model.graph.whole_sequences();
+        Ok(Self { replays, sampler, offload, model, whole_sequences, latest: (empty, empty) })
     }
 
     /// Looks up and sends the rows of the embedding tables that stay in the file.
@@ -88,6 +92,7 @@ impl Tuned {
             let table = &model.graph.weights[*table];
             let ids = step.tokens.iter().map(|token| match *token {
                 Token::Id(id) => Ok(id),
+                Token::Given(_) => Ok(0),
                 Token::Sampled(draw) => self.sampler.token(model, draw),
             });
             let ids = ids.collect::<Result<Vec<_>>>()?;
@@ -112,10 +117,16 @@ impl Tuned {
 
 impl Backend for Tuned {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        let mut step = Cow::Borrowed(step);
+        if self.whole_sequences {
+            step.to_mut().use_scratch_pages();
+        }
+        let step = &*step;
         self.gather(step)?;
         let model = &self.model;
-        for (&value, rows) in model.graph.inputs.iter().zip(inputs) {
-            model.write_value(value, rows);
+        model.write_given(step);
+        for (port, rows) in model.graph.inputs.iter().zip(inputs) {
+            model.write_value(port.value, rows);
         }
         let own = StepShape::of(step);
         let replay = self.replays.iter().find(|replay| replay.holds(&own));
@@ -130,7 +141,10 @@ impl Backend for Tuned {
     }
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
-        Ok(self.model.read_values(&[self.model.graph.outputs[output]], self.latest)?.remove(0))
+        Ok(self
+            .model
+            .read_values(&[self.model.graph.outputs[output].value], self.latest)?
+            .remove(0))
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -151,16 +165,12 @@ impl Backend for Tuned {
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
         let model = &self.model;
-        for (cache, buffers) in model
-            .graph
-            .caches
-            .iter()
-            .zip(&model.caches)
-            .filter(|(cache, _)| cache.pool() == pool && cache.heads > 0)
-        {
-            let quads = page_bytes(cache) / 16;
-            let [from, to] = [from, to].map(|page| page as usize * quads);
-            for handle in buffers {
+        let caches = model.graph.caches.iter().enumerate();
+        for (id, cache) in caches.filter(|(_, cache)| cache.pool() == pool && cache.heads > 0) {
+            for (handle, bytes) in model.caches[&Storage::Cached(id)].iter().zip(cache.page_bytes())
+            {
+                let quads = bytes / 16;
+                let [from, to] = [from, to].map(|page| page as usize * quads);
                 // SAFETY: both pages are in the pool.
                 unsafe { copy_quads(&model.memory.client, handle, from, to, quads) };
             }

@@ -8,15 +8,14 @@ use std::rc::Rc;
 use cubecl::server::Handle;
 use cuca_graph::format::CHUNK;
 use cuca_graph::{
-    Attention, Cache, ConstantId, Epilogue, Graph, Limits, Node, Op, PAGE, Pool, Projection,
-    Result, ValueId, View, WeightId,
+    Cache, Epilogue, Graph, Limits, Node, Op, Result, Step, Storage, ValueId, View, WeightId,
 };
 
 use super::table::{self, StepShape};
 use crate::cubecl_ext::waiting::block_on;
 use crate::device::hardware::Hardware;
 use crate::device::memory::{Memory, failed, part, stride, value_buffers};
-use crate::ops::attention::cache::head_words;
+use crate::ops::attention::packed_constants;
 use crate::ops::locate;
 use crate::weights::offload::{Placement, Stretch, stretches};
 use crate::weights::streaming::{Staging, Streamed};
@@ -50,7 +49,7 @@ pub enum Scratch {
 #[derive(Default)]
 pub struct NodeData {
     pub products: Vec<Rc<Product>>,
-    /// In the order of [`node_constants`].
+    /// In the order of the operation's `Needs`.
     pub constants: Vec<Handle>,
     /// The pieces of its products, if it is a host node.
     pub streamed: Vec<Streamed>,
@@ -65,9 +64,11 @@ pub struct Resident {
     pub stretches: Vec<Stretch>,
     pub values: Vec<Handle>,
     /// Keys and values.
-    pub caches: Vec<[Handle; 2]>,
+    pub caches: HashMap<Storage, [Handle; 2]>,
     pub recurrences: Vec<Handle>,
     pub table: Handle,
+    /// The step's given embeddings, and the columns that each has here.
+    pub given: (Handle, usize),
     /// The latest draws' tokens.
     pub sampled: Handle,
     /// Stands in for an operand that a kernel does not touch.
@@ -80,70 +81,36 @@ pub struct Resident {
     pub scratch: RefCell<HashMap<Scratch, Handle>>,
 }
 
-pub fn page_bytes(cache: &Cache) -> usize {
-    4 * cache.heads * PAGE * head_words(cache.head_size, cache.quantized)
-}
-
 fn stacks(graph: &Graph, node: &Node) -> Vec<Stack> {
-    let side = |projection: Projection| (projection.weight, projection.bias.map(|bias| (bias, 0)));
-    let dense = |sides, gated| Stack { sides, gated, experts: 1, padding: 1 };
-    match &node.op {
-        Op::Embed { table } if !graph.weights[*table].on_host => {
-            vec![dense(vec![(*table, None)], false)]
-        }
-        Op::Matmul(op) => {
-            let sides = op.weights.iter().scan(0, |end, &weight| {
-                let start = std::mem::replace(end, *end + graph.weights[weight].rows);
-                Some((weight, op.bias.map(|bias| (bias, start))))
-            });
-            vec![dense(sides.collect(), op.gate.is_some())]
-        }
-        Op::Experts(op) => {
-            let experts = op.logits.width;
-            vec![
-                Stack {
-                    sides: vec![side(op.gate), side(op.up)],
-                    gated: true,
-                    experts,
-                    padding: CHUNK,
-                },
-                Stack { sides: vec![side(op.down)], gated: false, experts, padding: 1 },
-            ]
-        }
-        _ => vec![],
-    }
-}
-
-/// The gains of queries, keys and values and the frequencies, a padded head each; then the sinks.
-fn attention_constants(graph: &Graph, op: &Attention) -> Vec<f32> {
-    let norms = [
-        op.q_norm,
-        op.write.and_then(|write| write.k_norm),
-        op.write.and_then(|write| write.v_norm),
-    ];
-    let gains = norms.map(|norm| norm.and_then(|norm| norm.gain));
-    let (mut all, padded) = (vec![], graph.caches[op.cache].head_size.next_multiple_of(16));
-    for (index, constant) in
-        gains.into_iter().chain([op.rope.map(|rope| rope.frequencies), op.sinks]).enumerate()
-    {
-        all.resize(index * padded, 0.0);
-        all.extend(constant.iter().flat_map(|&constant| &graph.constants[constant]));
-    }
-    all
+    let needs = node.op.needs();
+    let table = needs.table.filter(|&table| !graph.weights[table].on_host);
+    let table = table.map(|table| Stack {
+        sides: vec![(table, None)],
+        gated: false,
+        experts: 1,
+        padding: 1,
+    });
+    let products = needs.products.into_iter().map(|matrices| {
+        let sides = matrices.sides.iter().scan(0, |end, side| {
+            let rows = if matrices.joined_biases { graph.weights[side.weight].rows } else { 0 };
+            let start = std::mem::replace(end, *end + rows);
+            Some((side.weight, side.bias.map(|bias| (bias, start))))
+        });
+        // The next product takes whole chunks.
+        let padding = if matrices.inner { CHUNK } else { 1 };
+        Stack { sides: sides.collect(), gated: matrices.gated, experts: matrices.experts, padding }
+    });
+    table.into_iter().chain(products).collect()
 }
 
 /// A node's small constants; an absent one is empty.
 fn node_constants(graph: &Graph, node: &Node) -> Vec<Vec<f32>> {
-    let ids: Vec<Option<ConstantId>> = match &node.op {
-        Op::Embed { .. } | Op::Map { .. } | Op::Pick { .. } => vec![],
-        Op::Norm { norm, .. } => vec![norm.gain],
-        Op::Matmul(op) => vec![op.norm.and_then(|norm| norm.gain)],
-        Op::Experts(op) => vec![op.norm.and_then(|norm| norm.gain), op.scales],
-        Op::Conv { kernel, .. } => vec![Some(*kernel)],
-        Op::Delta(op) => vec![Some(op.alpha_bias), Some(op.decay)],
-        Op::Attention(op) => return vec![attention_constants(graph, op)],
-    };
-    ids.into_iter().map(|id| id.map_or(vec![], |id| graph.constants[id].clone())).collect()
+    let ids = node.op.needs().constants.into_iter();
+    let constants = ids.map(|id| id.map_or(vec![], |id| graph.constants[id].clone()));
+    if let Op::Attention(op) = &node.op {
+        return vec![packed_constants(graph, op, constants)];
+    }
+    constants.collect()
 }
 
 /// Puts every node's constants into one buffer, each aligned and padded with zeros.
@@ -200,13 +167,12 @@ impl Resident {
         memory: Memory,
         upload: impl FnOnce(Uploader) -> Result<()>,
     ) -> Result<Self> {
-        let cache = |cache: &Cache| {
-            let pages =
-                if cache.pool() == Pool::Full { limits.pages } else { limits.windowed_pages };
-            let allocate = || memory.allocate(pages * page_bytes(cache), "a layer's K/V cache");
-            Ok([allocate()?, allocate()?])
+        let cache = |(storage, (shape, pages)): (Storage, (Cache, usize))| {
+            let allocate = |bytes: usize| memory.allocate(pages * bytes, "a layer's K/V cache");
+            let [keys, values] = shape.page_bytes().map(allocate);
+            Ok((storage, [keys?, values?]))
         };
-        let caches = graph.caches.iter().map(cache).collect::<Result<_>>()?;
+        let caches = graph.stores(&limits).into_iter().map(cache).collect::<Result<_>>()?;
         let state = |floats: &usize| {
             memory.allocate(4 * floats * limits.slots, "a layer's recurrent state")
         };
@@ -222,7 +188,7 @@ impl Resident {
                 stacks(&graph, node).into_iter().filter(|_| placements[index] == Placement::Device);
             let products = own.map(|stack| uploader.product(stack)).collect::<Result<_>>()?;
             nodes.push(NodeData { products, constants, streamed: vec![] });
-            if let Op::Embed { table } = node.op
+            if let Some(table) = node.op.needs().table
                 && graph.weights[table].on_host
             {
                 let bytes = 4 * limits.tokens * graph.weights[table].cols;
@@ -231,16 +197,15 @@ impl Resident {
         }
         stage_host_nodes(&graph, placements, &mut uploader, &mut nodes)?;
         upload(uploader)?;
-        let picks = graph.nodes.iter().filter_map(|node| match node.op {
-            Op::Pick { x }
-                if node.epilogue == Epilogue::default() && !graph.outputs.contains(&node.out) =>
-            {
-                Some((node.out, x))
-            }
-            _ => None,
+        let picks = graph.nodes.iter().filter_map(|node| {
+            let Op::Pick { x } = node.op else { return None };
+            let inner = graph.outputs.iter().all(|port| port.value != node.out);
+            (inner && node.epilogue == Epilogue::default()).then_some((node.out, x))
         });
+        let width = graph.given_width();
         Ok(Self {
             table: memory.allocate(4 * table::most_words(&limits), "the page tables")?,
+            given: (memory.allocate(4 * limits.tokens * width, "given embeddings")?, width),
             sampled: memory.holding(vec![0; limits.output_rows], "the sampled tokens")?,
             nothing: memory.holding(vec![0; 64], "a placeholder")?,
             picks: picks.collect(),
@@ -256,6 +221,14 @@ impl Resident {
             recurrences,
             hosted,
         })
+    }
+
+    /// Queues the write of the columns that nodes read of a step's given embeddings.
+    pub fn write_given(&self, Step { embeddings, .. }: &Step) {
+        let (handle, width) = &self.given;
+        let rows =
+            (0..embeddings.rows() as u32).filter_map(|row| embeddings.row(row).get(..*width));
+        self.memory.write(handle, 0, rows.flatten().map(|float| float.to_bits()).collect());
     }
 
     /// Queues the write of a value's rows.

@@ -2,7 +2,9 @@
 
 use cuca_graph::{Limits, PAGE, Pool, Rows, Step, Token};
 
-use crate::ops::common::rows::{NONE, SAMPLED};
+use crate::ops::common::rows::{BOTH_WAYS, GIVEN, LATER, LONG_ROPE, NONE, ROW_QUADS, SAMPLED};
+
+const ROW_WORDS: usize = 4 * ROW_QUADS;
 
 /// All about a step that decides its launches. Steps of one shape can share a replay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,9 +39,12 @@ impl StepShape {
 
     /// The quads at which the entries of these rows start, and those of their spans.
     pub fn entries(&self, rows: Rows) -> (usize, usize) {
-        let start =
-            if rows == Rows::Tokens || self.outputs_all() { 0 } else { self.tokens + self.spans };
-        (start, start + self.count(rows))
+        let start = if rows == Rows::Tokens || self.outputs_all() {
+            0
+        } else {
+            ROW_QUADS * self.tokens + self.spans
+        };
+        (start, start + ROW_QUADS * self.count(rows))
     }
 
     pub fn encode(&self, step: &Step) -> Vec<u32> {
@@ -47,7 +52,7 @@ impl StepShape {
         let mut words = vec![0; 4 * end];
         let phases: &[Rows] =
             if self.outputs_all() { &[Rows::Tokens] } else { &[Rows::Tokens, Rows::Outputs] };
-        words[..4 * self.tokens].chunks_exact_mut(4).for_each(|row| row[1] = NONE);
+        words[..ROW_WORDS * self.tokens].chunks_exact_mut(ROW_WORDS).for_each(|row| row[1] = NONE);
         let (mut first_rows, mut first_token) = ([0; 2], 0);
         for (number, span) in step.spans.iter().enumerate() {
             let [full, windowed] = [Pool::Full, Pool::Windowed].map(|pool| {
@@ -72,13 +77,15 @@ impl StepShape {
                         (Rows::Outputs, _) => token_row as u32,
                         (_, Token::Id(id)) => id,
                         (_, Token::Sampled(draw)) => SAMPLED + draw,
+                        (_, Token::Given(row)) => GIVEN + row,
                     };
-                    words[4 * (rows_at + *first_row)..][..4].copy_from_slice(&[
-                        what,
-                        position as u32,
-                        full,
-                        windowed,
-                    ]);
+                    let [time, height, width] = span.rotary_at(position);
+                    let flags = (span.position + span.len - 1 - position) as u32 * LATER
+                        + u32::from(span.both_ways) * BOTH_WAYS
+                        + u32::from(span.long_rope) * LONG_ROPE;
+                    let entry = [what, position as u32, full, windowed, time, height, width, flags];
+                    words[4 * rows_at + ROW_WORDS * *first_row..][..ROW_WORDS]
+                        .copy_from_slice(&entry);
                     *first_row += 1;
                 }
             }
@@ -89,5 +96,7 @@ impl StepShape {
 }
 
 pub fn most_words(limits: &Limits) -> usize {
-    16 * limits.tokens + 2 * limits.sequences * limits.context.max(limits.tokens).div_ceil(PAGE)
+    // Each token may be an output row too, and a span of its own.
+    2 * (ROW_WORDS + 4) * limits.tokens
+        + 2 * limits.sequences * limits.context.max(limits.tokens).div_ceil(PAGE)
 }

@@ -1,11 +1,12 @@
 //! Looks up each token's row of a table. A unit unpacks one chunk, so a row is read once.
 
 use cubecl::prelude::*;
+use cuca_graph::View;
 use cuca_graph::format::CHUNK;
 
 use super::common::overlap::await_previous;
-use super::common::rows::{SAMPLED, Sink, Table, put, row_entry};
-use super::{Columns, Pass, Target, buffer, matrix, units};
+use super::common::rows::{GIVEN, SAMPLED, Sink, Source, Table, put, read, row_entry};
+use super::{ACROSS, Columns, Pass, Target, buffer, matrix, units};
 use crate::weights::layout::TILE;
 use crate::weights::reader::{self, Matrix};
 
@@ -24,7 +25,9 @@ pub fn embed(
     let (chunk, row, layout) =
         (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize, comptime![matrix.layout]);
     let mut token = row_entry(table, row).extract(0usize);
-    if token >= SAMPLED {
+    if token >= GIVEN {
+        token = 0u32;
+    } else if token >= SAMPLED {
         token = sampled[(token - SAMPLED) as usize];
     }
     let (own, chunks) = (token as usize - first, (width + 31) / 32);
@@ -54,7 +57,49 @@ pub fn embed(
     }
 }
 
+/// `x`, but where a row's embedding is given. A unit for each element; the grid is [columns, rows].
+#[cube(launch_unchecked)]
+pub fn given(
+    x: &Source,
+    embeddings: &Source,
+    table: &Table,
+    sink: &mut Sink,
+    width: usize,
+    #[comptime] added: bool,
+) {
+    await_previous();
+    let (column, row) = (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize);
+    let token = row_entry(table, row).extract(0usize);
+    if column < width {
+        let mut value = read(x, row, column);
+        if token >= GIVEN {
+            let own = read(embeddings, (token - GIVEN) as usize, column);
+            value = if added { value + own } else { own };
+        }
+        put(sink, row, column, value);
+    }
+}
+
 impl Pass<'_> {
+    pub fn given(&self, x: View, start: usize, added: bool, out: &Target) {
+        let (handle, stride) = self.model.given.clone();
+        let embeddings = Columns { handle, start, width: x.width, stride };
+        // SAFETY: see the note in `ops`.
+        self.launch("given", 0, [x.width.div_ceil(ACROSS), self.count, 1], |grid| unsafe {
+            given::launch_unchecked(
+                self.client,
+                grid,
+                units(ACROSS),
+                self.source(Some(x)),
+                embeddings.source(),
+                self.table(),
+                self.sink(out),
+                x.width,
+                added,
+            );
+        });
+    }
+
     pub fn embed(&self, out: &Target) {
         let width = out.columns.width;
         if let Some((_, rows)) = self.model.hosted.get(&self.index) {

@@ -4,8 +4,8 @@
 //! comptime values, and a lane past an edge reads a clamped index.
 //!
 //! Every launch here is unchecked. That is sound because `Graph::check` has matched each view to
-//! its value, `Resident` sized each buffer for the limits that the step was checked against, and
-//! `scratch` grows a buffer to the size that a launch names.
+//! its value, `Resident` sized each buffer for the limits that `Checked` holds each step to,
+//! and `scratch` grows a buffer to the size that a launch names.
 
 pub mod attention;
 pub mod common;
@@ -158,6 +158,7 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
         Target { columns: pass.columns(model.graph.whole(node.out)), epilogue: node.epilogue };
     match &node.op {
         Op::Embed { .. } => pass.embed(&out),
+        Op::Given { x, start, added } => pass.given(*x, *start, *added, &out),
         Op::Map { x } => pass.map(&pass.columns(*x), &out, false),
         Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.outputs_all()),
         Op::Norm { .. } if pass.folded(index).is_some() => {}
@@ -166,6 +167,7 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
         Op::Delta(op) => pass.delta(op, &out),
         Op::Matmul(op) => pass.matmul(op, &out)?,
         Op::Attention(op) => pass.attention(op, &out)?,
+        Op::Route(op) => pass.route(op, &out),
         Op::Experts(op) => pass.experts(op, &out)?,
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use burn_backend::ops::FloatTensorOps;
 use burn_cubecl::CubeBackend as Burn;
-use cuca_graph::{Activation, Attention, PAGE, Pairs, Rope, Rows, Step};
+use cuca_graph::{Activation, Attention, PAGE, Pairs, Rope, Rows, Span, Step};
 
 use super::dense::activate;
 use super::tensor::Tensor;
@@ -20,8 +20,8 @@ fn cache_rows(pages: &[u32], positions: Range<usize>) -> impl Iterator<Item = us
 
 impl Reference {
     pub(super) fn attention(&mut self, op: &Attention, step: &Step, rows: Rows) -> Tensor {
-        let cache = self.graph.caches[op.cache];
-        let positions: Vec<_> = step.spans.iter().flat_map(|span| span.positions(rows)).collect();
+        let cache = self.graph.kv(op);
+        let positions: Vec<_> = step.places(rows).collect();
         let prepare = |view, norm, rope: Option<Rope>| {
             let x = self.norm(self.operand(view), norm);
             rope.map_or(x.clone(), |rope| self.rotate(&x, rope, &positions, cache.head_size))
@@ -29,7 +29,7 @@ impl Reference {
         let mut q = prepare(op.q, op.q_norm, op.rope);
         if let Some(by) = op.position_scale {
             let factors =
-                positions.iter().map(|at| 1.0 + by.beta * ((at / by.period) as f32).ln_1p());
+                positions.iter().map(|(_, at)| 1.0 + by.beta * ((at / by.period) as f32).ln_1p());
             q = q * &Tensor::floats(&self.device, [1, positions.len(), 1], factors);
         }
         if let Some(write) = op.write {
@@ -39,7 +39,7 @@ impl Reference {
             let places =
                 spans.flat_map(|span| cache_rows(span.table(cache.pool()), span.positions(rows)));
             let places = Tensor::indices(&self.device, places);
-            for (store, new) in self.caches[op.cache].iter_mut().zip(new) {
+            for (store, new) in self.caches.get_mut(&op.cache).into_iter().flatten().zip(new) {
                 store.set(&places, &new);
             }
         }
@@ -51,29 +51,30 @@ impl Reference {
         let outputs = blocks.map(|(span, queries)| {
             let q = q.slice(1, done..done + queries.len());
             done += queries.len();
-            self.attend(op, &q, queries, span.table(cache.pool()))
+            self.attend(op, &q, queries, span)
         });
         Tensor::join(1, positions.len(), outputs)
     }
 
     /// Queries of one sequence, at consecutive positions.
-    fn attend(&self, op: &Attention, q: &Tensor, queries: Range<usize>, pages: &[u32]) -> Tensor {
-        let cache = self.graph.caches[op.cache];
+    fn attend(&self, op: &Attention, q: &Tensor, queries: Range<usize>, span: &Span) -> Tensor {
+        let cache = self.graph.kv(op);
         let (heads, size, count) = (cache.heads, cache.head_size, queries.len());
         let group = op.q.width / size / heads;
-        let first_key =
-            |query: usize| cache.window.map_or(0, |span| (query + 1).saturating_sub(span));
-        let keys = first_key(queries.start)..queries.end;
-        let places = Tensor::indices(&self.device, cache_rows(pages, keys.clone()));
+        let visible = |query: usize| span.visible(query, op.mask, cache.window);
+        let keys = visible(queries.start).start..visible(queries.end - 1).end;
+        let places = cache_rows(span.table(cache.pool()), keys.clone());
+        let places = Tensor::indices(&self.device, places);
         // [heads, keys, size] each.
-        let [k, v] = self.caches[op.cache]
-            .each_ref()
-            .map(|store| store.get(&places).reshape([keys.len(), heads, size]).swap(0, 1));
+        let [k, v] = self.caches[&op.cache].each_ref().map(|store| {
+            let rows = store.get(&places);
+            rows.reshape([keys.len(), heads, rows.shape()[2] / heads]).swap(0, 1)
+        });
         // A row for each query and each query head of a group.
         let q = q.reshape([count, heads, group * size]).swap(0, 1);
         let scores = q.reshape([heads, count * group, size]).dot(&k) * op.scale;
         let mask = queries.flat_map(|query| {
-            let seen = first_key(query)..=query;
+            let seen = visible(query);
             keys.clone().map(move |key| if seen.contains(&key) { 0.0 } else { HIDDEN })
         });
         let mask = Tensor::floats(&self.device, [count, 1, keys.len()], mask);
@@ -86,33 +87,31 @@ impl Reference {
         }
         let masses = (scores.clone() - &scores.max()).map(Burn::float_exp);
         let out = masses.slice(2, 0..keys.len()).dot(&v.swap(1, 2)) / &masses.sum();
-        out.reshape([heads, count, group * size]).swap(0, 1).reshape([1, count, op.q.width])
+        let width = group * cache.value_size;
+        out.reshape([heads, count, width]).swap(0, 1).reshape([1, count, heads * width])
     }
 
     /// `x * cos + partner(x) * sin`. The host has the sines: a GPU's are poor at large angles.
-    fn rotate(&self, x: &Tensor, rope: Rope, positions: &[usize], size: usize) -> Tensor {
-        let frequencies = &self.graph.constants[rope.frequencies];
+    fn rotate(&self, x: &Tensor, rope: Rope, places: &[(&Span, usize)], size: usize) -> Tensor {
+        let pairs = self.graph.constants[rope.frequencies].len();
+        let columns = |pair: usize| match rope.pairs {
+            Pairs::Adjacent => (2 * pair, 2 * pair + 1),
+            Pairs::Halves => (pair, pair + pairs),
+        };
         let mut partners: Vec<usize> = (0..size).collect();
-        let mut cos = vec![1.0; positions.len() * size];
-        let mut sin = vec![0.0; positions.len() * size];
-        for (pair, frequency) in frequencies.iter().enumerate() {
-            let (first, second) = match rope.pairs {
-                Pairs::Adjacent => (2 * pair, 2 * pair + 1),
-                Pairs::Halves => (pair, pair + frequencies.len()),
-            };
-            partners.swap(first, second);
-            for (row, &position) in positions.iter().enumerate() {
-                let (sine, cosine) =
-                    ((position + usize::from(rope.lead)) as f32 * frequency).sin_cos();
+        (0..pairs).map(columns).for_each(|(first, second)| partners.swap(first, second));
+        let (mut cos, mut sin) = (vec![1.0; places.len() * size], vec![0.0; places.len() * size]);
+        for (row, &(span, position)) in places.iter().enumerate() {
+            for (pair, (cosine, sine)) in rope.turns(&self.graph, span, position).enumerate() {
+                let (first, second) = columns(pair);
                 for (column, sine) in [(first, -sine), (second, sine)] {
-                    cos[row * size + column] = cosine * rope.magnitude;
-                    sin[row * size + column] = sine * rope.magnitude;
+                    (cos[row * size + column], sin[row * size + column]) = (cosine, sine);
                 }
             }
         }
         let [cos, sin] =
-            [cos, sin].map(|all| Tensor::floats(&self.device, [positions.len(), 1, size], all));
-        let heads = x.reshape([positions.len(), x.shape()[2] / size, size]);
+            [cos, sin].map(|all| Tensor::floats(&self.device, [places.len(), 1, size], all));
+        let heads = x.reshape([places.len(), x.shape()[2] / size, size]);
         let crossed = heads.select(2, &Tensor::indices(&self.device, partners)) * &sin;
         (heads * &cos + &crossed).reshape(x.shape())
     }

@@ -3,7 +3,9 @@
 use burn_backend::ops::FloatTensorOps;
 use burn_backend::tensor::IndexingUpdateOp::Add;
 use burn_cubecl::CubeBackend as Burn;
-use cuca_graph::{Activation, Epilogue, Experts, Gate, Matmul, Norm, Projection, Result};
+use cuca_graph::{
+    Activation, Choice, Epilogue, Experts, Gate, Matmul, Norm, Projection, Result, Route,
+};
 
 use super::Reference;
 use super::tensor::Tensor;
@@ -35,17 +37,6 @@ fn join(gate: Gate, g: Tensor, u: Tensor) -> Tensor {
             sigmoid(g.clone() * alpha) * &g * &(u.clamp(-limit, limit) + 1.0)
         }
     }
-}
-
-/// The chosen experts of a row of logits, with their shares.
-fn route(op: &Experts, logits: &[f32]) -> Vec<(usize, f32)> {
-    let mut order: Vec<usize> = (0..logits.len()).collect();
-    // Adding zero makes -0.0 tie with 0.0.
-    order.sort_by(|&a, &b| (logits[b] + 0.0).total_cmp(&(logits[a] + 0.0)));
-    let mass = |expert: &usize| (logits[*expert] - logits[order[0]]).exp();
-    let among = if op.renormalise { op.used } else { order.len() };
-    let total: f32 = order[..among].iter().map(mass).sum();
-    order[..op.used].iter().map(|expert| (*expert, mass(expert) / total)).collect()
 }
 
 impl Reference {
@@ -88,15 +79,23 @@ impl Reference {
         }
     }
 
+    pub(super) fn route(&self, op: &Route) -> Result<Tensor> {
+        let (logits, count) = (self.operand(op.logits).to_vec()?, op.logits.width);
+        let mut shares = vec![0.0; logits.len()];
+        for (logits, shares) in logits.chunks(count).zip(shares.chunks_mut(count)) {
+            op.shares(&self.graph, logits, shares);
+        }
+        Ok(Tensor::floats(&self.device, [1, logits.len() / count, count], shares))
+    }
+
     /// The host routes, since it must know which experts to launch.
     pub(super) fn experts(&self, op: &Experts) -> Result<Tensor> {
         let (x, count) = (self.norm(self.operand(op.x), op.norm), op.logits.width);
         let mut routed = vec![Vec::new(); count];
+        let mut chosen = vec![Choice::default(); op.used];
         for (row, logits) in self.operand(op.logits).to_vec()?.chunks_exact(count).enumerate() {
-            for (expert, share) in route(op, logits) {
-                let scale = op.scales.map_or(1.0, |scales| self.graph.constants[scales][expert]);
-                routed[expert].push((row, share * scale));
-            }
+            op.choose(&self.graph, logits, &mut chosen);
+            chosen.iter().for_each(|choice| routed[choice.expert].push((row, choice.share)));
         }
         let height = |part: Projection| self.graph.weights[part.weight].rows / count;
         let shape = [1, x.shape()[1], height(op.down)];

@@ -16,11 +16,11 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use burn_backend::DType;
-use burn_backend::tensor::IndexingUpdateOp::Assign;
+use burn_backend::tensor::IndexingUpdateOp::{Add, Assign};
 use cubecl::Device;
 use cuca_graph::{
-    Backend, Draw, Error, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Result, Sampled, Stage,
-    Step, Token, View, WeightId,
+    Backend, Draw, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Result, Sampled, Stage, Step,
+    Storage, Token, View, WeightId,
 };
 
 use crate::cubecl_ext::waiting::block_on;
@@ -40,7 +40,7 @@ pub struct Reference {
     /// [1, 1, length] each.
     constants: Vec<Tensor>,
     /// Keys, then values.
-    caches: Vec<[Pages; 2]>,
+    caches: HashMap<Storage, [Pages; 2]>,
     recurrences: Vec<Store>,
     /// `None` where a value is not live, or has no rows in this step.
     values: Vec<Option<Tensor>>,
@@ -75,13 +75,9 @@ fn runs(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> 
 
 impl Reference {
     pub fn new(device: &Device, graph: Graph, limits: Limits, monitor: Monitor) -> Result<Self> {
-        let caches = graph.caches.iter().map(|cache| {
-            let pages = match cache.pool() {
-                Pool::Full => limits.pages,
-                Pool::Windowed => limits.windowed_pages,
-            };
-            let store = || Pages::new(device, cache, pages * PAGE);
-            Ok([store()?, store()?])
+        let caches = graph.stores(&limits).into_iter().map(|(storage, (shape, pages))| {
+            let store = |size| Pages::new(device, &shape, size, pages * PAGE);
+            Ok((storage, [store(shape.head_size)?, store(shape.value_size)?]))
         });
         let slots = |&floats: &usize| Store::new(device, DType::F32, limits.slots, floats);
         let constant = |all: &Vec<f32>| Tensor::floats(device, [1, 1, all.len()], all.clone());
@@ -105,7 +101,8 @@ impl Reference {
 
     fn run(&mut self, node: &Node, step: &Step) -> Result<Tensor> {
         let y = match &node.op {
-            Op::Embed { table } => self.embed(*table, step)?,
+            Op::Embed { table } => self.embed(*table, step),
+            Op::Given { x, start, added } => self.given(*x, *start, *added, step),
             Op::Map { x } => self.operand(*x),
             Op::Pick { x } => {
                 self.operand(*x).select(1, &Tensor::indices(&self.device, step.output_rows()))
@@ -113,6 +110,7 @@ impl Reference {
             Op::Norm { x, norm } => self.norm(self.operand(*x), Some(*norm)),
             Op::Matmul(op) => self.matmul(op),
             Op::Attention(op) => self.attention(op, step, self.graph.values[node.out].rows),
+            Op::Route(op) => self.route(op)?,
             Op::Experts(op) => self.experts(op)?,
             Op::Conv { x, kernel, taps, state } => self.conv(*x, *kernel, *taps, *state, step),
             Op::Delta(op) => self.delta(op, step),
@@ -120,38 +118,44 @@ impl Reference {
         Ok(self.epilogue(y, &node.epilogue))
     }
 
-    fn embed(&self, table: WeightId, step: &Step) -> Result<Tensor> {
+    fn embed(&self, table: WeightId, step: &Step) -> Tensor {
         let table = &self.graph.weights[table];
         let mut rows = vec![0.0; step.tokens.len() * table.cols];
         for (token, row) in step.tokens.iter().zip(rows.chunks_exact_mut(table.cols)) {
             let id = match *token {
                 Token::Id(id) => id as usize,
+                Token::Given(_) => 0,
                 // A failed draw ends its sequence, so any token can stand in for it.
                 Token::Sampled(draw) => self.sampled[draw as usize].token.unwrap_or(0) as usize,
             };
-            if id >= table.rows {
-                let (name, count) = (&table.name, table.rows);
-                return Err(Error::Config(format!(
-                    "token {id} is past the {count} rows of {name}"
-                )));
-            }
             table.dequantize_row(id, row);
         }
-        Ok(Tensor::floats(&self.device, [1, step.tokens.len(), table.cols], rows))
+        Tensor::floats(&self.device, [1, step.tokens.len(), table.cols], rows)
+    }
+
+    fn given(&self, x: View, start: usize, added: bool, step: &Step) -> Tensor {
+        let given = step.tokens.iter().enumerate().filter_map(|(row, token)| {
+            let Token::Given(number) = *token else { return None };
+            Some((row, &step.embeddings.row(number)[start..][..x.width]))
+        });
+        let (rows, embeddings): (Vec<_>, Vec<_>) = given.unzip();
+        if rows.is_empty() {
+            return self.operand(x);
+        }
+        let embeddings =
+            Tensor::floats(&self.device, [1, rows.len(), x.width], embeddings.concat());
+        let rows = Tensor::indices(&self.device, rows);
+        self.operand(x).put(&rows, &embeddings, if added { Add } else { Assign })
     }
 }
 
 fn upload(device: &Device, graph: &Graph, monitor: Monitor) -> Result<HashMap<WeightId, Matrix>> {
     // Each weight that is multiplied by, and the number of experts in it.
     let mut experts = std::collections::BTreeMap::new();
-    for node in &graph.nodes {
-        match &node.op {
-            Op::Matmul(op) => op.weights.iter().for_each(|&id| _ = experts.entry(id).or_insert(1)),
-            Op::Experts(op) => {
-                experts
-                    .extend([op.gate, op.up, op.down].map(|part| (part.weight, op.logits.width)));
-            }
-            _ => {}
+    for matrices in graph.nodes.iter().flat_map(|node| node.op.needs().products) {
+        for side in &matrices.sides {
+            let count = experts.entry(side.weight).or_insert(1);
+            *count = matrices.experts.max(*count);
         }
     }
     let bytes = |id: WeightId, rows: usize| (rows * graph.weights[id].row_bytes()) as u64;
@@ -174,7 +178,12 @@ impl Backend for Reference {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
         let graph = self.graph.clone();
         self.values.fill(None);
-        for (&id, rows) in graph.inputs.iter().zip(inputs).filter(|(_, rows)| !rows.is_empty()) {
+        let step = &mut step.clone();
+        if graph.whole_sequences() {
+            step.use_scratch_pages();
+        }
+        for (port, rows) in graph.inputs.iter().zip(inputs).filter(|(_, rows)| !rows.is_empty()) {
+            let id = port.value;
             let shape = [1, step.count(graph.values[id].rows), graph.values[id].width];
             self.values[id] = Some(Tensor::floats(&self.device, shape, rows.iter().copied()));
         }
@@ -190,7 +199,9 @@ impl Backend for Reference {
     }
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
-        self.values[self.graph.outputs[output]].as_ref().map_or(Ok(Vec::new()), Tensor::to_vec)
+        self.values[self.graph.outputs[output].value]
+            .as_ref()
+            .map_or(Ok(Vec::new()), Tensor::to_vec)
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -199,7 +210,7 @@ impl Backend for Reference {
 
     fn sample(&mut self, draws: &[Draw]) -> Result<()> {
         let logits = self.read(0)?;
-        let rows = logits.chunks_exact(self.graph.values[self.graph.outputs[0]].width);
+        let rows = logits.chunks_exact(self.graph.values[self.graph.outputs[0].value].width);
         self.sampled = draws.iter().zip(rows).map(|(draw, row)| draw.run(row)).collect();
         Ok(())
     }
@@ -212,11 +223,11 @@ impl Backend for Reference {
         let [from, to] = [from, to].map(|page| {
             Tensor::indices(&self.device, page as usize * PAGE..(page as usize + 1) * PAGE)
         });
-        let caches = self.caches.iter_mut().zip(&self.graph.caches);
-        for store in caches.filter(|(_, cache)| cache.pool() == pool).flat_map(|(stores, _)| stores)
-        {
-            store.copy(&from, &to);
-        }
+        let cached = self.caches.iter_mut().filter(|(storage, _)| match **storage {
+            Storage::Cached(id) => self.graph.caches[id].pool() == pool,
+            Storage::Uncached(_) => false,
+        });
+        cached.flat_map(|(_, stores)| stores).for_each(|store| store.copy(&from, &to));
         Ok(())
     }
 }

@@ -19,8 +19,9 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub fn new(device: &Device, cache: &Cache, rows: usize) -> Result<Self> {
-        let (heads, size) = (cache.heads, cache.head_size);
+    /// `size` is that of a key or of a value.
+    pub fn new(device: &Device, cache: &Cache, size: usize, rows: usize) -> Result<Self> {
+        let heads = cache.heads;
         let dtype = if cache.quantized { DType::I8 } else { DType::F16 };
         let scales = || Store::new(device, DType::F16, rows, heads * size.div_ceil(BLOCK));
         let (values, scales) = (

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use cuca_graph::{
-    Error, Graph, Monitor, Op, Piecewise, Pool, Result, Rows, Stage, Step, Token, ValueId,
+    Error, Graph, Monitor, Piecewise, Pool, Result, Rows, Stage, State, Step, Token, ValueId,
 };
 
 use super::streaming::Streamed;
@@ -32,16 +32,17 @@ pub enum Placement {
     Either,
 }
 
-/// Each node's placement. Embeddings and picks are too light to be worth the host.
+/// Each node's placement. What reads the tokens is too light to be worth the host.
 pub fn placements(graph: &Graph, host_nodes: &[usize]) -> Result<Vec<Placement>> {
     let mut placements = vec![Placement::Device; graph.nodes.len()];
     for &index in host_nodes {
         let node =
             graph.nodes.get(index).ok_or_else(|| Error::Config(format!("no node {index}")))?;
-        placements[index] = match node.op {
-            Op::Embed { .. } | Op::Pick { .. } => Placement::Device,
-            Op::Attention(_) | Op::Conv { .. } | Op::Delta(_) => Placement::Host,
-            _ => Placement::Either,
+        let needs = node.op.needs();
+        placements[index] = match needs.state {
+            _ if needs.reads_tokens => Placement::Device,
+            Some(_) => Placement::Host,
+            None => Placement::Either,
         };
     }
     Ok(placements)
@@ -52,11 +53,10 @@ pub fn own_state(graph: &Graph, placements: &[Placement], own: Placement) -> Gra
     let mut kept = graph.clone();
     for (node, _) in graph.nodes.iter().zip(placements).filter(|(_, placement)| **placement != own)
     {
-        match &node.op {
-            Op::Attention(op) => kept.caches[op.cache].heads = 0,
-            Op::Conv { state, .. } => kept.recurrences[*state] = 0,
-            Op::Delta(op) => kept.recurrences[op.state] = 0,
-            _ => {}
+        match node.op.needs().state {
+            Some(State::Cache(id)) => kept.caches[id].heads = 0,
+            Some(State::Recurrence(id)) => kept.recurrences[id] = 0,
+            None => {}
         }
     }
     kept
@@ -275,7 +275,8 @@ impl Offload {
                 None => self.run(model, stretch, shapes.1, side)?,
             }
         }
-        self.fetch(model, &model.graph.outputs, shapes, Home::Device)
+        let outputs: Vec<_> = model.graph.outputs.iter().map(|port| port.value).collect();
+        self.fetch(model, &outputs, shapes, Home::Device)
     }
 
     pub fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

@@ -7,7 +7,10 @@ use cubecl::prelude::*;
 use cuca_graph::PAGE;
 
 use super::cache::{Cache, Store, cache_row, load_eight, store_halves, widen};
-use super::heads::{Heads, KEY, QUERY, Reach, Shape, VALUE, first_visible, head, table_start};
+use super::heads::{
+    Heads, KEY, QUERY, Reach, SINKS, Shape, VALUE, first_visible, head, last_visible, span_last,
+    table_start,
+};
 use crate::ops::common::math::{
     BlockShape, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum, unrolls,
 };
@@ -29,17 +32,36 @@ pub struct Spec {
 
 impl Spec {
     fn squad(&self) -> usize {
-        (self.shape.padded() / 8).next_power_of_two().min(self.block.lanes)
+        (self.shape.widest() / 8).next_power_of_two().min(self.block.lanes)
     }
 
     /// Quads of a key for each lane.
-    pub fn quads(&self) -> usize {
+    fn quads(&self) -> usize {
         (self.shape.padded() / 8).div_ceil(self.squad())
+    }
+
+    /// Likewise of a key or a value, whichever has more.
+    pub fn most_quads(&self) -> usize {
+        (self.shape.widest() / 8).div_ceil(self.squad())
+    }
+
+    /// For the values, what this is for the keys.
+    fn values(&self) -> Self {
+        Self { shape: self.shape.values(), ..*self }
+    }
+
+    /// Whether [`attend`] can store a row's key and value itself.
+    pub fn can_write(shape: Shape) -> bool {
+        !shape.quantized && shape.size == shape.value_size
     }
 
     /// Keys that a squad has in flight.
     fn together(&self) -> usize {
-        if unrolls(self.block.lanes) { (4 / self.quads().next_power_of_two()).max(1) } else { 1 }
+        if unrolls(self.block.lanes) {
+            (4 / self.most_quads().next_power_of_two()).max(1)
+        } else {
+            1
+        }
     }
 
     /// Keys that a cube takes at a time.
@@ -52,7 +74,7 @@ impl Spec {
     }
 
     pub fn shared_bytes(&self) -> usize {
-        let padded = self.shape.padded();
+        let padded = self.shape.widest();
         4 * self.heads * ((self.block.teams() + 1) * padded + 2 * self.block.teams())
             + 4 * padded
             + 128
@@ -64,7 +86,7 @@ impl Spec {
 struct Running {
     peaks: Array<f32>,
     totals: Array<f32>,
-    /// [head, 2 * quads].
+    /// [head, 2 * quads of a value].
     sums: Array<Floats>,
 }
 
@@ -81,6 +103,7 @@ fn weigh(
     #[comptime] spec: Spec,
 ) -> Array<f32> {
     let (fours, heads) = comptime![(2 * spec.quads(), spec.heads)];
+    let sums = comptime![2 * spec.values().quads()];
     let mut weights = Array::<f32>::new(comptime![count * heads]);
     #[unroll]
     for at in 0..comptime![count * heads] {
@@ -114,7 +137,7 @@ fn weigh(
         running.peaks[h] = peak;
         running.totals[h] *= fade;
         #[unroll]
-        for i in comptime![h * fours]..comptime![(h + 1) * fours] {
+        for i in comptime![h * sums]..comptime![(h + 1) * sums] {
             running.sums[i] *= Floats::new(fade);
         }
         #[unroll]
@@ -200,7 +223,7 @@ fn merge(
     (peak, total, sum)
 }
 
-/// A softmax's denominator, with the head's sink. The sinks follow the node's other constants.
+/// A softmax's denominator, with the head's sink.
 #[cube]
 pub fn with_sink(
     total: f32,
@@ -210,13 +233,13 @@ pub fn with_sink(
     #[comptime] shape: Shape,
 ) -> f32 {
     if shape.sinks {
-        total + (constants[comptime![4 * shape.padded()] + number] - peak).exp()
+        total + (constants[comptime![shape.constant_at(SINKS)] + number] - peak).exp()
     } else {
         total
     }
 }
 
-/// Where a split's peak, total and sums are in `partial`: [row, head, split, padded size + 2].
+/// Where a split's peak, total and sums are in `partial`: [row, head, split, padded value size + 2].
 #[cube]
 pub fn split_slot(
     row: usize,
@@ -225,7 +248,8 @@ pub fn split_slot(
     splits: usize,
     #[comptime] shape: Shape,
 ) -> usize {
-    ((row * comptime![shape.heads()] + number) * splits + split) * comptime![shape.padded() + 2]
+    ((row * comptime![shape.heads()] + number) * splits + split)
+        * comptime![shape.values().padded() + 2]
 }
 
 /// Has one team each prepare the cube's queries and, if `fresh`, the row's own key and value.
@@ -270,7 +294,7 @@ fn share_heads(
                 &head(heads, row, kv_head, position, VALUE, shape, lanes),
                 own,
                 1usize,
-                shape,
+                comptime![shape.values()],
                 lanes,
             );
         }
@@ -282,7 +306,7 @@ fn share_heads(
 /// goes to `partial`, for [`merge_splits`].
 ///
 /// With `writes`, every row is a sequence of its own, and this kernel also stores its key and value.
-/// It cannot do that in a quantized cache.
+/// See [`Spec::can_write`].
 #[cube(launch_unchecked)]
 pub fn attend(
     heads: &Heads,
@@ -296,6 +320,8 @@ pub fn attend(
 ) {
     let (shape, block, padded) = comptime![(spec.shape, spec.block, spec.shape.padded())];
     let (quads, together, squad) = comptime![(spec.quads(), spec.together(), spec.squad())];
+    let for_values = comptime![spec.values()];
+    let (value_quads, value_padded) = comptime![(for_values.quads(), for_values.shape.padded())];
     let (unit, split, row) = (UNIT_POS as usize, CUBE_POS_Y as usize, CUBE_POS_Z as usize);
     let kv_head = CUBE_POS_X as usize / comptime![spec.cubes_per_kv_head()];
     let first_head = CUBE_POS_X as usize % comptime![spec.cubes_per_kv_head()] * spec.heads;
@@ -311,24 +337,25 @@ pub fn attend(
         terminate!();
     }
     let (position, pages) = (entry.extract(1usize) as usize, table_start(entry, reach));
-    let (low, end) = (first_visible(position, reach), position + 1 - writes as usize);
+    let last = last_visible(position, span_last(table, row, position, shape), reach, shape);
+    let (low, end) = (first_visible(position, reach), last + 1 - writes as usize);
     let leap = CUBE_COUNT_Y as usize * comptime![spec.stride()];
     let in_team = unit % block.lanes / squad * together;
     let start = low / together * together + split * comptime![spec.stride()];
     let mut first = start + unit / squad * together;
     let (mut keys, mut values) = (
         Array::<Quad>::new(comptime![together * quads]),
-        Array::<Quad>::new(comptime![together * quads]),
+        Array::<Quad>::new(comptime![together * value_quads]),
     );
     if start < end {
         let page = table.words[pages + min(first, end - 1) / PAGE];
         load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
-        load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
+        load_rows(&cache.values, page, kv_head, first, end, &mut values, for_values);
     }
     let own_page = table.words[pages + position / PAGE];
     await_previous();
 
-    let fresh = comptime![!shape.quantized].runtime() & (writes != 0) & (split == 0);
+    let fresh = comptime![Spec::can_write(shape)].runtime() & (writes != 0) & (split == 0);
     let mut shared_queries =
         Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * padded], 16usize);
     let mut own = Shared::<[u32]>::new_aligned_slice(padded, 16usize);
@@ -337,7 +364,7 @@ pub fn attend(
     let mut running = Running {
         peaks: Array::<f32>::new(spec.heads),
         totals: Array::<f32>::new(spec.heads),
-        sums: Array::<Floats>::new(comptime![2 * spec.heads * quads]),
+        sums: Array::<Floats>::new(comptime![2 * spec.heads * value_quads]),
     };
     #[unroll]
     for i in 0..comptime![2 * spec.heads * quads] {
@@ -351,6 +378,10 @@ pub fn attend(
             four.insert(j, select(real, query, 0.0f32));
         }
         queries[i] = four;
+    }
+    #[unroll]
+    for i in 0..comptime![2 * spec.heads * value_quads] {
+        let h = comptime![i / 2 / value_quads];
         running.sums[i] = Floats::new(0.0f32);
         running.peaks[h] = LOWEST;
         running.totals[h] = 0.0f32;
@@ -362,13 +393,13 @@ pub fn attend(
         let weights = weigh(&queries, &keys, first, low, end, &mut running, together, spec);
         first += leap;
         load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
-        absorb(&weights, &values, &mut running, together, spec);
-        load_rows(&cache.values, page, kv_head, first, end, &mut values, spec);
+        absorb(&weights, &values, &mut running, together, for_values);
+        load_rows(&cache.values, page, kv_head, first, end, &mut values, for_values);
     }
     // The last team has the fewest keys, so it takes the row's own.
     if fresh & (unit / block.lanes == comptime![block.teams() - 1]) {
         #[unroll]
-        for i in 0..quads {
+        for i in 0..comptime![quads.min(value_quads)] {
             let (mut key, mut value) = (Quad::empty(), Quad::empty());
             #[unroll]
             for j in 0..4usize {
@@ -385,13 +416,13 @@ pub fn attend(
             }
         }
         let weights = weigh(&queries, &keys, in_team, 0usize, 1usize, &mut running, 1usize, spec);
-        absorb(&weights, &values, &mut running, 1usize, spec);
+        absorb(&weights, &values, &mut running, 1usize, for_values);
     }
 
     let teams = comptime![block.teams()];
     let mut states = Shared::<[f32]>::new_slice(comptime![2 * spec.heads * teams]);
     let mut sums =
-        Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * teams * padded], 16usize);
+        Shared::<[f32]>::new_aligned_slice(comptime![spec.heads * teams * value_padded], 16usize);
     #[unroll]
     for h in 0..spec.heads {
         let mut peak = running.peaks[h];
@@ -402,33 +433,35 @@ pub fn attend(
         let (fade, slot) =
             ((running.peaks[h] - peak).exp(), comptime![h * teams] + unit / block.lanes);
         let total = strided_sum(running.totals[h] * fade, squad, block.lanes);
-        let mut merged = Array::<f32>::new(comptime![8 * quads]);
+        let mut merged = Array::<f32>::new(comptime![8 * value_quads]);
         #[unroll]
-        for i in 0..comptime![8 * quads] {
-            let sum = running.sums[comptime![2 * h * quads + i / 4]].extract(comptime![i % 4]);
+        for i in 0..comptime![8 * value_quads] {
+            let sum =
+                running.sums[comptime![2 * h * value_quads + i / 4]].extract(comptime![i % 4]);
             merged[i] = strided_sum(sum * fade, squad, block.lanes);
         }
         if in_team == 0 {
             states[2 * slot] = peak;
             states[2 * slot + 1] = total;
             #[unroll]
-            for i in 0..comptime![8 * quads] {
-                sums[slot * padded + 8 * own_quad(comptime![i / 8], spec) + comptime![i % 8]] =
-                    merged[i];
+            for i in 0..comptime![8 * value_quads] {
+                sums[slot * value_padded
+                    + 8 * own_quad(comptime![i / 8], for_values)
+                    + comptime![i % 8]] = merged[i];
             }
         }
     }
     sync_cube();
-    for at in range_stepped(unit, comptime![spec.heads * shape.size], block.units) {
-        let (h, column) = (at / shape.size, at % shape.size);
+    for at in range_stepped(unit, comptime![spec.heads * shape.value_size], block.units) {
+        let (h, column) = (at / shape.value_size, at % shape.value_size);
         if first_head + h < shape.group {
             let number = kv_head * shape.group + first_head + h;
-            let (peak, total, sum) = merge(&states, &sums, h * teams, column, teams, padded);
+            let (peak, total, sum) = merge(&states, &sums, h * teams, column, teams, value_padded);
             if CUBE_COUNT_Y == 1 {
                 put(
                     sink,
                     row,
-                    number * shape.size + column,
+                    number * shape.value_size + column,
                     sum / with_sink(total, peak, &heads.constants, number, shape),
                 );
             } else {
@@ -466,7 +499,8 @@ pub fn merge_splits(
         let slot = split_slot(row, number, min(split, splits - 1), splits, shape);
         loaded[comptime![3 * i]] = select(split < splits, partial[slot], comptime![2.0 * LOWEST]);
         loaded[comptime![3 * i + 1]] = partial[slot + 1];
-        loaded[comptime![3 * i + 2]] = partial[slot + 2 + min(column, comptime![shape.size - 1])];
+        loaded[comptime![3 * i + 2]] =
+            partial[slot + 2 + min(column, comptime![shape.value_size - 1])];
         peak = max(peak, loaded[comptime![3 * i]]);
     }
     #[unroll]
@@ -483,12 +517,12 @@ pub fn merge_splits(
         states[2 * way + 1] = total;
     }
     sync_cube();
-    if (way == 0) & (column < shape.size) {
+    if (way == 0) & (column < shape.value_size) {
         let (peak, total, sum) = merge(&states, &sums, 0usize, unit, ways, MERGE_COLUMNS);
         put(
             sink,
             row,
-            number * shape.size + column,
+            number * shape.value_size + column,
             sum / with_sink(total, peak, constants, number, shape),
         );
     }

@@ -14,8 +14,7 @@ use crate::weights::reader::pack;
 
 /// Words that one head of one position takes.
 pub fn head_words(size: usize, quantized: bool) -> usize {
-    let padded = size.next_multiple_of(16);
-    if quantized { padded / 4 + padded.div_ceil(64) } else { padded / 2 }
+    cuca_graph::Cache::head_words(size, quantized)
 }
 
 /// Keys or values: as quads, or if quantized as words. The other buffer is a placeholder.

@@ -11,7 +11,7 @@ use half::f16;
 
 use super::attend::{split_slot, with_sink};
 use super::cache::{Cache, Store, cache_row, load_eight, widen};
-use super::heads::{Reach, Shape, first_visible, table_start};
+use super::heads::{Reach, Shape, first_visible, last_visible, span_last, table_start};
 use crate::ops::common::math::{Curve, LOWEST, apply, exchange, put_halves, strided_sum};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{Sink, Table, put, row_entry, span_entry};
@@ -45,11 +45,11 @@ impl Spec {
 
     /// Wide heads have more sums than a plane has registers, so several cubes share their columns.
     pub fn slices(&self) -> usize {
-        self.shape.padded().div_ceil(256)
+        self.shape.values().padded().div_ceil(256)
     }
 
     fn slice(&self) -> usize {
-        self.shape.padded().div_ceil(self.slices()).next_multiple_of(16)
+        self.shape.values().padded().div_ceil(self.slices()).next_multiple_of(16)
     }
 
     /// Fours of scores for each lane.
@@ -230,7 +230,10 @@ pub fn flash(
     let split = CUBE_POS_X as usize / comptime![spec.slices() * shape.kv_heads];
     let first_tile = first_visible(origin + first_query / shape.group, reach) / spec.keys;
     let (start, leap) = ((first_tile + split) * spec.keys, splits * spec.keys);
-    let end = origin + (min(first_query + comptime![spec.queries()], count) - 1) / shape.group + 1;
+    let last = span_last(table, first_row, origin, shape);
+    let latest = origin + (min(first_query + comptime![spec.queries()], count) - 1) / shape.group;
+    let end = last_visible(latest, last, reach, shape) + 1;
+    let for_values = comptime![Spec { shape: shape.values(), ..spec }];
 
     let plane = plane_index(unit);
     let lane =
@@ -244,10 +247,9 @@ pub fn flash(
     let plane_query = first_query + plane * unit.m;
     let active = (plane < spec.planes) & (plane_query < count);
     let position = origin + min(first_query + at_lane.row, count - 1) / shape.group;
-    let (low, plane_last) = (
-        first_visible(position, reach),
-        origin + (plane_query + comptime![unit.m - 1]) / shape.group,
-    );
+    let (low, high) = (first_visible(position, reach), last_visible(position, last, reach, shape));
+    let plane_latest = origin + (plane_query + comptime![unit.m - 1]) / shape.group;
+    let plane_last = last_visible(plane_latest, last, reach, shape);
     let query_row = (kv_head * capacity + first_row) * shape.group + min(plane_query, count);
 
     let resident = comptime![padded <= 128];
@@ -276,7 +278,7 @@ pub fn flash(
     let opening = min(start, end - 1);
     let page = table.words[pages + opening / PAGE];
     fetch(&cache.keys, page, kv_head, opening, end, 0usize, &mut next_keys, padded, spec);
-    fetch(&cache.values, page, kv_head, opening, end, from, &mut next_values, slice, spec);
+    fetch(&cache.values, page, kv_head, opening, end, from, &mut next_values, slice, for_values);
     let (mut reference, mut total) = (LOWEST.runtime(), 0.0f32.runtime());
 
     for first in range_stepped(start, end, leap) {
@@ -287,7 +289,17 @@ pub fn flash(
         stage(&next_values, &mut values, slice, spec);
         sync_cube();
         fetch(&cache.keys, page, kv_head, following, end, 0usize, &mut next_keys, padded, spec);
-        fetch(&cache.values, page, kv_head, following, end, from, &mut next_values, slice, spec);
+        fetch(
+            &cache.values,
+            page,
+            kv_head,
+            following,
+            end,
+            from,
+            &mut next_values,
+            slice,
+            for_values,
+        );
         if active & (first <= plane_last) {
             let mut products = Sequence::<cmma::Matrix<f32>>::new();
             #[unroll]
@@ -338,7 +350,7 @@ pub fn flash(
                         comptime![shape.softcap.map_or(Curve::Identity, Curve::Softcap)],
                     );
                     let score = select(
-                        ahead + comptime![4 * i + j] <= position - low,
+                        ahead + comptime![4 * i + j] <= high - low,
                         score,
                         comptime![2.0 * LOWEST],
                     );
@@ -436,10 +448,15 @@ pub fn flash(
                     if at_lane.works
                         & (query < count)
                         & (column < slice)
-                        & (from + column < shape.size)
+                        & (from + column < shape.value_size)
                     {
                         if splits == 1 {
-                            put(sink, row, number * shape.size + from + column, results.extract(j));
+                            put(
+                                sink,
+                                row,
+                                number * shape.value_size + from + column,
+                                results.extract(j),
+                            );
                         } else {
                             let slot = split_slot(row, number, split, splits, shape);
                             partial[slot + 2 + from + column] = results.extract(j);

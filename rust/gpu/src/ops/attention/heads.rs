@@ -1,13 +1,15 @@
 //! Norms and rotates attention heads, and writes keys and values into their pages.
 
 use cubecl::prelude::*;
-use cuca_graph::{PAGE, Pairs};
+use cuca_graph::{Mask, PAGE, Pairs};
 
 use super::cache::{cache_row, store_halves, store_row};
-use crate::ops::common::Real;
 use crate::ops::common::math::{BlockShape, team_sum, unrolls};
 use crate::ops::common::overlap::await_previous;
-use crate::ops::common::rows::{NONE, Source, Table, read, row_entry};
+use crate::ops::common::rows::{
+    BOTH_WAYS, LATER, LONG_ROPE, NONE, ROW_QUADS, Source, Table, read, row_entry, row_flags,
+};
+use crate::ops::common::{Quad, Real};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct HeadNorm {
@@ -20,13 +22,20 @@ pub struct Rotation {
     pub pairs: Pairs,
     pub count: usize,
     pub magnitude: Real,
-    pub lead: usize,
+    pub lead: u32,
+    /// LongRoPE's magnitude.
+    pub long: Option<Real>,
+    /// Each pair has one of the row's rotary positions, and not all the first.
+    pub axes: bool,
 }
 
 /// An attention node's shape and options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
+    /// Columns of a query or a key, and of a value.
     pub size: usize,
+    pub value_size: usize,
+    pub mask: Mask,
     pub kv_heads: usize,
     /// Query heads for each K/V head.
     pub group: usize,
@@ -46,6 +55,26 @@ impl Shape {
         self.size.next_multiple_of(16)
     }
 
+    /// With the two sizes swapped, for what serves keys and values alike.
+    pub fn values(&self) -> Self {
+        Self { size: self.value_size, value_size: self.size, ..*self }
+    }
+
+    /// The larger of the two padded sizes.
+    pub fn widest(&self) -> usize {
+        self.size.max(self.value_size).next_multiple_of(16)
+    }
+
+    /// Where one of the node's constants starts. The sinks take a float for each head, and each
+    /// of the others a padded head.
+    pub fn constant_at(&self, which: usize) -> usize {
+        if which > SINKS {
+            (which - 1) * self.widest() + self.heads()
+        } else {
+            which * self.widest()
+        }
+    }
+
     pub fn heads(&self) -> usize {
         self.kv_heads * self.group
     }
@@ -56,16 +85,24 @@ impl Shape {
     }
 }
 
+// Sources and their gains, then the other constants, as `Attention`'s needs list them.
 pub const QUERY: usize = 0;
 pub const KEY: usize = 1;
 pub const VALUE: usize = 2;
+const FREQUENCIES: usize = 3;
+pub const SINKS: usize = 4;
+const LONG_FREQUENCIES: usize = 5;
+const AXES: usize = 6;
 
 /// The step's queries, keys and values, and the node's constants.
 #[derive(CubeLaunch, CubeType)]
 pub struct Heads {
     pub sources: Sequence<Source>,
-    /// A gain for each of the three, then the frequencies, each of the padded head size.
+    /// See [`Shape::constant_at`].
     pub constants: Box<[f32]>,
+    /// The step's table, and the quad with its first row's rotary positions.
+    pub rotary: Box<[Quad]>,
+    pub rotary_at: usize,
 }
 
 /// Which page table a cache uses, and how far back a query sees.
@@ -86,6 +123,35 @@ pub fn first_visible(position: usize, reach: &Reach) -> usize {
     position + 1 - min(position + 1, reach.window)
 }
 
+/// For [`last_visible`]: the last position of this row's span, or 0 if rows may not look ahead.
+#[cube]
+pub fn span_last(table: &Table, row: usize, position: usize, #[comptime] shape: Shape) -> usize {
+    if comptime![shape.mask == Mask::Causal] {
+        0usize.runtime()
+    } else {
+        let flags = row_flags(table, row);
+        let looks = comptime![shape.mask == Mask::BothWays].runtime() | ((flags & BOTH_WAYS) != 0);
+        select(looks, position + (flags / LATER) as usize, 0usize)
+    }
+}
+
+/// The last position that a query sees.
+#[cube]
+pub fn last_visible(
+    position: usize,
+    last: usize,
+    reach: &Reach,
+    #[comptime] shape: Shape,
+) -> usize {
+    if comptime![shape.mask == Mask::Causal] {
+        position
+    } else if comptime![shape.mask == Mask::BothWays] {
+        min(last, position + reach.window - 1)
+    } else {
+        max(last, position)
+    }
+}
+
 /// Sine and cosine by series. Drivers' own differ widely for the angles that long contexts reach.
 #[cube]
 fn sin_cos(angle: f32) -> (f32, f32) {
@@ -104,6 +170,29 @@ fn sin_cos(angle: f32) -> (f32, f32) {
     (sign * x * sin, sign * cos)
 }
 
+/// The sine, the cosine and the magnitude with which a row turns a pair.
+#[cube]
+fn turning(heads: &Heads, row: usize, pair: usize, #[comptime] shape: Shape) -> (f32, f32, f32) {
+    let (rotation, rotary) =
+        (comptime![shape.rotation.unwrap()], heads.rotary[heads.rotary_at + ROW_QUADS * row]);
+    let mut position = rotary.extract(0usize);
+    if rotation.axes {
+        let axis = heads.constants[comptime![shape.constant_at(AXES)] + pair];
+        let other = select(axis == 1.0f32, rotary.extract(1usize), rotary.extract(2usize));
+        position = select(axis == 0.0f32, position, other);
+    }
+    let mut frequency = heads.constants[comptime![shape.constant_at(FREQUENCIES)] + pair];
+    let mut magnitude = f32::new(comptime![rotation.magnitude.get()]);
+    if comptime![rotation.long.is_some()] {
+        let long = (rotary.extract(3usize) & LONG_ROPE) != 0;
+        let slower = heads.constants[comptime![shape.constant_at(LONG_FREQUENCIES)] + pair];
+        frequency = select(long, slower, frequency);
+        magnitude = select(long, f32::new(comptime![rotation.long.unwrap().get()]), magnitude);
+    }
+    let (sin, cos) = sin_cos((position + rotation.lead) as f32 * frequency);
+    (sin, cos, magnitude)
+}
+
 #[cube]
 fn gained(
     heads: &Heads,
@@ -113,7 +202,7 @@ fn gained(
     #[comptime] shape: Shape,
 ) -> f32 {
     if comptime![shape.norms[which].is_some_and(|norm| norm.gain)] {
-        value * heads.constants[comptime![which * shape.padded()] + column]
+        value * heads.constants[comptime![shape.constant_at(which)] + column]
     } else {
         value
     }
@@ -130,6 +219,7 @@ pub fn head(
     #[comptime] shape: Shape,
     #[comptime] lanes: usize,
 ) -> Array<f32> {
+    let shape = comptime![if which == VALUE { shape.values() } else { shape }];
     let (source, pairs) = (&heads.sources[which], comptime![shape.lane_pairs(lanes)]);
     let mut values = Array::<f32>::new(comptime![2 * pairs]);
     let mut squares = 0.0f32;
@@ -162,12 +252,8 @@ pub fn head(
                     which,
                     shape,
                 );
-                let (sin, cos) = sin_cos(
-                    (position + rotation.lead) as f32
-                        * heads.constants[comptime![3 * shape.padded()] + turn],
-                );
-                let turned = (value * cos + select(second, partner, -partner) * sin)
-                    * comptime![rotation.magnitude.get()];
+                let (sin, cos, magnitude) = turning(heads, row, turn, shape);
+                let turned = (value * cos + select(second, partner, -partner) * sin) * magnitude;
                 value = select(wanted < comptime![2 * rotation.count], turned, value);
             }
             values[2 * i + j] = value;
@@ -242,7 +328,7 @@ pub fn place_heads(
                 &head(heads, row, kv_head, position, VALUE, shape, block.lanes),
                 values,
                 at,
-                shape,
+                comptime![shape.values()],
                 block.lanes,
             );
         }

@@ -7,7 +7,7 @@ mod heads;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use cuca_graph::{Attention, Error, Norm, Result};
+use cuca_graph::{Attention, Error, Graph, Mask, Norm, Result};
 
 use super::common::Real;
 use super::{Pass, Target, buffer, units};
@@ -28,55 +28,71 @@ const SHORT_BYTES: usize = 256 << 10;
 const CORE_UNITS: usize = 512;
 const LANE_HEADS: usize = 4;
 
-impl Pass<'_> {
-    fn attention_shape(&self, op: &Attention) -> Shape {
-        let cache = self.model.graph.caches[op.cache];
-        let norm = |norm: Option<Norm>| {
-            norm.map(|norm| HeadNorm {
-                epsilon: Real::new(norm.epsilon),
-                gain: norm.gain.is_some(),
-            })
-        };
-        Shape {
-            size: cache.head_size,
-            kv_heads: cache.heads,
-            group: op.q.width / cache.head_size / cache.heads,
-            norms: [
-                op.q_norm,
-                op.write.and_then(|write| write.k_norm),
-                op.write.and_then(|write| write.v_norm),
-            ]
-            .map(norm),
-            rotation: op.rope.map(|rope| Rotation {
-                pairs: rope.pairs,
-                count: self.model.graph.constants[rope.frequencies].len(),
-                magnitude: Real::new(rope.magnitude),
-                lead: rope.lead.into(),
-            }),
-            scale: Real::new(op.scale),
-            position_scale: op.position_scale.map(|scale| (Real::new(scale.beta), scale.period)),
-            softcap: op.softcap.map(Real::new),
-            sinks: op.sinks.is_some(),
-            quantized: cache.quantized,
-        }
+fn shape_of(graph: &Graph, op: &Attention) -> Shape {
+    let cache = graph.kv(op);
+    let norm = |norm: Option<Norm>| {
+        norm.map(|norm| HeadNorm { epsilon: Real::new(norm.epsilon), gain: norm.gain.is_some() })
+    };
+    Shape {
+        size: cache.head_size,
+        value_size: cache.value_size,
+        mask: op.mask,
+        kv_heads: cache.heads,
+        group: op.q.width / cache.head_size / cache.heads,
+        norms: [
+            op.q_norm,
+            op.write.and_then(|write| write.k_norm),
+            op.write.and_then(|write| write.v_norm),
+        ]
+        .map(norm),
+        rotation: op.rope.map(|rope| Rotation {
+            pairs: rope.pairs,
+            count: graph.constants[rope.frequencies].len(),
+            magnitude: Real::new(rope.magnitude),
+            lead: rope.lead.into(),
+            long: rope.long.map(|long| Real::new(long.magnitude)),
+            axes: rope.axes.is_some(),
+        }),
+        scale: Real::new(op.scale),
+        position_scale: op.position_scale.map(|scale| (Real::new(scale.beta), scale.period)),
+        softcap: op.softcap.map(Real::new),
+        sinks: op.sinks.is_some(),
+        quantized: cache.quantized,
     }
+}
 
+/// A node's constants in one buffer, since its kernels have many buffers already.
+pub fn packed_constants(
+    graph: &Graph,
+    op: &Attention,
+    constants: impl Iterator<Item = Vec<f32>>,
+) -> Vec<f32> {
+    let (shape, mut all) = (shape_of(graph, op), vec![]);
+    for (which, constant) in constants.enumerate().filter(|(_, constant)| !constant.is_empty()) {
+        all.resize(shape.constant_at(which), 0.0);
+        all.extend(constant);
+    }
+    all
+}
+
+impl Pass<'_> {
     fn heads(&self, op: &Attention) -> HeadsLaunch {
         let mut sources = SequenceArg::new();
         for view in [Some(op.q), op.write.map(|write| write.k), op.write.map(|write| write.v)] {
             sources.push(self.source(view));
         }
-        HeadsLaunch::new(sources, self.constant(0))
+        let rotary_at = self.shape.entries(self.rows).0 + 1;
+        HeadsLaunch::new(sources, self.constant(0), buffer(&self.model.table), rotary_at)
     }
 
     fn reach(&self, op: &Attention) -> ReachLaunch {
-        let window = self.model.graph.caches[op.cache].window;
+        let window = self.model.graph.kv(op).window;
         ReachLaunch::new(u32::from(window.is_some()), window.unwrap_or(usize::MAX).min(1 << 31))
     }
 
     fn cache(&self, op: &Attention) -> CacheLaunch {
-        let [keys, values] = self.model.caches[op.cache].each_ref().map(|handle| {
-            if self.model.graph.caches[op.cache].quantized {
+        let [keys, values] = self.model.caches[&op.cache].each_ref().map(|handle| {
+            if self.model.graph.kv(op).quantized {
                 StoreLaunch::new(self.nothing(), buffer(handle))
             } else {
                 StoreLaunch::new(buffer(handle), self.nothing())
@@ -87,11 +103,13 @@ impl Pass<'_> {
 
     /// The most keys that a query of this step sees.
     fn seen(&self, op: &Attention) -> usize {
-        self.model.graph.caches[op.cache].window.unwrap_or(usize::MAX).min(self.shape.depth)
+        let ahead = if op.mask == Mask::Causal { 0 } else { self.shape.longest };
+        let window = self.model.graph.kv(op).window;
+        window.map_or(usize::MAX, |window| window + ahead).min(self.shape.depth)
     }
 
     pub fn attention(&self, op: &Attention, out: &Target) -> Result<()> {
-        let shape = self.attention_shape(op);
+        let shape = shape_of(&self.model.graph, op);
         // `attend` reads the context again for each row.
         let shares_context = self.shape.longest > 1 && self.seen(op) > SHORT_KEYS;
         if let Some(spec) =
@@ -99,7 +117,8 @@ impl Pass<'_> {
         {
             return self.flash(op, spec, out);
         }
-        let writes = op.write.is_some() && self.shape.longest == 1 && !shape.quantized;
+        let writes =
+            op.write.is_some() && self.shape.longest == 1 && attend::Spec::can_write(shape);
         if op.write.is_some() && !writes {
             self.place_heads(op, shape, None);
         }
@@ -148,7 +167,7 @@ impl Pass<'_> {
         let lockstep = self.hardware.software;
         if self.hardware.software {
             // The smallest kernel, and none for wider heads, which would take long to compile.
-            return (shape.padded() <= 32).then_some(flash::Spec {
+            return (shape.widest() <= 32).then_some(flash::Spec {
                 shape,
                 unit,
                 lanes,
@@ -176,7 +195,7 @@ impl Pass<'_> {
     fn place_heads(&self, op: &Attention, shape: Shape, queries: Option<&Handle>) {
         let first = if queries.is_some() { 0 } else { shape.heads() };
         let end = shape.heads() + if op.write.is_some() { 2 * shape.kv_heads } else { 0 };
-        let (block, [keys, values]) = (self.hardware.block(256), &self.model.caches[op.cache]);
+        let (block, [keys, values]) = (self.hardware.block(256), &self.model.caches[&op.cache]);
         // SAFETY: see the note in `ops`.
         self.launch(
             "place heads",
@@ -224,7 +243,7 @@ impl Pass<'_> {
             (alone, 1)
         } else {
             let units = if hardware.fits_registers { CORE_UNITS } else { CORE_UNITS / 2 };
-            let most = if hardware.software { 1 } else { (LANE_HEADS / alone.quads()).max(1) };
+            let most = if hardware.software { 1 } else { (LANE_HEADS / alone.most_quads()).max(1) };
             let spec = spec(shape.group.div_ceil(shape.group.div_ceil(most)), units)?;
             let cubes = self.count * shape.kv_heads * spec.cubes_per_kv_head();
             (
@@ -264,7 +283,7 @@ impl Pass<'_> {
 
     /// Room for the results of the splits.
     fn partial(&self, shape: Shape, splits: usize) -> Result<Handle> {
-        let floats = self.count * shape.heads() * splits * (shape.padded() + 2);
+        let floats = self.count * shape.heads() * splits * (shape.values().padded() + 2);
         self.model.scratch(Scratch::Splits, if splits > 1 { 4 * floats } else { 0 })
     }
 
@@ -273,7 +292,7 @@ impl Pass<'_> {
             return;
         }
         let ways = (self.hardware.max_units / MERGE_COLUMNS).clamp(4, 8);
-        let cubes = [shape.size.div_ceil(MERGE_COLUMNS), shape.heads(), self.count];
+        let cubes = [shape.value_size.div_ceil(MERGE_COLUMNS), shape.heads(), self.count];
         // SAFETY: see the note in `ops`.
         self.launch("merge splits", 0, cubes, |grid| unsafe {
             merge_splits::launch_unchecked(

@@ -83,11 +83,21 @@ pub fn put(sink: &mut Sink, row: usize, column: usize, value: f32) {
 pub const NONE: u32 = u32::MAX;
 /// Marks a token that is the result of a draw.
 pub const SAMPLED: u32 = 1 << 31;
+/// Marks a token that is a row of the step's given embeddings.
+pub const GIVEN: u32 = 3 << 30;
+
+/// Quads that a row has in the table.
+pub const ROW_QUADS: usize = 2;
+/// A row's flags: its span's two switches, and [`LATER`] times the span's rows after it.
+pub const LONG_ROPE: u32 = 1;
+pub const BOTH_WAYS: u32 = 2;
+pub const LATER: u32 = 4;
 
 /// The step, for the token rows or the output rows.
 ///
-/// A row's quad is its token (or for an output row, its token row), its position, and the words at
-/// which its two page tables start. A span's is its first row, its rows, and its two slots.
+/// A row's first quad is its token (or for an output row, its token row), its position, and the
+/// words at which its two page tables start. Its second is its three rotary positions and its flags.
+/// A span's quad is its first row, its rows, and its two slots.
 #[derive(CubeLaunch, CubeType)]
 pub struct Table {
     pub quads: Box<[Quad]>,
@@ -98,7 +108,12 @@ pub struct Table {
 
 #[cube]
 pub fn row_entry(table: &Table, row: usize) -> Quad {
-    table.quads[table.rows_at + row]
+    table.quads[table.rows_at + ROW_QUADS * row]
+}
+
+#[cube]
+pub fn row_flags(table: &Table, row: usize) -> u32 {
+    table.words[4 * (table.rows_at + ROW_QUADS * row) + 7]
 }
 
 #[cube]

@@ -1,6 +1,7 @@
 //! Launches an experts node: two matvecs for a few tokens, a grouped product for more.
 
 pub mod route;
+mod shares;
 
 use cuca_graph::{Experts, Result};
 
@@ -24,6 +25,7 @@ impl Pass<'_> {
         let routing = Routing {
             experts,
             used: op.used,
+            routed: op.routed,
             renormalise: op.renormalise,
             scaled: op.scales.is_some(),
         };

@@ -9,10 +9,12 @@ use crate::ops::common::math::{exchange, from_ordinal, ordinal};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{NONE, Sink, Source, put, read};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Routing {
     pub experts: usize,
     pub used: usize,
+    /// The logits are shares already.
+    pub routed: bool,
     pub renormalise: bool,
     pub scaled: bool,
 }
@@ -22,6 +24,38 @@ pub struct Router {
     pub logits: Source,
     pub scales: Box<[f32]>,
     pub routes: Box<[u32]>,
+}
+
+/// The whole cube lists the experts with the `used` largest keys, the lower index winning a tie.
+#[cube]
+pub fn rank(
+    keys: &[u32],
+    chosen: &mut [u32],
+    #[comptime] experts: usize,
+    #[comptime] used: usize,
+    #[comptime] units: usize,
+) {
+    let unit = UNIT_POS as usize;
+    // Four lanes share the count for one expert.
+    let quarter = comptime![experts.div_ceil(4)];
+    for round in 0..comptime![(4 * experts).div_ceil(units)] {
+        let expert = round * comptime![units / 4] + unit / 4;
+        let mine = keys[min(expert, comptime![experts - 1])];
+        let mut place = 0u32;
+        #[unroll(units > 64)]
+        for i in 0..quarter {
+            let other = 4 * i + unit % 4;
+            let key = keys[min(other, comptime![experts - 1])];
+            let ahead = (key > mine) | ((key == mine) & (other < expert));
+            place += u32::cast_from(ahead & (other < experts));
+        }
+        place += exchange::<u32>(place, 0u32);
+        place += exchange::<u32>(place, 1u32);
+        if (unit % 4 == 0) & (expert < experts) & ((place as usize) < used) {
+            chosen[place as usize] = expert as u32;
+        }
+    }
+    sync_cube();
 }
 
 /// The whole cube ranks a token's experts into `chosen`, and writes its routes if `publish`.
@@ -41,40 +75,24 @@ pub fn choose(
         keys[expert] = ordinal(read(&router.logits, token, expert));
     }
     sync_cube();
-    // Four lanes share the count for one expert.
-    let quarter = comptime![routing.experts.div_ceil(4)];
-    for round in 0..comptime![(4 * routing.experts).div_ceil(units)] {
-        let expert = round * comptime![units / 4] + unit / 4;
-        let mine = keys[min(expert, comptime![routing.experts - 1])];
-        let mut rank = 0u32;
-        #[unroll(units > 64)]
-        for i in 0..quarter {
-            let other = 4 * i + unit % 4;
-            let key = keys[min(other, comptime![routing.experts - 1])];
-            let ahead = (key > mine) | ((key == mine) & (other < expert));
-            rank += u32::cast_from(ahead & (other < routing.experts));
-        }
-        rank += exchange::<u32>(rank, 0u32);
-        rank += exchange::<u32>(rank, 1u32);
-        if (unit % 4 == 0) & (expert < routing.experts) & ((rank as usize) < routing.used) {
-            chosen[rank as usize] = expert as u32;
-        }
-    }
-    sync_cube();
+    rank(&*keys, chosen, routing.experts, routing.used, units);
     if publish & (unit < routing.used) {
-        let peak = from_ordinal(keys[chosen[0usize] as usize]);
-        let mut total = 0.0f32;
-        if routing.renormalise {
-            for i in 0..routing.used {
-                total += (from_ordinal(keys[chosen[i] as usize]) - peak).exp();
-            }
-        } else {
-            for i in 0..routing.experts {
-                total += (from_ordinal(keys[i]) - peak).exp();
-            }
-        }
         let expert = chosen[unit];
-        let mut share = (from_ordinal(keys[expert as usize]) - peak).exp() / total;
+        let mut share = from_ordinal(keys[expert as usize]);
+        if comptime![!routing.routed] {
+            let peak = from_ordinal(keys[chosen[0usize] as usize]);
+            let mut total = 0.0f32;
+            if routing.renormalise {
+                for i in 0..routing.used {
+                    total += (from_ordinal(keys[chosen[i] as usize]) - peak).exp();
+                }
+            } else {
+                for i in 0..routing.experts {
+                    total += (from_ordinal(keys[i]) - peak).exp();
+                }
+            }
+            share = (share - peak).exp() / total;
+        }
         if routing.scaled {
             share *= router.scales[expert as usize];
         }

@@ -82,7 +82,7 @@ fn start_reading(client: Client, handles: Vec<Handle>) -> Reading {
 }
 
 fn logits(model: &Resident) -> (&Handle, usize) {
-    let value = model.graph.outputs[0];
+    let value = model.graph.outputs[0].value;
     (&model.values[value], model.graph.values[value].width)
 }
 
@@ -93,7 +93,7 @@ impl Sampler {
 
     /// Meets every kernel that a draw can need, if the graph gives logits.
     pub fn warm_up(&mut self, model: &Resident) -> Result<()> {
-        let rows = model.graph.outputs.first().map(|&logits| model.graph.values[logits].rows);
+        let rows = model.graph.outputs.first().map(|logits| model.graph.values[logits.value].rows);
         if rows == Some(Rows::Outputs) && !model.hardware.software {
             let adjustments = vec![Adjustment { token: 0, penalty: 1.0, bias: 0.0 }];
             self.queue(model, &[Draw { adjustments, ..Draw::default() }])?;

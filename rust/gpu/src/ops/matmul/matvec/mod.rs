@@ -87,7 +87,7 @@ impl Spec {
     fn routing(&self) -> Routing {
         match self.mode {
             Mode::Route(routing) => routing,
-            _ => Routing { experts: 1, used: self.inputs(), renormalise: false, scaled: false },
+            _ => Routing { experts: 1, used: self.inputs(), ..Routing::default() },
         }
     }
 

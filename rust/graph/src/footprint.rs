@@ -1,0 +1,152 @@
+//! The bytes that a graph takes on a device. Only shapes are read, so a file's header is enough.
+//!
+//! Sums are `u128`, since a plan must also say how far an absurd request is from fitting.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use serde::Serialize;
+
+use crate::{Cache, Graph, Limits, Needs, Rows, Sharing, State, WeightId};
+
+/// The most of a streamed node's weights that are in flight as the file has them.
+const TRANSFER: u128 = 32 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Sizes {
+    /// With the constants, but without [`Footprint::tables`].
+    pub weights: u128,
+    /// Caches and recurrent slots.
+    pub state: u128,
+    /// A step's values and working memory.
+    pub scratch: u128,
+}
+
+/// What some of a graph's nodes keep.
+#[derive(Default)]
+struct Held {
+    multiplied: BTreeSet<WeightId>,
+    constants: BTreeSet<usize>,
+    states: BTreeSet<State>,
+}
+
+pub struct Footprint {
+    graph: Graph,
+    needs: Vec<Needs>,
+    own: Held,
+    hosted: Option<Held>,
+    /// Room on the device for the largest hosted node's weights, on their way through.
+    staging: u128,
+    /// The bytes of the weights that are only looked up in, and so may stay in the file.
+    pub tables: BTreeMap<WeightId, u128>,
+}
+
+fn product(factors: &[usize]) -> u128 {
+    factors.iter().map(|&factor| factor as u128).product()
+}
+
+fn weight_bytes(graph: &Graph, weight: WeightId) -> u128 {
+    product(&[graph.weights[weight].rows, graph.weights[weight].row_bytes()])
+}
+
+fn kv_bytes(cache: &Cache, pages: usize) -> u128 {
+    cache.page_bytes().iter().map(|&bytes| product(&[bytes, pages])).sum()
+}
+
+impl Held {
+    fn of<'a>(nodes: impl IntoIterator<Item = &'a Needs>) -> Self {
+        let mut held = Self::default();
+        for needs in nodes {
+            for side in needs.products.iter().flat_map(|matrices| &matrices.sides) {
+                held.multiplied.insert(side.weight);
+                held.constants.extend(side.bias);
+            }
+            held.constants.extend(needs.constants.iter().flatten());
+            held.states.extend(needs.state);
+        }
+        held
+    }
+
+    fn matrices(&self, graph: &Graph) -> u128 {
+        self.multiplied.iter().map(|&weight| weight_bytes(graph, weight)).sum()
+    }
+
+    fn constants(&self, graph: &Graph) -> u128 {
+        self.constants.iter().map(|&id| 4 * graph.constants[id].len() as u128).sum()
+    }
+
+    fn sizes(&self, graph: &Graph, limits: &Limits, scratch: u128) -> Sizes {
+        let state = self.states.iter().map(|&state| match state {
+            State::Cache(id) => {
+                kv_bytes(&graph.caches[id], limits.pages_in(graph.caches[id].pool()))
+            }
+            State::Recurrence(id) => product(&[4, graph.recurrences[id], limits.slots]),
+        });
+        Sizes { weights: self.matrices(graph) + self.constants(graph), state: state.sum(), scratch }
+    }
+}
+
+impl Footprint {
+    /// `graph` has passed [`Graph::check_shapes`]. A GPU leaves its `host_nodes` to the CPU.
+    pub fn of(graph: Graph, host_nodes: &BTreeSet<usize>) -> Self {
+        let needs: Vec<_> = graph.nodes.iter().map(|node| node.op.needs()).collect();
+        let side = |hosted: bool| {
+            let nodes = needs.iter().enumerate();
+            nodes.filter(move |node| host_nodes.contains(&node.0) == hosted).map(|node| node.1)
+        };
+        let (mut own, hosted) = (Held::of(side(false)), Held::of(side(true)));
+        own.constants.extend(&hosted.constants);
+        let largest = side(true).map(|node| Held::of([node]).matrices(&graph)).max();
+        let tables = side(false).filter_map(|node| node.table);
+        let tables = tables.filter(|table| !own.multiplied.contains(table));
+        Self {
+            tables: tables.map(|table| (table, weight_bytes(&graph, table))).collect(),
+            staging: largest.map_or(0, |bytes| bytes + bytes.min(TRANSFER)),
+            hosted: largest.and(Some(hosted)),
+            own,
+            needs,
+            graph,
+        }
+    }
+
+    /// On the graph's own device, and on the host for the nodes that are left to it.
+    pub fn sizes(&self, limits: &Limits) -> [Sizes; 2] {
+        let (graph, scratch) = (&self.graph, self.scratch(limits));
+        let hosted = self.hosted.as_ref().map(|held| held.sizes(graph, limits, scratch));
+        [self.own.sizes(graph, limits, scratch + self.staging), hosted.unwrap_or_default()]
+    }
+
+    /// The most that a page adds to one buffer: keys and values each have their own.
+    pub fn largest_page(&self) -> usize {
+        self.graph.caches.iter().flat_map(Cache::page_bytes).max().unwrap_or(0)
+    }
+
+    fn scratch(&self, limits: &Limits) -> u128 {
+        let graph = &self.graph;
+        let values = Sharing::on_gpu(graph, limits).sizes.into_iter().map(|bytes| bytes as u128);
+        // Each kind of working memory is one buffer, as large as any node needs it.
+        let mut working = [0; 4];
+        for (node, needs) in graph.nodes.iter().zip(&self.needs) {
+            let out = graph.values[node.out];
+            let (copies, inner) = match needs.scratch.expanded {
+                Some((copies, weight)) => (copies, [graph.weights[weight].cols, out.width]),
+                None => (1, [0, 0]),
+            };
+            let rows = |bytes: usize| product(&[limits.rows(out.rows), copies, bytes]);
+            let own = [
+                rows(2 * needs.scratch.halves.max(inner[0])),
+                rows(4 * inner[0]),
+                rows(4 * inner[1]),
+                rows(4 * needs.given),
+            ];
+            working = std::array::from_fn(|kind| own[kind].max(working[kind]));
+        }
+        // The host may look up a table's rows, and send those.
+        let gathered = self
+            .tables
+            .keys()
+            .map(|&table| product(&[4, limits.rows(Rows::Tokens), graph.weights[table].cols]));
+        let shapes: HashSet<_> = self.needs.iter().filter_map(|needs| needs.scratch.kv).collect();
+        let pages = shapes.iter().map(|shape| kv_bytes(shape, limits.scratch_pages()));
+        values.chain(working).chain(gathered).chain(pages).sum()
+    }
+}

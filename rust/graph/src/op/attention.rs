@@ -1,0 +1,129 @@
+//! Attention, with a cache or without.
+
+use serde::Deserialize;
+
+use crate::check::{Verdict, Walk, equal, positive, require, sizes};
+use crate::*;
+
+/// Attention within each sequence. Query head `h` uses K/V head `h / (heads / K/V heads)`, and the
+/// result is [heads, value size].
+///
+/// A query is normed, rotated, then scaled. Its score for a key is `softcap(scale * q·k)`.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Attention {
+    /// [heads, head size].
+    pub q: View,
+    pub q_norm: Option<Norm>,
+    pub cache: Storage,
+    pub mask: Mask,
+    /// Absent where the node only reads a cache that an earlier one wrote.
+    pub write: Option<CacheWrite>,
+    /// For queries and new keys alike.
+    pub rope: Option<Rope>,
+    pub scale: f32,
+    pub position_scale: Option<PositionScale>,
+    pub softcap: Option<f32>,
+    /// One more score for each head, which takes its share of the softmax and has no value.
+    pub sinks: Option<ConstantId>,
+}
+
+impl Attention {
+    pub(super) fn needs(&self) -> Needs {
+        let (state, kv) = match self.cache {
+            Storage::Cached(id) => (Some(State::Cache(id)), None),
+            Storage::Uncached(shape) => (None, Some(shape)),
+        };
+        let new = self.write.iter().flat_map(|write| [write.k, write.v]);
+        Needs {
+            operands: new.chain([self.q]).collect(),
+            rows: self.write.and(Some(Rows::Tokens)),
+            constants: vec![
+                Norm::gain_of(self.q_norm),
+                Norm::gain_of(self.write.and_then(|write| write.k_norm)),
+                Norm::gain_of(self.write.and_then(|write| write.v_norm)),
+                self.rope.map(|rope| rope.frequencies),
+                self.sinks,
+                self.rope.and_then(|rope| Some(rope.long?.frequencies)),
+                self.rope.and_then(|rope| rope.axes),
+            ],
+            state,
+            scratch: Scratch { halves: self.q.width, expanded: None, kv },
+            ..Needs::default()
+        }
+    }
+
+    pub(super) fn check(&self, walk: &mut Walk) -> Verdict<usize> {
+        match self.cache {
+            Storage::Cached(id) if self.write.is_some() => walk.write_cache(id)?,
+            Storage::Cached(id) => walk.read_cache(id)?,
+            Storage::Uncached(shape) => {
+                require!(self.write.is_some(), "it has neither a cache nor keys of its own");
+                require!(walk.graph.caches.is_empty(), "it keeps no cache, but other nodes do");
+                require!(!shape.quantized, "only a cache can be quantized");
+                shape.check()?;
+            }
+        }
+        let Cache { heads, head_size, value_size, .. } = walk.graph.kv(self);
+        require!(
+            self.q.width.is_multiple_of(heads * head_size),
+            "its queries do not share {heads} K/V heads evenly"
+        );
+        walk.norm(self.q_norm, head_size)?;
+        if let Some(write) = self.write {
+            equal("its keys' width", write.k.width, heads * head_size)?;
+            equal("its values' width", write.v.width, heads * value_size)?;
+            walk.norm(write.k_norm, head_size)?;
+            walk.norm(write.v_norm, value_size)?;
+        }
+        self.rope.map_or(Ok(()), |rope| rope.check(walk, head_size))?;
+        if let Some(scale) = self.position_scale {
+            sizes("its position scale", &[scale.period])?;
+            require!(scale.beta.is_finite(), "its position scale is not finite");
+        }
+        positive("its scale", self.scale)?;
+        positive("its cap", self.softcap.unwrap_or(1.0))?;
+        walk.constant("its sinks", self.sinks, self.q.width / head_size)?;
+        Ok(self.q.width / head_size * value_size)
+    }
+}
+
+/// Where a node's keys and values are kept. Either way a [`Cache`] gives their shape and window.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
+#[serde(untagged)]
+pub enum Storage {
+    Cached(CacheId),
+    /// In scratch memory, until the node ends, as in an encoder. Each span is then a whole
+    /// sequence, so no node of the graph has a cache.
+    Uncached(Cache),
+}
+
+/// Which later positions a query sees. It sees all earlier ones that are in its window.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
+#[serde(rename_all = "snake_case")]
+pub enum Mask {
+    /// None.
+    Causal,
+    /// Those of its span. A window reaches as far ahead as behind.
+    BothWays,
+    /// All of its span where [`Span::both_ways`](crate::Span) is set, as for an image; else none.
+    BySpan,
+}
+
+/// The step's own keys [K/V heads, head size] and values [K/V heads, value size]. Norms are by head.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct CacheWrite {
+    pub k: View,
+    pub v: View,
+    pub k_norm: Option<Norm>,
+    pub v_norm: Option<Norm>,
+}
+
+/// Multiplies a query by `1 + beta * ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct PositionScale {
+    pub beta: f32,
+    pub period: usize,
+}

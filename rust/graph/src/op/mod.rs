@@ -1,0 +1,140 @@
+//! The operations. Each is declared once: its mathematics, what it needs of a backend, and its
+//! check. Python sends one as a dictionary, `{"kind": "norm", ...}`.
+
+// A new operation must be a compile error wherever it needs handling.
+#![deny(clippy::wildcard_enum_match_arm)]
+
+mod attention;
+mod delta;
+mod epilogue;
+mod experts;
+mod matmul;
+mod rope;
+
+use serde::Deserialize;
+
+use crate::check::{HUGE, Verdict, Walk, entry, require, sizes};
+use crate::{ConstantId, Needs, RecurrenceId, Rows, State, View, WeightId};
+pub use attention::{Attention, CacheWrite, Mask, PositionScale, Storage};
+pub use delta::Delta;
+pub use epilogue::{Activation, Epilogue, Factor};
+pub use experts::{Experts, Groups, Route, Score};
+pub use matmul::{Gate, Matmul, Projection};
+pub use rope::{LongRope, Pairs, Rope};
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Op {
+    /// The table's row for each token; row 0 for a [`Token::Given`](crate::Token).
+    Embed {
+        table: WeightId,
+    },
+    /// `x`, but for the rows of a [`Token::Given`](crate::Token). Those are their embedding's
+    /// columns from `start` on: in place of `x`'s row, or `added` to it.
+    Given {
+        x: View,
+        start: usize,
+        added: bool,
+    },
+    /// `x` itself: with an epilogue, any activation, sum or product.
+    Map {
+        x: View,
+    },
+    /// From [`Rows::Tokens`](crate::Rows) to the output rows.
+    Pick {
+        x: View,
+    },
+    Norm {
+        x: View,
+        norm: Norm,
+    },
+    Matmul(Matmul),
+    Attention(Attention),
+    Route(Route),
+    Experts(Experts),
+    /// Causal, by column: `out[t, c] = sum over j of kernel[c * taps + j] * x[t - taps + 1 + j, c]`.
+    /// The state holds the last `taps - 1` rows of `x`.
+    Conv {
+        x: View,
+        kernel: ConstantId,
+        taps: usize,
+        state: RecurrenceId,
+    },
+    Delta(Delta),
+}
+
+impl Op {
+    pub fn needs(&self) -> Needs {
+        let every_token = Some(Rows::Tokens);
+        match self {
+            Self::Embed { table } => Needs {
+                rows: every_token,
+                reads_tokens: true,
+                table: Some(*table),
+                ..Needs::on(&[])
+            },
+            Self::Given { x, start, .. } => {
+                let given = start.saturating_add(x.width);
+                Needs { rows: every_token, reads_tokens: true, given, ..Needs::on(&[*x]) }
+            }
+            Self::Map { x } => Needs::on(&[*x]),
+            Self::Pick { x } => {
+                Needs { rows: Some(Rows::Outputs), reads_tokens: true, ..Needs::on(&[*x]) }
+            }
+            Self::Norm { x, norm } => Needs { constants: vec![norm.gain], ..Needs::on(&[*x]) },
+            Self::Matmul(op) => op.needs(),
+            Self::Attention(op) => op.needs(),
+            Self::Route(op) => op.needs(),
+            Self::Experts(op) => op.needs(),
+            Self::Conv { x, kernel, state, .. } => Needs {
+                rows: every_token,
+                constants: vec![Some(*kernel)],
+                state: Some(State::Recurrence(*state)),
+                ..Needs::on(&[*x])
+            },
+            Self::Delta(op) => op.needs(),
+        }
+    }
+
+    /// Its shapes against each other and against the graph. Gives the width of its result.
+    pub(crate) fn check(&self, walk: &mut Walk) -> Verdict<usize> {
+        match self {
+            Self::Embed { table } => Ok(entry("weight", &walk.graph.weights, *table)?.cols),
+            Self::Given { x, start, .. } => {
+                sizes("its embedding", &[start.saturating_add(x.width)]).map(|()| x.width)
+            }
+            Self::Map { x } | Self::Pick { x } => Ok(x.width),
+            Self::Norm { x, norm } => {
+                let divides = x.width.checked_rem(norm.group) == Some(0);
+                require!(divides, "{} columns are not groups of {}", x.width, norm.group);
+                walk.norm(Some(*norm), norm.group).map(|()| x.width)
+            }
+            Self::Matmul(op) => op.check(walk),
+            Self::Attention(op) => op.check(walk),
+            Self::Route(op) => op.check(walk),
+            Self::Experts(op) => op.check(walk),
+            Self::Conv { x, kernel, taps, state } => {
+                require!((2..HUGE).contains(taps), "it has {taps} taps");
+                walk.constant("its kernel", Some(*kernel), x.width * taps)?;
+                walk.recurrence(*state, x.width * (taps - 1)).map(|()| x.width)
+            }
+            Self::Delta(op) => op.check(walk),
+        }
+    }
+}
+
+/// `x / sqrt(mean(x²) + epsilon) * gain`, for each `group` columns apart.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Norm {
+    pub group: usize,
+    /// `group` values, the same for every group.
+    pub gain: Option<ConstantId>,
+    pub epsilon: f32,
+}
+
+impl Norm {
+    fn gain_of(norm: Option<Self>) -> Option<ConstantId> {
+        norm?.gain
+    }
+}
