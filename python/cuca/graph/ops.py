@@ -221,6 +221,16 @@ class Normalize(Op):
 
 
 @dataclass(frozen=True)
+class LayerNorm(Op):
+    """The norm of `x` less its mean, plus a bias: for each group apart."""
+
+    kind = "layer_norm"
+    x: Value
+    norm: Norm
+    bias: Constant | None = None
+
+
+@dataclass(frozen=True)
 class Matmul(Op):
     kind = "matmul"
     x: Value

@@ -175,6 +175,10 @@ class Interpreter:
                 return np.concatenate([x[len(x) - span.output_rows :] for span, x in parts])
             case ops.Normalize():
                 return _norm(self._read(op.x), op.norm)
+            case ops.LayerNorm():
+                groups = self._read(op.x).reshape(-1, op.norm.group)
+                centred = groups - groups.mean(axis=1, keepdims=True)
+                return (_norm(centred, op.norm) + _values(op.bias, 0.0)).reshape(-1, node.width)
             case ops.Matmul():
                 x = _norm(self._read(op.x), op.norm)
                 y = np.hstack([x @ self._matrix(w).T for w in op.weights]) + _values(op.bias, 0.0)

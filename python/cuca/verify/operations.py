@@ -165,6 +165,13 @@ def _norm(kit: Kit, width: int, group: int, gain: bool = True, **given: Any) -> 
     return _emit(op, width, kit.epilogue(width) if gain else ops.NO_EPILOGUE)
 
 
+def _layer_norm(kit: Kit, width: int, group: int, learned: bool = True) -> Value:
+    """The mean is so large that a variance from the sum of squares would be wrong in f32."""
+    x, bias = kit.input(width, 3, lambda x: x + 100), kit.constant(group) if learned else None
+    op = ops.LayerNorm(x, kit.norm(group, learned), bias)
+    return _emit(op, width, kit.epilogue(width) if learned else ops.NO_EPILOGUE)
+
+
 def _matmul(
     kit: Kit,
     parts: list[tuple[str, int]],
@@ -348,6 +355,8 @@ CASES: dict[str, Case] = {
     "norm-row": _case(F32, _norm, 2880, 2880),
     "norm-groups": _case(F32, _norm, 7 * 80, 80),
     "norm-huge": _case(F32, _norm, 576, 576, gain=False, shape=_huge),
+    "layer_norm": _case(F32, _layer_norm, 1152, 1152),
+    "layer_norm-groups": _case(F32, _layer_norm, 5 * 70, 70, learned=False),
     "norm-before-product": _case(INT8, _post_norm, 608),
     **{f"format-{name}": _format_case(name) for name in FORMATS},
     "matmul-mixed": _case(

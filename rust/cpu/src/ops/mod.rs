@@ -15,12 +15,12 @@ use cuca_graph::{
     Storage, Token, View,
 };
 
-use crate::math::{Norm, normed, update};
+use crate::math::{Norm, normed, sum_of_squares, update};
 use crate::matmul::{self, Matrix, Product, RowList, Side};
 use crate::memory::{Buffer, Parts, Table, piece};
 use crate::output::Output;
 use crate::pool::Pool;
-use crate::simd::{Simd, vectorized};
+use crate::simd::{Simd, WIDEST, vectorized};
 use crate::values::Values;
 
 /// About how many values an elementwise task takes.
@@ -148,6 +148,7 @@ impl<'a, S: Simd> Context<'a, S> {
             Op::Norm { x, norm } => {
                 self.copy(self.table(*x), self.norm(Some(*norm)), &|row| row, pool)
             }
+            Op::LayerNorm { x, norm, bias } => self.layer_norm(self.table(*x), *norm, *bias, pool),
             Op::Matmul(op) => self.matmul(op, &mut state.shared[0], pool)?,
             Op::Attention(op) => self.attention(op, state, pool)?,
             Op::Route(op) => self.route(op, pool),
@@ -211,6 +212,34 @@ impl<'a, S: Simd> Context<'a, S> {
                 self.simd,
                 normed(self.simd, norm, &x.row(source(row))[column..][..y.len()], y)
             );
+        });
+    }
+
+    fn layer_norm(
+        &self,
+        x: Table,
+        norm: cuca_graph::Norm,
+        bias: Option<ConstantId>,
+        pool: &mut Pool,
+    ) {
+        let [gain, bias] = [norm.gain, bias].map(|id| id.map_or(&[][..], |id| self.constant(id)));
+        self.fill((TASK_VALUES.div_ceil(x.width), x.width), pool, &|row, _, y| {
+            vectorized!(self.simd, {
+                for (x, y) in x.row(row).chunks(norm.group).zip(y.chunks_mut(norm.group)) {
+                    // Sums side by side, which the compiler can vectorise.
+                    let mut sums = [0.0; WIDEST];
+                    for part in x.chunks(WIDEST) {
+                        update!(sum, x in sums, part => sum + x);
+                    }
+                    let mean = sums.iter().sum::<f32>() / x.len() as f32;
+                    update!(_, x in y, x => x - mean);
+                    let variance = sum_of_squares(self.simd, y) / x.len() as f32;
+                    let scale = (variance + norm.epsilon).sqrt().recip();
+                    update!(value in y => value * scale);
+                    update!(value, gain in y, gain => value * gain);
+                    update!(value, bias in y, bias => value + bias);
+                }
+            })
         });
     }
 

@@ -33,6 +33,7 @@ use crate::weights::reader::MatrixLaunch;
 use common::math::Curve;
 use common::rows::{SinkKind, SinkLaunch, SourceLaunch, TableLaunch};
 use map::copy_within;
+use norm::Kind;
 
 /// Units in a cube that has one for each column.
 pub const ACROSS: usize = 128;
@@ -162,7 +163,10 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
         Op::Map { x } => pass.map(&pass.columns(*x), &out, false),
         Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.outputs_all()),
         Op::Norm { .. } if pass.folded(index).is_some() => {}
-        Op::Norm { x, norm } => pass.norm(*x, norm, &out),
+        Op::Norm { x, norm } => pass.norm(*x, norm, Kind::Rms, &out),
+        Op::LayerNorm { x, norm, bias } => {
+            pass.norm(*x, norm, Kind::Layer { bias: bias.is_some() }, &out)
+        }
         Op::Conv { x, taps, state, .. } => pass.conv(*x, *taps, *state, &out),
         Op::Delta(op) => pass.delta(op, &out),
         Op::Matmul(op) => pass.matmul(op, &out)?,

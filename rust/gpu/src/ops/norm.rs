@@ -1,5 +1,6 @@
-//! The RMS norm as a node of its own. A cube of up to 512 units holds a group in its registers, so
-//! that the input is read once.
+//! The RMS norm and LayerNorm as nodes of their own. A cube of up to 512 units holds a group in its
+//! registers, so that the input is read once. LayerNorm takes the mean off before it squares, which
+//! keeps the variance exact under a large mean.
 
 use cubecl::prelude::*;
 use cuca_graph::{Norm, View};
@@ -11,56 +12,79 @@ use super::common::rows::{Sink, Source, finish, operands, read};
 use super::{Pass, Target, units};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Rms,
+    Layer { bias: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NormSpec {
+    pub kind: Kind,
     pub block: BlockShape,
     pub group: usize,
     pub epsilon: Real,
     pub gain: bool,
 }
 
+/// The mean over the group, from each unit's sum.
+#[cube]
+fn group_mean(sum: f32, #[comptime] spec: NormSpec) -> f32 {
+    let mut parts = Shared::<[f32]>::new_slice(comptime![spec.block.teams()]);
+    cube_sum(sum, &mut parts, spec.block) * comptime![1.0 / spec.group as f32]
+}
+
 /// A cube for each group of each row.
 #[cube(launch_unchecked)]
-pub fn norm(x: &Source, gain: &[f32], sink: &mut Sink, #[comptime] spec: NormSpec) {
+pub fn norm(x: &Source, gain: &[f32], bias: &[f32], sink: &mut Sink, #[comptime] spec: NormSpec) {
     await_previous();
     let (start, row) = (CUBE_POS_X as usize * spec.group, CUBE_POS_Y as usize);
-    let rounds = comptime![spec.group.div_ceil(spec.block.units)];
-    let mut loaded = Array::<f32>::new(comptime![3 * rounds]);
+    let (unit, rounds) = (UNIT_POS as usize, comptime![spec.group.div_ceil(spec.block.units)]);
+    let (mut values, mut gains) = (Array::<f32>::new(rounds), Array::<f32>::new(rounds));
+    let (mut factors, mut residuals) = (Array::<f32>::new(rounds), Array::<f32>::new(rounds));
+    let mut sum = 0.0f32;
+    #[unroll]
+    for i in 0..rounds {
+        let wanted = comptime![i * spec.block.units] + unit;
+        let column = min(wanted, comptime![spec.group - 1]);
+        let (factor, residual) = operands(&*sink, row, start + column);
+        values[i] = read(x, row, start + column);
+        gains[i] = if spec.gain { gain[column] } else { 1.0f32.runtime() };
+        factors[i] = factor;
+        residuals[i] = residual;
+        sum += select(wanted == column, values[i], 0.0f32);
+    }
+    if comptime![spec.kind != Kind::Rms] {
+        let mean = group_mean(sum, spec);
+        #[unroll]
+        for i in 0..rounds {
+            values[i] -= mean;
+        }
+    }
     let mut squares = 0.0f32;
     #[unroll]
     for i in 0..rounds {
-        let wanted = comptime![i * spec.block.units] + UNIT_POS as usize;
-        let column = min(wanted, comptime![spec.group - 1]);
-        let value = read(x, row, start + column);
-        let (factor, residual) = operands(&*sink, row, start + column);
-        squares += select(wanted == column, value * value, 0.0f32);
-        loaded[comptime![3 * i]] = if spec.gain { value * gain[column] } else { value };
-        loaded[comptime![3 * i + 1]] = factor;
-        loaded[comptime![3 * i + 2]] = residual;
+        let inside = comptime![i * spec.block.units] + unit < spec.group;
+        squares += select(inside, values[i] * values[i], 0.0f32);
     }
-    let mut parts = Shared::<[f32]>::new_slice(comptime![spec.block.teams()]);
-    let mean = cube_sum(squares, &mut parts, spec.block) * comptime![1.0 / spec.group as f32];
-    let divisor = (mean + comptime![spec.epsilon.get()]).inverse_sqrt();
+    let divisor = (group_mean(squares, spec) + comptime![spec.epsilon.get()]).inverse_sqrt();
     #[unroll]
     for i in 0..rounds {
-        let column = comptime![i * spec.block.units] + UNIT_POS as usize;
+        let column = comptime![i * spec.block.units] + unit;
         if column < spec.group {
-            let value = loaded[comptime![3 * i]] * divisor;
-            finish(
-                sink,
-                row,
-                start + column,
-                value,
-                loaded[comptime![3 * i + 1]],
-                loaded[comptime![3 * i + 2]],
-            );
+            let mut value = values[i] * gains[i] * divisor;
+            if comptime![matches!(spec.kind, Kind::Layer { bias: true })] {
+                value += bias[column];
+            }
+            finish(sink, row, start + column, value, factors[i], residuals[i]);
         }
     }
 }
 
 impl Pass<'_> {
-    pub fn norm(&self, x: View, op: &Norm, out: &Target) {
+    pub fn norm(&self, x: View, op: &Norm, kind: Kind, out: &Target) {
         let block = self.hardware.block((op.group / 4).clamp(1, 512));
         let spec = NormSpec {
+            kind,
             block,
             group: op.group,
             epsilon: Real::new(op.epsilon),
@@ -74,6 +98,7 @@ impl Pass<'_> {
                 units(block.units),
                 self.source(Some(x)),
                 self.constant(0),
+                if kind == Kind::Rms { self.nothing() } else { self.constant(1) },
                 self.sink(out),
                 spec,
             );

@@ -108,6 +108,13 @@ impl Reference {
                 self.operand(*x).select(1, &Tensor::indices(&self.device, step.output_rows()))
             }
             Op::Norm { x, norm } => self.norm(self.operand(*x), Some(*norm)),
+            Op::LayerNorm { x, norm, bias } => {
+                let x = self.operand(*x);
+                let groups = x.reshape([1, x.len() / norm.group, norm.group]);
+                let mean = groups.sum() * (1.0 / norm.group as f32);
+                let y = self.norm(groups - &mean, Some(*norm));
+                bias.iter().fold(y, |y, &bias| y + &self.constants[bias]).reshape(x.shape())
+            }
             Op::Matmul(op) => self.matmul(op),
             Op::Attention(op) => self.attention(op, step, self.graph.values[node.out].rows),
             Op::Route(op) => self.route(op)?,

@@ -48,6 +48,13 @@ pub enum Op {
         x: View,
         norm: Norm,
     },
+    /// `norm(x - mean(x)) + bias`, for each of the norm's groups apart.
+    LayerNorm {
+        x: View,
+        norm: Norm,
+        /// A value for each column of a group.
+        bias: Option<ConstantId>,
+    },
     Matmul(Matmul),
     Attention(Attention),
     Route(Route),
@@ -82,6 +89,9 @@ impl Op {
                 Needs { rows: Some(Rows::Outputs), reads_tokens: true, ..Needs::on(&[*x]) }
             }
             Self::Norm { x, norm } => Needs { constants: vec![norm.gain], ..Needs::on(&[*x]) },
+            Self::LayerNorm { x, norm, bias } => {
+                Needs { constants: vec![norm.gain, *bias], ..Needs::on(&[*x]) }
+            }
             Self::Matmul(op) => op.needs(),
             Self::Attention(op) => op.needs(),
             Self::Route(op) => op.needs(),
@@ -104,10 +114,9 @@ impl Op {
                 sizes("its embedding", &[start.saturating_add(x.width)]).map(|()| x.width)
             }
             Self::Map { x } | Self::Pick { x } => Ok(x.width),
-            Self::Norm { x, norm } => {
-                let divides = x.width.checked_rem(norm.group) == Some(0);
-                require!(divides, "{} columns are not groups of {}", x.width, norm.group);
-                walk.norm(Some(*norm), norm.group).map(|()| x.width)
+            Self::Norm { x, norm } => norm.check(walk, *x),
+            Self::LayerNorm { x, norm, bias } => {
+                walk.constant("its bias", *bias, norm.group).and(norm.check(walk, *x))
             }
             Self::Matmul(op) => op.check(walk),
             Self::Attention(op) => op.check(walk),
@@ -136,5 +145,12 @@ pub struct Norm {
 impl Norm {
     fn gain_of(norm: Option<Self>) -> Option<ConstantId> {
         norm?.gain
+    }
+
+    /// As a node of its own, over `x`.
+    fn check(self, walk: &Walk, x: View) -> Verdict<usize> {
+        let divides = x.width.checked_rem(self.group) == Some(0);
+        require!(divides, "{} columns are not groups of {}", x.width, self.group);
+        walk.norm(Some(self), self.group).map(|()| x.width)
     }
 }
