@@ -115,7 +115,7 @@ fn of(view: View, row: &[f32]) -> &[f32] {
 #[test]
 fn output_rows_are_sampled_and_fed_back() {
     let mut b = build::Builder::new();
-    let table = b.weight(build::format("Q5_0"), 9, 288);
+    let table = b.weight(build::format("Q5_0"), 288, 288);
     let x = b.node(Op::Embed { table }, Epilogue::default(), 288);
     b.node(Op::Pick { x }, Epilogue::default(), 288);
     let row = |token: usize| {
@@ -141,8 +141,8 @@ fn output_rows_are_sampled_and_fed_back() {
     assert_eq!(cpu.collect().unwrap()[0].token, Some(5));
     assert_eq!(cpu.read(0).unwrap(), row(5));
 
-    let error = cpu.forward(&step(&[Token::Id(9)], 1), &[]).unwrap_err();
-    assert!(error.to_string().contains("token 9"), "{error}");
+    let error = cpu.forward(&step(&[Token::Id(288)], 1), &[]).unwrap_err();
+    assert!(error.to_string().contains("token 288"), "{error}");
 }
 
 #[test]
