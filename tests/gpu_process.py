@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import cuca
+from cuca._lower.spec import Target
 from cuca._runtime import module_with, native_for
 from cuca.graph import Graph, ops
 from cuca.verify.interpreter import Interpreter
@@ -26,7 +27,7 @@ SCHEDULE = ([(0, 3, 1)],)
 
 
 def load(kit, graph, kernels="burn", **limits):
-    target = json.dumps({"device": device, "kernels": kernels, "cache_dir": cache})
+    target = Target(device, kernels, cache_dir=cache)
     native = native_for(cuca.LocalDevice.parse(device))
     return Runner(native, target, kit.source, graph, replace(limits_for(SCHEDULE), **limits))
 

@@ -1,10 +1,10 @@
 """`kernels="burn"` against the float64 interpreter, at the accuracy of f32."""
 
-import json
 from unittest import mock
 
 import pytest
 
+from cuca._lower.spec import Target
 from cuca._runtime import native_for
 from cuca.graph import Graph, ops
 from cuca.verify import interpreter
@@ -49,7 +49,7 @@ def test_burn_is_exact(gpu_device, name):
     # A block's scale that lies between two halves, as far as f32 can tell, may round to either.
     nudges = (1 - 3e-7, 1 + 3e-7) if name.startswith("attention-q8_0") else (1,)
     references = [expected_rows(kit, graph, steps, nudge) for nudge in nudges]
-    target = json.dumps({"device": str(gpu_device), "kernels": "burn"})
+    target = Target(str(gpu_device), "burn")
     with Runner(native_for(gpu_device), target, kit.source, graph, limits) as backend:
         for step, *expected in zip(steps, *references, strict=True):
             found = backend.run(*step)[0]

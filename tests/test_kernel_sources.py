@@ -4,13 +4,13 @@ The device `source:CARD` has that card's properties and limits, runs nothing, an
 kernel's source to a folder. No maker's compiler sees it.
 """
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 
 from cuca import _runtime
+from cuca._lower.spec import Target
 from cuca.graph import Graph
 from cuca.verify.operations import CASES, Kit
 from cuca.verify.steps import Draw, Runner, limits_for
@@ -55,9 +55,9 @@ def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
             continue  # They are here for 64 lanes, and for the kernels in PTX.
         kit = Kit()
         graph, limits = Graph.of(case.build(kit)), limits_for(case.schedule)
-        target = {"device": f"source:{card}", "cache_dir": str(tmp_path)}
-        target["host_nodes"] = [0] * name.startswith("format")
-        with Runner(native, json.dumps(target), kit.source, graph, limits, kit.on_host) as device:
+        host_nodes = [0] * name.startswith("format")
+        target = Target(f"source:{card}", cache_dir=str(tmp_path), host_nodes=host_nodes)
+        with Runner(native, target, kit.source, graph, limits, kit.on_host) as device:
             for spans, inputs in kit.steps(graph, case.schedule[:5]):
                 device.run(spans, inputs)
                 if graph.outputs[0].output_rows:

@@ -196,3 +196,20 @@ def test_progress_comes_on_the_callers_thread_and_its_error_ends_the_load(monkey
 def test_a_model_cannot_be_pickled():
     with load() as model, pytest.raises(cuca.ConfigError, match="config"):
         pickle.dumps(model)
+
+
+def test_close_returns_the_pools_on_every_reload():
+    """An allocator that is left to itself zeroes the second pool, and then keeps it."""
+    printed = run("""
+        import pathlib, re
+        status = pathlib.Path("/proc/self/status")
+        held = lambda: int(re.search(r"RssAnon:\\s*(\\d+)", status.read_text())[1])
+        closed = []
+        for _ in range(5):
+            with cuca.load(path, threads=1, kv_tokens=1 << 16) as model:
+                model.complete([1], max_tokens=1)
+            closed.append((model, held()))
+        print((closed[-1][1] - closed[0][1]) >> 10, model.placement.parts[0].kv_bytes >> 20)
+    """)
+    grown_mib, pool_mib = map(int, printed)
+    assert grown_mib < pool_mib / 4

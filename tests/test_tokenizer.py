@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import vocabularies
-from cuca import ConfigError, ModelFileError, Tokenizer
+from cuca import ConfigError, ContextLengthError, ModelFileError, Tokenizer
+from cuca.tokenizer import PromptBounds
 from gguf_files import write_gguf
 from vocabularies import CONTROL, NORMAL, SPECIALS, UNUSED, USER_DEFINED, write_vocabulary
 
@@ -169,3 +170,31 @@ def test_bad_arguments_are_named(load):
 def test_a_bad_tokenizer_is_named(tmp_path, keys, message):
     with pytest.raises(ModelFileError, match=message):
         small(tmp_path, {"a": NORMAL, "b": NORMAL}, **keys)
+
+
+@pytest.mark.parametrize("case", ["llama-no-prefix", "gemma4"])
+def test_a_long_text_is_merged_in_pieces_with_the_ids_of_the_whole(load, case):
+    tokenizer, sentence = load(case), "The quick brown fox jumps over the lazy dog.\0"
+    assert tokenizer.encode(sentence * 60_000) == tokenizer.encode(sentence) * 60_000
+
+
+def test_a_run_that_cannot_be_merged_in_pieces_has_a_limit(load):
+    with pytest.raises(ConfigError, match="limit of 2097152 characters"):
+        load("llama").encode(" " * (1 << 21) + "   ")
+
+
+def test_a_prompt_is_counted_but_not_listed_past_its_bound(load):
+    tokenizer = load("llama-bpe")
+    bounded = tokenizer.within(PromptBounds(100, 50, lambda: None))
+    assert bounded.encode("a b") == tokenizer.encode("a b")
+    with pytest.raises(ContextLengthError) as caught:
+        bounded.encode_parts([("a " * 500, False)])
+    assert caught.value.prompt_tokens == len(tokenizer.encode("a " * 500))
+
+
+def test_encoding_stops_with_its_hook(load):
+    def leave():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        load("llama").within(PromptBounds(1, 1, leave)).encode("Some more words. " * 1_000_000)

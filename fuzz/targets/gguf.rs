@@ -48,7 +48,8 @@ fn tokenize(tokenizer: &Tokenizer, file: &[u8]) {
     let every: Vec<_> = (0..=tokenizer.size() as u32).collect();
     let spelled = tokenizer.decode(&every, true);
     let parts = [(TEXT, true), (&own, false), (&String::from_utf8_lossy(&spelled), true)];
-    for ids in [tokenizer.encode(TEXT, false), tokenizer.encode_parts(&parts)] {
+    let poll = &|| Ok(());
+    for ids in [tokenizer.encode(TEXT, false, poll), tokenizer.encode_parts(&parts, poll)] {
         let ids = ids.expect("any short text encodes");
         assert!(ids.iter().all(exists));
         black_box(tokenizer.decode(&ids, false));

@@ -27,6 +27,7 @@ from cuca.stream import BlockingResults, BlockingStream, Results, Stream
 from cuca.tokenizer import Tokenizer
 
 TextOrTokens: TypeAlias = str | Iterable[int]
+Client: TypeAlias = str | tuple[str, ...] | None
 
 
 class _Model:
@@ -48,7 +49,7 @@ class _Model:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._core.tokenizer
+        return self._core.open_tokenizer
 
     @property
     def device(self) -> LocalDevice:
@@ -87,7 +88,7 @@ class _Model:
         return False
 
     def stats(self) -> Stats:
-        return Stats(*self._core.engine.stats())
+        return Stats(**self._core.engine.stats())
 
     def _run(
         self, given: Any, options: Mapping[str, Any], chat: bool, stream: bool = False
@@ -155,16 +156,26 @@ class LocalModel(_Model):
         return await self._core.perform(rows.logits(self._core, tokens, last, adapter))
 
     async def embed(
-        self, texts: str | Iterable[str], *, normalize: bool = True, adapter: str | None = None
+        self,
+        texts: str | Iterable[str],
+        *,
+        normalize: bool = True,
+        adapter: str | None = None,
+        client: Client = None,
     ) -> Floats:
         """A row for each text, by the file's pooling, of length 1 unless `normalize` is false."""
-        return await self._core.perform(rows.embed(self._core, texts, normalize, adapter))
+        return await self._core.perform(rows.embed(self._core, texts, normalize, adapter, client))
 
     async def rerank(
-        self, query: str, documents: Iterable[str], *, adapter: str | None = None
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        adapter: str | None = None,
+        client: Client = None,
     ) -> Floats:
         """A score for each document, in their order. Higher is more relevant."""
-        return await self._core.perform(rows.rerank(self._core, query, documents, adapter))
+        return await self._core.perform(rows.rerank(self._core, query, documents, adapter, client))
 
     async def close(self) -> None:
         """Ends open requests with `ClosedError`, and returns once the memory is given back."""
@@ -201,12 +212,24 @@ class BlockingModel(_Model):
         return blocking(rows.logits(self._core, tokens, last, adapter))
 
     def embed(
-        self, texts: str | Iterable[str], *, normalize: bool = True, adapter: str | None = None
+        self,
+        texts: str | Iterable[str],
+        *,
+        normalize: bool = True,
+        adapter: str | None = None,
+        client: Client = None,
     ) -> Floats:
-        return blocking(rows.embed(self._core, texts, normalize, adapter))
+        return blocking(rows.embed(self._core, texts, normalize, adapter, client))
 
-    def rerank(self, query: str, documents: Iterable[str], *, adapter: str | None = None) -> Floats:
-        return blocking(rows.rerank(self._core, query, documents, adapter))
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        adapter: str | None = None,
+        client: Client = None,
+    ) -> Floats:
+        return blocking(rows.rerank(self._core, query, documents, adapter, client))
 
     def close(self) -> None:
         blocking(self._core.close())

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from cuca._runtime import native_for
 from cuca.errors import ConfigError
@@ -21,12 +22,21 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class PromptBounds(NamedTuple):
+    """What a model's own requests are encoded under."""
+
+    most_tokens: int  # more raise `ContextLengthError`
+    context_length: int  # for that error
+    hook: Callable[[], object]  # called now and then in a long text; it may wait or raise
+
+
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL, and never adds BOS or EOS."""
 
     def __init__(self, native: ModuleType, gguf: Gguf) -> None:
         """For a file that the module `native` has opened. Users call `from_gguf`."""
         self.native: NativeTokenizer = native.Tokenizer(gguf)
+        self._bounds: PromptBounds | None = None
         self.vocab_size: int = self.native.size
         self.bos_id: int | None = self.native.bos
         self.eos_id: int | None = self.native.eos
@@ -45,10 +55,16 @@ class Tokenizer:
         native = native_for()
         return cls(native, native.Gguf(os.path.expanduser(path)))
 
+    def within(self, bounds: PromptBounds) -> Tokenizer:
+        """The same tokenizer, but one that encodes under `bounds`."""
+        bounded = copy.copy(self)
+        bounded._bounds = bounds
+        return bounded
+
     def encode(self, text: str, special: bool = False) -> list[int]:
         """With `special`, the names of control tokens in `text` become those tokens."""
         with _naming_bad_text():
-            return self.native.encode(text, bool(special))
+            return self.native.encode(text, bool(special), self._bounds)
 
     def encode_parts(self, parts: Iterable[tuple[str, bool]]) -> list[int]:
         """Encode `(text, trusted)` parts as the one text that they make.
@@ -58,7 +74,7 @@ class Tokenizer:
         """
         parts = [(text, bool(trusted)) for text, trusted in parts]
         with _naming_bad_text():
-            return self.native.encode_parts(parts)
+            return self.native.encode_parts(parts, self._bounds)
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """`ids` as a prompt: with BOS put first where the model wants one and it is not there."""

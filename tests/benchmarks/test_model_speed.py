@@ -60,10 +60,10 @@ def test_requests(benchmark, model, prompt, reply, sequences):
 def backend(config):
     config = replace(config, context_length=8192, kv_tokens=8192)
     native = native_for(config.devices[0])
-    prepared = _lower.prepare(native, native.Gguf(sources.resolve(config)), config)
-    ((graph, target),) = prepared.runs
-    runner = native.Runner(graph, prepared.limits.json, target)
-    yield runner, prepared.limits
+    model = _lower.prepare(native, native.Gguf(sources.resolve(config)), config).model
+    (whole,) = model.partitions
+    runner = native.Runner(whole.graph, model.limits, whole.target)
+    yield runner, model.limits
     runner.close()
 
 

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from array import array
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from cuca import _checks as check
 from cuca import _limits as limits
+from cuca._engine.checkpoints import checkpoints
+from cuca._engine.grammars import GrammarCache
 from cuca._engine.options import Options, default_sampling
 from cuca._engine.waiting import SLICE_S, Steps, T, awaiting
 from cuca._engine.workers import Workers
 from cuca._lower import Prepared
 from cuca.chat import ChatFormat, Prompt
+from cuca.chat.interrupt import checkpoint
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError
-from cuca.tokenizer import Tokenizer
+from cuca.tokenizer import PromptBounds, Tokenizer
 
 if TYPE_CHECKING:
-    from cuca._native import Engine, Grammar, Grammars
+    from cuca._native import Engine, Grammar
+
+_COUNTED_TOKENS = 1 << 20  # `chat_tokens` gives this many even where the context is shorter
 
 
 class Core:
@@ -40,17 +44,26 @@ class Core:
         tokenizer: Tokenizer,
     ) -> None:
         weakref.finalize(self, engine.close).atexit = False
-        self.native, self.engine, self.config, self.tokenizer = native, engine, config, tokenizer
+        self.native, self.engine, self.config = native, engine, config
         self.name = Path(os.fspath(config.source)).name.removesuffix(".gguf")
         self.placement, self.pooling = prepared.placement, prepared.pooling
-        self.context_length, self.vocabulary = prepared.context_length, prepared.vocabulary
+        self.context_length, self.vocabulary = (
+            prepared.model.limits.context,
+            prepared.model.vocabulary,
+        )
+        self.open_tokenizer = tokenizer
+        """The caller's. Requests use `tokenizer`, which is bounded and can be interrupted."""
+        most = max(self.context_length, _COUNTED_TOKENS)
+        self.tokenizer = tokenizer = tokenizer.within(
+            PromptBounds(most, self.context_length, checkpoint)
+        )
         self.sampling = default_sampling(config.sampling, metadata)
         self.format = ChatFormat.of(tokenizer, metadata, config.chat_template)
         self.rerank_template = metadata.get("tokenizer.chat_template.rerank")
         self.in_flight = 2 * config.max_sequences
         """How many requests a job of many keeps submitted."""
         self._workers = Workers()
-        self._compile = lru_cache(32)(_Grammars(native, tokenizer, self.vocabulary).compile)
+        self._grammars = GrammarCache(native, tokenizer, self.vocabulary)
 
     def options(self, given: Mapping[str, Any]) -> Options:
         return Options(given, self.sampling, self.config.adapters)
@@ -59,13 +72,18 @@ class Core:
         self.engine.check_open()
         if chat:
             prompt = self.format.chat(given, options.chat)
+            if options.scope is not None and not self.engine.keeps_every_prefix():
+                lengths = checkpoints(self.format, given, options.chat, prompt)
+                prompt = replace(prompt, checkpoints=lengths)
         else:
             prompt = self.format.completion(self.tokens(given), options.chat)
         if prompt.grammar is None:
             return prompt, None
         if options.ignore_eos:
             raise ConfigError("ignore_eos cannot be used where a grammar decides the reply's end")
-        return prompt, self._compile(check.text("the grammar", prompt.grammar), prompt.end_tokens)
+        return prompt, self._grammars.compile(
+            check.text("the grammar", prompt.grammar), prompt.end_tokens
+        )
 
     def tokens(self, given: Any) -> list[int]:
         """Ids exactly as they are; text with its control tokens, and any BOS that is wanted."""
@@ -93,19 +111,5 @@ class Core:
         self.engine.close()
         while not self.engine.join(0) and not (yield lambda: self.engine.join(SLICE_S)):
             pass
+        self._grammars.clear()
         self._workers = Workers()  # dropping the old pool ends its threads
-
-
-class _Grammars:
-    """A vocabulary's trie is slow to build, so it is built when first needed, and once."""
-
-    def __init__(self, native: ModuleType, tokenizer: Tokenizer, width: int) -> None:
-        self._build = partial(native.Grammars, tokenizer.native, width)
-        self._built: dict[frozenset[int], Grammars] = {}
-        self._lock = threading.Lock()
-
-    def compile(self, lark: str, ends: frozenset[int]) -> Grammar:
-        with self._lock:
-            if ends not in self._built:
-                self._built[ends] = self._build(sorted(ends))
-        return self._built[ends].compile(lark)

@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from cuca import _lower, sources
 from cuca._engine.core import Core
 from cuca._engine.waiting import SLICE_S
 from cuca._lower import Prepared
+from cuca._lower.spec import LoadSpec
 from cuca._runtime import native_for
 from cuca._runtime.hardware import best_device, find_card
 from cuca.config import LocalModelConfig, Progress
@@ -157,21 +158,21 @@ class Load:
         if drafter_file and not bundle.follower:
             _check_vocabulary(native, tokenizer, Tokenizer(native, drafter_file), config)
             own = _drafter_config(config, prepared.placement)
-            drafter = _described(_prepare(native, drafter_file, own))
+            drafter = _prepare(native, drafter_file, own).model
         self._check()
 
         _engines.difference_update([engine for engine in list(_engines) if engine.join(0)])
-        draft_tokens = config.draft_tokens if config.drafter else 0
-        masks = bundle.adapters.masks()
-        self._engine = engine = native.Engine(
-            _described(prepared),
-            masks,
-            drafter,
-            prepared.follower,
-            tokenizer.native,
-            config.max_queue,
-            draft_tokens,
+        spec = LoadSpec(
+            model=prepared.model,
+            adapter_masks=bundle.adapters.masks(),
+            tokenizer=tokenizer.native,
+            files=[file, *adapters.values(), *filter(None, [drafter_file])],
+            max_queue=config.max_queue,
+            draft_tokens=config.draft_tokens if config.drafter else 0,
+            draft_model=drafter,
+            mtp=prepared.mtp,
         )
+        self._engine = engine = native.Engine(spec)
         _engines.add(engine)
         core, loaded = Core(native, engine, config, file.metadata(), prepared, tokenizer), False
         # The CPU has no steps to report, but a caller's progress bar should still begin and end.
@@ -230,7 +231,3 @@ def _check_vocabulary(
 
 
 _DRAFTER_SHARES = ("batch_tokens", "max_sequences", "threads", "cache_dir")
-
-
-def _described(prepared: Prepared) -> tuple[list[tuple[Any, str]], str, int]:
-    return prepared.runs, prepared.limits.json, prepared.vocabulary

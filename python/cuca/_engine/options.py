@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from cuca import _checks as check
+from cuca._limits import NAME
 from cuca.chat import ChatOptions
 from cuca.config import Sampling
 from cuca.errors import ConfigError
@@ -17,9 +18,11 @@ log = logging.getLogger(__name__)
 
 _SAMPLING = frozenset(each.name for each in fields(Sampling))
 _CHAT = frozenset(each.name for each in fields(ChatOptions))
-_ALL = _SAMPLING | _CHAT | {"max_tokens", "stop", "ignore_eos", "logprobs", "adapter"}
+_SHARING = {"cache", "cache_scope", "client"}
+_ALL = _SAMPLING | _CHAT | _SHARING | {"max_tokens", "stop", "ignore_eos", "logprobs", "adapter"}
 _PLAIN = ChatOptions()
 _ENDLESS = 2**31 - 1
+CLIENT_LEVELS = 4
 
 _DEFAULTS = Sampling(1.0, 64, 0.95, 0.0, None, 1.0, 0.0, 0.0)
 _FILE_KEYS = {
@@ -46,7 +49,8 @@ def default_sampling(configured: Sampling, metadata: Mapping[str, Any]) -> Sampl
 
 
 class Options:
-    """The engine reads the sampling fields, `max_tokens`, `logprobs` and `adapter` from it."""
+    """The engine reads the sampling fields, `max_tokens`, `logprobs`, `adapter`, `scope` and
+    `client` from it."""
 
     def __init__(
         self, given: Mapping[str, Any], defaults: Sampling, adapters: Collection[str]
@@ -71,6 +75,9 @@ class Options:
         if "logprobs" in given:
             self.logprobs = check.whole("logprobs", given["logprobs"], 0, _ENDLESS)
         self.adapter = adapter_number(given.get("adapter"), adapters)
+        scope = _name("cache_scope", given.get("cache_scope", ""))
+        self.scope = scope if check.flag("cache", given.get("cache", True)) else None
+        self.client = client_path(given.get("client", scope))
 
     def seed(self) -> int:
         """The one asked for, or else a new one at each call."""
@@ -84,6 +91,20 @@ def adapter_number(name: object, adapters: Collection[str]) -> int:
         loaded = ", ".join(map(repr, adapters)) or "none"
         raise ConfigError(f"there is no adapter named {name!r}; the model's `adapters`: {loaded}")
     return names.index(name)
+
+
+def client_path(value: object) -> tuple[str, ...]:
+    """The names of a `client`, outermost first. No client is the one named ""."""
+    names = [value or ""] if value is None or isinstance(value, str) else value
+    if not isinstance(names, (list, tuple)) or not 1 <= len(names) <= CLIENT_LEVELS:
+        check.refuse("client", f"a string, or a tuple of 1 to {CLIENT_LEVELS} strings", value)
+    return tuple(_name("client", name) for name in names)
+
+
+def _name(option: str, value: object) -> str:
+    name = check.text(option, value)
+    NAME.check(f"`{option}`", len(name))
+    return name
 
 
 def _stops(value: object) -> list[str]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cuca._engine.detokenize import Decoder
-from cuca._engine.options import Options
+from cuca._engine.options import CLIENT_LEVELS, Options
 from cuca._engine.waiting import Steps
 from cuca._engine.workers import Work
 from cuca.chat import Event, Messages, Prompt
@@ -49,7 +49,7 @@ class Request:
             given, options = self._given, self._options
             if isinstance(given, Iterator) and not self._chat:
                 given = list(given)  # a worker may have to start over
-            work = Work(partial(self.core.prompt, given, options, self._chat))
+            work = Work(partial(self.core.prompt, given, options, self._chat), options.client[0])
             brief = not isinstance(given, str) or len(given) < 2000
             quick = brief and not self._chat and not options.chat.constrains_answer
             self._prepared = work() if quick else (yield work)
@@ -78,7 +78,7 @@ class Request:
             options.stop if decoder.all_answer else [],
             grammar,
             self._stream or (bool(options.stop) and not decoder.all_answer),
-            _turn_end(prompt),
+            prompt.checkpoints,
         )
         self._decoder, self._prompt_tokens = decoder, len(prompt.tokens)
         self._given = self._prepared = None
@@ -222,14 +222,6 @@ class _Speller:
         return spelled
 
 
-def _turn_end(prompt: Prompt) -> int | None:
-    """Templates with thinking rewrite what follows the last message, so the next turn of the
-    conversation goes on from there and not from the prompt's end."""
-    tokens = prompt.tokens
-    near_end = range(len(tokens), max(0, len(tokens) - 32), -1) if prompt.shape.thought else ()
-    return next((length for length in near_end if tokens[length - 1] in prompt.end_tokens), None)
-
-
 class Many:
     """Keeps enough conversations submitted to fill every step, and reads no further ahead."""
 
@@ -238,6 +230,8 @@ class Many:
     ) -> None:
         core.engine.check_open()
         self.core, self._inputs, self._options = core, inputs, options
+        # The whole job takes its turns as one, so that it keeps no other request waiting.
+        options.client = (*options.client, f"job {id(self)}")[:CLIENT_LEVELS]
         self._count, self._exhausted, self._cancelled = 0, False, False
         self._running: dict[int, Request] = {}
         self._next: tuple[int, Request] | None = None

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from cuca.chat.interrupt import Interrupted, interruptible
+from cuca.chat.interrupt import Interrupted, checkpoint, interruptible
 
 T = TypeVar("T")
 
@@ -30,6 +30,18 @@ QUICK_S = 0.05  # of processor time, like all times here
 _BREATH_S = 0.001
 # A slow job gives way once it has run this many times as long as one that waits did.
 _GIVE_WAY = 20
+
+_helped = threading.local()
+
+
+def charge(seconds: float) -> None:
+    """Counts time that another thread has spent on the current job, and passes a `checkpoint`."""
+    _helped.seconds = getattr(_helped, "seconds", 0.0) + seconds
+    checkpoint()
+
+
+def _clock() -> float:
+    return time.thread_time() + getattr(_helped, "seconds", 0.0)
 
 
 @dataclass(frozen=True)
@@ -100,7 +112,7 @@ class Workers:
                     self._threads.submit(self._attempt, job)
 
     def _attempt(self, job: _Job) -> None:
-        job.began, job.ran_s, again = time.thread_time(), 0.0, False
+        job.began, job.ran_s, again = _clock(), 0.0, False
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             try:
                 with interruptible(partial(self._checkpoint, job)):
@@ -122,7 +134,7 @@ class Workers:
     def _checkpoint(self, job: _Job) -> None:
         if job.outcome.cancelled():
             raise Interrupted
-        ran_s = time.thread_time() - job.began
+        ran_s = _clock() - job.began
         if ran_s < (job.ran_s + _BREATH_S if job.slow else QUICK_S):
             return
         job.ran_s = ran_s

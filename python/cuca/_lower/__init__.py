@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cuca._lower.spec import ModelSpec, Partition, Target
 from cuca._paths import cache_dir
 from cuca._runtime import native_for
 from cuca.config import LocalModelConfig
@@ -18,7 +18,6 @@ from cuca.graph import Graph, Source
 from cuca.graph.ops import Cache
 from cuca.models import Pooling, Traced, trace
 from cuca.placement.budget import gpu_budget, host_budget
-from cuca.placement.limits import Limits
 from cuca.placement.planner import Planner
 from cuca.placement.report import Placement
 
@@ -29,19 +28,12 @@ _log = logging.getLogger("cuca")
 
 @dataclass(frozen=True)
 class Prepared:
-    """All that the engine needs to load a model.
+    """A model, ready to load. Its last partition gives the logits, and any rows to pool."""
 
-    `runs` are a `_native.Graph` and a target's JSON each. One's outputs are the next one's inputs.
-    The last one gives the logits and, where there is `pooling`, the rows to pool.
-    """
-
-    runs: list[tuple[Any, str]]
-    limits: Limits
-    context_length: int
-    vocabulary: int
+    model: ModelSpec
+    mtp: Partition | None  # a drafter that reads the model's hidden states
     placement: Placement
     pooling: Pooling | None
-    follower: tuple[Any, str] | None  # the run of a drafter that reads the model's hidden states
     graphs: list[tuple[LocalDevice, Graph]]  # what each device runs, for its self-check
 
 
@@ -64,40 +56,32 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
             *(context, model.builder.trained_context),
         )
     model.builder.context_length = context
-    runs, drafter = [], model.follower
-    for where, run, footprint in chosen.layout.runs:
+    partitions, graphs, mtp = [], [], model.follower
+    for where, graph, footprint in chosen.layout.runs:
         on_host = footprint.tables.keys() - chosen.uploaded
         device = planner.budgets[where].device
+        source = mtp.builder.source if mtp and graph is mtp.graph else gguf
         described = target(device, config, footprint.host_nodes)
-        source = drafter.builder.source if drafter and run is drafter.graph else gguf
-        runs.append((run.to_native(native, source, on_host), described))
-    follower = runs.pop() if drafter else None
-    graphs = [(planner.budgets[where].device, run) for where, run, _ in chosen.layout.runs]
-    return Prepared(
-        runs, chosen.limits, context, model.vocabulary, placement, model.pooling, follower, graphs
-    )
+        partitions.append(Partition(graph.to_native(native, source, on_host), described))
+        graphs.append((device, graph))
+    proposer = partitions.pop() if mtp else None
+    spec = ModelSpec(partitions, chosen.limits, model.vocabulary)
+    return Prepared(spec, proposer, placement, model.pooling, graphs)
 
 
 def _as_text(folder: os.PathLike[str]) -> str | None:
-    """JSON cannot name a folder whose name is not Unicode. Kernels are then not kept."""
+    """Kernels are not kept in a folder whose name is not Unicode."""
     try:
         return os.fspath(folder).encode().decode()
     except UnicodeEncodeError:
         return None
 
 
-def target(device: LocalDevice, config: LocalModelConfig, host_nodes: Sequence[int] = ()) -> str:
-    """The JSON that opens a backend on `device`. A GPU leaves `host_nodes` to the CPU."""
+def target(device: LocalDevice, config: LocalModelConfig, host_nodes: Sequence[int] = ()) -> Target:
+    """What opens a backend on `device`. A GPU leaves `host_nodes` to the CPU."""
     hosts_a_part = device != config.devices[0] and device.required_feature is None
-    return json.dumps(
-        {
-            "device": str(device),
-            "kernels": "tuned" if hosts_a_part else config.kernels,
-            "threads": config.threads,
-            "cache_dir": _as_text(cache_dir(config)),
-            "host_nodes": host_nodes,
-        }
-    )
+    kernels = "tuned" if hosts_a_part else config.kernels
+    return Target(str(device), kernels, config.threads, _as_text(cache_dir(config)), host_nodes)
 
 
 def planner_for(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:

@@ -44,6 +44,7 @@ class Prompt:
     end_tokens: frozenset[int]  # they end the reply, and the parser is not given them
     marker_tokens: frozenset[int]  # control tokens whose names the parser must be given
     shape: Shape
+    checkpoints: tuple[int, ...] = ()  # prefix lengths that later prompts will go on from
 
     def parser(self) -> OutputParser:
         return OutputParser(self.shape)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 PAGE = 64
 """Tokens in a K/V page."""
@@ -22,7 +21,3 @@ class Limits:
     pages: int
     windowed_pages: int
     slots: int
-
-    @property
-    def json(self) -> str:
-        return json.dumps(asdict(self))

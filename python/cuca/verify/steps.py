@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from cuca._lower.spec import Target
 from cuca.graph import Graph, Source
 from cuca.graph.ops import Cache, Weight
 from cuca.placement.limits import PAGE, Limits, pages_for
@@ -68,19 +69,19 @@ class Machine(Protocol):
 
 
 class Runner:
-    """A graph on a device. `target` is the JSON of `cuca._lower.target`."""
+    """A graph on a device."""
 
     def __init__(
         self,
         native: Any,
-        target: str,
+        target: Target,
         source: Source,
         graph: Graph,
         limits: Limits,
         on_host: Sequence[Weight] = (),
     ) -> None:
         self._widths = [node.width for node in graph.outputs]
-        self._native = native.Runner(graph.to_native(native, source, on_host), limits.json, target)
+        self._native = native.Runner(graph.to_native(native, source, on_host), limits, target)
 
     def __enter__(self) -> Runner:
         return self

@@ -1,18 +1,22 @@
 //! Aligned buffers, and the matrices that threads share.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 
 use bytemuck::Pod;
 use cuca_graph::{Error, Result};
+use memmap2::MmapMut;
 
 const LINE: usize = 64;
+/// A buffer of this many bytes is mapped. The allocator would zero reused memory, and so back all of
+/// it, and would keep it from the system afterwards.
+const MAPPED: usize = 64 << 10;
 
 /// Zeros, aligned to a cache line. The system backs its pages only once they are written.
 pub struct Buffer<T = f32> {
-    allocation: Option<(NonNull<u8>, Layout)>,
+    /// What `first` points into: one or the other.
+    _owners: (Vec<u8>, Option<MmapMut>),
     first: NonNull<T>,
     len: usize,
 }
@@ -32,14 +36,14 @@ impl<T: Pod> Buffer<T> {
             needed: bytes as u64,
             available: None,
         };
-        // Asked for the alignment itself, the allocator would write the zeros and so back every page.
-        let layout = Layout::array::<u8>(bytes.saturating_add(LINE)).map_err(|_| refused())?;
-        // SAFETY: the layout is not empty, and has room to skip to the next line.
-        unsafe {
-            let start = NonNull::new(alloc_zeroed(layout)).ok_or_else(refused)?;
-            let first = start.add(start.addr().get().wrapping_neg() % LINE).cast();
-            Ok(Self { allocation: Some((start, layout)), first, len })
-        }
+        let mut owners = match bytes {
+            ..MAPPED => (vec![0; bytes + LINE], None),
+            _ => (vec![], Some(MmapMut::map_anon(bytes).map_err(|_| refused())?)),
+        };
+        // A map starts on a page, and the vector has room to skip to the next line.
+        let start = owners.1.as_mut().map_or(owners.0.as_mut_ptr(), |map| map.as_mut_ptr());
+        let first = NonNull::new(start.wrapping_add(start.addr().wrapping_neg() % LINE).cast());
+        Ok(Self { first: first.ok_or_else(refused)?, _owners: owners, len })
     }
 
     /// `len` values that hold anything.
@@ -58,7 +62,7 @@ impl<T: Pod> Buffer<T> {
 
 impl<T> Default for Buffer<T> {
     fn default() -> Self {
-        Self { allocation: None, first: NonNull::dangling(), len: 0 }
+        Self { _owners: (vec![], None), first: NonNull::dangling(), len: 0 }
     }
 }
 
@@ -77,15 +81,6 @@ impl<T> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`.
         unsafe { std::slice::from_raw_parts_mut(self.first.as_ptr(), self.len) }
-    }
-}
-
-impl<T> Drop for Buffer<T> {
-    fn drop(&mut self) {
-        if let Some((start, layout)) = self.allocation {
-            // SAFETY: `new` allocated exactly this.
-            unsafe { dealloc(start.as_ptr(), layout) }
-        }
     }
 }
 

@@ -1,16 +1,17 @@
 //! The worker thread, and the handle through which other threads reach it.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use cuca_graph::{Error, Monitor, Result, Stage};
 
-use crate::scheduler::Scheduler;
-use crate::sequence::Sequence;
+use crate::client::Tally;
+use crate::request::Bounds;
+use crate::scheduler::{Scheduler, Sequence};
 use crate::ticket::connect;
-use crate::{Follower, Layout, Model, Request, Signal, Ticket, Vocabulary, lock};
+use crate::{Client, Drafter, Layout, Model, Request, Signal, Ticket, Vocabulary, lock};
 
 /// How long the idle thread polls before it sleeps: the next request often follows at once.
 const LINGER: Duration = Duration::from_micros(300);
@@ -21,16 +22,16 @@ const STACK_BYTES: usize = 64 << 20;
 pub struct Settings {
     /// Requests that may wait.
     pub max_queue: Option<usize>,
-    /// 0 is no drafting. Without a drafter, drafts come from lookup.
+    /// The longest draft; 0 is no speculative decoding.
     pub draft_tokens: usize,
 }
 
 pub struct Loaded {
     pub model: Model,
-    /// At most one of these two.
-    pub drafter: Option<Model>,
-    pub follower: Option<Follower>,
+    pub drafter: Drafter,
     pub vocabulary: Arc<dyn Vocabulary>,
+    /// Fails once a file that the weights come from has changed. It is called in every step.
+    pub check_files: Box<dyn Fn() -> Result<()>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,7 +45,7 @@ pub struct Stats {
     pub drafted: u64,
     pub accepted: u64,
     /// How many can be active as things stand.
-    pub seats: usize,
+    pub capacity: usize,
 }
 
 /// How a load is going.
@@ -57,24 +58,15 @@ pub struct Loading {
 
 pub(crate) enum Message {
     Submit(Box<Sequence>),
-    Cancel(u64),
+    Cancel(Client, u64),
     Resume(u64),
     Close,
-}
-
-/// What requests are checked against, once the model is loaded.
-#[derive(Clone, Copy)]
-struct Bounds {
-    context: usize,
-    vocabulary: usize,
-    adapters: usize,
-    layout: Layout,
 }
 
 pub(crate) struct Shared {
     sender: Sender<Message>,
     /// Requests that have neither ended nor been cancelled.
-    pub open: AtomicUsize,
+    pub open: Mutex<Tally>,
     pub stats: Mutex<Stats>,
     loading: Mutex<Loading>,
     load_signal: Signal,
@@ -89,7 +81,7 @@ impl Shared {
         let (sender, receiver) = channel();
         let shared = Self {
             sender,
-            open: AtomicUsize::new(0),
+            open: Mutex::default(),
             stats: Mutex::default(),
             loading: Mutex::default(),
             load_signal: Signal::default(),
@@ -169,42 +161,25 @@ impl Engine {
     pub fn submit(&self, request: Request) -> Result<Ticket> {
         self.check_open()?;
         let not_loaded = || Error::Internal("the model is not loaded yet".into());
-        let &Bounds { context, vocabulary, adapters, .. } =
-            self.shared.bounds.get().ok_or_else(not_loaded)?;
-        request.check(context, vocabulary)?;
-        if matches!(request, Request::Read(_, reading) if self.width(reading.output) == 0) {
-            return Err(Error::Config("the model has no such output".into()));
-        }
-        if request.adapter() > adapters {
-            return Err(Error::Config("the model has no such adapter".into()));
-        }
+        let bounds = self.shared.bounds.get().ok_or_else(not_loaded)?;
+        request.check(bounds)?;
         let queue = self.max_queue.unwrap_or(usize::MAX);
-        let room = queue.saturating_add(lock(&self.shared.stats).seats);
-        if self.shared.open.fetch_add(1, Ordering::AcqRel) >= room {
-            self.shared.open.fetch_sub(1, Ordering::AcqRel);
-            return Err(Error::Busy(format!(
-                "the model is busy, and max_queue ({queue}) is reached"
-            )));
-        }
+        let room = queue.saturating_add(lock(&self.shared.stats).capacity);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        let stream = matches!(&request, Request::Generate(_, generation) if generation.stream);
-        let (ticket, outlet) = connect(id, stream, &self.shared);
-        self.shared.send(Message::Submit(Box::new(Sequence::new(id, request, context, outlet))));
+        let busy = || Error::Busy(format!("the model is busy, and max_queue ({queue}) is reached"));
+        let (ticket, outlet) = connect(id, &request, room, &self.shared).ok_or_else(busy)?;
+        self.shared.send(Message::Submit(Box::new(Sequence::new(id, request, bounds, outlet))));
         Ok(ticket)
     }
 
-    /// Floats in a row of an output; 0 if the model lacks it.
-    pub fn width(&self, output: usize) -> usize {
-        self.shared
-            .bounds
-            .get()
-            .and_then(|bounds| bounds.layout.widths.get(output))
-            .map_or(0, |&n| n)
+    /// Once the model is loaded.
+    pub fn layout(&self) -> Option<Layout> {
+        self.shared.bounds.get().map(|bounds| bounds.layout)
     }
 
     pub fn stats(&self) -> Stats {
         let stats = *lock(&self.shared.stats);
-        let queued = self.shared.open.load(Ordering::Acquire).saturating_sub(stats.active);
+        let queued = lock(&self.shared.open).total().saturating_sub(stats.active);
         Stats { queued, ..stats }
     }
 
@@ -240,20 +215,16 @@ fn work(
     let result = Error::catch(panicked, || {
         let loaded = load(&|stage, done, total| shared.report(stage, done, total))?;
         let scheduler = kept.insert(Scheduler::new(loaded, settings.draft_tokens, shared.clone()));
-        let Model { limits, vocabulary, layout, .. } = scheduler.model;
-        let adapters = scheduler.model.masks.len().saturating_sub(1);
-        shared.bounds.get_or_init(|| Bounds {
-            context: limits.context,
-            vocabulary,
-            adapters,
-            layout,
-        });
+        scheduler.check_files()?;
+        shared.bounds.get_or_init(|| scheduler.model.bounds());
         scheduler.publish();
         shared.end_load(Ok(()));
         serve(scheduler, &receiver)
     });
     if let Err(error) = result {
-        shared.ended.get_or_init(|| error);
+        // A file that has changed explains whatever else went wrong.
+        let changed = kept.as_ref().and_then(|scheduler| scheduler.check_files().err());
+        shared.ended.get_or_init(|| changed.unwrap_or(error));
     }
     let mut stats = lock(&shared.stats);
     (stats.active, stats.kv_tokens_used) = (0, 0);
@@ -263,9 +234,19 @@ fn work(
         drop((receiver, kept));
         Ok(())
     });
+    trim_heap();
     shared.end_load(Err(shared.why_ended()));
     *lock(&shared.exited.0) = true;
     shared.exited.1.notify_all();
+}
+
+/// glibc keeps what was freed for later use, which after a model is far more than is likely to be.
+fn trim_heap() {
+    // SAFETY: it has no preconditions, and touches only free memory.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 fn serve(scheduler: &mut Scheduler, receiver: &Receiver<Message>) -> Result<()> {
@@ -296,7 +277,7 @@ impl Scheduler {
     pub(crate) fn handle(&mut self, message: Message) -> bool {
         match message {
             Message::Submit(sequence) => self.submit(*sequence),
-            Message::Cancel(id) => self.cancel(id),
+            Message::Cancel(client, id) => self.cancel(&client, id),
             Message::Resume(id) => self.resume(id),
             Message::Close => return false,
         }

@@ -1,8 +1,9 @@
 //! Constrained output, through llguidance.
 
-use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
+use std::time::Duration;
 
 use cuca_graph::{Error, Result};
 use llguidance::api::TopLevelGrammar;
@@ -14,9 +15,12 @@ use crate::Vocabulary;
 const GRAMMAR_BYTES: usize = 2 << 20;
 /// Stack that is reserved for each byte of a grammar. Only what is used takes memory.
 const STACK_PER_BYTE: usize = 2 << 10;
+/// Compiling cannot be stopped half way, only left to end unread. A caller leaves it so only while
+/// at most this many are under way, so that clients who come and go cannot pile them up.
+const MOST_LEFT: usize = 2;
 
 /// Compiles grammars for one vocabulary. Making it takes a while; keep it.
-pub struct Grammars(ParserFactory);
+pub struct Grammars(Arc<ParserFactory>);
 
 impl Grammars {
     /// `width` is the number of logits, which padding may make larger than the vocabulary.
@@ -37,33 +41,45 @@ impl Grammars {
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(refusal)?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self(factory))
+        Ok(Self(factory.into()))
     }
 
     /// From llguidance's dialect of Lark, which can hold JSON schemas and regular expressions.
-    pub fn compile(&self, lark: &str) -> Result<Grammar> {
+    /// `poll` is called while it waits, and its error ends the wait.
+    pub fn compile(&self, lark: &str, poll: &dyn Fn() -> Result<()>) -> Result<Grammar> {
         if lark.len() > GRAMMAR_BYTES {
             let size = lark.len();
             return Err(refusal(format!("it has {size} bytes; the limit is {GRAMMAR_BYTES}")));
         }
         // llguidance recurses along a chain of rules or `$ref`s, which only the length bounds.
         let thread = thread::Builder::new().stack_size((1 << 20) + STACK_PER_BYTE * lark.len());
-        thread::scope(|scope| {
-            let compiling = thread.spawn_scoped(scope, || self.compile_here(lark));
-            compiling.map_err(refusal)?.join().unwrap_or_else(|panic| resume_unwind(panic))
-        })
-    }
-
-    fn compile_here(&self, lark: &str) -> Result<Grammar> {
-        let grammar = TopLevelGrammar::from_lark(lark.into());
-        let mut matcher = Matcher::new(self.0.create_parser(grammar));
-        // A warning is of something that was left out, such as an unknown format.
-        if let Some(warning) = matcher.grammar_warnings().first() {
-            return Err(refusal(warning));
+        let (factory, lark, (sender, receiver)) = (self.0.clone(), lark.to_owned(), channel());
+        let work = move || sender.send(Error::catch(refusal, || compile(&factory, lark))).is_ok();
+        thread.spawn(work).map_err(refusal)?;
+        loop {
+            match receiver.recv_timeout(Duration::from_millis(10)) {
+                Err(RecvTimeoutError::Timeout) => {}
+                ended => return ended.map_err(refusal)?,
+            }
+            if let Err(error) = poll() {
+                // Each thread that compiles holds the factory.
+                if Arc::strong_count(&self.0) - 1 > MOST_LEFT {
+                    let _ = receiver.recv();
+                }
+                return Err(error);
+            }
         }
-        matcher.compute_mask_or_eos().map_err(refusal)?;
-        Ok(Grammar(matcher.into()))
     }
+}
+
+fn compile(factory: &ParserFactory, lark: String) -> Result<Grammar> {
+    let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark)));
+    // A warning is of something that was left out, such as an unknown format.
+    if let Some(warning) = matcher.grammar_warnings().first() {
+        return Err(refusal(warning));
+    }
+    matcher.compute_mask_or_eos().map_err(refusal)?;
+    Ok(Grammar(matcher.into()))
 }
 
 fn refusal(cause: impl std::fmt::Display) -> Error {

@@ -1,33 +1,32 @@
-//! The loop that owns a model: scheduling, page pools, the prefix cache, drafting and grammars.
+//! The loop that owns a model: scheduling, the K/V pools and their prefix cache, speculative
+//! decoding and grammars.
 //!
 //! It runs on one thread of its own and holds no Python object. Callers [`Engine::submit`] a
-//! [`Request`] and read its [`Ticket`].
+//! [`Request`] and read its [`Ticket`]. Inside the scheduler, a request is a *sequence*.
 
-mod admission;
-mod chain;
-mod draft;
-mod drafter;
+mod client;
 mod engine;
-mod follower;
 mod grammar;
-mod memory;
-mod pool;
-mod prefix;
+mod kv;
+mod media;
+mod model;
 mod request;
 mod sampler;
 mod scheduler;
-mod sequence;
 mod signal;
+mod speculate;
 #[cfg(test)]
 mod tests;
 mod ticket;
 
-pub use chain::{Layout, Model};
+pub use client::Client;
 pub use engine::{Engine, Loaded, Loading, Settings, Stats};
-pub use follower::Follower;
 pub use grammar::{Grammar, Grammars};
-pub use request::{Generation, Reading, Request, Sampling, Vocabulary};
+pub use media::{Media, Placed};
+pub use model::{Layout, Model, Output};
+pub use request::{Generation, Reading, Request, Sampling, Task, Vocabulary};
 pub use signal::Signal;
+pub use speculate::{Drafter, Mtp};
 pub use ticket::{Finish, Ticket, Update};
 
 /// What our locks guard is whole at every point, so a panic elsewhere does not spoil it.

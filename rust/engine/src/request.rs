@@ -1,8 +1,8 @@
 //! What callers ask for.
 
-use cuca_graph::{Error, Result};
+use cuca_graph::{Error, Limits, Result};
 
-use crate::Grammar;
+use crate::{Client, Grammar, Layout, Output, Placed};
 
 /// What the engine needs of a tokenizer. Ids from `size` on are padding rows of the model.
 pub trait Vocabulary: Send + Sync {
@@ -40,55 +40,112 @@ pub struct Generation {
     pub grammar: Option<Grammar>,
     /// Signal each token, and pause while too many are unread. Otherwise only the end is signalled.
     pub stream: bool,
-    /// A prefix length that a later prompt is likely to go on from: worth a recurrent snapshot.
-    pub checkpoint: Option<usize>,
-    /// An index into [`Model::masks`](crate::Model); 0 is the model as it is.
-    pub adapter: usize,
+    /// It shares cached prefixes with the requests of the same scope. With none, it neither finds
+    /// nor leaves one.
+    pub scope: Option<String>,
+    /// Prefix lengths that later prompts are likely to go on from, the most wanted last. A model with
+    /// recurrent state or windows keeps what it needs for that.
+    pub checkpoints: Vec<usize>,
 }
 
 /// The rows of one of the model's outputs, for so many of the last tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
-    pub output: usize,
+    pub output: Output,
     pub last: usize,
-    pub adapter: usize,
 }
 
 #[derive(Clone)]
-pub enum Request {
-    Generate(Vec<u32>, Generation),
+pub enum Task {
+    Generate(Generation),
     /// It never touches the prefix cache.
-    Read(Vec<u32>, Reading),
+    Read(Reading),
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub tokens: Vec<u32>,
+    /// What takes the place of some of the tokens, in order.
+    pub media: Vec<Placed>,
+    /// An index into [`Model::masks`](crate::Model); 0 is the model as it is.
+    pub adapter: usize,
+    pub client: Client,
+    pub task: Task,
+}
+
+/// What requests are checked against.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds {
+    pub limits: Limits,
+    pub layout: Layout,
+    /// How many token ids and adapters the model has.
+    pub vocabulary: usize,
+    pub adapters: usize,
+}
+
+fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+    holds.then_some(()).ok_or_else(|| Error::Config(problem()))
 }
 
 impl Request {
-    pub(crate) fn adapter(&self) -> usize {
-        match self {
-            Self::Generate(_, generation) => generation.adapter,
-            Self::Read(_, reading) => reading.adapter,
-        }
-    }
-
-    /// `vocabulary` counts the ids that the model takes.
-    pub(crate) fn check(&self, context_length: usize, vocabulary: usize) -> Result<()> {
-        let (Self::Generate(tokens, _) | Self::Read(tokens, _)) = self;
-        let prompt_tokens = tokens.len();
+    pub(crate) fn check(&self, bounds: &Bounds) -> Result<()> {
+        let &Bounds { limits, layout, vocabulary, adapters } = bounds;
+        let (prompt_tokens, context_length) = (self.tokens.len(), limits.context);
         if prompt_tokens > context_length {
             return Err(Error::ContextLength { prompt_tokens, context_length });
         }
-        let biases = match self {
-            Self::Generate(_, generation) => generation.sampling.logit_bias.as_slice(),
-            Self::Read(..) => &[],
+        let known = |&id: &u32| {
+            let problem = || format!("token id {id} is outside the vocabulary of {vocabulary}");
+            require((id as usize) < vocabulary, problem)
         };
-        let mut ids = tokens.iter().chain(biases.iter().map(|(token, _)| token));
-        let problem = match (ids.find(|&&token| token as usize >= vocabulary), self) {
-            (Some(id), _) => format!("token id {id} is outside the vocabulary of {vocabulary}"),
-            _ if tokens.is_empty() => "the prompt is empty: it needs at least one token".into(),
-            (_, Self::Read(_, Reading { last, .. })) if !(1..=prompt_tokens).contains(last) => {
-                format!("last must be from 1 to the {prompt_tokens} tokens given, not {last}")
+        self.tokens.iter().try_for_each(known)?;
+        require(prompt_tokens > 0, || "the prompt is empty: it needs at least one token".into())?;
+        require(self.adapter <= adapters, || "the model has no such adapter".into())?;
+        let last = match &self.task {
+            Task::Generate(generation) => {
+                require(!layout.whole_sequences, || "an encoder cannot generate text".into())?;
+                generation.sampling.logit_bias.iter().try_for_each(|(token, _)| known(token))?;
+                1
             }
-            _ => return Ok(()),
+            &Task::Read(Reading { output, last }) => {
+                layout.output(output)?;
+                last
+            }
         };
-        Err(Error::Config(problem))
+        require((1..=prompt_tokens).contains(&last), || {
+            format!("last must be from 1 to the {prompt_tokens} tokens given, not {last}")
+        })?;
+        self.check_media(&layout)?;
+        self.check_unsplittable(bounds, prompt_tokens - last)
+    }
+
+    fn check_media(&self, layout: &Layout) -> Result<()> {
+        let mut free = 0;
+        for placed in &self.media {
+            let (given, taken) = (placed.width(), layout.media_width);
+            require(taken > 0, || "the model takes no given embeddings".into())?;
+            require(given == taken, || format!("embeddings are {taken} wide, not {given}"))?;
+            let len = self.tokens.len();
+            let fits = (free..len).contains(&placed.start) && placed.positions().end <= len;
+            require(fits, || "given embeddings must lie within the prompt, in order".into())?;
+            free = placed.positions().end;
+        }
+        Ok(())
+    }
+
+    /// What cannot be split has to fit a step, with its output rows: those from `first_output` on.
+    fn check_unsplittable(&self, bounds: &Bounds, first_output: usize) -> Result<()> {
+        let Limits { tokens, output_rows, .. } = bounds.limits;
+        let media = self.media.iter().filter(|placed| placed.both_ways()).map(Placed::positions);
+        let whole = bounds.layout.whole_sequences.then_some(0..self.tokens.len());
+        media.chain(whole).try_for_each(|run| {
+            let (len, rows) = (run.len(), (run.start.max(first_output)..run.end).len());
+            require(len <= tokens && rows <= output_rows, || {
+                format!(
+                    "{len} tokens with {rows} output rows must be computed together, but a step \
+                     has room for {tokens} (batch_tokens) with {output_rows}"
+                )
+            })
+        })
     }
 }

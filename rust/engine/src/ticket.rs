@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use cuca_graph::{Result, Sampled};
 
 use crate::engine::{Message, Shared};
-use crate::{Signal, lock};
+use crate::{Client, Request, Signal, Task, lock};
 
 /// A stream with this many unread tokens is paused.
 pub(crate) const MOST_UNREAD: usize = 256;
@@ -25,7 +25,7 @@ pub struct Update {
     pub tokens: Vec<u32>,
     /// One list a token, where they were asked for.
     pub logprobs: Vec<Vec<(u32, f32)>>,
-    /// Whole rows, for [`Request::Read`](crate::Request).
+    /// Whole rows, for [`Task::Read`].
     pub rows: Vec<f32>,
     pub cached_tokens: usize,
     /// Time in the queue, on the prompt, and decoding.
@@ -35,6 +35,7 @@ pub struct Update {
 
 #[derive(Default)]
 struct Mailbox {
+    client: Client,
     update: Mutex<Update>,
     signal: Signal,
     /// Whether the request has stopped counting as open.
@@ -45,7 +46,9 @@ impl Mailbox {
     /// True the first time.
     fn dismiss(&self, shared: &Shared) -> bool {
         let first = !self.dismissed.swap(true, Ordering::AcqRel);
-        shared.open.fetch_sub(first.into(), Ordering::AcqRel);
+        if first {
+            lock(&shared.open).remove(self.client);
+        }
         first
     }
 }
@@ -80,7 +83,7 @@ impl Ticket {
     /// The outcome follows within a step.
     pub fn cancel(&self) {
         if self.mailbox.dismiss(&self.shared) {
-            self.shared.send(Message::Cancel(self.id));
+            self.shared.send(Message::Cancel(self.mailbox.client, self.id));
         }
     }
 }
@@ -101,11 +104,19 @@ pub(crate) struct Outlet {
     pub outcome: Option<Result<Finish>>,
 }
 
-/// Both ends of a request that has been counted as open.
-pub(crate) fn connect(id: u64, stream: bool, shared: &Arc<Shared>) -> (Ticket, Outlet) {
-    let (mailbox, shared) = (Arc::<Mailbox>::default(), shared.clone());
+/// Counts a request as open and gives both its ends, unless its client finds no `room`.
+pub(crate) fn connect(
+    id: u64,
+    request: &Request,
+    room: usize,
+    shared: &Arc<Shared>,
+) -> Option<(Ticket, Outlet)> {
+    let (client, mut open) = (request.client, lock(&shared.open));
+    open.admits(&client, room).then(|| open.add(client))?;
+    let stream = matches!(&request.task, Task::Generate(generation) if generation.stream);
+    let (mailbox, shared) = (Arc::new(Mailbox { client, ..Mailbox::default() }), shared.clone());
     let ticket = Ticket { id, mailbox: mailbox.clone(), shared: shared.clone(), stream };
-    (ticket, Outlet { mailbox, shared, stream, phase: (0, Instant::now()), outcome: None })
+    Some((ticket, Outlet { mailbox, shared, stream, phase: (0, Instant::now()), outcome: None }))
 }
 
 impl Outlet {

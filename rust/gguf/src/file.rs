@@ -1,16 +1,14 @@
 //! A model's file, or its set of shards, mapped and seen as one.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cuca_graph::{Bytes, Error, Format, Result};
-use memmap2::Mmap;
 
 use crate::cursor::within;
 use crate::header::{Header, Source};
+use crate::mapping::Mapping;
 use crate::{Checked, Metadata, limits, mistakes, quoted};
 
 #[derive(Clone)]
@@ -26,11 +24,13 @@ pub struct Gguf {
     path: PathBuf,
     metadata: Metadata,
     tensors: BTreeMap<String, Tensor>,
+    /// One for each shard.
+    mappings: Vec<Arc<Mapping>>,
 }
 
 /// One file of a set, of which it is number `index` (from 0) of `count`.
 struct Shard {
-    source: Source,
+    mapping: Arc<Mapping>,
     header: Header,
     index: usize,
     count: usize,
@@ -48,8 +48,12 @@ impl Gguf {
 
     fn open_as(path: &Path, adapter: bool) -> Result<Self> {
         let given = Shard::open(path).map_err(blame(path))?;
-        let mut file =
-            Self { path: path.to_owned(), metadata: Metadata::default(), tensors: BTreeMap::new() };
+        let mut file = Self {
+            path: path.to_owned(),
+            metadata: Metadata::default(),
+            tensors: BTreeMap::new(),
+            mappings: vec![],
+        };
         if given.count == 1 {
             file.add(given).map_err(blame(path))?;
         } else {
@@ -62,20 +66,21 @@ impl Gguf {
         Ok(file)
     }
 
-    fn add(&mut self, Shard { source, header, index, .. }: Shard) -> Checked<()> {
+    fn add(&mut self, Shard { mapping, header, index, .. }: Shard) -> Checked<()> {
         within("tensors", (self.tensors.len() + header.entries.len()) as u64, limits::TENSORS)?;
         for entry in header.entries {
             if self.tensors.contains_key(&entry.name) {
                 return Err(format!("is damaged: the tensor {} comes twice", quoted(&entry.name)));
             }
             let at = |offset| (header.data_start + offset) as usize;
-            let bytes = Bytes::new(Arc::clone(&source), at(entry.range.start)..at(entry.range.end));
+            let bytes = Bytes::new(mapping.clone(), at(entry.range.start)..at(entry.range.end));
             let tensor = Tensor { format: entry.format, shape: entry.shape, bytes };
             self.tensors.insert(entry.name, tensor);
         }
         if index == 0 {
             self.metadata = header.metadata;
         }
+        self.mappings.push(mapping);
         Ok(())
     }
 
@@ -88,6 +93,11 @@ impl Gguf {
             )),
             _ => mistakes::check_role(&self.metadata, adapter),
         }
+    }
+
+    /// Fails if a shard has changed since it was opened, so that what was read from it is suspect.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.mappings.iter().try_for_each(|mapping| mapping.check().map_err(blame(&mapping.path)))
     }
 
     /// The path that was opened.
@@ -115,9 +125,9 @@ pub(crate) fn blame(path: &Path) -> impl Fn(String) -> Error {
 
 impl Shard {
     fn open(path: &Path) -> Checked<Self> {
-        let source: Source = Arc::new(map(path)?);
-        let header = Header::read(&source)?;
-        header.check_size((*source).as_ref().len() as u64)?;
+        let mapping = Arc::new(Mapping::open(path)?);
+        let header = Header::read(&(mapping.clone() as Source))?;
+        header.check_size((*mapping).as_ref().len() as u64)?;
         // A set that was merged again keeps its keys, with a count of 0.
         let count = header.metadata.unsigned("split.count")?.unwrap_or(1).max(1);
         let count = within("shards", count, limits::SHARDS)?;
@@ -125,7 +135,7 @@ impl Shard {
         if index >= count as u64 {
             return Err(format!("is damaged: its `split.no` is {index}, in a set of {count}"));
         }
-        Ok(Self { source, header, index: index as usize, count })
+        Ok(Self { mapping, header, index: index as usize, count })
     }
 
     fn open_member(path: &Path, index: usize, count: usize) -> Checked<Self> {
@@ -157,19 +167,4 @@ impl Shard {
             format!("is one shard of a set: its name must end in `{suffix}` to find the others")
         })
     }
-}
-
-fn map(path: &Path) -> Checked<Mmap> {
-    let unreadable = |error: io::Error| match error.kind() {
-        io::ErrorKind::NotFound => "does not exist".to_owned(),
-        _ => format!("cannot be read: {error}"),
-    };
-    // Asked before opening, since opening a pipe would wait for its writer.
-    if !fs::metadata(path).map_err(unreadable)?.is_file() {
-        return Err("is not a regular file".into());
-    }
-    let file = File::open(path).map_err(unreadable)?;
-    // SAFETY: the map is read-only, and cuca replaces its own files only by renaming. That no
-    // other program rewrites a model while it is open is a condition which docs/limits.md states.
-    unsafe { Mmap::map(&file) }.map_err(unreadable)
 }

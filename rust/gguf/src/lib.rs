@@ -4,13 +4,16 @@ mod cursor;
 mod file;
 mod header;
 pub mod limits;
+mod mapping;
 mod mistakes;
+#[cfg(unix)]
+mod sigbus;
 mod tokenizer;
 mod value;
 
 pub use file::{Gguf, Tensor};
 pub use header::{Entry, Header};
-pub use tokenizer::{Kind, Tokenizer};
+pub use tokenizer::{Kind, Poll, Tokenizer};
 pub use value::{Array, Metadata, Value};
 
 /// What is wrong with a file, worded to follow its name: "model.gguf is incomplete: ...".

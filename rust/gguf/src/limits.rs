@@ -23,3 +23,5 @@ pub const TOKEN_BYTES: u64 = 1 << 12;
 pub const SPECIAL_TOKEN_BYTES: u64 = 1 << 22;
 /// Bytes in one text to encode.
 pub const TEXT_BYTES: usize = 1 << 28;
+/// Characters in a stretch of text that has to be merged as one, at some 40 bytes of memory for each.
+pub const RUN_CHARACTERS: usize = 1 << 21;

@@ -18,7 +18,6 @@ pub struct Target {
     pub cache_dir: Option<PathBuf>,
     /// The nodes that a GPU leaves to the CPU.
     #[serde(default)]
-    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     pub host_nodes: Vec<usize>,
 }
 

@@ -3,19 +3,16 @@
 mod ticket;
 
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 use std::time::Duration;
 
-use cuca_engine::{
-    Follower, Generation, Loaded, Model, Reading, Request, Sampling, Settings, Vocabulary,
-};
+use cuca_engine::{Client, Generation, Output, Reading, Request, Sampling, Task};
 use cuca_gguf::Kind;
-use cuca_graph::{Error, Limits, Monitor, Stage};
+use cuca_graph::{Error, Stage};
 use pyo3::prelude::*;
 
-use crate::backend::Target;
 use crate::errors::{guard, raise};
-use crate::graph::{Graph, parse};
+use crate::interrupt::interruptible;
+use crate::spec::LoadSpec;
 use crate::tokenizer::Tokenizer;
 use ticket::{Bell, Ticket};
 
@@ -51,53 +48,14 @@ impl<T> Drop for Local<T> {
     }
 }
 
-struct Words(Arc<cuca_gguf::Tokenizer>);
-
-impl Vocabulary for Words {
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-
-    fn bytes(&self, token: u32) -> &[u8] {
-        self.0.bytes(token)
-    }
-
-    fn is_marker(&self, token: u32) -> bool {
-        self.0.is_marker(token)
-    }
-}
-
-/// A model's runs (a graph and a target each), its limits, and how many ids it takes.
-type Described<'py> = (Vec<(Bound<'py, Graph>, String)>, String, usize);
-
-fn run((graph, target): &(Bound<'_, Graph>, String)) -> PyResult<(cuca_graph::Graph, Target)> {
-    Ok((graph.get().graph.clone(), parse(target)?))
-}
-
-struct Blueprint {
-    runs: Vec<(cuca_graph::Graph, Target)>,
-    limits: Limits,
-    vocabulary: usize,
-}
-
-impl Blueprint {
-    fn new((runs, limits, vocabulary): Described<'_>) -> PyResult<Self> {
-        let runs = runs.iter().map(run);
-        Ok(Self { runs: runs.collect::<PyResult<_>>()?, limits: parse(&limits)?, vocabulary })
-    }
-
-    fn open(self, monitor: Monitor) -> cuca_graph::Result<Model> {
-        let Self { runs, limits, vocabulary } = self;
-        Model::open(runs, limits, vocabulary, |graph, target| target.open(graph, limits, monitor))
-    }
-}
-
 /// `cuca._engine.options.Options`, read by attribute.
 #[derive(FromPyObject)]
 struct Options {
     max_tokens: usize,
     logprobs: Option<usize>,
     adapter: usize,
+    client: Vec<String>,
+    scope: Option<String>,
     temperature: f32,
     top_k: u32,
     top_p: f32,
@@ -108,6 +66,17 @@ struct Options {
     logit_bias: Vec<(u32, f32)>,
 }
 
+/// The fields of `cuca.Stats`.
+#[derive(IntoPyObject)]
+struct Stats {
+    active: usize,
+    queued: usize,
+    kv_tokens_used: usize,
+    kv_tokens: usize,
+    drafted: u64,
+    accepted: u64,
+}
+
 type Progress = Vec<(&'static str, u64, u64)>;
 
 #[pyclass(frozen)]
@@ -116,33 +85,10 @@ struct Engine(Local<cuca_engine::Engine>);
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(
-        model: Described<'_>,
-        masks: Vec<Vec<f32>>,
-        drafter: Option<Described<'_>>,
-        follower: Option<(Bound<'_, Graph>, String)>,
-        tokenizer: &Tokenizer,
-        max_queue: Option<usize>,
-        draft_tokens: usize,
-    ) -> PyResult<Self> {
-        let (model, drafter) = (Blueprint::new(model)?, drafter.map(Blueprint::new).transpose()?);
-        let follower = follower.as_ref().map(run).transpose()?;
-        let vocabulary = Arc::new(Words(tokenizer.tokenizer.clone()));
-        let load = move |monitor: Monitor| {
-            let outputs = model.runs.last().map_or(0, |(graph, _)| graph.outputs.len());
-            let model = Model { masks, ..model.open(monitor)? };
-            let follower = follower.map(|(graph, target)| {
-                let inputs: Vec<_> =
-                    graph.inputs.iter().map(|port| graph.values[port.value]).collect();
-                let backend = target.open(graph, model.limits, monitor)?;
-                Ok(Follower { backend, first_output: outputs - inputs.len(), inputs })
-            });
-            let follower = follower.transpose()?;
-            let drafter = drafter.map(|drafter| drafter.open(monitor)).transpose()?;
-            Ok(Loaded { model, drafter, follower, vocabulary })
-        };
-        let settings = Settings { max_queue, draft_tokens };
-        Ok(Self(Local::new(guard(|| cuca_engine::Engine::start(settings, load))?)))
+    fn new(spec: LoadSpec) -> PyResult<Self> {
+        let settings = spec.settings();
+        let start = || cuca_engine::Engine::start(settings, |monitor| spec.open(monitor));
+        Ok(Self(Local::new(guard(start)?)))
     }
 
     fn loading(&self, py: Python<'_>, timeout: f64) -> PyResult<(Progress, bool)> {
@@ -164,7 +110,7 @@ impl Engine {
         stop: Vec<String>,
         grammar: Option<&Grammar>,
         stream: bool,
-        checkpoint: Option<usize>,
+        checkpoints: Vec<usize>,
     ) -> PyResult<Ticket> {
         let Options { max_tokens, logprobs, adapter, temperature, top_k, top_p, min_p, .. } =
             options;
@@ -189,33 +135,42 @@ impl Engine {
             logprobs,
             grammar,
             stream,
-            checkpoint,
-            adapter,
+            scope: options.scope,
+            checkpoints,
         };
-        self.submit(Request::Generate(tokens, generation))
+        self.submit(tokens, adapter, &options.client, Task::Generate(generation))
     }
 
     fn read(
         &self,
         tokens: Vec<u32>,
         last: usize,
-        output: usize,
+        output: &str,
         adapter: usize,
+        client: Vec<String>,
     ) -> PyResult<Ticket> {
-        self.submit(Request::Read(tokens, Reading { output, last, adapter }))
+        let output = Output::named(output).map_err(raise)?;
+        self.submit(tokens, adapter, &client, Task::Read(Reading { output, last }))
     }
 
-    fn width(&self, output: usize) -> PyResult<usize> {
-        Ok(self.0.get()?.width(output))
+    fn keeps_every_prefix(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.layout().is_some_and(|it| !it.recurrent && it.window.is_none()))
+    }
+
+    fn width(&self, output: &str) -> PyResult<usize> {
+        let layout = self.0.get()?.layout().unwrap_or_default();
+        guard(|| Ok(layout.output(Output::named(output)?)?.1))
     }
 
     fn check_open(&self) -> PyResult<()> {
         self.0.get()?.check_open().map_err(raise)
     }
 
-    fn stats(&self) -> PyResult<(usize, usize, usize, usize, u64, u64)> {
-        let now = self.0.get()?.stats();
-        Ok((now.active, now.queued, now.kv_tokens_used, now.kv_tokens, now.drafted, now.accepted))
+    fn stats(&self) -> PyResult<Stats> {
+        let cuca_engine::Stats {
+            active, queued, kv_tokens_used, kv_tokens, drafted, accepted, ..
+        } = self.0.get()?.stats();
+        Ok(Stats { active, queued, kv_tokens_used, kv_tokens, drafted, accepted })
     }
 
     fn close(&self) {
@@ -229,8 +184,15 @@ impl Engine {
 }
 
 impl Engine {
-    fn submit(&self, request: Request) -> PyResult<Ticket> {
-        let engine = self.0.get()?;
+    fn submit(
+        &self,
+        tokens: Vec<u32>,
+        adapter: usize,
+        client: &[String],
+        task: Task,
+    ) -> PyResult<Ticket> {
+        let (engine, client) = (self.0.get()?, Client::new(client).map_err(raise)?);
+        let request = Request { tokens, media: vec![], adapter, client, task };
         Ok(Ticket(Local::new(guard(|| engine.submit(request))?)))
     }
 }
@@ -245,12 +207,12 @@ struct Grammar(cuca_engine::Grammar);
 impl Grammars {
     #[new]
     fn new(py: Python<'_>, tokenizer: &Tokenizer, width: usize, ends: Vec<u32>) -> PyResult<Self> {
-        let words = Words(tokenizer.tokenizer.clone());
+        let words = tokenizer.words();
         py.detach(|| guard(|| cuca_engine::Grammars::new(&words, width, &ends))).map(Self)
     }
 
-    fn compile(&self, py: Python<'_>, lark: &str) -> PyResult<Grammar> {
-        py.detach(|| guard(|| self.0.compile(lark))).map(Grammar)
+    fn compile(&self, py: Python<'_>, lark: &str, hook: Py<PyAny>) -> PyResult<Grammar> {
+        interruptible(py, Some(hook), |poll| self.0.compile(lark, poll)).map(Grammar)
     }
 }
 

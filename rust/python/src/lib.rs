@@ -7,12 +7,14 @@ pub mod errors;
 pub mod footprint;
 pub mod gguf;
 pub mod graph;
+pub mod interrupt;
 pub mod runner;
+pub mod spec;
 pub mod tokenizer;
 
 use pyo3::prelude::*;
 
-/// Counts changes to the data that Python hands over. `_runtime.py` refuses a module with another.
+/// Counts changes to the data that Python hands over. `cuca._runtime` refuses a module with another.
 const GRAPH_SCHEMA: u32 = 2;
 
 const FEATURES: [(&str, bool); 4] = [

@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use crate::backend::Target;
 use crate::errors::{guard, raise};
-use crate::graph::{Graph, floats, parse};
+use crate::graph::{Graph, floats, parse, read};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -154,8 +154,13 @@ impl Drop for Runner {
 #[pymethods]
 impl Runner {
     #[new]
-    fn new(py: Python<'_>, graph: &Graph, limits: &str, target: &str) -> PyResult<Self> {
-        let (limits, target): (Limits, Target) = (parse(limits)?, parse(target)?);
+    fn new(
+        py: Python<'_>,
+        graph: &Graph,
+        limits: &Bound<'_, PyAny>,
+        target: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let (limits, target): (Limits, Target) = (read(limits)?, read(target)?);
         let (jobs, queue) = mpsc::channel::<Job>();
         let (report, opened) = mpsc::channel();
         let own = graph.graph.clone();

@@ -2,16 +2,64 @@
 
 use std::sync::Arc;
 
-use cuca_gguf::Kind;
+use cuca_engine::Vocabulary;
+use cuca_gguf::{Kind, Poll};
+use cuca_graph::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use crate::errors::guard;
 use crate::gguf::Gguf;
+use crate::interrupt::interruptible;
 
 #[pyclass(frozen)]
 pub struct Tokenizer {
     pub tokenizer: Arc<cuca_gguf::Tokenizer>,
+}
+
+pub struct Words(Arc<cuca_gguf::Tokenizer>);
+
+impl Vocabulary for Words {
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn bytes(&self, token: u32) -> &[u8] {
+        self.0.bytes(token)
+    }
+
+    fn is_marker(&self, token: u32) -> bool {
+        self.0.is_marker(token)
+    }
+}
+
+/// `cuca.tokenizer.PromptBounds`.
+#[derive(FromPyObject)]
+struct PromptBounds {
+    most_tokens: usize,
+    context_length: usize,
+    hook: Py<PyAny>,
+}
+
+impl Tokenizer {
+    pub fn words(&self) -> Words {
+        Words(self.tokenizer.clone())
+    }
+}
+
+/// Too many ids are refused here, before each has become a Python object of ten times its size.
+fn bounded(
+    py: Python<'_>,
+    bounds: Option<PromptBounds>,
+    encode: impl FnOnce(Poll) -> Result<Vec<u32>> + Send,
+) -> PyResult<Vec<u32>> {
+    let Some(PromptBounds { most_tokens, context_length, hook }) = bounds else {
+        return interruptible(py, None, encode);
+    };
+    interruptible(py, Some(hook), |poll| match encode(poll)? {
+        ids if ids.len() <= most_tokens => Ok(ids),
+        ids => Err(Error::ContextLength { prompt_tokens: ids.len(), context_length }),
+    })
 }
 
 #[pymethods]
@@ -64,13 +112,24 @@ impl Tokenizer {
         (0..self.tokenizer.size() as u32).filter(|&id| self.tokenizer.is_marker(id)).collect()
     }
 
-    fn encode(&self, py: Python<'_>, text: &str, special: bool) -> PyResult<Vec<u32>> {
-        py.detach(|| guard(|| self.tokenizer.encode(text, special)))
+    fn encode(
+        &self,
+        py: Python<'_>,
+        text: &str,
+        special: bool,
+        bounds: Option<PromptBounds>,
+    ) -> PyResult<Vec<u32>> {
+        bounded(py, bounds, |poll| self.tokenizer.encode(text, special, poll))
     }
 
-    fn encode_parts(&self, py: Python<'_>, parts: Vec<(PyBackedStr, bool)>) -> PyResult<Vec<u32>> {
+    fn encode_parts(
+        &self,
+        py: Python<'_>,
+        parts: Vec<(PyBackedStr, bool)>,
+        bounds: Option<PromptBounds>,
+    ) -> PyResult<Vec<u32>> {
         let parts: Vec<_> = parts.iter().map(|(text, trusted)| (&**text, *trusted)).collect();
-        py.detach(|| guard(|| self.tokenizer.encode_parts(&parts)))
+        bounded(py, bounds, |poll| self.tokenizer.encode_parts(&parts, poll))
     }
 
     fn decode(&self, py: Python<'_>, ids: Vec<u32>, special: bool) -> Vec<u8> {

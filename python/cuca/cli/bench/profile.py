@@ -16,15 +16,15 @@ from cuca.verify.steps import Span, to_json
 def profile(config: cuca.LocalModelConfig, tests: list[Test]) -> list[list[dict[str, Any]]]:
     """For each test, rows of `name`, `launches`, `seconds` and `bytes`, the slowest first."""
     native = native_for(config.devices[0])
-    prepared = _lower.prepare(native, native.Gguf(sources.resolve(config)), config)
-    if len(prepared.runs) != 1:
+    model = _lower.prepare(native, native.Gguf(sources.resolve(config)), config).model
+    if len(model.partitions) != 1:
         raise cuca.ConfigError("--profile needs the whole model on one GPU")
-    (graph, target), limits = prepared.runs[0], prepared.limits
-    runner = native.Runner(graph, limits.json, target)
+    whole, limits = model.partitions[0], model.limits
+    runner = native.Runner(whole.graph, limits, whole.target)
     try:
         profiles = []
         for test in tests:
-            spans = _first_step(test, limits, prepared.vocabulary)
+            spans = _first_step(test, limits, model.vocabulary)
             runner.forward(to_json(spans), [])
             rows = json.loads(runner.profile())
             profiles.append(sorted(rows, key=lambda row: -row["seconds"]))

@@ -3,80 +3,23 @@ use std::time::Duration;
 use cuca_graph::Error;
 
 use super::*;
-use crate::draft::{Lookup, Pace};
+use crate::speculate::{Lookup, Pace};
 use crate::ticket::MOST_UNREAD;
-use crate::{Engine, Settings};
-
-fn greedy(max_tokens: usize) -> Generation {
-    generation(max_tokens, 0.0, 0)
-}
-
-fn each_rig() -> impl Iterator<Item = Rig> {
-    let rigs = |layout| [false, true].map(|ahead| Rig::new(layout, ROOMY, ahead, Drafts::None));
-    LAYOUTS.into_iter().flat_map(rigs)
-}
+use crate::{Engine, Reading, Settings};
 
 #[test]
 fn no_step_runs_past_max_tokens() {
     for mut rig in each_rig() {
-        let _ticket = rig.submit(Request::Generate(Random(0).tokens(100), greedy(7)));
+        let _ticket = rig.submit(generate(Random(0).tokens(100), greedy(7)));
         assert_eq!(rig.settle(), 100 + 6);
     }
 }
 
 #[test]
-fn each_turn_of_a_chat_is_read_once() {
-    for mut rig in each_rig() {
-        let (mut random, mut history) = (Random(0), vec![]);
-        for _ in 0..4 {
-            let seen = history.len().max(1) - 1;
-            history.extend(random.tokens(150));
-            let update = rig.run(&history, greedy(90));
-            assert_eq!(update.cached_tokens, seen);
-            history.extend(update.tokens);
-        }
-    }
-}
-
-#[test]
-fn a_turn_that_rewrites_the_reply_goes_on_from_the_checkpoint() {
-    for mut rig in each_rig() {
-        let mut prompt = Random(0).tokens(300);
-        rig.run(&prompt, Generation { checkpoint: Some(290), ..greedy(200) });
-        prompt[290] = fake::END;
-        assert_eq!(rig.run(&prompt, greedy(2)).cached_tokens, 290);
-    }
-}
-
-#[test]
-fn requests_that_arrive_together_compute_their_shared_prefix_once() {
-    for mut rig in each_rig() {
-        let mut random = Random(0);
-        let opening = random.tokens(200);
-        let prompts = (1..=8).map(|own| [opening.clone(), vec![own; 10]].concat());
-        let _tickets: Vec<_> =
-            prompts.map(|p| rig.submit(Request::Generate(p, greedy(1)))).collect();
-        let work = rig.settle();
-        assert!(work <= 200 + 8 * 10 + 64, "{work} {:?}", rig.scheduler.model.layout);
-    }
-}
-
-#[test]
-fn the_least_recently_used_prefix_goes_first() {
-    let mut rig = Rig::new(PLAIN, Limits { context: 128, pages: 7, ..ROOMY }, false, Drafts::None);
-    let [a, b, c, d] = [1, 2, 3, 4].map(|token| vec![token; 127]);
-    for prompt in [&a, &b, &c, &a, &d] {
-        rig.run(prompt, greedy(1));
-    }
-    assert_eq!(rig.run(&a, greedy(1)).cached_tokens, 126);
-    assert!(rig.run(&b, greedy(1)).cached_tokens <= 64);
-}
-
-#[test]
 fn a_long_prompt_stalls_no_stream_and_is_cancelled_within_a_chunk() {
     for mut rig in each_rig() {
-        let stream = rig.submit(Request::Generate(vec![1], greedy(50)));
-        let long = rig.submit(Request::Generate(Random(0).tokens(1000), greedy(1)));
+        let stream = rig.submit(generate(vec![1], greedy(50)));
+        let long = rig.submit(generate(Random(0).tokens(1000), greedy(1)));
         (0..5).for_each(|_| rig.step());
         assert!(stream.take().tokens.len() >= 4);
         stream.cancel();
@@ -89,19 +32,18 @@ fn a_long_prompt_stalls_no_stream_and_is_cancelled_within_a_chunk() {
 #[test]
 fn a_short_prompt_does_not_wait_for_a_long_one() {
     for mut rig in each_rig() {
-        let long = rig.submit(Request::Generate(Random(0).tokens(1000), greedy(1)));
-        let short = rig.submit(Request::Generate(vec![1; 60], greedy(2)));
+        let long = rig.submit(generate(Random(0).tokens(1000), greedy(1)));
+        let short = rig.submit(generate(vec![1; 60], greedy(2)));
         (0..5).for_each(|_| rig.step());
         assert!(short.take().outcome.is_some() && long.take().outcome.is_none());
     }
 }
 
 #[test]
-fn a_stream_that_is_not_read_gives_up_its_seat() {
+fn a_stream_that_is_not_read_gives_up_its_place() {
     for ahead in [false, true] {
         let mut rig = Rig::new(PLAIN, Limits { sequences: 1, ..ROOMY }, ahead, Drafts::None);
-        let slow =
-            rig.submit(Request::Generate(vec![1], Generation { stream: true, ..greedy(400) }));
+        let slow = rig.submit(generate(vec![1], Generation { stream: true, ..greedy(400) }));
         rig.run(&[2], greedy(5));
         let first = slow.take();
         assert!(first.outcome.is_none() && first.tokens.len() <= MOST_UNREAD + 1);
@@ -116,7 +58,7 @@ fn a_stop_string_may_span_tokens() {
     let free = rig.run(&[1], generation(30, 1.0, 5)).tokens;
     let stop = free[10..14].iter().map(|&token| b'a' - 1 + token as u8).collect();
     let asked = Generation { stop: vec![b"zz".into(), stop], ..generation(30, 1.0, 5) };
-    let ticket = rig.submit(Request::Generate(vec![1], asked));
+    let ticket = rig.submit(generate(vec![1], asked));
     rig.settle();
     let end = 4 + free.windows(4).position(|run| run == &free[10..14]).unwrap();
     let update = ticket.take();
@@ -126,7 +68,7 @@ fn a_stop_string_may_span_tokens() {
 #[test]
 fn a_nan_fails_only_its_own_request() {
     for mut rig in each_rig() {
-        let bad = rig.submit(Request::Generate(vec![1, 2, 3, 4, fake::POISON], greedy(9)));
+        let bad = rig.submit(generate(vec![1, 2, 3, 4, fake::POISON], greedy(9)));
         rig.run(&[1, 2, 3, 4, 5], greedy(9));
         let update = bad.take();
         assert!(update.tokens.is_empty() && matches!(update.outcome, Some(Err(Error::Device(_)))));
@@ -160,18 +102,41 @@ fn a_failure_wakes_every_caller_and_closes_the_engine() {
     {
         let engine = Engine::start(Settings::default(), |_| {
             let model = fake::model(PLAIN, ROOMY, true, &Arc::default());
-            Ok(Loaded { model, drafter: None, follower: None, vocabulary: Arc::new(fake::Letters) })
+            Ok(loaded(model, Drafter::Ngram))
         });
         let engine = engine.unwrap();
         assert_eq!(engine.loading(patience).outcome, Some(Ok(())));
         let endless = Generation { stream: true, ..greedy(1000) };
-        let submit = |token| engine.submit(Request::Generate(vec![token], endless.clone()));
+        let submit = |token| engine.submit(generate(vec![token], endless.clone()));
         let tickets = [1, 2, 3, 4, 5, 6, token].map(|token| submit(token).unwrap());
         assert!(engine.join(patience));
         for ticket in tickets {
             assert!(ticket.take().outcome.unwrap().unwrap_err().to_string().contains(cause));
         }
         assert!(matches!(submit(1), Err(Error::Closed(why)) if why.contains(cause)));
+    }
+}
+
+#[test]
+fn nothing_that_was_computed_from_a_changed_file_is_handed_over() {
+    let patience = Duration::from_secs(60);
+    let changed = Error::ModelFile("it has changed".into());
+    for task in [Task::Generate(greedy(5)), Task::Read(Reading { output: Output::Logits, last: 1 })]
+    {
+        let error = changed.clone();
+        let engine = Engine::start(Settings::default(), |_| {
+            let work = Arc::default();
+            let model = fake::model(PLAIN, ROOMY, true, &work);
+            let check =
+                move || if work.load(Ordering::Relaxed) > 0 { Err(error.clone()) } else { Ok(()) };
+            Ok(Loaded { check_files: Box::new(check), ..loaded(model, Drafter::Ngram) })
+        });
+        let engine = engine.unwrap();
+        assert_eq!(engine.loading(patience).outcome, Some(Ok(())));
+        let ticket = engine.submit(request(vec![1, 2], task)).unwrap();
+        assert!(engine.join(patience));
+        let nothing = Update { outcome: Some(Err(changed.clone())), ..Update::default() };
+        assert_same(&ticket.take(), &nothing);
     }
 }
 

@@ -49,9 +49,30 @@ pub fn logits(token: u32, state: u64) -> Vec<f32> {
     (0..WIDTH as u64).map(|next| if token == POISON { f32::NAN } else { logit(next) }).collect()
 }
 
-/// A cell holds a hash of its whole prefix and of the adapter, and its own token in the low byte.
-pub fn next_cell(cell: u64, token: u32, adapter: usize) -> u64 {
-    mix(cell + adapter as u64, token.into()) << 8 | u64::from(token)
+/// All that decides a sequence's cells besides its tokens.
+pub fn variant(adapter: usize, long_rope: bool) -> usize {
+    2 * adapter + usize::from(long_rope)
+}
+
+/// A cell holds a hash of its whole prefix and of the variant, and its own token in the low byte.
+pub fn next_cell(cell: u64, token: u32, variant: usize) -> u64 {
+    mix(cell + variant as u64, token.into()) << 8 | u64::from(token)
+}
+
+/// The byte that stands for a row in its cell. A token at its own rotary position is itself.
+/// `company` is the sum of the rows that it sees both ways, and `given` its embedding's first value.
+pub fn symbol(
+    token: u32,
+    given: Option<f32>,
+    company: f32,
+    position: usize,
+    rotary: [u32; 3],
+) -> u32 {
+    if given.is_none() && rotary == [position as u32; 3] {
+        return token;
+    }
+    let content = given.map_or(token, |value| (100.0 + value + company) as u32);
+    32 + (rotary.into_iter().fold(content.into(), |sum, axis| mix(sum, axis.into())) % 200) as u32
 }
 
 /// A cell as bytes, and the number of tokens that made it.
@@ -60,10 +81,10 @@ pub fn hidden(cell: u64, len: usize) -> impl Iterator<Item = f32> {
 }
 
 /// The logits after `tokens`, computed without pages.
-pub fn reference(tokens: &[u32], adapter: usize) -> Vec<f32> {
+pub fn reference(tokens: &[u32], variant: usize) -> Vec<f32> {
     logits(
         tokens[tokens.len() - 1],
-        tokens.iter().fold(0, |cell, &token| next_cell(cell, token, adapter)),
+        tokens.iter().fold(0, |cell, &token| next_cell(cell, token, variant)),
     )
 }
 
@@ -95,7 +116,7 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
         uncollected: false,
         work: work.clone(),
     };
-    let layout = Layout { widths: [WIDTH, 0], ..layout };
+    let layout = Layout { outputs: [Some((0, WIDTH)), None], media_width: 2, ..layout };
     let masks = (0..=ADAPTERS).map(|adapter| vec![adapter as f32]).collect();
     Model { backend: Box::new(fake), layout, limits, vocabulary: PANIC as usize + 1, masks }
 }
@@ -113,18 +134,18 @@ impl Fake {
     }
 
     /// The cell before the span, on which the pools and `known` must agree.
-    fn history(&self, span: &Span, adapter: usize, known: Option<u64>) -> u64 {
+    fn history(&self, span: &Span, variant: usize, known: Option<u64>) -> u64 {
         let mut found = Vec::from_iter(known);
         for (pool, first) in self.visible(span) {
             let cells = (first..span.position).map(|at| self.pools[pool][place(span, pool, at)]);
             let cells: Vec<_> = (first == 0).then_some(0).into_iter().chain(cells).collect();
             let follows =
-                |pair: &[u64]| pair[1] == next_cell(pair[0], pair[1] as u32 & 255, adapter);
+                |pair: &[u64]| pair[1] == next_cell(pair[0], pair[1] as u32 & 255, variant);
             assert!(cells.windows(2).all(follows), "pool {pool} is corrupt before {span:?}");
             found.extend(cells.last());
         }
         assert!(found.iter().all(|&cell| cell == found[0]), "states differ before {span:?}");
-        found[0]
+        found.first().copied().unwrap_or(0)
     }
 }
 
@@ -145,23 +166,38 @@ impl Backend for Fake {
             let own: Vec<_> = masks.by_ref().take(span.len).collect();
             let adapter = own.first().copied().unwrap_or(0);
             assert!(own.iter().all(|&mask| mask == adapter));
-            (self.history(span, adapter, self.layout.recurrent.then(|| slot(span))), adapter)
+            let variant = variant(adapter, span.long_rope);
+            (self.history(span, variant, self.layout.recurrent.then(|| slot(span))), variant)
         };
         let starts: Vec<_> = step.spans.iter().map(start).collect();
         let (mut tokens, mut written) = (step.tokens.iter(), HashSet::new());
         self.rows.clear();
         self.hidden = Default::default();
-        for (span, &(start, adapter)) in step.spans.iter().zip(&starts) {
+        for (span, &(start, variant)) in step.spans.iter().zip(&starts) {
             let (end, mut cell) = (span.position + span.len, start);
             assert!(span.len > 0 && span.output_rows <= span.len && end <= limits.context);
-            for (position, token) in (span.position..end).zip(&mut tokens) {
-                let token = match *token {
+            assert!(
+                span.long_rope || !self.layout.is_long(end),
+                "{span:?} is past the short factors"
+            );
+            assert!(span.position == 0 || !self.layout.whole_sequences);
+            let own: Vec<_> = tokens.by_ref().take(span.len).collect();
+            let given = |token: &Token| match *token {
+                Token::Given(row) => Some(step.embeddings.row(row)[0]),
+                _ => None,
+            };
+            let seen = own.iter().filter(|_| span.both_ways);
+            let company = seen.map(|token| given(token).expect("only media sees both ways")).sum();
+            for (position, token) in (span.position..end).zip(own) {
+                let id = match *token {
+                    Token::Given(_) => 0,
                     Token::Id(FAULT) => return Err(Error::Device("the device was lost".into())),
                     Token::Id(PANIC) => panic!("a kernel is broken"),
                     Token::Id(id) => id,
                     Token::Sampled(row) => self.drawn[row as usize].token.unwrap_or(0),
                 };
-                cell = next_cell(cell, token, adapter);
+                let token = symbol(id, given(token), company, position, span.rotary_at(position));
+                cell = next_cell(cell, token, variant);
                 for (pool, _) in self.visible(span) {
                     assert!(written.insert((pool, place(span, pool, position))));
                     self.pools[pool][place(span, pool, position)] = cell;
@@ -181,8 +217,8 @@ impl Backend for Fake {
             }
         }
         // A real backend writes the whole step's cells before it reads any.
-        for (span, &(start, adapter)) in step.spans.iter().zip(&starts) {
-            self.history(span, adapter, Some(start));
+        for (span, &(start, variant)) in step.spans.iter().zip(&starts) {
+            self.history(span, variant, Some(start));
         }
         Ok(())
     }

@@ -1,6 +1,9 @@
 mod behaviour;
+mod fairness;
 mod fake;
-mod follower;
+mod media;
+mod mtp;
+mod prefixes;
 mod properties;
 
 use std::sync::Arc;
@@ -11,12 +14,22 @@ use cuca_graph::Limits;
 
 use crate::engine::{Message, Shared};
 use crate::sampler::Sampler;
-use crate::scheduler::Scheduler;
-use crate::sequence::Sequence;
+use crate::scheduler::{Scheduler, Sequence};
 use crate::ticket::connect;
-use crate::{Finish, Generation, Layout, Loaded, Request, Sampling, Stats, Ticket, Update};
+use crate::{
+    Client, Drafter, Finish, Generation, Layout, Loaded, Model, Output, Request, Sampling, Stats,
+    Task, Ticket, Update,
+};
 
-const PLAIN: Layout = Layout { paged: true, window: None, recurrent: false, widths: [0; 2] };
+const PLAIN: Layout = Layout {
+    paged: true,
+    window: None,
+    recurrent: false,
+    long_rope_after: None,
+    whole_sequences: false,
+    media_width: 0,
+    outputs: [None; 2],
+};
 const LAYOUTS: [Layout; 5] = [
     PLAIN,
     Layout { window: Some(70), ..PLAIN },
@@ -67,20 +80,49 @@ fn generation(max_tokens: usize, temperature: f32, seed: u64) -> Generation {
         logprobs: Some(1),
         grammar: None,
         stream: false,
-        checkpoint: None,
-        adapter: 0,
+        scope: Some(String::new()),
+        checkpoints: vec![],
     }
 }
 
+fn greedy(max_tokens: usize) -> Generation {
+    generation(max_tokens, 0.0, 0)
+}
+
+fn request(tokens: Vec<u32>, task: Task) -> Request {
+    Request { tokens, media: vec![], adapter: 0, client: Client::default(), task }
+}
+
+fn generate(tokens: Vec<u32>, asked: Generation) -> Request {
+    request(tokens, Task::Generate(asked))
+}
+
+fn loaded(model: Model, drafter: Drafter) -> Loaded {
+    Loaded { model, drafter, vocabulary: Arc::new(fake::Letters), check_files: Box::new(|| Ok(())) }
+}
+
+fn each_rig() -> impl Iterator<Item = Rig> {
+    let rigs = |layout| [false, true].map(|ahead| Rig::new(layout, ROOMY, ahead, Drafts::None));
+    LAYOUTS.into_iter().flat_map(rigs)
+}
+
 /// What a request must give, worked out a token at a time with no scheduler.
-fn expected(request: &Request, context: usize) -> Update {
+fn expected(request: &Request, model: &Model) -> Update {
+    let (prompt, context) = (request.tokens.clone(), model.limits.context);
+    // As in transformers, the length of the whole input decides LongRoPE's factors.
+    let logits = |tokens: &[u32], whole: usize| {
+        let long_rope = model.layout.long_rope_after.is_some_and(|after| whole > after);
+        fake::reference(
+            &media::as_seen(tokens, &request.media),
+            fake::variant(request.adapter, long_rope),
+        )
+    };
     let mut update = Update { outcome: Some(Ok(Finish::Stop)), ..Update::default() };
-    let (prompt, asked) = match request.clone() {
-        Request::Generate(prompt, asked) => (prompt, asked),
-        Request::Read(tokens, reading) => {
-            let ends = tokens.len() - reading.last + 1..=tokens.len();
-            update.rows =
-                ends.flat_map(|end| fake::reference(&tokens[..end], reading.adapter)).collect();
+    let asked = match request.task.clone() {
+        Task::Generate(asked) => asked,
+        Task::Read(reading) => {
+            let ends = prompt.len() - reading.last + 1..=prompt.len();
+            update.rows = ends.flat_map(|end| logits(&prompt[..end], prompt.len())).collect();
             return update;
         }
     };
@@ -88,7 +130,7 @@ fn expected(request: &Request, context: usize) -> Update {
     let mut tokens = prompt;
     while update.tokens.len() < asked.max_tokens && tokens.len() < context {
         let draw = sampler.draws(tokens.len(), &[], &[]).unwrap().remove(0);
-        let sampled = draw.run(&fake::reference(&tokens, asked.adapter));
+        let sampled = draw.run(&logits(&tokens, tokens.len()));
         let token = sampled.token.unwrap();
         tokens.push(token);
         update.tokens.push(token);
@@ -109,7 +151,9 @@ struct Rig {
     scheduler: Scheduler,
     receiver: Receiver<Message>,
     next_id: u64,
+    /// Tokens that the model, and a draft model, have computed.
     work: Arc<AtomicUsize>,
+    drafter_work: Arc<AtomicUsize>,
 }
 
 #[derive(Clone, Copy)]
@@ -117,37 +161,37 @@ enum Drafts {
     None,
     Lookup(usize),
     Model(usize, Layout),
-    Follower(usize),
+    Mtp(usize),
 }
 
 impl Rig {
     fn new(layout: Layout, limits: Limits, ahead: bool, drafts: Drafts) -> Self {
-        let (work, (shared, receiver)) = (Arc::default(), Shared::new());
+        let (work, drafter_work) = Default::default();
+        let (shared, receiver) = Shared::new();
         let (count, drafter) = match drafts {
-            Drafts::None => (0, None),
-            Drafts::Lookup(count) | Drafts::Follower(count) => (count, None),
+            Drafts::None => (0, Drafter::Ngram),
+            Drafts::Lookup(count) => (count, Drafter::Ngram),
+            Drafts::Mtp(count) => (count, Drafter::Mtp(mtp::oracle(layout))),
             Drafts::Model(count, own) => {
-                (count, Some(fake::model(own, limits, ahead, &Arc::default())))
+                (count, Drafter::Model(fake::model(own, limits, ahead, &drafter_work)))
             }
         };
-        let model = fake::model(layout, limits, ahead, &work);
-        let follower = matches!(drafts, Drafts::Follower(_)).then(|| follower::oracle(layout));
-        let loaded = Loaded { model, drafter, follower, vocabulary: Arc::new(fake::Letters) };
-        Self { scheduler: Scheduler::new(loaded, count, shared), receiver, next_id: 0, work }
+        let loaded = loaded(fake::model(layout, limits, ahead, &work), drafter);
+        Self {
+            scheduler: Scheduler::new(loaded, count, shared),
+            receiver,
+            next_id: 0,
+            work,
+            drafter_work,
+        }
     }
 
     fn submit(&mut self, request: Request) -> Ticket {
-        let (shared, context) = (&self.scheduler.shared, self.scheduler.model.limits.context);
+        let (shared, bounds) = (&self.scheduler.shared, self.scheduler.model.bounds());
+        request.check(&bounds).unwrap();
         self.next_id += 1;
-        shared.open.fetch_add(1, Ordering::Relaxed);
-        let stream = matches!(&request, Request::Generate(_, asked) if asked.stream);
-        let (ticket, outlet) = connect(self.next_id, stream, shared);
-        shared.send(Message::Submit(Box::new(Sequence::new(
-            self.next_id,
-            request,
-            context,
-            outlet,
-        ))));
+        let (ticket, outlet) = connect(self.next_id, &request, usize::MAX, shared).unwrap();
+        shared.send(Message::Submit(Sequence::new(self.next_id, request, &bounds, outlet).into()));
         ticket
     }
 
@@ -169,11 +213,15 @@ impl Rig {
     }
 
     fn run(&mut self, prompt: &[u32], asked: Generation) -> Update {
-        let request = Request::Generate(prompt.to_vec(), asked);
+        self.answer(generate(prompt.to_vec(), asked))
+    }
+
+    /// Runs one request to its end, and checks the result.
+    fn answer(&mut self, request: Request) -> Update {
         let ticket = self.submit(request.clone());
         self.settle();
         let update = ticket.take();
-        assert_same(&update, &expected(&request, self.scheduler.model.limits.context));
+        assert_same(&update, &expected(&request, &self.scheduler.model));
         update
     }
 

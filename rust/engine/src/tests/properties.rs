@@ -3,7 +3,6 @@
 use cuca_graph::{Limits, PAGE};
 
 use super::*;
-use crate::memory::{FULL, Memory};
 use crate::{Grammar, Grammars, Reading};
 
 struct Caller {
@@ -30,10 +29,10 @@ fn tight_limits(random: &mut Random) -> Limits {
 }
 
 /// Prompts mostly begin like an earlier conversation, or go on from one.
-fn request(
+fn any_request(
     random: &mut Random,
     earlier: &[Vec<u32>],
-    context: usize,
+    limits: &Limits,
     grammar: &Grammar,
 ) -> Request {
     let mut prompt = earlier[random.below(earlier.len())].clone();
@@ -42,17 +41,30 @@ fn request(
     }
     let more = random.below(2) * random.below(120) + usize::from(prompt.is_empty());
     prompt.extend(random.tokens(more));
-    prompt.truncate(context);
+    prompt.truncate(limits.context);
     let adapter = random.below(2) * random.below(fake::ADAPTERS + 1);
+    let client = Client::new(&[random.below(2), random.below(3)]).unwrap();
+    let task = any_task(random, prompt.len(), grammar);
+    // Pictures are of few kinds and at few places, so that prompts often have the same ones.
+    let (mut media, kind) = (vec![], random.below(12));
+    let reads = matches!(task, Task::Read(_));
+    for (start, side) in [(30, 2), (60, 4), (76, 1), (120, 7)].into_iter().filter(|_| kind < 4) {
+        let both_ways = kind < 2 && side * side <= limits.tokens && !reads;
+        let picture = media::picture(start, side, random.below(5) / 4, kind % 2 == 0, both_ways);
+        media.extend((picture.positions().end <= prompt.len()).then_some(picture));
+    }
+    Request { adapter, client, media, ..request(prompt, task) }
+}
+
+fn any_task(random: &mut Random, prompt_len: usize, grammar: &Grammar) -> Task {
     if random.below(8) == 0 {
-        let last = 1 + random.below(prompt.len());
-        return Request::Read(prompt, Reading { output: 0, last, adapter });
+        return Task::Read(Reading { output: Output::Logits, last: 1 + random.below(prompt_len) });
     }
     let most = [3, 40, 400][random.below(3)];
     let mut asked = generation(random.below(most), random.below(3) as f32 / 3.0, random.0);
-    asked.adapter = adapter;
+    asked.scope = [Some("a"), Some("a"), Some("b"), None][random.below(4)].map(String::from);
     asked.stream = random.below(2) == 0;
-    asked.checkpoint = Some(random.below(prompt.len() + 1)).filter(|&len| len % 3 == 0);
+    asked.checkpoints = (0..random.below(3)).map(|_| random.below(prompt_len + 2)).collect();
     if random.below(3) == 0 {
         asked.ends = vec![fake::END, 7];
         asked.sampling.frequency_penalty = 0.05;
@@ -60,12 +72,27 @@ fn request(
     } else if random.below(6) == 0 {
         (asked.ends, asked.grammar) = (vec![fake::END], Some(grammar.fresh()));
     }
-    Request::Generate(prompt, asked)
+    Task::Generate(asked)
 }
 
-fn assert_nothing_leaked(memory: &mut Memory) {
-    while memory.evict(FULL) {}
-    assert!(memory.pools.iter().all(|pool| pool.free() == pool.size()));
+/// The most of `request` that it may find cached: what it shares with another of its scope.
+fn entitlement(request: &Request, others: &[(Request, Update)]) -> usize {
+    let scope = |request: &Request| match &request.task {
+        Task::Generate(asked) => Some((asked.scope.clone()?, request.adapter)),
+        Task::Read(_) => None,
+    };
+    let kin =
+        others.iter().filter(|(other, _)| scope(other).is_some() && scope(other) == scope(request));
+    let shared = kin.map(|(other, reply)| {
+        let theirs = other.tokens.iter().chain(&reply.tokens);
+        theirs.zip(&request.tokens).take_while(|(theirs, ours)| theirs == ours).count()
+    });
+    shared.max().unwrap_or(0)
+}
+
+fn any_layout(random: &mut Random, kind: usize) -> Layout {
+    let long_rope_after = Some(20 + random.below(300)).filter(|_| random.below(3) == 0);
+    Layout { long_rope_after, ..LAYOUTS[kind % LAYOUTS.len()] }
 }
 
 /// Returns how many tokens were cached, drafted and accepted.
@@ -74,18 +101,21 @@ fn scenario(seed: u64, grammar: &Grammar) -> [usize; 3] {
     let limits = tight_limits(&mut random);
     let drafts = match random.below(4) {
         0 => Drafts::None,
-        2 => Drafts::Follower(1 + random.below(6)),
+        2 => Drafts::Mtp(1 + random.below(6)),
         1 => Drafts::Lookup(1 + random.below(6)),
-        _ => Drafts::Model(1 + random.below(6), LAYOUTS[random.below(LAYOUTS.len())]),
+        _ => Drafts::Model(
+            1 + random.below(6),
+            any_layout(&mut random, seed as usize / LAYOUTS.len()),
+        ),
     };
     let mut rig =
-        Rig::new(LAYOUTS[seed as usize % LAYOUTS.len()], limits, seed.is_multiple_of(2), drafts);
+        Rig::new(any_layout(&mut random, seed as usize), limits, seed.is_multiple_of(2), drafts);
     let (mut earlier, mut callers) = (vec![random.tokens(150), vec![]], Vec::<Caller>::new());
-    let (mut arrivals, mut cached) = (24, 0);
+    let (mut arrivals, mut ended) = (24, vec![]);
     for step in 0.. {
         assert!(step < 200_000, "seed {seed}: a request starves");
         if arrivals > 0 && random.below(1 + seed as usize % 30) == 0 {
-            let request = request(&mut random, &earlier, limits.context, grammar);
+            let request = any_request(&mut random, &earlier, &limits, grammar);
             let (ticket, laziness) = (rig.submit(request.clone()), [1, 5, 600][random.below(3)]);
             callers.push(Caller {
                 request,
@@ -111,15 +141,14 @@ fn scenario(seed: u64, grammar: &Grammar) -> [usize; 3] {
             }
         }
         for caller in callers.extract_if(.., |caller| caller.got.outcome.is_some()) {
-            let (got, wanted) = (caller.got, expected(&caller.request, limits.context));
+            let (got, wanted) = (caller.got, expected(&caller.request, &rig.scheduler.model));
             if caller.cancelled && got.outcome == Some(Ok(Finish::Cancelled)) {
                 assert!(wanted.logprobs.starts_with(&got.logprobs), "seed {seed}");
             } else {
                 assert_eq!(results(&got), results(&wanted), "seed {seed}");
             }
-            let (Request::Generate(prompt, _) | Request::Read(prompt, _)) = caller.request;
-            earlier.push([prompt, got.tokens].concat());
-            cached += got.cached_tokens;
+            earlier.push([&caller.request.tokens[..], &got.tokens].concat());
+            ended.push((caller.request, got));
         }
         if arrivals == 0 && callers.is_empty() {
             break;
@@ -128,10 +157,13 @@ fn scenario(seed: u64, grammar: &Grammar) -> [usize; 3] {
     rig.settle();
     let stats = rig.stats();
     assert_eq!((stats.active, stats.kv_tokens_used), (0, 0));
-    assert_eq!(rig.scheduler.shared.open.load(Ordering::Relaxed), 0);
-    assert_nothing_leaked(&mut rig.scheduler.memory);
-    if let Some(drafter) = &mut rig.scheduler.drafter {
-        assert_nothing_leaked(&mut drafter.memory);
+    assert_eq!(crate::lock(&rig.scheduler.shared.open).total(), 0);
+    assert!(rig.scheduler.memory.is_clear() && rig.scheduler.speculation.is_clear());
+    let cached = ended.iter().map(|(_, got)| got.cached_tokens).sum();
+    for _ in 0..ended.len() {
+        ended.rotate_left(1);
+        let (request, got) = &ended[0];
+        assert!(got.cached_tokens <= entitlement(request, &ended[1..]), "seed {seed}");
     }
     [cached, stats.drafted as usize, stats.accepted as usize]
 }
@@ -140,7 +172,7 @@ fn scenario(seed: u64, grammar: &Grammar) -> [usize; 3] {
 #[test]
 fn every_request_gets_its_solo_result_and_nothing_leaks() {
     let grammars = Grammars::new(&fake::Letters, fake::WIDTH, &[fake::END]).unwrap();
-    let grammar = grammars.compile("start: /[a-k]{2,30}(ab|no)/").unwrap();
+    let grammar = grammars.compile("start: /[a-k]{2,30}(ab|no)/", &|| Ok(())).unwrap();
     let seeds = std::env::var("CUCA_SEEDS").map_or(300, |count| count.parse().unwrap());
     let add = |sum: [usize; 3], new: [usize; 3]| std::array::from_fn(|n| sum[n] + new[n]);
     let [cached, drafted, accepted] =

@@ -3,6 +3,16 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use cuca_graph::{Error, Result};
+
+use super::Poll;
+use crate::limits::RUN_CHARACTERS;
+
+/// A longer word is merged in pieces where it can be, which bounds the memory.
+const PIECE_BYTES: usize = 1 << 12;
+/// How many symbols are made or merged between two polls: a few milliseconds' worth.
+const POLL_EVERY: usize = 1 << 15;
+
 pub type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 /// From a token's spelling to its id.
 pub type Ids = Map<Box<[u8]>, u32>;
@@ -41,6 +51,31 @@ impl Ranks {
     }
 }
 
+/// For each two bytes, whether any token has them side by side. If none has, no merge spans them.
+pub struct Neighbours(Vec<bool>);
+
+impl Neighbours {
+    pub fn new(ids: &Ids) -> Self {
+        let mut joined = vec![false; 1 << 16];
+        ids.keys()
+            .flat_map(|token| token.windows(2))
+            .for_each(|pair| joined[Self::index(pair)] = true);
+        Self(joined)
+    }
+
+    fn index(pair: &[u8]) -> usize {
+        usize::from(pair[0]) << 8 | usize::from(pair[1])
+    }
+
+    /// The length of a start of `word` that merges the same on its own.
+    fn piece(&self, word: &str) -> usize {
+        let parts = |&at: &usize| {
+            word.is_char_boundary(at) && !self.0[Self::index(&word.as_bytes()[at - 1..])]
+        };
+        (PIECE_BYTES..word.len()).find(parts).unwrap_or(word.len())
+    }
+}
+
 /// Bytes `start..end` of a word; empty once it has been merged into its left neighbour.
 #[derive(Clone, Copy)]
 struct Symbol {
@@ -61,21 +96,61 @@ struct Candidate {
     id: u32,
 }
 
+/// A token, or the bytes of a character that has none.
+pub type Merged<'a> = std::result::Result<u32, &'a [u8]>;
+
 /// Merges word after word in O(n log n), keeping its buffers between them.
 pub struct Merger<'a> {
     ids: &'a Ids,
     ranks: &'a Ranks,
+    neighbours: &'a Neighbours,
+    poll: Poll<'a>,
+    /// Symbols made or merged since the last poll.
+    work: usize,
     symbols: Vec<Symbol>,
     queue: BinaryHeap<Reverse<Candidate>>,
 }
 
 impl<'a> Merger<'a> {
-    pub fn new(ids: &'a Ids, ranks: &'a Ranks) -> Self {
-        Self { ids, ranks, symbols: Vec::new(), queue: BinaryHeap::new() }
+    pub fn new(ids: &'a Ids, ranks: &'a Ranks, neighbours: &'a Neighbours, poll: Poll<'a>) -> Self {
+        Self {
+            ids,
+            ranks,
+            neighbours,
+            poll,
+            work: 0,
+            symbols: Vec::new(),
+            queue: BinaryHeap::new(),
+        }
+    }
+
+    /// Counts work done, and polls now and then.
+    pub fn spend(&mut self, work: usize) -> Result<()> {
+        self.work += work;
+        if self.work >= POLL_EVERY {
+            self.work = 0;
+            (self.poll)()?;
+        }
+        Ok(())
     }
 
     /// Calls `emit` with each token of a spelled word, or with a character that has none.
-    pub fn merge(&mut self, word: &str, mut emit: impl FnMut(Result<u32, &[u8]>)) {
+    pub fn merge(&mut self, mut word: &str, mut emit: impl FnMut(Merged)) -> Result<()> {
+        while !word.is_empty() {
+            let (piece, rest) = word.split_at(self.neighbours.piece(word));
+            if piece.len() > RUN_CHARACTERS && piece.chars().count() > RUN_CHARACTERS {
+                return Err(Error::Config(format!(
+                    "the text has a run with no break between tokens that is over the limit of \
+                     {RUN_CHARACTERS} characters"
+                )));
+            }
+            self.merge_piece(piece, &mut emit)?;
+            word = rest;
+        }
+        Ok(())
+    }
+
+    fn merge_piece(&mut self, word: &str, emit: &mut impl FnMut(Merged)) -> Result<()> {
         let bytes = word.as_bytes();
         self.symbols.clear();
         self.symbols.extend(word.char_indices().zip(0u32..).map(|((start, character), index)| {
@@ -87,6 +162,7 @@ impl<'a> Merger<'a> {
         (0..self.symbols.len() as u32).for_each(|left| self.offer(left, bytes));
 
         while let Some(Reverse(pair)) = self.queue.pop() {
+            self.spend(1)?;
             let Some((left, right)) = self.pair(pair.left) else { continue };
             if left.start == left.end || right.end != pair.end {
                 continue;
@@ -103,6 +179,7 @@ impl<'a> Merger<'a> {
         for symbol in self.symbols.iter().filter(|symbol| symbol.start < symbol.end) {
             emit(symbol.id.ok_or(&bytes[symbol.start as usize..symbol.end as usize]));
         }
+        Ok(())
     }
 
     fn pair(&self, left: u32) -> Option<(Symbol, Symbol)> {

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use cuca_graph::{Error, Result};
 
-use self::merge::{Ids, Merger, Ranks};
+use self::merge::{Ids, Merger, Neighbours, Ranks};
 use self::specials::{Piece, Specials};
 use self::spelling::Spelling;
 pub use self::vocabulary::Kind;
@@ -20,6 +20,9 @@ use self::vocabulary::Vocabulary;
 use self::words::{PreTokenizer, Words};
 use crate::file::blame;
 use crate::{Checked, Gguf, Metadata, limits, quoted};
+
+/// Called every few milliseconds during a long encoding. Its error ends that.
+pub type Poll<'a> = &'a dyn Fn() -> Result<()>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Model {
@@ -38,6 +41,7 @@ pub struct Tokenizer {
     /// Without the markers, so that no merge can make one.
     ids: Ids,
     ranks: Ranks,
+    neighbours: Neighbours,
     /// What stands for each byte of a character that has no token.
     fallback: Vec<Option<u32>>,
     whole_words: bool,
@@ -48,7 +52,8 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn new(file: &Gguf) -> Result<Self> {
-        Self::read(file.metadata()).map_err(blame(file.path()))
+        let read = Self::read(file.metadata()).map_err(blame(file.path()));
+        file.check_unchanged().and(read)
     }
 
     fn read(metadata: &Metadata) -> Checked<Self> {
@@ -106,6 +111,7 @@ impl Tokenizer {
             adds_eos: flag("add_eos_token")?.unwrap_or(false) && vocabulary.eos.is_some(),
             whole_words: pre.whole_words,
             words: pre.compile(),
+            neighbours: Neighbours::new(&ids),
             model,
             spelling,
             vocabulary,
@@ -162,13 +168,13 @@ impl Tokenizer {
     }
 
     /// User-defined tokens are always recognised, and control tokens where `special` is set.
-    pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
-        self.encode_where(text, |id, _| special || self.kind(id) == Kind::UserDefined)
+    pub fn encode(&self, text: &str, special: bool, poll: Poll) -> Result<Vec<u32>> {
+        self.encode_where(text, poll, |id, _| special || self.kind(id) == Kind::UserDefined)
     }
 
     /// Encodes `(text, trusted)` parts as the one text that they make, but recognises a marker only
     /// where all of it is trusted.
-    pub fn encode_parts(&self, parts: &[(&str, bool)]) -> Result<Vec<u32>> {
+    pub fn encode_parts(&self, parts: &[(&str, bool)], poll: Poll) -> Result<Vec<u32>> {
         let (mut text, mut untrusted) = (String::new(), Vec::new());
         for &(part, trusted) in parts {
             if !trusted && !part.is_empty() {
@@ -176,7 +182,7 @@ impl Tokenizer {
             }
             text.push_str(part);
         }
-        self.encode_where(&text, |id, place| {
+        self.encode_where(&text, poll, |id, place| {
             let next = untrusted.get(untrusted.partition_point(|range| range.end <= place.start));
             next.is_none_or(|range| range.start >= place.end) || !self.is_marker(id)
         })
@@ -185,13 +191,14 @@ impl Tokenizer {
     fn encode_where(
         &self,
         text: &str,
+        poll: Poll,
         allowed: impl Fn(u32, Range<usize>) -> bool,
     ) -> Result<Vec<u32>> {
         if text.len() > limits::TEXT_BYTES {
             let (size, most) = (text.len(), limits::TEXT_BYTES);
             return Err(Error::Config(format!("the text has {size} bytes; the limit is {most}")));
         }
-        let mut merger = Merger::new(&self.ids, &self.ranks);
+        let mut merger = Merger::new(&self.ids, &self.ranks, &self.neighbours, poll);
         let (mut out, mut spelled) = (Vec::new(), String::new());
         for piece in self.specials.cut(text, allowed) {
             match piece {
@@ -200,22 +207,24 @@ impl Tokenizer {
                     spelled.clear();
                     self.spelling.write(if self.space_prefix { " " } else { "" }, &mut spelled);
                     self.spelling.write(word, &mut spelled);
-                    self.encode_word(&spelled, &mut merger, &mut out);
-                }),
+                    self.encode_word(&spelled, &mut merger, &mut out)
+                })?,
             }
         }
         Ok(out)
     }
 
-    fn encode_word(&self, word: &str, merger: &mut Merger, out: &mut Vec<u32>) {
+    fn encode_word(&self, word: &str, merger: &mut Merger, out: &mut Vec<u32>) -> Result<()> {
+        merger.spend(word.len())?;
         let whole = self.whole_words || self.model == Model::CharacterBpe && word.starts_with('\n');
         if whole && let Some(&id) = self.ids.get(word.as_bytes()) {
-            return out.push(id);
+            out.push(id);
+            return Ok(());
         }
         merger.merge(word, |symbol| match symbol {
             Ok(id) => out.push(id),
             Err(bytes) => out.extend(bytes.iter().filter_map(|&b| self.fallback[usize::from(b)])),
-        });
+        })
     }
 
     /// The bytes of a whole text: without the space that encoding put before it, and without

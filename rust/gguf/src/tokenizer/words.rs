@@ -1,5 +1,6 @@
 //! Pre-tokenizers, which cut text into the words that merges stay within: one table row each.
 
+use cuca_graph::Result;
 use regex_automata::meta::Regex;
 
 use crate::{Checked, quoted};
@@ -99,11 +100,11 @@ pub struct Words(Vec<Regex>);
 
 impl Words {
     /// Calls `each` with the words of `text`, which together are the text.
-    pub fn each(&self, text: &str, each: &mut impl FnMut(&str)) {
-        Self::cut(&self.0, text, each);
+    pub fn each(&self, text: &str, each: &mut impl FnMut(&str) -> Result<()>) -> Result<()> {
+        Self::cut(&self.0, text, each)
     }
 
-    fn cut(passes: &[Regex], text: &str, each: &mut impl FnMut(&str)) {
+    fn cut(passes: &[Regex], text: &str, each: &mut impl FnMut(&str) -> Result<()>) -> Result<()> {
         let Some((regex, later)) = passes.split_first() else {
             return each(text);
         };
@@ -118,9 +119,10 @@ impl Words {
                 word = last.map_or(word, |(at, _)| &word[..at]);
             }
             for piece in [gap, word].into_iter().filter(|piece| !piece.is_empty()) {
-                Self::cut(later, piece, each);
+                Self::cut(later, piece, each)?;
             }
             rest = &rest[gap.len() + word.len()..];
         }
+        Ok(())
     }
 }

@@ -1,34 +1,10 @@
-//! Drafting by lookup, and the judgement of whether drafting pays.
+//! The judgement of whether drafting pays.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-const GRAM: usize = 3;
 /// Tokens without drafts, after the first failure and at most.
 const RESTS: (usize, usize) = (4, 256);
-
-/// Guesses that the text goes on as it did the last time that it ended like this.
-#[derive(Default)]
-pub struct Lookup {
-    /// Where the latest of each run of tokens ended.
-    ends: HashMap<[u32; GRAM], usize>,
-    indexed: usize,
-}
-
-impl Lookup {
-    pub fn draft(&mut self, tokens: &[u32], count: usize) -> Vec<u32> {
-        for end in self.indexed.max(GRAM)..tokens.len() {
-            self.ends.extend(tokens[..end].last_chunk().map(|&gram| (gram, end)));
-        }
-        self.indexed = tokens.len();
-        let found = tokens.last_chunk::<GRAM>().and_then(|gram| self.ends.get(gram));
-        let Some(&end) = found else { return vec![] };
-        // A short match is often chance, so it earns only a short draft.
-        let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(count + 1);
-        let matched = pairs.take_while(|(then, now)| then == now).count();
-        tokens[end..].iter().cycle().take(matched - 1).copied().collect()
-    }
-}
 
 /// Rests a sequence's drafting while it loses time, for longer after each failure.
 #[derive(Default)]

@@ -1,95 +1,109 @@
-//! A drafter that was trained on the model's own hidden states.
+//! The multi-token prediction (MTP) proposer: a small network that was trained on the model's own
+//! hidden states.
 //!
-//! It runs after every step of the model, on rows that the model hands over, and keeps its K/V under
+//! It runs after every step of the model, on rows that the model outputs, and keeps its K/V under
 //! the model's page numbers. So it shares, copies and forgets prefixes with no pools of its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-use cuca_graph::{Backend, Result, Rows, Span, Step, Token, Value};
+use cuca_graph::{Backend, Pool, Result, Rows, Span, Step, Token, Value};
 
-use crate::memory::Memory;
-use crate::sequence::Sequence;
+use super::{Proposer, Wanted};
+use crate::Model;
+use crate::kv::Memory;
+use crate::scheduler::Sequence;
 
-/// By position: a row of each value that the model hands over, for a sequence's latest tokens.
-pub type Handover = BTreeMap<usize, Vec<Vec<f32>>>;
+/// By position, for a sequence's latest tokens: a row of each of the proposer's inputs.
+type HiddenStates = BTreeMap<usize, Vec<Vec<f32>>>;
 
-pub struct Follower {
+pub struct Mtp {
     /// Its outputs are the logits, then the hidden state for its next guess.
-    pub backend: Box<dyn Backend>,
-    /// The model's hidden state, then any keys and values. They are the model's last outputs.
-    pub inputs: Vec<Value>,
-    /// The first of those.
-    pub first_output: usize,
+    backend: Box<dyn Backend>,
+    /// The model's hidden state, then any keys and values.
+    inputs: Vec<Value>,
+    /// Which of the model's outputs each of those is.
+    sources: Vec<usize>,
+    hidden_states: HashMap<u64, HiddenStates>,
 }
 
-impl Follower {
+impl Mtp {
+    /// `inputs` are those of its graph, each with the number of the model's output that fills it.
+    pub fn new(backend: Box<dyn Backend>, inputs: Vec<(Value, usize)>) -> Self {
+        let (inputs, sources) = inputs.into_iter().unzip();
+        Self { backend, inputs, sources, hidden_states: HashMap::new() }
+    }
+
     /// Whether it makes K/V of its own, from each token and the hidden state before that token.
     /// Otherwise it copies the model's, and guesses from the last position that the model has seen.
     fn runs_ahead(&self) -> bool {
         self.inputs[0].rows == Rows::Tokens
     }
+}
 
-    /// Takes in the step that `model` has just run. `ids` are those of its spans' sequences.
-    pub(crate) fn follow(
-        &mut self,
-        model: &mut dyn Backend,
-        mut step: Step,
-        ids: &[u64],
-        running: &mut [Sequence],
-    ) -> Result<()> {
-        let outputs = (0..self.inputs.len()).map(|input| model.read(self.first_output + input));
+impl Proposer for Mtp {
+    fn observes(&self) -> bool {
+        true
+    }
+
+    fn observe(&mut self, model: &mut Model, mut step: Step, ids: &[Option<u64>]) -> Result<()> {
+        let outputs = self.sources.iter().map(|&output| model.backend.read(output));
         let mut given = outputs.collect::<Result<Vec<_>>>()?;
-        let (mut ends, mut gone) = (vec![0; given.len()], Handover::new());
-        let width = self.inputs[0].width;
+        let (ahead, width) = (self.runs_ahead(), self.inputs[0].width);
+        let mut ends = vec![0; given.len()];
         for (span, id) in step.spans.iter_mut().zip(ids) {
-            let sequence = running.iter_mut().find(|sequence| sequence.id == *id);
-            let handover = sequence.map_or(&mut gone, |sequence| &mut sequence.handover);
+            let mut gone = HiddenStates::new();
+            let states = id.map_or(&mut gone, |id| self.hidden_states.entry(id).or_default());
             // A recurrent model goes back to this position if it rejects a guess.
-            handover.retain(|&position, _| position + 1 == span.position);
+            states.retain(|&position, _| position + 1 == span.position);
             // After a cached prefix there is none, which costs one poor key.
-            let before = handover.values().next().map_or(vec![0.0; width], |rows| rows[0].clone());
+            let before = states.values().next().map_or(vec![0.0; width], |rows| rows[0].clone());
             for (end, value) in ends.iter_mut().zip(&self.inputs) {
                 *end += span.positions(value.rows).len() * value.width;
             }
-            for back in 1..=span.output_rows.max(self.runs_ahead().into()) {
+            for back in 1..=span.output_rows.max(ahead.into()) {
                 let row = |((rows, end), value): ((&Vec<f32>, &usize), &Value)| {
                     rows[end - back * value.width..][..value.width].to_vec()
                 };
                 let rows = given.iter().zip(&ends).zip(&self.inputs).map(row).collect();
-                handover.insert(span.position + span.len - back, rows);
+                states.insert(span.position + span.len - back, rows);
             }
-            if self.runs_ahead() {
+            if ahead {
                 let own = &mut given[0][ends[0] - span.len * width..ends[0]];
                 own.rotate_right(width);
                 own[..width].copy_from_slice(&before);
             }
             span.output_rows = 0;
         }
-        if !self.runs_ahead() {
+        // It takes no given embeddings, and has the model's hidden states for those rows anyway.
+        step.embeddings = Default::default();
+        for token in step.tokens.iter_mut().filter(|token| matches!(token, Token::Given(_))) {
+            *token = Token::Id(0);
+        }
+        if !ahead {
             given[0].clear();
         }
         self.backend.forward(&step, &given)
     }
 
-    /// Fills each sequence's draft with up to so many tokens.
-    pub(crate) fn propose(
+    fn propose(
         &mut self,
-        model: &mut dyn Backend,
+        model: &mut Model,
         memory: &mut Memory,
-        wanted: Vec<(&mut Sequence, usize)>,
-    ) -> Result<()> {
+        wanted: Vec<Wanted>,
+    ) -> Result<bool> {
         let (ahead, width) = (self.runs_ahead(), self.inputs[0].width);
         let mut drafting = vec![];
         for (sequence, count) in wanted {
             let known = sequence.tokens.len();
-            if let Some(rows) = sequence.handover.get(&(known - 2)).cloned()
+            let states = self.hidden_states.get(&sequence.id);
+            if let Some(rows) = states.and_then(|states| states.get(&(known - 2))).cloned()
                 && memory.reserve(&mut sequence.state, known + count, true).is_some()
             {
                 drafting.push((sequence, count, rows));
             }
         }
         for (pool, from, to) in memory.copies.drain(..) {
-            model.copy_page(pool, from, to)?;
+            model.backend.copy_page(pool, from, to)?;
             self.backend.copy_page(pool, from, to)?;
         }
         while !drafting.is_empty() {
@@ -98,8 +112,9 @@ impl Follower {
             for (sequence, _, rows) in &drafting {
                 let (known, guessed) = (sequence.tokens.len(), sequence.draft.len());
                 let position = if ahead { known - 1 + guessed } else { known - 2 };
-                step.spans.push(Span { output_rows: 1, ..sequence.state.span(position, 1) });
-                let latest = sequence.draft.last().unwrap_or(&sequence.tokens[known - 1]);
+                let span = Span { output_rows: 1, ..sequence.state.span(position, 1) };
+                step.spans.push(sequence.with_rotary(span));
+                let latest = sequence.draft.last().unwrap_or(&sequence.tokens.ids()[known - 1]);
                 step.tokens.push(Token::Id(*latest));
                 inputs.iter_mut().zip(rows).for_each(|(input, row)| input.extend(row));
                 draws.push(sequence.guessing_draw(guessed));
@@ -115,6 +130,19 @@ impl Follower {
                 sampled.token.is_some() && sequence.draft.len() < *count
             });
         }
-        Ok(())
+        Ok(false)
+    }
+
+    fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
+        self.backend.copy_page(pool, from, to)
+    }
+
+    fn forget(&mut self, sequence: &Sequence, _: bool) {
+        self.hidden_states.remove(&sequence.id);
+    }
+
+    #[cfg(test)]
+    fn is_clear(&mut self) -> bool {
+        self.hidden_states.is_empty()
     }
 }

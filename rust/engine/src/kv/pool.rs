@@ -1,3 +1,5 @@
+//! Reference counts for the pages or slots of one pool.
+
 /// Numbered pages or slots, each free or held so many times.
 pub struct Holds {
     counts: Vec<u32>,
@@ -14,6 +16,7 @@ impl Holds {
         self.counts.len()
     }
 
+    #[cfg(test)]
     pub fn free(&self) -> usize {
         self.free.len()
     }

@@ -1,14 +1,21 @@
-//! Who holds which pages and slots of one model.
+//! One model's K/V pages and recurrent slots: who holds which, and the prefix cache.
 //!
 //! Holders share freely. Only a sequence that wrote a page's start goes on writing in it; another
 //! first copies it, unless it has become the only holder. A shared slot is never written.
 
+mod index;
+mod key;
+mod pool;
+mod prefix;
+
 use cuca_graph::{Limits, PAGE, Pool, Slots, Span};
 
+use self::index::Index;
+pub use self::key::{Digest, Scope, Tokens};
+use self::pool::Holds;
 use crate::Layout;
-use crate::pool::Holds;
-use crate::prefix::Entry;
 
+/// Indexes into [`Memory::pools`].
 pub const FULL: usize = 0;
 pub const WINDOWED: usize = 1;
 pub const SLOTS: usize = 2;
@@ -26,8 +33,8 @@ pub struct Table {
 #[derive(Default)]
 pub struct State {
     pub len: usize,
-    /// It serves only sequences under the same one.
-    pub adapter: usize,
+    /// Whether its keys were turned by LongRoPE's long factors.
+    pub long_rope: bool,
     pub tables: [Table; 2],
     slot: Option<u32>,
     /// The length and slot to go back to, if a draft is rejected.
@@ -35,16 +42,12 @@ pub struct State {
 }
 
 impl State {
-    pub fn empty(adapter: usize) -> Self {
-        Self { adapter, ..Self::default() }
-    }
-
     /// Over pages that it holds. It has no output row and no slots.
     pub fn span(&self, position: usize, len: usize) -> Span {
         let count = (position + len).div_ceil(PAGE);
         let [pages, windowed_pages] =
             self.tables.each_ref().map(|table| table.pages.iter().take(count).copied().collect());
-        Span { position, len, pages, windowed_pages, ..Span::default() }
+        Span { position, len, pages, windowed_pages, long_rope: self.long_rope, ..Span::default() }
     }
 }
 
@@ -60,8 +63,8 @@ pub struct Growth {
 pub struct Memory {
     pub layout: Layout,
     pub pools: [Holds; 3],
-    /// The prefix cache, least recently used first.
-    pub entries: Vec<Entry>,
+    /// The prefix cache, which holds each page and slot that it lists.
+    cached: [Index; 3],
     /// Pages to copy before the next step.
     pub copies: Vec<(Pool, u32, u32)>,
 }
@@ -69,20 +72,7 @@ pub struct Memory {
 impl Memory {
     pub fn new(layout: Layout, limits: &Limits) -> Self {
         let pools = [limits.pages, limits.windowed_pages, limits.slots].map(Holds::new);
-        Self { layout, pools, entries: vec![], copies: vec![] }
-    }
-
-    /// Another hold on the first `len` tokens of `state`.
-    pub fn share(pools: &mut [Holds; 3], state: &State, len: usize) -> State {
-        let tables = [FULL, WINDOWED].map(|pool| {
-            let table = &state.tables[pool];
-            let pages = table.pages[..len.div_ceil(PAGE).min(table.pages.len())].to_vec();
-            let first = table.first.min(pages.len());
-            pools[pool].hold(&pages[first..]);
-            Table { pages, first, borrowed: !len.is_multiple_of(PAGE) }
-        });
-        pools[SLOTS].hold(state.slot.as_slice());
-        State { len, adapter: state.adapter, tables, slot: state.slot, mark: None }
+        Self { layout, pools, cached: Default::default(), copies: vec![] }
     }
 
     pub fn release(&mut self, state: State) {
@@ -93,10 +83,10 @@ impl Memory {
         self.pools[SLOTS].release(state.mark.and_then(|mark| mark.1).as_slice());
     }
 
-    /// Gives back the windowed pages that no token from `state.len - margin` on can see.
-    pub fn shed(&mut self, state: &mut State, margin: usize) {
+    /// Gives back the windowed pages that no further token can see.
+    pub fn shed(&mut self, state: &mut State) {
         let table = &mut state.tables[WINDOWED];
-        let first = self.layout.first_visible_page(state.len.saturating_sub(margin));
+        let first = self.layout.first_visible_page(state.len);
         if first > table.first {
             self.pools[WINDOWED].release(&table.pages[table.first..first]);
             table.first = first;
@@ -136,13 +126,10 @@ impl Memory {
 
     /// Something to write in: `held` if nobody else holds it, else a free one.
     fn claim(&mut self, pool: usize, held: Option<u32>, evict: bool) -> Option<u32> {
-        if pool == WINDOWED && self.pools[pool].free() == 0 {
-            self.shed_entries();
-        }
         loop {
             let own = held.filter(|&item| !self.pools[pool].is_shared(item));
             let found = own.or_else(|| self.pools[pool].take());
-            if found.is_some() || !evict || !self.evict(pool) {
+            if found.is_some() || !self.evict(pool, !evict) {
                 return found;
             }
         }
@@ -178,5 +165,12 @@ impl Memory {
         let mut seen = vec![false; self.pools[pool].size()];
         let pages = states.flat_map(|state| &state.tables[pool].pages[state.tables[pool].first..]);
         pages.filter(|&&page| !std::mem::replace(&mut seen[page as usize], true)).count()
+    }
+
+    /// Empties the prefix cache, and says whether that frees everything.
+    #[cfg(test)]
+    pub fn is_clear(&mut self) -> bool {
+        (0..self.pools.len()).for_each(|pool| while self.evict(pool, false) {});
+        self.pools.iter().all(|pool| pool.free() == pool.size())
     }
 }

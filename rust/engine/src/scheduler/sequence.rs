@@ -1,13 +1,14 @@
 //! One request, as the scheduler holds it.
 
-use cuca_graph::{Draw, Error, Result, Sampled, Token};
+use cuca_graph::{Draw, Error, Result, Rows, Sampled, Span, Step, Token};
 
-use crate::draft::{Lookup, Pace};
-use crate::follower::Handover;
-use crate::memory::{Growth, State};
+use crate::kv::{Growth, Scope, State, Tokens};
+use crate::media;
+use crate::request::Bounds;
 use crate::sampler::Sampler;
+use crate::speculate::Pace;
 use crate::ticket::Outlet;
-use crate::{Finish, Request, Vocabulary};
+use crate::{Client, Finish, Layout, Output, Request, Task, Vocabulary};
 
 pub struct Generator {
     pub sampler: Sampler,
@@ -18,11 +19,11 @@ pub struct Generator {
 }
 
 pub struct Sequence {
-    /// Lower is older, and goes first in everything.
+    /// Lower is older, and goes first in a step.
     pub id: u64,
+    pub client: Client,
     pub outlet: Outlet,
-    /// The prompt, and the reply so far.
-    pub tokens: Vec<u32>,
+    pub tokens: Tokens,
     pub prompt_len: usize,
     /// The length at which it ends.
     pub max_len: usize,
@@ -30,19 +31,20 @@ pub struct Sequence {
     /// Absent where rows are read instead.
     pub generator: Option<Generator>,
     /// The output that is read, and the first position whose row is still to be.
-    pub output: usize,
+    pub output: Output,
     pub unread: usize,
     pub state: State,
-    /// Lengths within the prompt at which a step ends, and the state is cached.
+    /// Whether others may use what it computes.
+    pub shares: bool,
+    /// Lengths within the prompt that others are likely to go on from, the most wanted last.
     pub checkpoints: Vec<usize>,
     /// The row of the draw, not yet collected, that gives its next token.
     pub pending: Option<u32>,
     /// Guesses at the next tokens, which the current step checks.
     pub draft: Vec<u32>,
-    pub lookup: Lookup,
     pub pace: Pace,
-    pub drafter_state: State,
-    pub handover: Handover,
+    /// The model's, which says where a chunk may end.
+    layout: Layout,
 }
 
 pub fn not_finite() -> Error {
@@ -50,45 +52,61 @@ pub fn not_finite() -> Error {
 }
 
 impl Sequence {
-    pub fn new(id: u64, request: Request, context: usize, outlet: Outlet) -> Self {
-        let adapter = request.adapter();
-        let (tokens, max_tokens, (output, unread), generator, checkpoint) = match request {
-            Request::Read(tokens, reading) => {
-                let unread = tokens.len() - reading.last;
-                (tokens, 0, (reading.output, unread), None, None)
+    pub fn new(id: u64, request: Request, bounds: &Bounds, outlet: Outlet) -> Self {
+        let Request { tokens, media, adapter, client, task } = request;
+        let prompt_len = tokens.len();
+        let (max_tokens, (output, unread), generator, scope, checkpoints) = match task {
+            Task::Read(reading) => {
+                (0, (reading.output, prompt_len - reading.last), None, None, vec![])
             }
-            Request::Generate(tokens, asked) => {
+            Task::Generate(asked) => {
                 let sampler = Sampler::new(asked.sampling, asked.logprobs, asked.grammar, &tokens);
                 let (ends, stop) = (asked.ends, asked.stop);
                 let generator = Generator { sampler, ends, stop, tail: vec![] };
-                (tokens, asked.max_tokens, (0, 0), Some(generator), asked.checkpoint)
+                (
+                    asked.max_tokens,
+                    (Output::Logits, 0),
+                    Some(generator),
+                    asked.scope,
+                    asked.checkpoints,
+                )
             }
         };
-        let prompt_len = tokens.len();
-        Self {
+        let within = scope.as_deref().map_or(Scope::Private(id), Scope::Named);
+        let mut sequence = Self {
             id,
+            client,
             outlet,
-            tokens,
+            tokens: Tokens::new(tokens, media, within, adapter),
             prompt_len,
-            max_len: prompt_len.saturating_add(max_tokens).min(context),
+            max_len: prompt_len.saturating_add(max_tokens).min(bounds.limits.context),
             adapter,
             generator,
             output,
             unread,
             state: State::default(),
-            checkpoints: checkpoint.into_iter().filter(|&len| len < prompt_len).collect(),
+            shares: scope.is_some(),
+            checkpoints: vec![],
             pending: None,
             draft: vec![],
-            lookup: Lookup::default(),
             pace: Pace::default(),
-            drafter_state: State::default(),
-            handover: Handover::new(),
+            layout: bounds.layout,
+        };
+        [prompt_len].into_iter().chain(checkpoints).for_each(|len| sequence.add_checkpoint(len));
+        sequence
+    }
+
+    pub fn add_checkpoint(&mut self, len: usize) {
+        let len = self.tokens.boundary(len);
+        if self.shares && (1..=self.prompt_len).contains(&len) && !self.checkpoints.contains(&len) {
+            self.checkpoints.push(len);
         }
     }
 
     /// Until now its grammar has shared a lexer, so that a long queue takes little memory.
-    pub fn start(&mut self) {
-        self.outlet.start(self.state.len);
+    pub fn start(&mut self, state: State) {
+        self.outlet.start(state.len);
+        self.state = state;
         let sampler = self.generator.as_mut().map(|generator| &mut generator.sampler);
         if let Some(grammar) = sampler.and_then(|sampler| sampler.grammar.as_mut()) {
             *grammar = grammar.fresh();
@@ -110,29 +128,65 @@ impl Sequence {
         self.generator.is_some() && self.len() >= self.max_len
     }
 
+    /// Where its next chunk ends, given so many tokens and output rows. Only rows that cannot be
+    /// split make it take more.
+    fn chunk_end(&self, tokens: usize, rows: usize) -> usize {
+        let start = self.state.len;
+        if self.layout.whole_sequences {
+            return self.len();
+        }
+        // Rows that see each other are a span of their own.
+        let end = match self.tokens.unsplittable().find(|run| run.end > start) {
+            Some(run) if run.start == start => return run.end,
+            Some(run) => run.start,
+            None => self.len(),
+        };
+        // Recurrent state can be cached only where a chunk ends.
+        let cuts =
+            self.checkpoints.iter().copied().filter(|&len| self.layout.recurrent && len > start);
+        let last_row = self.generator.is_none().then_some(self.unread + rows);
+        cuts.chain(last_row).fold(end.min(start + tokens), usize::min)
+    }
+
     /// Its share of a step that has so many tokens and output rows for it, at least one of each.
     pub fn growth(&mut self, tokens: usize, rows: usize) -> Growth {
-        let start = self.state.len;
-        let cuts = self.checkpoints.iter().copied().filter(|&len| len > start);
-        let end = cuts.fold(self.len().min(start + tokens), usize::min);
+        let (start, end) = (self.state.len, self.chunk_end(tokens, rows));
         if self.generator.is_none() {
-            let end = end.min(self.unread + rows);
             let output_rows = end.saturating_sub(self.unread);
             return Growth { len: end - start, output_rows, tentative: false };
         }
         let draws = usize::from(end == self.len());
-        self.draft.truncate(draws * (start + tokens - end).min(rows - 1));
+        self.draft.truncate(draws * (start + tokens).saturating_sub(end).min(rows - 1));
         let guesses = self.draft.len();
         Growth { len: end - start + guesses, output_rows: draws + guesses, tentative: guesses > 0 }
     }
 
-    /// The tokens that the model has yet to see, then the draft.
-    pub fn input(&self) -> impl Iterator<Item = Token> {
-        let known = self.tokens[self.state.len..].iter().chain(&self.draft);
-        known.map(|&id| Token::Id(id)).chain(self.pending.map(Token::Sampled))
+    /// Adds `span` to a step, with the tokens that the model has yet to see and then the draft.
+    pub fn join(&self, step: &mut Step, mut span: Span) {
+        let known = self.tokens.ids()[span.position..].iter().chain(&self.draft);
+        let tokens = known.map(|&id| Token::Id(id)).chain(self.pending.map(Token::Sampled));
+        let first = step.tokens.len();
+        step.tokens.extend(tokens.take(span.len));
+        for placed in self.tokens.media() {
+            let own = placed.positions();
+            for position in own.start.max(span.position)..own.end.min(span.position + span.len) {
+                step.embeddings.width = placed.width();
+                let row = Token::Given(step.embeddings.rows() as u32);
+                step.tokens[first + position - span.position] = row;
+                step.embeddings.values.extend_from_slice(placed.row(position));
+                span.both_ways = placed.both_ways();
+            }
+        }
+        step.spans.push(self.with_rotary(span));
     }
 
-    /// For the drafter, after so many of its guesses.
+    /// Media before or within `span` may have moved its rotary positions.
+    pub fn with_rotary(&self, span: Span) -> Span {
+        let rotary = media::rotary(self.tokens.media(), span.positions(Rows::Tokens));
+        Span { rotary, ..span }
+    }
+
+    /// For a proposer, after so many of its guesses.
     pub fn guessing_draw(&self, guesses: usize) -> Draw {
         let draw = |generator: &Generator| generator.sampler.plain_draw(self.len() + guesses);
         self.generator.as_ref().map_or_else(Draw::default, draw)

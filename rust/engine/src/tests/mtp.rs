@@ -1,9 +1,9 @@
-//! A follower that knows the fake model, and so is right whenever it is given the right rows.
+//! An MTP proposer that knows the fake model, and so is right whenever it is given the right rows.
 
 use cuca_graph::{Backend, Draw, Pool, Result, Rows, Sampled, Step, Token, Value};
 
 use super::{Drafts, LAYOUTS, ROOMY, Random, Rig, fake, generation};
-use crate::{Follower, Layout};
+use crate::{Layout, Mtp};
 
 const WIDTH: usize = 9;
 
@@ -16,11 +16,11 @@ struct Oracle {
 }
 
 /// Of the kind that each sort of model really has.
-pub fn oracle(layout: Layout) -> Follower {
+pub fn oracle(layout: Layout) -> Mtp {
     let runs_ahead = layout.recurrent || layout.window.is_none();
-    let (rows, first_output) = if runs_ahead { (Rows::Tokens, 1) } else { (Rows::Outputs, 2) };
+    let (rows, source) = if runs_ahead { (Rows::Tokens, 1) } else { (Rows::Outputs, 2) };
     let backend = Box::new(Oracle { runs_ahead, ..Oracle::default() });
-    Follower { backend, inputs: vec![Value { rows, width: WIDTH }], first_output }
+    Mtp::new(backend, vec![(Value { rows, width: WIDTH }, source)])
 }
 
 impl Backend for Oracle {
@@ -38,7 +38,7 @@ impl Backend for Oracle {
             assert!(!self.runs_ahead || len == position || unknown, "{len} for {span:?}");
             if span.output_rows > 0 {
                 let before = u64::from_le_bytes(std::array::from_fn(|byte| row[byte] as u8));
-                let cell = fake::next_cell(before, token, 0);
+                let cell = fake::next_cell(before, token, fake::variant(0, span.long_rope));
                 self.logits.push(fake::logits(token, cell));
                 self.hidden.extend(fake::hidden(cell, len + 1));
             }
@@ -65,9 +65,9 @@ impl Backend for Oracle {
 }
 
 #[test]
-fn a_follower_is_given_the_rows_that_make_it_right() {
+fn an_mtp_proposer_is_given_the_rows_that_make_it_right() {
     for layout in LAYOUTS {
-        let mut rig = Rig::new(layout, ROOMY, true, Drafts::Follower(4));
+        let mut rig = Rig::new(layout, ROOMY, true, Drafts::Mtp(4));
         let prompt = Random(1).tokens(150);
         for (seed, len) in [(1, 100), (2, 150), (3, 150)] {
             rig.run(&prompt[..len], generation(60, 0.8, seed));

@@ -1,0 +1,51 @@
+"""What Python hands to Rust to load a model. `rust/python/src/spec.rs` reads it field by field."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from cuca.placement.limits import Limits
+
+if TYPE_CHECKING:
+    from cuca._native import Gguf, Graph, Tokenizer
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a graph runs."""
+
+    device: str  # as str(LocalDevice)
+    kernels: str = "tuned"
+    threads: int | None = None  # for the CPU; by default, its physical cores
+    cache_dir: str | None = None  # a GPU's compiled kernels are kept under it
+    host_nodes: Sequence[int] = ()  # those that a GPU leaves to the CPU
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The part of a model that one device holds."""
+
+    graph: Graph
+    target: Target
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    partitions: Sequence[Partition]  # one's outputs are the next one's inputs
+    limits: Limits
+    vocabulary: int  # how many token ids it takes
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSpec:
+    model: ModelSpec
+    adapter_masks: Sequence[Sequence[float]]  # a token's input under no adapter, then under each
+    tokenizer: Tokenizer
+    files: Sequence[Gguf]  # the engine ends as soon as one of them changes
+    max_queue: int | None
+    draft_tokens: int  # 0 is no speculative decoding
+    # Drafts come from one of these two, or else from n-gram lookup.
+    draft_model: ModelSpec | None
+    mtp: Partition | None

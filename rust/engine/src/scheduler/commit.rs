@@ -1,0 +1,49 @@
+//! A step's last part: its drawn tokens join their sequences.
+
+use cuca_graph::{Result, Sampled};
+
+use super::Scheduler;
+use crate::Finish;
+
+impl Scheduler {
+    /// Waits for the draws of the step in flight, if there is one.
+    pub(super) fn commit(&mut self) -> Result<()> {
+        let Some(batch) = self.in_flight.take() else { return Ok(()) };
+        let mut sampled = self.model.backend.collect()?;
+        self.check_files()?;
+        let drafted = batch.parts.iter().map(|part| part.rows - 1).sum();
+        self.speculation.time_step(batch.parts.len(), drafted, batch.mixed);
+        for part in &batch.parts {
+            let Some(index) = self.index(part.id) else { continue };
+            let ending = self.accept(index, &mut sampled[part.row..][..part.rows]);
+            if let Some(outcome) = ending.transpose() {
+                self.finish(index, outcome);
+            }
+        }
+        if !self.finished.is_empty() {
+            self.publish();
+        }
+        Ok(())
+    }
+
+    /// Takes each position's own draw for as long as the draft guessed the one before.
+    fn accept(&mut self, index: usize, rows: &mut [Sampled]) -> Result<Option<Finish>> {
+        let sequence = &mut self.running[index];
+        sequence.pending = None;
+        let (draft, known) = (std::mem::take(&mut sequence.draft), sequence.tokens.len());
+        let (mut accepted, mut ending) = (0, None);
+        for sampled in rows {
+            let guessed = sampled.token.is_some() && sampled.token.as_ref() == draft.get(accepted);
+            ending = sequence.push(std::mem::take(sampled), &*self.vocabulary)?;
+            accepted += usize::from(guessed);
+            if !guessed || ending.is_some() {
+                break;
+            }
+        }
+        if !draft.is_empty() {
+            self.memory.settle(&mut sequence.state, known + accepted);
+            self.speculation.record(sequence, draft.len(), accepted);
+        }
+        Ok(ending)
+    }
+}

@@ -1,0 +1,142 @@
+//! A step's second part: the forward pass, and what is read or drawn from its output rows.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::time::{Duration, Instant};
+
+use cuca_graph::{Backend, Draw, Result};
+
+use super::sequence::not_finite;
+use super::{Batch, Scheduler, Sequence};
+use crate::Finish;
+
+/// About the most work that is queued on a device unawaited, and so the wait of a cancellation.
+const BURST: Duration = Duration::from_millis(100);
+
+/// Lets prefill chunks, which have no output to wait for, queue up back to back for about [`BURST`].
+#[derive(Default)]
+pub struct Burst {
+    /// When the first of the unawaited chunks was queued, and how many there are.
+    queued: Option<(Instant, u32)>,
+    chunk_time: Option<Duration>,
+}
+
+impl Burst {
+    fn add(&mut self, started: Instant, backend: &mut dyn Backend) -> Result<()> {
+        let (first, count) = self.queued.get_or_insert((started, 0));
+        *count += 1;
+        if self.chunk_time.is_none_or(|time| time * *count >= BURST) || *count >= 16 {
+            backend.wait()?;
+            self.chunk_time = Some(first.elapsed() / *count);
+            self.queued = None;
+        }
+        Ok(())
+    }
+}
+
+impl Scheduler {
+    pub(super) fn run(&mut self, mut batch: Batch) -> Result<()> {
+        let started = Instant::now();
+        self.forward(&batch)?;
+        // The step before, if the device ran ahead: this one's draws depend on its tokens.
+        self.commit()?;
+        if batch.parts.is_empty() {
+            return Ok(());
+        }
+        let step = std::mem::take(&mut batch.step);
+        let ids: Vec<_> = batch.parts.iter().map(|part| part.id).collect();
+        if batch.parts.iter().any(|part| part.rows > 0) {
+            self.burst.queued = None;
+            self.read(&batch)?;
+            self.sample(batch)?;
+        } else {
+            self.burst.add(started, &mut *self.model.backend)?;
+        }
+        self.speculation.observe(&mut self.model, step, &ids, &self.running)
+    }
+
+    fn forward(&mut self, batch: &Batch) -> Result<()> {
+        for (pool, from, to) in self.memory.copies.drain(..) {
+            self.model.backend.copy_page(pool, from, to)?;
+            self.speculation.copy_page(pool, from, to)?;
+        }
+        if batch.parts.is_empty() {
+            return Ok(());
+        }
+        let inputs = if batch.masks.is_empty() { &[] } else { std::slice::from_ref(&batch.masks) };
+        self.model.backend.forward(&batch.step, inputs)?;
+        // A prompt that has come further may be shared by the sequence that did not fit.
+        self.blocked &= !batch.mixed;
+        for (part, span) in batch.parts.iter().zip(&batch.step.spans) {
+            let Some(index) = self.index(part.id) else { continue };
+            let Sequence { tokens, state, draft, checkpoints, prompt_len, shares, .. } =
+                &mut self.running[index];
+            self.memory.advance(state, span, !draft.is_empty());
+            if !*shares || span.position >= *prompt_len {
+                continue;
+            }
+            // Others can use a prompt as soon as it is computed.
+            if checkpoints.contains(&state.len) {
+                self.memory.checkpoint(tokens, state);
+            } else {
+                self.memory.cache_pages(tokens, state, state.len.min(*prompt_len));
+            }
+            for &len in checkpoints.iter().filter(|&&len| len < state.len) {
+                self.memory.keep(tokens, len, state.long_rope);
+            }
+        }
+        Ok(())
+    }
+
+    /// Hands over the rows of the sequences that read an output.
+    fn read(&mut self, batch: &Batch) -> Result<()> {
+        let mut outputs = HashMap::new();
+        for part in batch.parts.iter().filter(|part| part.rows > 0) {
+            let index =
+                self.index(part.id).filter(|&index| self.running[index].generator.is_none());
+            let Some(index) = index else { continue };
+            let (wanted, width) = self.model.layout.output(self.running[index].output)?;
+            if let Entry::Vacant(unread) = outputs.entry(wanted) {
+                unread.insert(self.model.backend.read(wanted)?);
+                self.check_files()?;
+            }
+            let rows = &outputs[&wanted][part.row * width..][..part.rows * width];
+            if rows.iter().fold(false, |bad, value| bad | !value.is_finite()) {
+                self.finish(index, Err(not_finite()));
+                continue;
+            }
+            let sequence = &mut self.running[index];
+            sequence.outlet.push_rows(rows);
+            sequence.unread += part.rows;
+            if sequence.unread == sequence.tokens.len() {
+                self.finish(index, Ok(Finish::Stop));
+            }
+        }
+        Ok(())
+    }
+
+    /// Grammars' masks are computed here, while a GPU is still busy with the forward pass.
+    fn sample(&mut self, mut batch: Batch) -> Result<()> {
+        let mut draws = vec![];
+        batch.parts.retain(|part| {
+            let index = self.index(part.id).filter(|_| part.rows > 0);
+            let own = index.map(|index| (index, self.running[index].draws()));
+            match own {
+                Some((index, Ok(own))) if !own.is_empty() => {
+                    self.running[index].pending = Some(part.row as u32);
+                    draws.extend(own);
+                }
+                Some((index, Err(error))) => self.finish(index, Err(error)),
+                _ => {}
+            }
+            let drawn = draws.len() > part.row;
+            draws.resize_with(part.row + part.rows, Draw::default);
+            drawn
+        });
+        if !batch.parts.is_empty() {
+            self.model.backend.sample(&draws)?;
+            self.in_flight = Some(batch);
+        }
+        Ok(())
+    }
+}

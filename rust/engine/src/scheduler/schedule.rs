@@ -1,0 +1,87 @@
+//! A step's first part: which tokens of which sequences it computes, and in which pages.
+
+use cuca_graph::{Error, Result, Span};
+
+use super::{Batch, Part, Scheduler};
+use crate::kv::Growth;
+
+impl Scheduler {
+    pub(super) fn schedule(&mut self) -> Result<Batch> {
+        self.pause_lagging();
+        let before = self.running.len();
+        self.admit()?;
+        self.restart_outgrown();
+        if self.running.len() != before || !self.finished.is_empty() {
+            self.publish();
+        }
+        let mut batch = Batch::default();
+        if self.in_flight.is_none() {
+            batch.mixed =
+                self.speculation.propose(&mut self.model, &mut self.memory, &mut self.running)?;
+        }
+        self.fill(&mut batch);
+        Ok(batch)
+    }
+
+    /// Oldest first, each takes what it can use, leaving a token and a row for each of the rest.
+    /// Only rows that cannot be split take more, and then some of the rest sit the step out.
+    fn fill(&mut self, batch: &mut Batch) {
+        let limits = self.model.limits;
+        let (mut index, mut row) = (0, 0);
+        while index < self.running.len() {
+            let later = self.running.len() - index - 1;
+            let left = (limits.tokens - batch.step.tokens.len(), limits.output_rows - row);
+            let tokens = left.0.saturating_sub(later).max(1);
+            let tokens = tokens - self.owed_to_shorter(index).min(tokens / 2);
+            let sequence = &mut self.running[index];
+            let rests =
+                sequence.is_full() || (sequence.pending.is_some() && sequence.outlet.reader_lags());
+            let growth =
+                (!rests).then(|| sequence.growth(tokens, left.1.saturating_sub(later).max(1)));
+            let Some(growth) = growth.filter(|it| it.len <= left.0 && it.output_rows <= left.1)
+            else {
+                sequence.draft.clear();
+                index += 1;
+                continue;
+            };
+            if let Some(span) = self.grow(index, growth) {
+                let sequence = &self.running[index];
+                batch.mixed |= sequence.state.len < sequence.prompt_len || span.output_rows == 0;
+                if let Some(mask) = self.model.masks.get(sequence.adapter) {
+                    (0..span.len).for_each(|_| batch.masks.extend(mask));
+                }
+                batch.parts.push(Part { id: sequence.id, row, rows: span.output_rows });
+                row += span.output_rows;
+                sequence.join(&mut batch.step, span);
+                index += 1;
+            } else if growth.tentative {
+                self.running[index].draft.clear();
+            } else if later > 0 && self.running[index + later].pending.is_none() {
+                self.preempt(index + later);
+            } else {
+                if self.running.len() == 1 {
+                    self.finish(0, Err(Error::Internal("the pools cannot hold a request".into())));
+                }
+                // The rest sit this step out. By the next, they have no draw in flight.
+                self.running.iter_mut().skip(index).for_each(|sequence| sequence.draft.clear());
+                break;
+            }
+        }
+    }
+
+    /// The further tokens that younger sequences want, of those with far less to read.
+    fn owed_to_shorter(&self, index: usize) -> usize {
+        let half = self.running[index].backlog() / 2;
+        let younger = if half > 1 { &self.running[index + 1..] } else { &[] };
+        let wants = younger.iter().map(|other| other.backlog() + other.draft.len());
+        wants.filter(|&want| want <= half).map(|want| want.saturating_sub(1)).sum()
+    }
+
+    /// Takes free memory, then pages behind windows, then cached prefixes.
+    fn grow(&mut self, index: usize, growth: Growth) -> Option<Span> {
+        self.memory.grow(&mut self.running[index].state, growth, false).or_else(|| {
+            self.running.iter_mut().for_each(|sequence| self.memory.shed(&mut sequence.state));
+            self.memory.grow(&mut self.running[index].state, growth, true)
+        })
+    }
+}

@@ -1,0 +1,130 @@
+//! A smaller model as the proposer. It has pools and a prefix cache of its own, under the same
+//! scopes as the model's, and only ever keeps confirmed tokens.
+
+use std::collections::HashMap;
+
+use cuca_graph::{Result, Step, Token};
+
+use super::{Proposer, Wanted};
+use crate::Model;
+use crate::kv::{Growth, Memory, State};
+use crate::scheduler::Sequence;
+
+pub struct DraftModel {
+    model: Model,
+    memory: Memory,
+    states: HashMap<u64, State>,
+}
+
+impl DraftModel {
+    pub fn new(model: Model) -> Self {
+        Self { memory: Memory::new(model.layout, &model.limits), model, states: HashMap::new() }
+    }
+
+    /// Runs a step that has a span for each of `sequences`.
+    fn forward<'a>(
+        &mut self,
+        step: &Step,
+        sequences: impl Iterator<Item = &'a Wanted<'a>>,
+        tentative: bool,
+    ) -> Result<()> {
+        for (pool, from, to) in self.memory.copies.drain(..) {
+            self.model.backend.copy_page(pool, from, to)?;
+        }
+        for ((sequence, _), span) in sequences.zip(&step.spans) {
+            self.memory.advance(self.states.entry(sequence.id).or_default(), span, tentative);
+        }
+        if step.spans.is_empty() { Ok(()) } else { self.model.backend.forward(step, &[]) }
+    }
+
+    /// Each of `drafting` has an output row in the latest step. Guesses must be below `vocabulary`.
+    fn decode(&mut self, mut drafting: Vec<Wanted>, vocabulary: usize) -> Result<()> {
+        let mut round = 0;
+        while !drafting.is_empty() {
+            let draws = drafting.iter().map(|(sequence, _)| sequence.guessing_draw(round));
+            self.model.backend.sample(&draws.collect::<Vec<_>>())?;
+            let growth = Growth { len: 1, output_rows: 1, tentative: round == 0 };
+            round += 1;
+            let (mut step, mut goes_on) = (Step::default(), vec![]);
+            for (row, (sequence, count)) in drafting.iter().enumerate() {
+                let state = self.states.entry(sequence.id).or_default();
+                let span =
+                    (round < *count).then(|| self.memory.grow(state, growth, true)).flatten();
+                goes_on.push(span.is_some());
+                step.tokens.extend(span.is_some().then_some(Token::Sampled(row as u32)));
+                step.spans.extend(span);
+            }
+            let going = drafting.iter().zip(&goes_on).filter(|(_, goes_on)| **goes_on);
+            self.forward(&step, going.map(|(entry, _)| entry), growth.tentative)?;
+            let mut results = self.model.backend.collect()?.into_iter().zip(goes_on);
+            drafting.retain_mut(|(sequence, _)| {
+                let (sampled, goes_on) = results.next().unwrap_or_default();
+                let guess = sampled.token.filter(|&token| (token as usize) < vocabulary);
+                sequence.draft.push(guess.unwrap_or(0));
+                if !goes_on {
+                    let state = self.states.entry(sequence.id).or_default();
+                    self.memory.settle(state, sequence.tokens.len());
+                }
+                goes_on
+            });
+        }
+        Ok(())
+    }
+}
+
+impl Proposer for DraftModel {
+    /// A sequence that it is far behind is brought a chunk nearer instead.
+    fn propose(
+        &mut self,
+        main: &mut Model,
+        _: &mut Memory,
+        mut wanted: Vec<Wanted>,
+    ) -> Result<bool> {
+        let Model { limits, layout, vocabulary, .. } = self.model;
+        wanted.retain(|(sequence, count)| sequence.tokens.len() + count <= limits.context);
+        wanted.truncate(limits.sequences.min(limits.output_rows));
+        let (mut step, mut drafting) = (Step::default(), vec![]);
+        for (sequence, count) in wanted {
+            let (tokens, state) = (&sequence.tokens, self.states.entry(sequence.id).or_default());
+            let long_rope = layout.is_long(tokens.len());
+            if state.len == 0 || state.long_rope != long_rope {
+                self.memory.release(std::mem::take(state));
+                *state = self.memory.find(tokens, tokens.len() - 1, long_rope).0;
+            }
+            self.memory.shed(state);
+            let end = tokens.len().min(state.len + limits.tokens - step.tokens.len());
+            let output_rows = usize::from(end == tokens.len());
+            let growth = Growth { len: end - state.len, output_rows, tentative: false };
+            let span = (growth.len > 0).then(|| self.memory.grow(state, growth, true));
+            let Some(span) = span.flatten() else { continue };
+            // Vocabularies may differ in their padding.
+            let known = |&id: &u32| if (id as usize) < vocabulary { id } else { 0 };
+            step.tokens.extend(tokens.ids()[state.len..end].iter().map(known).map(Token::Id));
+            step.spans.push(span);
+            // Its last guess is never fed back.
+            let count = count.min(layout.rope_room(tokens.len()).saturating_add(1));
+            drafting.push((sequence, count * output_rows));
+        }
+        let read_a_prompt = step.spans.iter().any(|span| span.len > 32 || span.output_rows == 0);
+        self.forward(&step, drafting.iter(), false)?;
+        drafting.retain(|(_, count)| *count > 0);
+        if drafting.is_empty() {
+            self.model.backend.wait()?;
+        }
+        self.decode(drafting, main.vocabulary)?;
+        Ok(read_a_prompt)
+    }
+
+    fn forget(&mut self, sequence: &Sequence, cache: bool) {
+        let Some(state) = self.states.remove(&sequence.id) else { return };
+        if cache {
+            self.memory.checkpoint(&sequence.tokens, &state);
+        }
+        self.memory.release(state);
+    }
+
+    #[cfg(test)]
+    fn is_clear(&mut self) -> bool {
+        self.states.is_empty() && self.memory.is_clear()
+    }
+}

@@ -1,0 +1,97 @@
+//! The load spec of `python/cuca/_lower/spec.py`, and the model that it opens.
+
+use std::sync::Arc;
+
+use cuca_engine::{Drafter, Loaded, Model, Mtp, Settings};
+use cuca_graph::{Error, Limits, Monitor, Port, Result};
+use pyo3::prelude::*;
+
+use crate::backend::Target;
+use crate::gguf::Gguf;
+use crate::graph::{Graph, read};
+use crate::tokenizer::{Tokenizer, Words};
+
+// The spec goes to the engine's thread, so it holds what Python's objects wrap, and not them.
+
+fn graph(object: &Bound<'_, PyAny>) -> PyResult<cuca_graph::Graph> {
+    Ok(object.cast::<Graph>()?.get().graph.clone())
+}
+
+fn words(object: &Bound<'_, PyAny>) -> PyResult<Words> {
+    Ok(object.cast::<Tokenizer>()?.get().words())
+}
+
+fn files(objects: &Bound<'_, PyAny>) -> PyResult<Vec<Arc<cuca_gguf::Gguf>>> {
+    objects.try_iter()?.map(|object| Ok(object?.cast::<Gguf>()?.get().file.clone())).collect()
+}
+
+#[derive(FromPyObject)]
+struct Partition {
+    #[pyo3(from_py_with = graph)]
+    graph: cuca_graph::Graph,
+    #[pyo3(from_py_with = read)]
+    target: Target,
+}
+
+#[derive(FromPyObject)]
+struct ModelSpec {
+    partitions: Vec<Partition>,
+    #[pyo3(from_py_with = read)]
+    limits: Limits,
+    vocabulary: usize,
+}
+
+#[derive(FromPyObject)]
+pub struct LoadSpec {
+    model: ModelSpec,
+    adapter_masks: Vec<Vec<f32>>,
+    #[pyo3(from_py_with = words)]
+    tokenizer: Words,
+    #[pyo3(from_py_with = files)]
+    files: Vec<Arc<cuca_gguf::Gguf>>,
+    max_queue: Option<usize>,
+    draft_tokens: usize,
+    draft_model: Option<ModelSpec>,
+    mtp: Option<Partition>,
+}
+
+impl ModelSpec {
+    fn open(self, monitor: Monitor) -> Result<Model> {
+        let Self { partitions, limits, vocabulary } = self;
+        let partitions = partitions.into_iter().map(|it| (it.graph, it.target)).collect();
+        Model::open(partitions, limits, vocabulary, |graph, target| {
+            target.open(graph, limits, monitor)
+        })
+    }
+}
+
+impl LoadSpec {
+    pub fn settings(&self) -> Settings {
+        Settings { max_queue: self.max_queue, draft_tokens: self.draft_tokens }
+    }
+
+    /// Call it on the thread that will use the model.
+    pub fn open(self, monitor: Monitor) -> Result<Loaded> {
+        let outputs =
+            self.model.partitions.last().map_or(vec![], |last| last.graph.outputs.clone());
+        let model = Model { masks: self.adapter_masks, ..self.model.open(monitor)? };
+        let drafter = match (self.mtp, self.draft_model) {
+            (Some(Partition { graph, target }), _) => {
+                let input = |port: &Port| {
+                    let source = outputs.iter().position(|output| output.name == port.name);
+                    let missing =
+                        || Error::Internal(format!("the model has no output `{}`", port.name));
+                    Ok((graph.values[port.value], source.ok_or_else(missing)?))
+                };
+                let inputs = graph.inputs.iter().map(input).collect::<Result<_>>()?;
+                Drafter::Mtp(Mtp::new(target.open(graph, model.limits, monitor)?, inputs))
+            }
+            (_, Some(spec)) => Drafter::Model(spec.open(monitor)?),
+            _ => Drafter::Ngram,
+        };
+        let files = self.files;
+        let check_files =
+            Box::new(move || files.iter().try_for_each(|file| file.check_unchanged()));
+        Ok(Loaded { model, drafter, vocabulary: Arc::new(self.tokenizer), check_files })
+    }
+}
