@@ -22,9 +22,9 @@ from cuca.verify.tensors import FORMATS
 def tampering(native, change):
     """The native module, but `change` edits each graph's description on its way in."""
 
-    def graph(source, description, *contents):
-        change(description)
-        return native.Graph(source, description, *contents)
+    def graph(source, description, constants, codebooks):
+        change(description | {"codebooks": codebooks})
+        return native.Graph(source, description, constants, codebooks)
 
     return SimpleNamespace(**{**vars(native), "Graph": graph})
 
@@ -138,7 +138,7 @@ def gpu_matches_cpu_or_the_load_raises(gpu_device, tmp_path, monkeypatch, wrong_
 @pytest.mark.parametrize(
     ("case", "path", "value", "complaint"),
     [
-        ("format-Q4_K", "weights.0.rows", 76, "no row 75"),
+        ("format-Q4_K", "weights.0.selection.start", 1, "no row 75"),
         ("format-Q4_K", "weights.0.cols", 700, "not whole Q4_K blocks"),
         ("format-Q4_K", "weights.0.selection.start", 2**63, "sizes"),
         ("format-Q4_K", "weights.0.on_host", True, "cannot stay on the host"),
@@ -149,8 +149,8 @@ def gpu_matches_cpu_or_the_load_raises(gpu_device, tmp_path, monkeypatch, wrong_
         ("format-F16", "nodes.0.op.gate", "silu", "cannot join"),
         ("format-F16", "nodes.0.out", 9, "no value 9"),
         ("format-F16", "values.1.width", 80, "its width is 80"),
-        ("format-F16", "values.1.rows", "output_rows", "rows of value 0"),
-        ("format-F16", "outputs", [2], "no value 2"),
+        ("format-F16", "values.1.rows", "outputs", "rows of value 0"),
+        ("format-F16", "outputs.0.value", 2, "no value 2"),
         ("matmul-mixed", "nodes.0.op.weights", [2, 0, 1], r"\[5, 132, 36\] rows"),
         ("matmul-mixed", "nodes.0.op.bias", 0, "its bias"),
         ("matmul-mixed", "nodes.0.epilogue.residual.width", 9, "residual"),
@@ -158,6 +158,14 @@ def gpu_matches_cpu_or_the_load_raises(gpu_device, tmp_path, monkeypatch, wrong_
         ("attention-64", "caches.0.heads", 2, "evenly"),
         ("attention-64", "caches.0.window", 0, "sizes"),
         ("attention-64", "nodes.0.op.write", None, "cache 0 is read before"),
+        ("attention-values-32-16", "caches.0.value_size", 32, "its values' width"),
+        ("attention-uncached-32", "nodes.0.op.write", None, "neither a cache nor keys"),
+        ("attention-mrope-128", "nodes.0.op.rope.axes", 0, "no axis"),
+        ("attention-longrope-32", "nodes.2.op.rope.long.after", 9, "LongRoPE starts"),
+        ("attention-longrope-32", "nodes.0.op.rope.long.magnitude", 0, "magnitude is 0"),
+        ("route-groups", "nodes.0.op.groups.count", 7, "no 7 groups"),
+        ("route-groups", "nodes.0.op.used", 129, "129 of 128"),
+        ("layer_norm", "nodes.0.op.norm.group", 576, "its bias"),
         ("experts-60", "nodes.0.op.used", 61, "61 of 60"),
         ("experts-60", "nodes.0.op.logits.width", 59, "59 experts"),
         ("conv-4", "recurrences.0", 5, "state's size"),
