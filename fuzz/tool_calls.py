@@ -11,38 +11,84 @@ import atheris
 
 with atheris.instrument_imports(include=["cuca.chat"]):
     from cuca.chat import ChatOptions, OutputParser, Text, Thinking, ToolCall, ToolCallDelta
+    from cuca.chat.parsing import output
     from cuca.chat.shape import Shape
-    from cuca.chat.syntax import syntax_of, thought_of
+    from cuca.chat.syntax.frame import ID, INDEX, Frame, Notation, Parameters
+    from cuca.chat.syntax.layouts import HARMONY, INKLING, MUSE, Syntax, Thought
     from cuca.chat.tools import Toolbox
 
-ARGUMENTS = '{"text": "é\\n}", "count": -3, "items": [{"a": [1.5, null]}], "any": true}'
-CALL = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
-# What tells each family's template, and a reply that the search starts from.
-FAMILIES = {
-    "<tool_call> think>": f"<think>a</think>\n\nb<tool_call>\n{CALL}\n</tool_call>",
-    "<function= <parameter= think>": (
-        "<think>a</think><tool_call>\n<function=f>\n<parameter=text>\nb\n</parameter>\n"
-        '<parameter=any>\n[1, "a"]\n</parameter><parameter=count>3</parameter>\n'
-        "</function>\n</tool_call>"
+output.HELD_CHARACTERS = 40  # so that short inputs are streamed too
+ARGUMENTS = {"text": 'é\n}"', "count": -3, "items": [{"a": [1.5, None]}, "b"], "any": True}
+CALLS = [{"name": "f", "arguments": ARGUMENTS}, {"name": "g", "arguments": {}}]
+JSON, NAME, MIDDLE = json.dumps(ARGUMENTS), '{"name": "', '", "arguments": '
+THINK = Thought("<think>", "</think>", "\n\n")
+
+
+def each(start, middle, end, arguments=Notation()):  # noqa: B008
+    return Frame(start, middle, end, end + start, arguments)
+
+
+def tagged(before, link, after, other=None):
+    return Parameters(before, link, after, other or link)
+
+
+# One frame of each kind that templates give.
+FRAMES = [
+    each("<tool_call>\n" + NAME, MIDDLE, "}\n</tool_call>"),
+    Frame("[TOOL_CALLS][" + NAME, MIDDLE, "}]", "}, " + NAME),
+    Frame(NAME, '", "parameters": ', "}"),
+    Frame('<|tools|>[{"', '": ', "}]<|/tools|>", '}, {"'),
+    each("[TOOL_CALLS]", f"[CALL_ID]{ID}[ARGS]", ""),
+    each("<|begin|>functions.", f":{INDEX}<|arguments|>", "<|done|>"),
+    each("<|begin|>function<|name|>", "\n```json\n", "\n```<|done|>"),
+    Frame("<|call|>[", "", "]<|done|>", ", ", Notation(python=True)),
+    each(
+        "<tool_call>\n<function=",
+        ">",
+        "\n</function>\n</tool_call>",
+        tagged("\n<parameter=", ">\n", "\n</parameter>"),
     ),
-    "<|tool_call>call: <|channel>thought": (
+    each("<tool_call>", "", "</tool_call>", tagged("<key>", "</key><value>", "</value>")),
+    each(
+        '<invoke name="',
+        '">',
+        "</invoke>",
+        tagged('<arg name="', '" string="true">', "</arg>", '" string="false">'),
+    ),
+]
+# Each syntax, with a reply that the search starts from.
+FAMILIES = [
+    *(
+        (Syntax(frame, THINK), f"<think>a</think>\n\n`b`\n{frame.written(CALLS)}")
+        for frame in FRAMES
+    ),
+    (
+        Syntax(
+            each("<|tool_call>call:", "", "<tool_call|>", Notation('<|"|>')),
+            Thought("<|channel>thought\n", "<channel|>"),
+        ),
         '<|channel>thought\na<channel|><|tool_call>call:f{text:<|"|>b<|"|>,"count":3,'
-        'items:[{a:None},"b"]}<tool_call|>'
+        'items:[{a:None},"b"]}<tool_call|>',
     ),
-    "<|channel|>analysis <|message|>": (
+    (
+        Syntax(FRAMES[1], Thought("<think>", "</think>", "", ("<say>", "</say>")), "<a>", "</a>"),
+        f"<think>a</think><say>b</say>{FRAMES[1].written(CALLS)}",
+    ),
+    (
+        HARMONY,
         "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>commentary "
-        f"to=functions.f<|message|>{ARGUMENTS}<|call|><|channel|>final<|message|>b<|return|>"
+        f"to=functions.f<|message|>{JSON}<|call|><|channel|>final<|message|>b<|return|>",
     ),
-    "[TOOL_CALLS] [THINK]": f"[THINK]a[/THINK][TOOL_CALLS][{CALL}, {CALL}]",
-    "[TOOL_CALLS] [ARGS]": f"a[TOOL_CALLS]f[CALL_ID]b[ARGS]{ARGUMENTS}",
-    "<|tool|> <|/tool|>": f"<|tool_call|>[{CALL}]<|/tool_call|>",
-    "<|tool_call|> <response></response>": (
-        f"<think>a</think><response>b</response><|tool_call|>[{CALL}]"
+    (
+        MUSE,
+        f" to=self<|message|>a<|eom|><|start|>assistant to=f<|message|>{MUSE.frame.written(CALLS)}",
     ),
-    "<|start_header_id|> ipython": (
-        f'{CALL}; <|python_tag|>{{"type": "function", "name": "g", "parameters": "{{}}"}}'
+    (
+        INKLING,
+        "<|content_text|>a<|end_message|><|message_model|>f<|content_invoke_tool_json|>"
+        f"{INKLING.frame.written(CALLS[:1])}<|end_message|>",
     ),
-}
+]
 PROPERTIES = {
     "text": {"type": "string"},
     "count": {"type": "integer"},
@@ -54,17 +100,16 @@ OPTIONS = [
     ChatOptions(tools=TOOLS),
     ChatOptions(tools=TOOLS, parallel_tool_calls=False),
     ChatOptions(tools=TOOLS, regex=".*"),
+    ChatOptions(tools=TOOLS, lenient_calls=True),
     ChatOptions(),
 ]
 SHAPES = [
     [
-        Shape(
-            syntax_of(signs), options, Toolbox.of(options), thought_of(signs), True, False, inside
-        )
+        Shape(syntax, options, Toolbox.of(options), True, False, inside)
         for inside in (False, True)
         for options in OPTIONS
     ]
-    for signs in FAMILIES
+    for syntax, _ in FAMILIES
 ]
 
 
@@ -72,16 +117,20 @@ def read(shape, pieces, cut):
     """All that a caller learns of a reply, after checking that its events add up to that."""
     parser = OutputParser(shape)
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(cut)
-    for kind, whole in (Text, parser.text), (Thinking, parser.thinking):
+    sent = parser.text.removesuffix(parser.unsent)
+    for kind, whole in (Text, sent), (Thinking, parser.thinking):
         assert "".join(event.text for event in events if isinstance(event, kind)) == whole
     assert [event for event in events if isinstance(event, ToolCall)] == parser.tool_calls
     deltas = [event for event in events if isinstance(event, ToolCallDelta)]
     for index, call in enumerate(parser.tool_calls):
         streamed = "".join(delta.arguments for delta in deltas if delta.index == index)
         assert json.loads(streamed) == call.arguments  # as strictly as a client reads it
+    for piece, start in parser.pieces:
+        assert start is None or "".join(pieces).startswith(piece, start)
+    assert not (shape.options.lenient_calls and parser.problem)
     json.dumps(parser.message, ensure_ascii=False, allow_nan=False).encode()
     calls = [(call.name, call.arguments) for call in parser.tool_calls]
-    return parser.text, parser.thinking, calls, parser.problem
+    return parser.text, parser.thinking, calls, parser.problem, parser.unsent
 
 
 def check(data):
@@ -99,7 +148,7 @@ if __name__ == "__main__":
     corpus = Path(sys.argv[1])
     if not corpus.exists():
         corpus.mkdir(parents=True)
-        for family, reply in enumerate(FAMILIES.values()):
+        for family, (_, reply) in enumerate(FAMILIES):
             (corpus / f"seed-{family}").write_bytes(bytes([family, 0, 6]) + reply.encode())
     atheris.Setup(sys.argv, check)
     atheris.Fuzz()

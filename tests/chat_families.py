@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 import tempfile
 from pathlib import Path
 
@@ -180,3 +181,45 @@ def parse_at_every_split(asked, text, cut=False):
         split, events = parse(asked, *pieces, cut=cut)
         assert (events, split.problem) == (whole, parser.problem), pieces
     return parser, whole
+
+
+@functools.cache
+def _trie(ours):
+    llguidance = pytest.importorskip("llguidance")
+
+    class Vocabulary:
+        eos_token_id, bos_token_id = ours.eos_id, ours.bos_id
+        tokens = tuple(ours.token_bytes(token) for token in range(len(ours)))
+        special_token_ids = tuple(ours.markers.values())
+
+        def __call__(self, text):
+            return list(text if isinstance(text, bytes) else text.encode())
+
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(Vocabulary()))
+
+
+def matcher(asked, vocabulary):
+    """`vocabulary` is a tokenizer, or the argument of `tokenizer`."""
+    ours = tokenizer(vocabulary) if isinstance(vocabulary, bool) else vocabulary
+    made = pytest.importorskip("llguidance").LLMatcher(_trie(ours), asked.grammar, log_level=0)
+    assert not made.is_error(), made.get_error()
+    return made
+
+
+def admits(asked, vocabulary, text):
+    ours = tokenizer(vocabulary) if isinstance(vocabulary, bool) else vocabulary
+    running, tokens = matcher(asked, ours), ours.encode(text, special=True)
+    return all(running.consume_token(token) for token in tokens) and running.is_accepting()
+
+
+def wander(asked, markers, seed):
+    """Random output that the grammar admits, or None if it grows long."""
+    running, rng, tokens = matcher(asked, markers), random.Random(seed), []
+    while len(tokens) < 600:
+        if running.is_accepting() and (running.is_stopped() or rng.random() < 0.5):
+            return tokenizer(markers).decode(tokens)
+        allowed = [token for token, on in enumerate(running.compute_logit_bias()) if on]
+        closing = [token for token in allowed if token > 258 or chr(token) in '"]},\n']
+        tokens.append(rng.choice(closing if closing and rng.random() < 0.4 else allowed))
+        assert running.consume_token(tokens[-1]), running.get_error()
+    return None

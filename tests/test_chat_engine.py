@@ -114,6 +114,31 @@ def test_cut_and_malformed_output(path):
         assert raised.value.reply.text == "<tool_call>oops"
 
 
+@pytest.mark.parametrize(
+    "value", [{"pattern": "("}, {"type": "integer", "minimum": 2, "maximum": 1}]
+)
+def test_a_tool_that_is_not_strict_gets_a_looser_grammar_where_its_own_fails(path, value):
+    tool = {"name": "f", "parameters": {"properties": {"v": value}, "required": ["v"]}}
+    with load(path, "qwen3") as model:
+        assert '"v"' in model.chat("Go", tools=[tool], tool_choice="f", max_tokens=33).text
+        with pytest.raises(cuca.ConfigError, match="cannot be enforced"):
+            model.chat("Go", tools=[{**tool, "strict": True}], tool_choice="f")
+
+
+def test_stop_strings_and_their_tokens_whole_and_streamed(path):
+    options = {"regex": "aébcd", "stop": ["bc"], "logprobs": 0}
+    with load(path, "qwen3") as model:
+        whole = model.chat("Go", **options)
+        with model.chat_stream("Go", **options) as stream:
+            list(stream)
+        with pytest.raises(cuca.ConfigError, match="256 stop strings"):
+            model.chat("Go", stop=["a"] * 257)
+    assert (whole.text, whole.stop) == (stream.reply.text, stream.reply.stop) == ("aé", "bc")
+    for tokens in (whole.text_tokens, stream.text_tokens()):
+        assert [(t.offset, t.bytes) for t in tokens] == [(0, b"a"), (1, b"\xc3"), (1, b"\xa9")]
+        assert all(token.id in token.logprobs for token in tokens)
+
+
 def test_formats_that_any_string_has_are_no_obstacle(path):
     class Upload(pydantic.BaseModel):
         where: Path
@@ -125,7 +150,7 @@ def test_formats_that_any_string_has_are_no_obstacle(path):
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack(path):
-    links = 20_000
+    links = 10_000
     definitions = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(links)}
     schema = {"$ref": "#/$defs/d0", "$defs": {**definitions, f"d{links}": {"const": 7}}}
     rules = "".join(f"r{i}:((r{i + 1}))\n" for i in range(links)) + f'r{links}: "7"'
@@ -137,5 +162,5 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(path):
     with load(path, "qwen3") as model:
         for options in constraints:
             assert model.complete("Go", **options).text == "7"
-        with pytest.raises(cuca.ConfigError, match="the limit is 2097152"):
+        with pytest.raises(cuca.ConfigError, match="limit of 262,144 characters"):
             model.complete("Go", regex="a" * 2**21)

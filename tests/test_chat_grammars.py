@@ -1,7 +1,5 @@
 """Grammars, run by llguidance: what they admit, what they refuse, and that the parser agrees."""
 
-import functools
-import random
 from typing import Annotated, Literal
 
 import pydantic
@@ -12,58 +10,18 @@ from chat_families import (
     THINKERS,
     WEATHER,
     WITH_TOOLS,
+    admits,
     parse,
     prompt,
-    tokenizer,
+    wander,
     written_answer,
     written_calls,
     written_thought,
 )
 
-llguidance = pytest.importorskip("llguidance")
 pytestmark = pytest.mark.parametrize("markers", [True, False], ids=["tokens", "bytes"])
 
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-
-
-@functools.cache
-def _trie(markers):
-    ours = tokenizer(markers)
-
-    class Vocabulary:
-        eos_token_id, bos_token_id = ours.eos_id, ours.bos_id
-        tokens = tuple(ours.token_bytes(token) for token in range(len(ours)))
-        special_token_ids = tuple(ours.markers.values())
-
-        def __call__(self, text):
-            return list(text if isinstance(text, bytes) else text.encode())
-
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(Vocabulary()))
-
-
-def matcher(asked, markers):
-    made = llguidance.LLMatcher(_trie(markers), asked.grammar, log_level=0)
-    assert not made.is_error(), made.get_error()
-    return made
-
-
-def admits(asked, markers, text):
-    running = matcher(asked, markers)
-    tokens = tokenizer(markers).encode(text, special=True)
-    return all(running.consume_token(token) for token in tokens) and running.is_accepting()
-
-
-def wander(asked, markers, seed):
-    """Random output that the grammar admits, or None if it grows long."""
-    running, rng, tokens = matcher(asked, markers), random.Random(seed), []
-    while len(tokens) < 600:
-        if running.is_accepting() and (running.is_stopped() or rng.random() < 0.5):
-            return tokenizer(markers).decode(tokens)
-        allowed = [token for token, on in enumerate(running.compute_logit_bias()) if on]
-        closing = [token for token in allowed if token > 258 or chr(token) in '"]},\n']
-        tokens.append(rng.choice(closing if closing and rng.random() < 0.4 else allowed))
-        assert running.consume_token(tokens[-1]), running.get_error()
-    return None
 
 
 class Tree(pydantic.BaseModel):

@@ -106,7 +106,8 @@ def test_a_malformed_call_is_reported_with_its_text(family):
     asked = prompt(family, tools=[WEATHER])
     good = written_calls(family, ("weather", {"city": "Oslo", "days": 7}))
     half = good[: good.index("slo")]
-    for text in (good.replace("7", "7x"), good.replace("weather", "whether"), half):
+    broken = [] if "<parameter=" in good else [good.replace("7", "7x")]  # there it is a string
+    for text in (*broken, good.replace("weather", "whether"), half):
         parser, _ = parse_at_every_split(asked, text)
         assert text in parser.problem
         assert (parser.text, parser.tool_calls) == (text, [])
@@ -137,9 +138,9 @@ def test_damaged_output_reads_the_same_however_it_is_cut(family):
         ("mistral", '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "A"}, "id": "x"}]'),
         ("qwen3.5", "<tool_call><function=weather><parameter=city>A</parameter></function>"),
         ("gpt-oss", ' to=functions.weather<|channel|>commentary json<|message|>{"city": "A"}'),
-        ("{{ tools }}[TOOL_CALLS][ARGS]", '[TOOL_CALLS]weather[ARGS]{"city": "A"}'),
+        ("{{ messages }}{{ tools }}[TOOL_CALLS][ARGS]", '[TOOL_CALLS]weather[ARGS]{"city": "A"}'),
         (
-            "<|tool|>{{ messages[0].tools }}<|/tool|>",
+            "<|tool|>{{ messages[0].tools }}<|/tool|>{{ messages[-1].content }}",
             '<|tool_call|>[{"name": "weather", "arguments": {"city": "A"}}]<|/tool_call|>',
         ),
     ],

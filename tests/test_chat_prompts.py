@@ -60,7 +60,7 @@ def markers_in(tokens):
 @pytest.mark.parametrize("text", [' é <b>[1] "x" \\ufdd0 \ufdd1\n', HOSTILE], ids=["plain", "tags"])
 def test_templates_render_as_in_transformers(family, text):
     messages = [user(text), {"role": "assistant", "content": "One <i>"}, user("And?")]
-    if family != "gemma2":
+    if family not in ("gemma2", "mistral"):  # whose templates refuse it, or drop it here
         messages.insert(0, {"role": "system", "content": text})
     tools = [WEATHER] if family in WITH_TOOLS else None
     if tools and family != "granite":  # whose template leaves calls out
@@ -111,7 +111,7 @@ def test_transformers_additions_to_jinja():
         "{{ m | tojson(indent=1, sort_keys=true, ensure_ascii=true) }}{{ [m] }}"
         "{% break %}{% endfor %}{{ '%s-%d' % ('a', 2) }}{{ '{}!'.format(2 ** 3 * 2) }}"
     )
-    messages = [user("first"), user("é <b> <|im_end|>")]
+    messages = [user("first"), {"role": "assistant", "content": "A"}, user("é <b> <|im_end|>")]
     assert rendered(text, messages) == by_transformers(text, messages)
 
 
@@ -147,6 +147,31 @@ def test_bad_templates_raise(text, cause, monkeypatch):
     monkeypatch.setattr(template, "BASE_SECONDS", 0.1)
     with pytest.raises(TemplateError, match=cause):
         prompt(text)
+
+
+@pytest.mark.parametrize("text", ["chatml", "{% for m in messages %}{{ m.text }}{% endfor %}A"])
+def test_a_template_that_never_shows_the_users_text_is_refused(text):
+    with pytest.raises(TemplateError, match="never shows"):
+        ChatFormat.of(tokenizer(), {}, text).chat("Hello", ChatOptions())
+
+
+def test_a_template_that_wants_parts_gets_them():
+    text = "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+    assert rendered(text, "Hello") == "<s>Hello"
+
+
+def test_a_later_instruction_leaves_the_prompt_before_it_as_it_was():
+    start = [{"role": "system", "content": "A"}, user("B"), {"role": "assistant", "content": "C"}]
+    before = rendered("qwen3.5", [*start, user("E")]).partition("E")[0]
+    later = rendered("qwen3.5", [*start, {"role": "developer", "content": "D"}, user("E")])
+    assert later.startswith(before + "D")
+
+
+def test_only_the_thinking_that_opens_an_earlier_answer_is_shown_as_tags():
+    answer = {"role": "assistant", "content": "<think>B</think>C<think>D</think>"}
+    tokens = prompt("qwen3", [user("A"), answer, user("E")], thinking=True).tokens
+    assert "C<think>D</think>" in tokenizer().decode(tokens)
+    assert tokenizer().markers["<think>"] not in tokens
 
 
 def test_a_model_without_a_template_can_still_complete():
@@ -271,7 +296,7 @@ def untyped(city):
         ("qwen3", "A", {"tools": [{"type": "web_search"}]}, "web_search"),
         ("qwen3", "A", {"tools": [WEATHER], "tool_choice": "other"}, "other"),
         ("qwen3.5", "A", {"tools": [{"name": "f", "parameters": {"enum": 3}}]}, "bad `enum`"),
-        ("qwen3", "A", {"schema": json.loads('{"not":' * 200 + "{}" + "}" * 200)}, "deep"),
+        ("qwen3", "A", {"schema": json.loads('{"not":' * 200 + "{}" + "}" * 200)}, "100 levels"),
         ("qwen3", "A", {"regex": "\ud800"}, "surrogate"),
         ("qwen3", "A", {"tool_choice": "required"}, "no `tools`"),
         ("qwen3", "A", {"schema": {}, "regex": "a"}, "only one"),
@@ -283,8 +308,6 @@ def untyped(city):
         ("qwen2.5", "A", {"thinking": True}, "has none"),
         ("r1", "A", {"thinking": False}, "always thinks"),
         ("phi3", "A", {"tools": [WEATHER]}, "does not support tools"),
-        ("phi3", [user("A"), {"role": "tool", "content": "B"}], {}, "tool results"),
-        ("gpt-oss", [user("A"), {"role": "system", "content": "B"}], {}, "one system message"),
     ],
 )
 def test_bad_requests_raise(family, messages, options, cause):

@@ -156,7 +156,7 @@ def test_stop_strings_pass_over_thinking(size):
     for start in range(0, len(tokens), size):
         decoder.feed(tokens[start : start + size])
     decoder.finish(cut=False)
-    assert (decoder.parser.thinking, decoder.text, decoder.stopped) == ("a. b", "Yes", True)
+    assert (decoder.parser.thinking, decoder.text, decoder.stop) == ("a. b", "Yes", ".")
     assert decoder.reasoning_tokens == 6
 
 

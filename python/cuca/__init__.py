@@ -22,7 +22,7 @@ from cuca.errors import (
 )
 from cuca.model import BlockingModel, LocalModel, load, plan
 from cuca.placement import Placement
-from cuca.reply import Reply, Stats, Timings, Usage
+from cuca.reply import Reply, Stats, TextToken, Timings, Usage
 from cuca.stream import BlockingStream, Stream
 from cuca.tokenizer import Tokenizer
 
@@ -55,6 +55,7 @@ __all__ = [
     "Stream",
     "TemplateError",
     "Text",
+    "TextToken",
     "Thinking",
     "Timings",
     "Tokenizer",

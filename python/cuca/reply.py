@@ -43,6 +43,20 @@ class Stats:
     accepted: int
 
 
+@dataclass(frozen=True, slots=True)
+class TextToken:
+    """A token, as far as it is seen in a reply's text."""
+
+    index: int
+    """In the reply's `tokens`."""
+    offset: int
+    """Of its first character in the text."""
+    bytes: bytes
+    """Without what the text leaves out, such as the start of a stop string."""
+    id: int
+    logprobs: dict[int, float]
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str = ""
@@ -59,6 +73,10 @@ class Reply:
     logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     schema: Any = field(default=None, repr=False, compare=False)
     """What `parsed` is checked against."""
+    stop: str | None = field(default=None, repr=False)
+    """The stop string that ended the reply."""
+    text_tokens: list[TextToken] | None = field(default=None, repr=False)
+    """With `logprobs`, the tokens that make `text`."""
 
     @cached_property
     def parsed(self) -> Any:

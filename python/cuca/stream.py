@@ -13,7 +13,7 @@ from cuca._engine.request import Request
 from cuca._engine.waiting import Steps, blocking
 from cuca.chat import Event
 from cuca.errors import CucaError
-from cuca.reply import Reply
+from cuca.reply import Reply, TextToken
 
 Result: TypeAlias = tuple[int, Reply | CucaError]
 _Item_co = TypeVar("_Item_co", covariant=True)
@@ -99,6 +99,11 @@ class _Replying:
         """What has been read so far."""
         assert isinstance(self._work, Request)
         return self._work.reply
+
+    def text_tokens(self, start: int = 0) -> list[TextToken]:
+        """`reply.text_tokens[start:]`, at a cost that does not grow with the reply."""
+        assert isinstance(self._work, Request)
+        return self._work.text_tokens(start)
 
 
 class Stream(_AsyncItems[Event], _Replying):

@@ -103,6 +103,11 @@ class Tokenizer:
         ids = self.native.markers()
         return {self.native.bytes(token).decode(errors="replace"): token for token in ids}
 
+    @cached_property
+    def control_names(self) -> tuple[str, ...]:
+        """Of the tokens that add nothing to a reply's text."""
+        return tuple(name for name, i in self.markers.items() if name and self.is_control(i))
+
     def __len__(self) -> int:
         return self.vocab_size
 

@@ -6,6 +6,7 @@ import os
 import weakref
 from array import array
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -81,9 +82,15 @@ class Core:
             return prompt, None
         if options.ignore_eos:
             raise ConfigError("ignore_eos cannot be used where a grammar decides the reply's end")
-        return prompt, self._grammars.compile(
-            check.text("the grammar", prompt.grammar), prompt.end_tokens
-        )
+        compiled = self._grammars.compile
+        try:
+            grammar = compiled(check.text("the grammar", prompt.grammar), prompt.end_tokens)
+        except ConfigError:
+            for looser in prompt.looser_grammars():
+                with suppress(ConfigError):
+                    return prompt, compiled(looser, prompt.end_tokens)
+            raise
+        return prompt, grammar
 
     def tokens(self, given: Any) -> list[int]:
         """Ids exactly as they are; text with its control tokens, and any BOS that is wanted."""

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from cuca import _checks as check
-from cuca._limits import NAME
+from cuca._limits import NAME, STOP_LENGTH, STOPS
 from cuca.chat import ChatOptions
 from cuca.config import Sampling
 from cuca.errors import ConfigError
@@ -111,4 +111,7 @@ def _stops(value: object) -> list[str]:
     stops = [value] if isinstance(value, str) else value
     if not isinstance(stops, (list, tuple, set, frozenset)) or "" in stops:
         check.refuse("stop", "a string or a list of strings, none of them empty", value)
-    return [check.text("a stop string", stop) for stop in stops]
+    STOPS.check("`stop`", len(stops))
+    texts = [check.text("a stop string", stop) for stop in stops]
+    STOP_LENGTH.check("a stop string", max(map(len, texts), default=0))
+    return texts

@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from cuca._engine.detokenize import Decoder
+from cuca._engine.detokenize import Decoder, engine_stops
 from cuca._engine.options import CLIENT_LEVELS, Options
 from cuca._engine.waiting import Steps
 from cuca._engine.workers import Work
 from cuca.chat import Event, Messages, Prompt
 from cuca.errors import BusyError, ClosedError, ConfigError, CucaError, OutputError
-from cuca.reply import FinishReason, Reply, Timings, Usage
+from cuca.reply import FinishReason, Reply, TextToken, Timings, Usage
 
 if TYPE_CHECKING:
     from cuca._engine.core import Core
@@ -69,15 +69,17 @@ class Request:
         if self.ticket is not None or self.finish_reason is not None:
             return
         ends = [] if options.ignore_eos else list(prompt.end_tokens)
-        decoder = Decoder(prompt, options.stop, _Speller(core, prompt, self._chat))
+        spell = _Speller(core, prompt, self._chat)
+        decoder = Decoder(prompt, options.stop, spell, aligns=options.logprobs is not None)
+        stops = engine_stops(options.stop, prompt, core.tokenizer, self._chat)
         self.ticket = core.engine.generate(
             prompt.tokens,
             options,
             (options.seed() + self._choice) % 2**64,
             ends,
-            options.stop if decoder.all_answer else [],
+            stops,
             grammar,
-            self._stream or (bool(options.stop) and not decoder.all_answer),
+            self._stream or len(stops) < len(options.stop),
             prompt.checkpoints,
         )
         self._decoder, self._prompt_tokens = decoder, len(prompt.tokens)
@@ -153,7 +155,13 @@ class Request:
             Timings(*update["timings"]) if update else Timings(),
             None if self._options.logprobs is None else self._logprobs[:count],
             self._options.chat.schema,
+            decoder.stop,
+            None if self._options.logprobs is None else self.text_tokens(),
         )
+
+    def text_tokens(self, start: int = 0) -> list[TextToken]:
+        found = self._decoder.text_tokens[start:] if self._decoder else []
+        return [TextToken(i, at, data, self._tokens[i], self._logprobs[i]) for i, at, data in found]
 
     def _wait(self) -> Steps[None]:
         assert self.ticket is not None
@@ -182,7 +190,7 @@ class Request:
         count, events = self._decoder.feed(tokens)
         self._tokens += tokens[:count]
         self._events += events
-        if self._decoder.stopped:
+        if self._decoder.stop:
             self._end("stop")
         elif self._update["finish"] and not self._unread:
             self._error = self._update["error"]
@@ -195,7 +203,7 @@ class Request:
         self.ticket.cancel()
         self._events += self._decoder.finish(cut=reason != "stop")
         parser = self._decoder.parser
-        if reason != "cancelled" and (reason == "stop" or self._decoder.stopped):
+        if reason != "cancelled" and (reason == "stop" or self._decoder.stop):
             self.finish_reason = "tool_calls" if parser.tool_calls else "stop"
         if parser.problem and reason != "cancelled":
             self._error = OutputError(parser.problem, self.reply)

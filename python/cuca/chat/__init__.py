@@ -4,7 +4,7 @@ from cuca.chat.events import Event, Text, Thinking, ToolCall, ToolCallDelta
 from cuca.chat.format import Capabilities, ChatFormat, Prompt
 from cuca.chat.messages import Message, Messages
 from cuca.chat.options import ChatOptions
-from cuca.chat.parser import OutputParser
+from cuca.chat.parsing.parser import OutputParser
 
 __all__ = [
     "Capabilities",

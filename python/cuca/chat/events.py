@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
+ID_LENGTH = 9  # of a call's id, in letters and digits: the one form that every template takes
+
 
 @dataclass(frozen=True, slots=True)
 class Text:

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from cuca.chat.declarations import Declarer
+from cuca.chat.derive import syntax_of
+from cuca.chat.grammar.lark import Lark
+from cuca.chat.grammar.reply import reply_grammar
 from cuca.chat.guard import Guard
-from cuca.chat.lark import Lark
-from cuca.chat.messages import ROLES, Message, Messages, json_copy, normalized
+from cuca.chat.history import Arranger
+from cuca.chat.messages import Message, Messages, json_copy, normalized
 from cuca.chat.options import LEVEL_BUDGETS, ChatOptions
-from cuca.chat.parser import OutputParser
+from cuca.chat.parsing.parser import OutputParser
+from cuca.chat.probe import QUESTION, Probe, tool
 from cuca.chat.schema import as_schema
 from cuca.chat.shape import Shape
-from cuca.chat.syntax import Syntax, syntax_of, thought_of
-from cuca.chat.template import Template
+from cuca.chat.syntax.layouts import Syntax, Thought
 from cuca.chat.tools import Toolbox
 from cuca.errors import ConfigError, TemplateError
 from cuca.tokenizer import Tokenizer
 
-_PROBE = "cuca_probe"
-_QUESTION = {"role": "user", "content": "Hello"}
 _OWN_VARIABLES = ("messages", "tools", "bos_token", "eos_token", "add_generation_prompt")
 _COMPLETION_OPTIONS = ("schema", "regex", "grammar")
 
@@ -44,7 +46,13 @@ class Prompt:
     end_tokens: frozenset[int]  # they end the reply, and the parser is not given them
     marker_tokens: frozenset[int]  # control tokens whose names the parser must be given
     shape: Shape
+    markers: Mapping[str, int]  # the tokens that the grammar is built with, by name
     checkpoints: tuple[int, ...] = ()  # prefix lengths that later prompts will go on from
+
+    def looser_grammars(self) -> Iterator[str]:
+        """To try in turn if `grammar` does not compile: a tool that is not strict never fails."""
+        for looseness in (1, 2) if not all(t.strict for t in self.shape.toolbox.allowed) else ():
+            yield reply_grammar(self.shape, Lark(self.markers, self.end_tokens, looseness)) or ""
 
     def parser(self) -> OutputParser:
         return OutputParser(self.shape)
@@ -58,8 +66,9 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._source = template or ""
         self._with_tools = ChatFormat(tokenizer, tools_template) if tools_template else None
-        self._syntax = syntax_of(self._source)
-        self._thought = thought_of(self._source)
+        special = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        self._probe = Probe(self._source, {key: self._name(i) for key, i in special.items()})
+        self._declarer = Declarer(self._probe)
 
     @classmethod
     def of(
@@ -67,7 +76,10 @@ class ChatFormat:
     ) -> ChatFormat:
         """For a file's metadata, or for the `chat_template` of a config if there is one."""
         if template is not None:
-            return cls(tokenizer, template)
+            made = cls(tokenizer, template)
+            if template and "{" not in template:  # a name or a path, which can never work
+                made._probe.check({})
+            return made
         key = "tokenizer.chat_template"
         return cls(tokenizer, str(metadata.get(key, "")), str(metadata.get(f"{key}.tool_use", "")))
 
@@ -75,7 +87,8 @@ class ChatFormat:
     def capabilities(self) -> Capabilities:
         reasoning = self._thought is not None and (
             self._switch is not None
-            or self._ends_in_thought(self._probe([_QUESTION]))
+            or self._ends_in_thought(self._probe.plain)
+            or bool(self._syntax.answer_opening)
             # One that only tidies old thinking away may belong to a model that does not think.
             or "reasoning_content" not in self._source
         )
@@ -89,65 +102,46 @@ class ChatFormat:
                 raise ConfigError(f"`{name}` is an option of chat, not of a completion")
         shape = Shape(Syntax(), options, Toolbox())
         ends = self._tokenizer.end_ids
-        return Prompt(tokens, shape.grammar(Lark({}, ends)), ends, frozenset(), shape)
+        return Prompt(tokens, reply_grammar(shape, Lark({}, ends)), ends, frozenset(), shape, {})
 
     def chat(self, messages: Messages, options: ChatOptions) -> Prompt:
         if options.tools and self._with_tools is not None:
             return self._with_tools.chat(messages, options)
         history, toolbox = normalized(messages), Toolbox.of(options)
-        self._check(history, toolbox)
         variables = dict(json_copy(options.template_args or {}, "`template_args`"))
         for name in _OWN_VARIABLES:
             if name in variables:
                 raise ConfigError(f"`template_args` cannot set `{name}`")
+        self._probe.check(variables)
+        if toolbox.tools and not self._has_tools:
+            raise TemplateError("the model's chat template does not support tools")
         thinks, budget = self._set_thinking(options, variables)
         begun = self._take_beginning(history, options) if options.continue_final_message else ""
         if options.schema is not None and options.show_schema is not False:
             _show_schema(history, options, toolbox)
-        parts = self._render(history, toolbox, variables, begun)
+        parts = self._render(self._arranger.arranged(history), toolbox, variables, begun)
         tokens = self._tokenizer.with_bos(self._tokenizer.encode_parts(parts))
         if not tokens:
             raise TemplateError("the chat template made an empty prompt")
 
-        thought, (tail, _) = self._thought, parts[-1]
+        tail, _ = parts[-1]
         # Granite's template drops its request to think if there are tools or a system message.
         unasked = thinks and self._switch == "thinking" and not _holds(parts, "<think>")
         in_thought = not begun and self._ends_in_thought(tail)
         shape = Shape(
-            Syntax() if begun else self._syntax,
+            Syntax(answer_closing=self._syntax.answer_closing) if begun else self._syntax,
             options,
             toolbox,
-            None if begun else thought,
             may_think=(thinks or in_thought) and not begun,
             must_think=unasked and not begun,
             starts_in_thought=in_thought,
             budget=budget,
         )
         markers, ends = self._markers, self._end_tokens
-        shown = frozenset(markers.values() if (toolbox.tools or thought) and not begun else ())
-        return Prompt(tokens, shape.grammar(Lark(markers, ends)), ends, shown, shape)
-
-    def _check(self, history: list[Message], toolbox: Toolbox) -> None:
-        """Refuses what the template would leave out without a word."""
-        self._template  # noqa: B018
-        if not self._has_tools and (toolbox.tools or any("tool_calls" in m for m in history)):
-            raise TemplateError("the model's chat template does not support tools")
-        while (
-            len(history) > 1
-            and {history[0]["role"], history[1]["role"]} <= {"system", "developer"}
-            and self._drops_later_system
-        ):
-            history[0]["content"] += "\n\n" + history.pop(1)["content"]
-        for index, message in enumerate(history):
-            role = message["role"]
-            if role == "developer" and "developer" not in self._source:
-                message["role"] = role = "system"
-            if role not in ROLES and not any(q + role + q in self._source for q in "'\""):
-                raise ConfigError(f"messages[{index}] has the unknown role {role!r}")
-            if role == "tool" and not self._has_tools and self._drops_results:
-                raise TemplateError("the model's chat template does not support tool results")
-            if role in ("system", "developer") and index and self._drops_later_system:
-                raise TemplateError("the model's chat template takes one system message, first")
+        shown = frozenset(() if shape.plain else markers.values())
+        return Prompt(
+            tokens, reply_grammar(shape, Lark(markers, ends)), ends, shown, shape, markers
+        )
 
     def _set_thinking(
         self, options: ChatOptions, variables: dict[str, Any]
@@ -196,41 +190,34 @@ class ChatFormat:
     ) -> list[tuple[str, bool]]:
         """The prompt's text in parts, each with whether it may hold control tokens."""
         guard, thought = self._guard, self._thought
-        tools = [tool.definition for tool in toolbox.tools] or None
+        tools = [self._declarer.declared(each) for each in toolbox.tools]
         mark = guard.free_mark([history, tools, variables, begun, self._source])
 
-        def render(kept_tags: tuple[str, ...] = ()) -> tuple[str, list[tuple[int, int]]]:
+        def render(own_tags: Thought | None = None) -> tuple[str, list[tuple[int, int]]]:
             messages = guard.marked(history, mark)
-            for message in messages:
-                for tag in kept_tags if message["role"] == "assistant" else ():
-                    message["content"] = message["content"].replace(guard.marked(tag, mark), tag)
-            marked_tools = guard.marked(tools, mark, names=True)
-            text = self._run(messages, marked_tools, guard.marked(variables, mark))
+            for given, message in zip(history, messages, strict=True):
+                if own_tags and (parts := _around_thought(given, own_tags)):
+                    parts[::2] = guard.marked(parts[::2], mark)
+                    message["content"] = "".join(parts)
+            self._arranger.write_calls(messages)
+            marked = [self._declarer.disguised(guard.marked(t, mark, True), mark) for t in tools]
+            text = self._probe.run(messages, marked or None, guard.marked(variables, mark))
             if begun:
-                text += self._closing_of_thought(text) + self._syntax.answer_opening
+                text += (
+                    self._closing_of_thought(text) + self._syntax.lead + self._syntax.answer_opening
+                )
             return guard.resolve(text + guard.marked(begun, mark), mark)
 
         text, literal = render()
-        if thought is not None and not self._syntax.answer_opening:
-            # Some templates cut thinking out of an earlier answer, and must see its tags for that.
-            tags = (thought.opener.rstrip(), thought.closer)
-            if any(m["role"] == "assistant" and thought.closer in m["content"] for m in history):
-                cut = render(tags)
-                text, literal = (text, literal) if cut[0] == text else cut
+        # Some templates cut thinking out of an earlier answer, and must see its tags for that.
+        if thought and any(_around_thought(message, thought) for message in history):
+            cut = render(thought)
+            text, literal = (text, literal) if cut[0] == text else cut
         edges = [0, *(edge for span in literal for edge in span), len(text)]
         return [(text[edges[i] : edges[i + 1]], i % 2 == 0) for i in range(len(edges) - 1)]
 
-    def _run(self, messages: list[Message], tools: Any, variables: Mapping[str, Any]) -> str:
-        tokenizer = self._tokenizer
-        special = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-        names = {
-            name: "" if token is None else tokenizer.token_bytes(token).decode(errors="replace")
-            for name, token in special.items()
-        }
-        given = self._syntax.variables(messages, tools)
-        return self._template.render(
-            {"documents": None, **variables, **names, **given, "add_generation_prompt": True}
-        )
+    def _name(self, token: int | None) -> str:
+        return "" if token is None else self._tokenizer.token_bytes(token).decode(errors="replace")
 
     def _ends_in_thought(self, text: str) -> bool:
         return self._thought is not None and text.rstrip().endswith(self._thought.opener.rstrip())
@@ -239,20 +226,17 @@ class ChatFormat:
         thought = self._thought
         return thought.closer + thought.gap if thought and self._ends_in_thought(text) else ""
 
-    def _probe(self, messages: list[Message], tools: Any = None, **variables: Any) -> str:
-        """What the template makes of a made-up conversation, or "" if it refuses it."""
-        try:
-            return self._run([dict(message) for message in messages], tools, variables)
-        except TemplateError:
-            return ""
+    @cached_property
+    def _syntax(self) -> Syntax:
+        return syntax_of(self._probe, [self._name(token) for token in self._tokenizer.end_ids])
+
+    @property
+    def _thought(self) -> Thought | None:
+        return self._syntax.thought
 
     @cached_property
-    def _template(self) -> Template:
-        if not self._source:
-            raise TemplateError(
-                "the model has no chat template: give one as `chat_template`, or use `complete`"
-            )
-        return Template(self._source)
+    def _arranger(self) -> Arranger:
+        return Arranger(self._probe, self._syntax.frame if self._has_tools else None)
 
     @cached_property
     def _guard(self) -> Guard:
@@ -261,11 +245,7 @@ class ChatFormat:
     @cached_property
     def _markers(self) -> dict[str, int]:
         """The tokens that this family's output is built with."""
-        syntax, thought = self._syntax, self._thought
-        pieces = [syntax.opener, syntax.closer, *syntax.markers]
-        if thought is not None:
-            pieces += [thought.opener, thought.closer, thought.gap, *(thought.answer_tags or ())]
-        whole = " ".join(pieces)
+        whole = self._syntax.text
         return {name: i for name, i in self._tokenizer.markers.items() if name and name in whole}
 
     @cached_property
@@ -276,29 +256,28 @@ class ChatFormat:
 
     @cached_property
     def _has_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}}
-        function = {"name": _PROBE, "description": "A", "parameters": parameters}
-        tools = [{"type": "function", "function": function}]
-        return bool(self._syntax.opener) and _PROBE in self._probe([_QUESTION], tools)
+        tools = [tool("cuca_tool", {"a": "string"})]
+        return self._syntax.frame is not None and "cuca_tool" in self._probe([QUESTION], tools)
 
     @cached_property
     def _switch(self) -> str | None:
         """The variable that turns thinking on and off."""
         for name in ("enable_thinking", "thinking") if self._thought else ():
-            on, off = (self._probe([_QUESTION], None, **{name: value}) for value in (True, False))
+            on, off = (self._probe([QUESTION], None, **{name: value}) for value in (True, False))
             if on != off:
                 return name
         return None
 
-    @cached_property
-    def _drops_results(self) -> bool:
-        answer, result = {"role": "assistant", "content": "A"}, {"role": "tool", "content": _PROBE}
-        return _PROBE not in self._probe([_QUESTION, answer, result])
 
-    @cached_property
-    def _drops_later_system(self) -> bool:
-        system = {"role": "system", "content": _PROBE}
-        return self._probe([system, _QUESTION, system, _QUESTION]).count(_PROBE) < 2
+def _around_thought(message: Message, thought: Thought) -> list[str]:
+    """An answer that begins with thinking, as text, opener, text, closer, text. Else nothing."""
+    before, closer, after = message["content"].partition(thought.closer)
+    if message["role"] != "assistant" or not closer:
+        return []
+    space, opener, inner = before.partition(thought.opener.rstrip())
+    if opener and space.strip():
+        return []
+    return [space, opener, inner, closer, after]
 
 
 def _holds(parts: list[tuple[str, bool]], marker: str) -> bool:

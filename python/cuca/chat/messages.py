@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
+from cuca import _limits as limits
 from cuca.errors import ConfigError
 
 Message: TypeAlias = dict[str, Any]
@@ -13,27 +16,26 @@ Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MAX_DEPTH = 100  # well within what the recursive code that reads the copy can take
 _MEDIA_KEYS = ("images", "image", "audio", "video")
 
 
-def json_copy(value: Any, what: str) -> Any:
+def json_copy(
+    value: Any, what: str, values: limits.Limit = limits.VALUES, text: limits.Limit = limits.TEXT
+) -> Any:
     """`value` as plain JSON data, so that a template can reach no other kind of object."""
+    limits.check_data(what, value, values, text)
+
+    def plain(item: Any) -> Any:
+        made = _mapping(item)
+        limits.check_data(what, made, values, text)
+        return made
+
     try:
-        copy = json.loads(json.dumps(value, ensure_ascii=False, default=_mapping).encode())
+        return json.loads(json.dumps(value, ensure_ascii=False, default=plain).encode())
     except UnicodeEncodeError:
         raise ConfigError(f"{what} holds a lone surrogate, which is not text") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{what} must be JSON data: {error}") from None
-    level = [copy]
-    for _ in range(_MAX_DEPTH):
-        containers = (item for item in level if isinstance(item, (dict, list)))
-        level = [
-            x for item in containers for x in (item.values() if isinstance(item, dict) else item)
-        ]
-        if not level:
-            return copy
-    raise ConfigError(f"{what} is nested more than {_MAX_DEPTH} deep")
 
 
 def _mapping(value: Any) -> Any:
@@ -50,14 +52,23 @@ def normalized(messages: Messages) -> list[Message]:
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or not messages:
         raise ConfigError("`messages` must be a string, or a list of at least one message")
+    limits.MESSAGES.check("`messages`", len(messages))
     copies = json_copy(list(messages), "`messages`")
+    lists = (m.get(key) for m in copies if isinstance(m, dict) for key in ("content", "tool_calls"))
+    limits.PARTS.check("`messages`", sum(len(parts) for parts in lists if isinstance(parts, list)))
     history = [_message(message, f"messages[{i}]") for i, message in enumerate(copies)]
+    limits.check_data("`messages`", history)  # arguments that came as text are data now
     names: dict[str, str] = {}
+    waiting: deque[str] = deque()  # a result with no id answers the next call in order
     for message in history:
-        for call in message.get("tool_calls", ()):
-            names[call["id"]] = call["function"]["name"]
-        if message["role"] == "tool" and message.get("tool_call_id") in names:
-            message.setdefault("name", names[message["tool_call_id"]])
+        if calls := message.get("tool_calls"):
+            names.update((call["id"], call["function"]["name"]) for call in calls)
+            waiting = deque(call["id"] for call in calls)
+        elif message["role"] == "tool":
+            if waiting:
+                message.setdefault("tool_call_id", waiting.popleft())
+            if message.get("tool_call_id") in names:
+                message.setdefault("name", names[message["tool_call_id"]])
     return history
 
 
@@ -71,6 +82,8 @@ def _message(given: Any, where: str) -> Message:
     for key in ("tool_call_id", "name", "reasoning_content"):
         if not isinstance(message.get(key, ""), str):
             raise ConfigError(f"{where}.{key} must be a string")
+    for key in ("role", "tool_call_id", "name"):
+        limits.NAME.check(f"{where}.{key}", len(message.get(key, "")))
     if "function_call" in message:
         raise ConfigError(f"{where} has `function_call`; use `tool_calls`")
     if "content" not in message and message["role"] not in ("assistant", "tool"):
@@ -99,7 +112,9 @@ def _content(content: Any, role: str, where: str) -> str:
 def _part(part: dict[str, Any], where: str) -> str:
     key = _TEXT_PARTS.get(str(part["type"]))
     if key is None:
-        raise ConfigError(f"{where} has a part of type `{part['type']}`, but cuca reads only text")
+        raise ConfigError(
+            f"{where} has a part of type `{part['type']!s:.80}`, but cuca reads only text"
+        )
     text = part.get(key)
     if not isinstance(text, str):
         raise ConfigError(f"{where} has a part whose `{key}` is not a string")
@@ -111,42 +126,18 @@ def _call(call: Any, message: str, index: int) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ConfigError(f"{where} must have a `function` with a `name`")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json_copy(json.loads(arguments), where)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise ConfigError(f"the arguments of {where} are not JSON: {error}") from None
+    identifier = str(call.get("id") or f"call{index:05}")
+    limits.NAME.check(f"the name or id of {where}", max(len(function["name"]), len(identifier)))
+    arguments = given = function.get("arguments") or {}
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json_copy(json.loads(given), where) or {}
+        if not isinstance(arguments, dict):  # a call that was cut, which the model should see
+            arguments = {"unparsed_arguments": given}
     if not isinstance(arguments, dict):
         raise ConfigError(f"the arguments of {where} must be an object")
     return {
-        "id": str(call.get("id") or f"call{index:05}"),
+        "id": identifier,
         "type": "function",
         "function": {"name": function["name"], "arguments": arguments},
     }
-
-
-def one_call_each(history: list[Message]) -> list[Message]:
-    """Splits a turn of several calls into call, result, call, result."""
-    split: list[Message] = []
-    position = 0
-    while position < len(history):
-        message = history[position]
-        position += 1
-        calls = message.get("tool_calls", ())
-        if len(calls) < 2:
-            split.append(message)
-            continue
-        results = []
-        while position < len(history) and history[position]["role"] == "tool":
-            results.append(history[position])
-            position += 1
-        for call in calls:
-            split.append({**message, "tool_calls": [call]})
-            message = {"role": "assistant", "content": ""}
-            answers = [r for r in results if r.get("tool_call_id", call["id"]) == call["id"]]
-            if answers:
-                results.remove(answers[0])
-                split.append(answers[0])
-        split += results
-    return split

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from cuca import _checks as check
+from cuca import _limits as limits
 from cuca.chat.messages import json_copy
 from cuca.errors import ConfigError
 
@@ -44,14 +46,14 @@ class ChatOptions:
         for name, (kind, words) in _TYPES.items():
             value = getattr(self, name)
             if value is not None and not isinstance(value, kind):
-                raise ConfigError(f"`{name}` must be {words}, not {value!r}")
+                check.refuse(f"`{name}`", words, value)
         for name in ("regex", "grammar"):
-            json_copy(getattr(self, name), f"`{name}`")
+            json_copy(getattr(self, name), f"`{name}`", text=limits.GRAMMAR)
         thinking, budget = self.thinking, self.thinking_budget
         if not isinstance(thinking, bool) and thinking not in (None, *LEVEL_BUDGETS):
-            raise ConfigError(f'`thinking` is a bool, "low", "medium" or "high", not {thinking!r}')
+            check.refuse("`thinking`", 'a bool, "low", "medium" or "high"', thinking)
         if budget is not None and (isinstance(budget, bool) or not 0 <= budget < 2**31):
-            raise ConfigError(f"`thinking_budget` must be a number of tokens, not {budget!r}")
+            check.refuse("`thinking_budget`", "a number of tokens", budget)
         if budget and thinking is False:
             raise ConfigError("`thinking_budget` cannot be used with thinking=False")
         if sum(value is not None for value in (self.schema, self.regex, self.grammar)) > 1:

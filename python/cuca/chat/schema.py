@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from cuca import _checks as check
+from cuca import _limits as limits
+from cuca.chat.interrupt import checkpoint
 from cuca.chat.messages import json_copy
 from cuca.errors import ConfigError
 
@@ -15,49 +18,39 @@ if TYPE_CHECKING:
 
 Schema: TypeAlias = dict[str, Any]
 
-_ONE = ("items", "additionalProperties", "contains", "not")
-_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_ONE = {"items", "additionalItems", "additionalProperties", "contains", "not", "if", "then", "else"}
+_ONE |= {"propertyNames", "unevaluatedItems", "unevaluatedProperties"}
+_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+
+
+def with_subschemas(
+    schema: Schema, change: Callable[[Any], Any], without: Collection[str] = ()
+) -> Schema:
+    """A copy with `change` applied to the subschemas directly within it."""
+    copy = {key: value for key, value in schema.items() if key not in without}
+    for key, value in copy.items():
+        if key in _LISTS and isinstance(value, list):
+            copy[key] = [change(item) for item in value]
+        elif key in _MAPS and isinstance(value, dict):
+            copy[key] = {name: change(item) for name, item in value.items()}
+        elif key in _ONE:
+            copy[key] = change(value)
+    return copy
 
 
 def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     """A copy with `change` applied to each subschema, innermost first."""
     if not isinstance(schema, dict):
         return schema
-    copy = dict(schema)
-    for key, value in schema.items():
-        if key in _ONE:
-            copy[key] = rewritten(value, change)
-        elif key in _LISTS and isinstance(value, list):
-            copy[key] = [rewritten(item, change) for item in value]
-        elif key in _MAPS and isinstance(value, dict):
-            copy[key] = {name: rewritten(item, change) for name, item in value.items()}
-    return change(copy)
+    checkpoint()
+    return change(with_subschemas(schema, lambda inner: rewritten(inner, change)))
 
 
-def referenced(reference: Any, root: Schema) -> Schema:
-    """What a `$ref` names. Only the schema itself is searched: nothing is ever fetched."""
-    found: Any = root if isinstance(reference, str) and reference.startswith("#") else None
-    for step in str(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(key) if isinstance(found, dict) else None
-    if not isinstance(found, dict):
-        raise ConfigError(f"the schema cannot be enforced: `$ref` {reference!r} is not in it")
-    return found
-
-
-def inlined(schema: Schema) -> Schema:
-    """`schema` without `$ref`, which few templates can show. A recursive one stays as it is."""
-
-    def expand(node: Schema) -> Schema:
-        if "$ref" not in node:
-            return node
-        return {**rewritten(referenced(node.pop("$ref"), schema), expand), **node}
-
-    try:
-        return dict(rewritten({k: v for k, v in schema.items() if k != "$defs"}, expand))
-    except RecursionError:
-        return schema
+def within_limits(what: str, node: Schema) -> Schema:
+    if isinstance(named := node.get("properties"), dict):
+        limits.PROPERTIES.check(what, len(named))
+    return node
 
 
 @lru_cache(maxsize=256)
@@ -92,9 +85,10 @@ def _is_open(node: Schema) -> bool:
 def as_schema(given: Any) -> Schema:
     """The schema that the `schema` option stands for."""
     if isinstance(given, Mapping):
-        return dict(json_copy(given, "`schema`"))
+        copy = json_copy(given, "`schema`", limits.SCHEMA_VALUES, limits.SCHEMA_TEXT)
+        return dict(rewritten(copy, partial(within_limits, "`schema`")))
     if not callable(given) and not hasattr(given, "__args__"):
-        raise ConfigError(f"`schema` must be a JSON Schema dict or a pydantic class, not {given!r}")
+        check.refuse("`schema`", "a JSON Schema dict or a pydantic class", given)
     # A class would drop keys that it does not know, so the model is not let spend tokens on them.
     return dict(rewritten(of_type(given), _closed))
 

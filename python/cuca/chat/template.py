@@ -93,12 +93,32 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return limited
 
 
+def _leave_when_idle(loop: nodes.For) -> None:
+    """Ends a loop at the flag that makes the rest of its rounds do nothing.
+
+    Templates written without `break` search that way, in time quadratic in the messages.
+    """
+    choice = loop.body[0] if len(loop.body) == 1 else None
+    if not isinstance(choice, nodes.If) or loop.else_ or loop.test:
+        return
+    flag = choice.test.node if isinstance(choice.test, nodes.Not) else choice.test
+    if not isinstance(flag, nodes.Getattr) or not isinstance(flag.node, nodes.Name):
+        return
+    if not isinstance(loop.target, nodes.Name) or flag.node.name in ("loop", loop.target.name):
+        return
+    if not choice.body:
+        choice.body = [nodes.Break(lineno=choice.lineno)]
+    elif not choice.elif_ and not choice.else_:
+        choice.else_ = [nodes.Break(lineno=choice.lineno)]
+
+
 class _Meter(NodeTransformer):
     """Charges the budget for what the sandbox has no hook for: loops, `~` and captured output."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
         node.iter = self._through("cuca_counted", node.iter)
+        _leave_when_idle(node)
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
@@ -174,6 +194,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """transformers' filter, with its order of arguments. Jinja's own escapes HTML and sorts."""
+    value = list(value) if isinstance(value, Iterator) else value  # as `map` gives
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -6,12 +6,16 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
+from cuca import _checks as check
+from cuca import _limits as limits
 from cuca.chat.messages import json_copy
 from cuca.chat.options import ChatOptions
-from cuca.chat.schema import Schema, inlined, of_type, rewritten
+from cuca.chat.references import inlined, normalized
+from cuca.chat.schema import Schema, of_type, rewritten, within_limits
+from cuca.chat.variants import Expected
 from cuca.errors import ConfigError
 
 _NAME = re.compile(r"\w[\w.:/-]*")
@@ -22,7 +26,9 @@ _KEYWORDS: dict[str, type | tuple[type, ...]] = {
     "pattern": str,
     "required": (list, bool),  # older drafts mark the property itself
     **dict.fromkeys(("enum", "anyOf", "oneOf", "allOf", "prefixItems"), list),
-    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), (int, float)),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), (int, float)),
+    **dict.fromkeys(("multipleOf", "minProperties", "maxProperties"), (int, float)),
 }
 
 
@@ -35,9 +41,17 @@ class Tool:
         return str(self.definition["function"]["name"])
 
     @property
+    def strict(self) -> bool:
+        return bool(self.definition["function"].get("strict"))
+
+    @cached_property
     def parameters(self) -> Schema:
-        given = self.definition["function"].get("parameters")
-        return {"type": "object", **(given or {"properties": {}})}
+        """The schema, normalized."""
+        return normalized(self.definition["function"].get("parameters") or {"properties": {}})
+
+    @cached_property
+    def expected(self) -> Expected:
+        return Expected.of(self.parameters)
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,8 @@ class Toolbox:
     @classmethod
     def of(cls, options: ChatOptions) -> Toolbox:
         tools: dict[str, Tool] = {}
+        limits.TOOLS.check("`tools`", len(options.tools or ()))
+        limits.check_data("`tools`", options.tools, limits.SCHEMA_VALUES, limits.SCHEMA_TEXT)
         for index, given in enumerate(options.tools or ()):
             tool = _tool(given, f"tools[{index}]")
             if tools.setdefault(tool.name, tool) is not tool:
@@ -59,20 +75,22 @@ class Toolbox:
         if choice == "none" or (not every and choice in (None, "auto")):
             return cls(every)
         if not every:
-            raise ConfigError(f"`tool_choice` is {choice!r}, but there are no `tools`")
+            raise ConfigError("`tool_choice` asks for a call, but there are no `tools`")
         if choice in (None, "auto", "required"):
             return cls(every, every, "required" if choice == "required" else "auto", several)
         name = _chosen_name(choice)
         if not isinstance(name, str) or name not in tools:
-            raise ConfigError(
-                f'`tool_choice` must be "auto", "none", "required" or one of the tools '
-                f"({', '.join(tools)}), not {choice!r}"
-            )
+            check.refuse("`tool_choice`", '"auto", "none", "required" or one of the tools', choice)
         return cls(every, (tools[name],), "required", options.parallel_tool_calls is True)
 
     @property
     def strict(self) -> bool:
-        return any(tool.definition["function"].get("strict") for tool in self.allowed)
+        return any(tool.strict for tool in self.allowed)
+
+    @cached_property
+    def by_name(self) -> dict[str, Tool]:
+        """Those that are allowed."""
+        return {tool.name: tool for tool in self.allowed}
 
 
 def _chosen_name(choice: Any) -> Any:
@@ -88,34 +106,42 @@ def _tool(given: Any, where: str) -> Tool:
         raise ConfigError(f"{where} must be an OpenAI-style dict or a typed function")
     kind = definition.get("type", "function")
     if kind != "function":
-        raise ConfigError(f"{where} has the type `{kind}`, but only functions are supported")
+        raise ConfigError(
+            f"{where} has the type `{str(kind)[:80]}`, but only functions are supported"
+        )
     if "function" not in definition:
         definition.pop("type", None)
         definition = {"type": "function", "function": definition}
     function = definition["function"]
     name = function.get("name") if isinstance(function, dict) else None
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise ConfigError(f"{where} needs a `name` of letters, digits and `_.:/-`, not {name!r}")
+        check.refuse(f"the `name` of {where}", "of letters, digits and `_.:/-`", name)
+    limits.NAME.check(f"the `name` of {where}", len(name))
     definition["function"] = function = {k: v for k, v in function.items() if v is not None}
     if not isinstance(function.get("description", ""), str):
         raise ConfigError(f"the description of the tool `{name}` must be a string")
     parameters = function.get("parameters", {})
-    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+    if (
+        not isinstance(parameters, dict)
+        or "object" not in str(parameters.get("type", "object")).lower()
+    ):
         raise ConfigError(f"the parameters of the tool `{name}` must be the schema of an object")
     rewritten(parameters, partial(_well_formed, name))
-    return Tool(definition)
+    tool = Tool(definition)
+    rewritten(tool.parameters, partial(_well_formed, name))  # a reference may lead anywhere
+    return tool
 
 
 def _well_formed(tool: str, node: Schema) -> Schema:
     """Checks the keywords that the families' own grammars and parsers read."""
-    for key, kind in _KEYWORDS.items():
-        value = node.get(key)
+    for key in node.keys() & _KEYWORDS.keys():
+        value, kind = node[key], _KEYWORDS[key]
         listed = value if key in ("type", "required") and isinstance(value, list) else ()
-        if key in node and not (
+        if value is not None and not (
             isinstance(value, kind) and all(isinstance(x, str) for x in listed)
         ):
-            raise ConfigError(f"the schema of the tool `{tool}` has a bad `{key}`: {value!r}")
-    return node
+            raise ConfigError(f"the schema of the tool `{tool}` has a bad `{key}`: {value!r:.80}")
+    return within_limits(f"the schema of the tool `{tool}`", node)
 
 
 def _describe(function: Callable[..., Any]) -> dict[str, Any]:

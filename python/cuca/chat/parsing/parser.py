@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from cuca.chat.events import Event, ToolCall
 from cuca.chat.messages import Message
-from cuca.chat.output import Output
-from cuca.chat.reader import Reader, Step
+from cuca.chat.parsing.channels import ChannelReader
+from cuca.chat.parsing.output import Output
+from cuca.chat.parsing.reader import Reader, Step
+from cuca.chat.parsing.reply import ReplyReader
 from cuca.chat.shape import Shape
-
-# Characters read at a time. The reader copies its buffer at each quote, so that must stay short.
-_PIECE = 4096
+from cuca.chat.syntax.layouts import Channels
 
 
 class OutputParser:
@@ -18,38 +18,49 @@ class OutputParser:
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
         self._reader = Reader()
-        self._output = Output(shape.toolbox, bool(shape.options.lenient_calls))
+        self._output = Output(self._reader, shape.toolbox, bool(shape.options.lenient_calls))
         self._steps = self._read()
-        self._cut = False
         self.problem: str | None = None
         """Set by `finish` if a tool call is malformed: the message of an `OutputError`."""
+        self.unsent = ""
+        """The end of `text` that no event gave: a call that broke after deltas of it went out."""
+        self.pieces = self._output.text.pieces
+        """The text so far, each piece with its position in what was fed, if it stood there."""
 
     def feed(self, text: str) -> list[Event]:
-        for start in range(0, len(text) or 1, _PIECE):
-            self._reader.buffer += text[start : start + _PIECE]
-            next(self._steps, None)
+        self._reader.add(text)
+        next(self._steps, None)
         events = self._output.events.copy()
         self._output.events.clear()
         return events
 
     def finish(self, cut: bool = False) -> list[Event]:
         """The last events. `cut`: the reply hit a limit or was cancelled, and did not end."""
-        self._reader.ended, self._cut = True, cut
+        self._reader.ended, self._reader.cut = True, cut
         return self.feed("")
 
     def _read(self) -> Step[None]:
-        reader, output = self._reader, self._output
+        reader, output, shape = self._reader, self._output, self._shape
         try:
-            yield from self._shape.syntax.read_reply(reader, output, self._shape)
+            if isinstance(shape.syntax, Channels):
+                yield from ChannelReader(reader, output, shape, shape.syntax).read()
+            else:
+                yield from ReplyReader(reader, output, shape).read()
         except ValueError as error:
-            unfinished = reader.ended and self._cut
+            unfinished = reader.cut and reader.exhausted
             yield from reader.until((), len)
-            call = "".join(reader.taken)
+            end = reader.position
+            reader.seek(output.call_start)
+            call = reader.take(end - output.call_start)
             output.text.separate()
-            output.text.write(call)
+            sent = len(output.events)
+            output.text.write_now(call)
+            if output.streaming:  # its deltas are out, and a stream gives nothing twice
+                self.unsent = "".join(event.text for event in output.events[sent:])
+                del output.events[sent:]
             if not unfinished and not output.lenient:
                 self.problem = f"the model wrote a malformed tool call ({error}): {call}"
-        output.text.flush()
+        output.text.end()
 
     @property
     def text(self) -> str:

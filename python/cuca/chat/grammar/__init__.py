@@ -1,0 +1,1 @@
+"""Writes the grammar that holds a reply to its shape."""
