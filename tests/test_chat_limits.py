@@ -21,6 +21,7 @@ def wide(count):
         (limits.MESSAGES, lambda n: {"messages": [1] * n}),
         (limits.PARTS, lambda n: {"messages": [{**HI, "content": [PART] * n}]}),
         (limits.TEXT, lambda n: {"messages": "a" * n}),
+        (limits.TOKEN_NAMES, lambda n: {"messages": "<s>" * n}),
         (limits.VALUES, lambda n: {"template_args": {"a": [0] * n}}),
         (limits.NAME, lambda n: {"messages": [{**HI, "name": "a" * n}]}),
         (limits.TOOLS, lambda n: {"tools": [{}] * n}),

@@ -31,6 +31,7 @@ PARTS = Limit(50_000, "content parts and tool calls")  # of all messages togethe
 TEXT = Limit(16 << 20, "characters")  # of a prompt, or of all the strings in one argument
 VALUES = Limit(500_000, "JSON values")  # in one argument, such as `messages` or `template_args`
 DEPTH = Limit(100, "levels of nesting")  # well within what recursive code can take
+TOKEN_NAMES = Limit(200_000, "control tokens written as text")  # each is cut out of the prompt
 
 # Tools, schemas and grammars
 TOOLS = Limit(1024, "tools")

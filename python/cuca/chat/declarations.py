@@ -126,7 +126,7 @@ def resolved(root: Schema, levels: int = 32) -> Schema:
             named = variant.get("properties", {}).items()
             shown["properties"] = {k: plain(v, within) for k, v in named if v is not False}
             shown["required"] = variant.get("required", [])
-        elif variant["type"] == "array" and ("items" in variant or "prefixItems" in variant):
+        elif variant["type"] == "array" and ("items" in variant or variant.get("prefixItems")):
             items = variant.get("prefixItems") or [variant["items"]]
             shown["items"] = plain({"anyOf": items}, within)
         return shown

@@ -14,6 +14,7 @@ from cuca.chat.grammar.lark import Lark
 from cuca.chat.grammar.reply import reply_grammar
 from cuca.chat.guard import Guard
 from cuca.chat.history import Arranger
+from cuca.chat.interrupt import uninterrupted
 from cuca.chat.messages import Message, Messages, json_copy, normalized
 from cuca.chat.options import LEVEL_BUDGETS, ChatOptions
 from cuca.chat.parsing.parser import OutputParser
@@ -228,7 +229,8 @@ class ChatFormat:
 
     @cached_property
     def _syntax(self) -> Syntax:
-        return syntax_of(self._probe, [self._name(token) for token in self._tokenizer.end_ids])
+        with uninterrupted():
+            return syntax_of(self._probe, list(map(self._name, self._tokenizer.end_ids)))
 
     @property
     def _thought(self) -> Thought | None:

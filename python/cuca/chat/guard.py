@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import json
 import re
-from bisect import bisect_right
 from collections.abc import Collection, Iterable
-from itertools import accumulate
 from typing import Any
 
+from cuca import _limits as limits
+from cuca.chat.interrupt import checkpoint
 from cuca.errors import ConfigError
 
 # Noncharacters, then private use: no white space, no case, and `repr` escapes them as JSON does.
@@ -32,7 +32,9 @@ class Guard:
         self._tokens = frozenset(tokens)
         self._lengths = sorted({len(token) for token in tokens}, reverse=True)
         # A token that begins like ordinary prose is marked only where it stands whole.
-        self._starts = any_of({t if t[0].isalnum() or t[0].isspace() else t[0] for t in tokens})
+        prose = {token for token in tokens if token[0].isalnum() or token[0].isspace()}
+        self._whole, self._firsts = any_of(prose), {token[0] for token in self._tokens - prose}
+        self._starts = any_of({token[:2] for token in tokens})
 
     @staticmethod
     def free_mark(inputs: Any) -> str:
@@ -48,7 +50,11 @@ class Guard:
         if isinstance(value, str):
             if names and not self._tokens.isdisjoint((f"<{value}>", f"</{value}>")):
                 return value[:1] + mark + value[1:]
-            return self._starts.sub(lambda found: found[0] + mark, value)
+            value = self._whole.sub(rf"\g<0>{mark}", value)
+            for first in self._firsts:
+                value = value.replace(first, first + mark)
+            return value
+        checkpoint()
         if isinstance(value, dict):
             return {
                 self.marked(key, mark, names): self.marked(item, mark, names)
@@ -60,19 +66,22 @@ class Guard:
 
     def resolve(self, rendered: str, mark: str) -> tuple[str, list[tuple[int, int]]]:
         """The text without marks, and the ranges of it that must stay text."""
-        pieces = rendered.replace(f"\\u{ord(mark):04x}", mark).split(mark)
-        text = "".join(pieces)
-        marks = list(accumulate(map(len, pieces[:-1])))
+        rendered = rendered.replace(f"\\u{ord(mark):04x}", mark)
+        text = rendered.replace(mark, "")
+        # Where each mark stood in the text. There may be millions, so they are not listed.
+        marks = (found.start() - i for i, found in enumerate(re.finditer(mark, rendered)))
+        following, start = 0, -1
         ranges: list[tuple[int, int]] = []
-        for found in self._starts.finditer(text) if marks else ():
+        while found := self._starts.search(text, start + 1):
+            checkpoint()
             start = found.start()
-            following = bisect_right(marks, start)
-            if following == len(marks):
+            if following <= start and not (following := next((m for m in marks if m > start), 0)):
                 break
             for length in self._lengths:
-                if start + length < marks[following]:
+                if start + length < following:
                     break
                 if start + length <= len(text) and text[start : start + length] in self._tokens:
                     ranges.append((max(start, ranges[-1][1]) if ranges else start, start + length))
+                    limits.TOKEN_NAMES.check("the conversation", len(ranges))
                     break
         return text, [(start, end) for start, end in ranges if start < end]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 _hook: ContextVar[Callable[[], object] | None] = ContextVar("hook", default=None)
@@ -21,6 +21,11 @@ def interruptible(hook: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         _hook.reset(token)
+
+
+def uninterrupted() -> AbstractContextManager[None]:
+    """For brief work whose result is cached under a lock, which a waiting hook must not hold."""
+    return interruptible(lambda: None)
 
 
 def checkpoint() -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from cuca.chat.interrupt import interruptible
+from cuca.chat.interrupt import uninterrupted
 from cuca.chat.messages import Message
 from cuca.chat.template import Template
 from cuca.errors import TemplateError
@@ -51,8 +51,7 @@ class Probe:
 
     def __call__(self, messages: list[Message], tools: Any = None, **variables: Any) -> str:
         """What the template makes of a made-up conversation, or "" if it refuses it."""
-        # Results are cached under a lock, which must not be held while a hook waits.
-        with interruptible(lambda: None):
+        with uninterrupted():
             try:
                 return self.run(messages, tools, variables)
             except TemplateError:
@@ -77,7 +76,7 @@ class Probe:
         return self._template.render({**defaults, **variables, **self._variables, **given})
 
     def _shows(self, text: str, messages: list[Message]) -> bool:
-        with interruptible(lambda: None):
+        with uninterrupted():
             try:
                 return text in self._render(messages, None, {})
             except TemplateError:
@@ -95,7 +94,7 @@ class Probe:
     def _no_tools(self) -> list[Any] | None:
         """A template that is made for tools alone may loop over them unasked."""
         if "tools" in self.source:
-            with interruptible(lambda: None), suppress(TemplateError):
+            with uninterrupted(), suppress(TemplateError):
                 given = {"messages": [QUESTION], "tools": None, **self._variables}
                 self._template.render(given)
                 return None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from typing import Any
 
+from cuca import _limits as limits
 from cuca.chat.interrupt import checkpoint
 from cuca.chat.schema import Schema, rewritten, with_subschemas
 
@@ -54,6 +56,7 @@ class _Localizer:
         self._registry: Registry[Any] = Registry()
         self._names: dict[int, str] = {}  # by the identity of what is referred to
         self._pending: list[Any] = []
+        self._visits = 0
 
     def run(self) -> Schema:
         root = self._draft.create_resource(self._schema)
@@ -77,11 +80,16 @@ class _Localizer:
             return node
         checkpoint()
 
+        self._visits += 1  # what lies within several targets is copied for each
+        limits.SCHEMA_VALUES.check("a schema with its references resolved", self._visits)
+
         def inner(child: Any) -> Any:
+            scope = resolver
             if isinstance(child, dict) and isinstance(child.get("$id"), str):
                 resource = self._draft.create_resource(child)
-                return self._visit(child, resolver.in_subresource(resource))
-            return self._visit(child, resolver)
+                with suppress(ValueError):  # an `$id` that is no URI
+                    scope = resolver.in_subresource(resource)
+            return self._visit(child, scope)
 
         copy = with_subschemas(node, inner, (*_PLACES, *_REFERENCES))
         for reference in (node[key] for key in _REFERENCES if key in node):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -19,7 +20,6 @@ from cuca.chat.variants import Expected
 from cuca.errors import ConfigError
 
 _NAME = re.compile(r"\w[\w.:/-]*")
-_SECTION = re.compile(r"^(?:(?:Args|Arguments|Parameters|Returns|Raises):\s*$|:param )", re.M)
 _KEYWORDS: dict[str, type | tuple[type, ...]] = {
     "type": (str, list),
     "properties": dict,
@@ -35,6 +35,7 @@ _KEYWORDS: dict[str, type | tuple[type, ...]] = {
 @dataclass(frozen=True)
 class Tool:
     definition: dict[str, Any]  # {"type": "function", "function": {...}}, as templates read it
+    parameters: Schema  # normalized
 
     @property
     def name(self) -> str:
@@ -43,11 +44,6 @@ class Tool:
     @property
     def strict(self) -> bool:
         return bool(self.definition["function"].get("strict"))
-
-    @cached_property
-    def parameters(self) -> Schema:
-        """The schema, normalized."""
-        return normalized(self.definition["function"].get("parameters") or {"properties": {}})
 
     @cached_property
     def expected(self) -> Expected:
@@ -127,9 +123,9 @@ def _tool(given: Any, where: str) -> Tool:
     ):
         raise ConfigError(f"the parameters of the tool `{name}` must be the schema of an object")
     rewritten(parameters, partial(_well_formed, name))
-    tool = Tool(definition)
-    rewritten(tool.parameters, partial(_well_formed, name))  # a reference may lead anywhere
-    return tool
+    resolved = normalized(parameters or {"properties": {}})
+    rewritten(resolved, partial(_well_formed, name))  # a reference may lead anywhere
+    return Tool(definition, resolved)
 
 
 def _well_formed(tool: str, node: Schema) -> Schema:
@@ -137,15 +133,17 @@ def _well_formed(tool: str, node: Schema) -> Schema:
     for key in node.keys() & _KEYWORDS.keys():
         value, kind = node[key], _KEYWORDS[key]
         listed = value if key in ("type", "required") and isinstance(value, list) else ()
-        if value is not None and not (
-            isinstance(value, kind) and all(isinstance(x, str) for x in listed)
-        ):
+        endless = isinstance(value, (int, float)) and not abs(value) <= sys.float_info.max
+        typed = isinstance(value, kind) and all(isinstance(x, str) for x in listed)
+        if value is not None and (endless or not typed):
             raise ConfigError(f"the schema of the tool `{tool}` has a bad `{key}`: {value!r:.80}")
     return within_limits(f"the schema of the tool `{tool}`", node)
 
 
 def _describe(function: Callable[..., Any]) -> dict[str, Any]:
-    """A definition from a function's signature and its Google- or Sphinx-style docstring."""
+    """A definition from a function's signature and its docstring."""
+    import docstring_parser
+
     name = getattr(function, "__name__", repr(function))
     try:
         declared = inspect.signature(function).parameters.values()
@@ -157,16 +155,16 @@ def _describe(function: Callable[..., Any]) -> dict[str, Any]:
         if parameter.annotation is parameter.empty:
             raise ConfigError(f"the parameter `{parameter.name}` of the tool `{name}` has no type")
     parameters = rewritten(inlined(of_type(function)), _untitled)
-    doc = inspect.cleandoc(function.__doc__ or "")
-    for key, schema in parameters.get("properties", {}).items():
-        head = rf"(?::param (?:\S+ )?|(?<= )){re.escape(key)}(?: \(.*\))?:"
-        if found := re.search(rf"^( *){head}(.*(?:\n\1 +\S.*)*)", doc, re.M):
-            schema["description"] = " ".join(found[2].split())
+    doc = docstring_parser.parse(function.__doc__ or "")
+    for parameter_doc in doc.params:
+        schema = parameters.get("properties", {}).get(parameter_doc.arg_name)
+        if schema is not None and parameter_doc.description:
+            schema["description"] = " ".join(parameter_doc.description.split())
     parameters.pop("additionalProperties", None)
     parameters.pop("description", None)
     return {
         "name": name,
-        "description": _SECTION.split(doc)[0].strip(),
+        "description": (doc.description or "").strip(),
         "parameters": {"type": "object", **parameters},
     }
 

@@ -82,7 +82,7 @@ class Output:
     def begin_call(self, name: str) -> Tool:
         tool = self.toolbox.by_name.get(name)
         if tool is None and self.lenient and name:
-            tool = Tool({"function": {"name": name, "parameters": {"type": "object"}}})
+            tool = Tool({"function": {"name": name}}, {"type": "object"})
         if tool is None:
             raise MalformedError(f"no tool is named {name!r}")
         if self.calls and not self.toolbox.several:

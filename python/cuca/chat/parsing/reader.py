@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Generator
-from functools import lru_cache
+from functools import cache
 from typing import TypeAlias, TypeVar
 
 from cuca.chat.syntax.frame import Literals
@@ -23,7 +23,6 @@ class MalformedError(ValueError):
     """The output breaks the syntax that is being read."""
 
 
-@lru_cache(maxsize=256)
 def _index(literals: Literals) -> tuple[re.Pattern[str], dict[str, list[str]]]:
     """A pattern of their first characters, and those that begin with each, longest first."""
     groups: dict[str, list[str]] = {}
@@ -36,6 +35,7 @@ class Reader:
     def __init__(self) -> None:
         self.ended = False
         self.cut = False  # it ended at a limit, and not because the model was done
+        self._index = cache(_index)
         self._past: list[str] = []
         self._base = 0  # characters in `_past`
         self._text, self._at = "", 0
@@ -96,7 +96,7 @@ class Reader:
 
     def peek(self, *literals: str) -> Step[str | None]:
         """The longest of `literals` that the text goes on with."""
-        candidates = _index(literals)[1].get((yield from self.next()), [])
+        candidates = self._index(literals)[1].get((yield from self.next()), [])
         while (found := self._match(candidates, self._at)) == "":
             yield
         return found
@@ -133,7 +133,7 @@ class Reader:
 
     def until(self, markers: Literals, sink: Sink) -> Step[str | None]:
         """Gives `sink` the text before the next marker, which is not taken. None at the end."""
-        firsts, groups = _index(markers)
+        firsts, groups = self._index(markers)
         while True:
             end, marker = len(self._text), None
             for first in firsts.finditer(self._text, self._at):
