@@ -7,11 +7,14 @@ import asyncio
 import contextlib
 import http.client
 import json
+import re
 import socket
+import subprocess
+import sys
 import threading
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cuca
 from cuca.verify import synthetic
@@ -26,6 +29,8 @@ TEMPLATE = (
 )
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 ONLY_CITY = {**CITY, "additionalProperties": False}
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 _SMALL = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32, "layers": 1}
 _KEYS = {**SHAPES["tiny-llama"].keys, "pooling_type": 3}
@@ -41,6 +46,24 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+class Answer(NamedTuple):
+    status: int
+    body: Any  # a dict, or a stream's list of events
+    ignored: list[str]
+
+
+def answer_on(connection):
+    with contextlib.closing(connection):
+        response = connection.getresponse()
+        text = response.read().decode()
+    if "event-stream" in response.headers["content-type"]:
+        body = [json.loads(data) for data in re.findall(r"(?m)^data: (\{.*)$", text)]
+    else:
+        body = json.loads(text)
+    ignored = response.headers.get("x-cuca-ignored")
+    return Answer(response.status, body, ignored.split(", ") if ignored else [])
 
 
 @dataclass
@@ -61,6 +84,14 @@ class Server:
         headers = {name.replace("_", "-"): value for name, value in headers.items() if value}
         connection.request("GET" if body is None else "POST", path, data, headers)
         return connection
+
+    def post(self, path, body, **headers):
+        return answer_on(self.send(path, body, **headers))
+
+    def ok(self, path, body, **headers):
+        answer = self.post(path, body, **headers)
+        assert answer.status == 200, answer.body
+        return answer.body
 
     def ask(self, path, body=None, **headers):
         with contextlib.closing(self.send(path, body, **headers)) as connection:
@@ -99,6 +130,19 @@ def serving(path, wrap=lambda app: app, app_options=None, **fields):
             loop.call_soon_threadsafe(loop.stop)
             thread.join()
             loop.close()
+
+
+@contextlib.contextmanager
+def command(path, *flags, **popen):
+    """`cuca serve` in a process of its own, whose stderr is left for the test to read."""
+    line = [sys.executable, "-m", "cuca", "serve", str(path), "--port", "0", "--device", "cpu"]
+    line += ["--api-key", KEY, "--chat-template", TEMPLATE, "-t", "1", *map(str, flags)]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            ready = next(line for line in process.stderr if line.startswith("Serving"))
+            yield Server(int(re.search(r"http://127\.0\.0\.1:(\d+)", ready)[1])), process
+        finally:
+            process.kill()
 
 
 def batch_row(number, max_tokens=4):

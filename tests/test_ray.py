@@ -106,7 +106,7 @@ def test_the_openai_client_streams_from_serve(cluster, config):
         server = Server(free.getsockname()[1])
     serve.start(http_options={"host": "127.0.0.1", "port": server.port})
     try:
-        serve.run(build_app(config, replicas=2, api_key=KEY))
+        serve.run(build_app(config, replicas=2, api_key=[KEY, "other"]))
         with openai.OpenAI(base_url=server.url + "/v1", api_key=KEY) as client:
             asked = {"model": "any", "messages": HELLO, "extra_body": {"regex": "Good day"}}
             chunks = client.chat.completions.create(**asked, stream=True)
@@ -118,6 +118,14 @@ def test_the_openai_client_streams_from_serve(cluster, config):
                         model="m", messages=turn, max_tokens=1
                     ).usage
                 assert usage.prompt_tokens_details.cached_tokens >= 64
+        asked = {"prompt": "x" * 100, "max_tokens": 1, "wallpaper": "blue"}
+        assert server.post("/v1/completions", asked | {"stream": True}).ignored == ["wallpaper"]
+        answers = [
+            server.post("/v1/completions", asked, Authorization=f"Bearer {key}")
+            for key in (KEY, "other")
+        ]
+        cached = [each.body["usage"]["prompt_tokens_details"]["cached_tokens"] for each in answers]
+        assert cached[0] >= 64 and cached[1] == 0 and answers[0].ignored == ["wallpaper"]
         assert server.ask("/v1/models", Authorization=None)[0] == 401
         assert server.ask("/v1/completions", {"prompt": "x" * 300, "stream": True})[0] == 400
         eventually(lambda: "cuca_requests_active 0.0" in server.ask("/metrics")[1])

@@ -2,12 +2,8 @@
 
 import asyncio
 import contextlib
-import json
 import re
-import signal
 import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -15,9 +11,8 @@ import pytest
 import cuca
 from cuca.server import events
 from cuca.server.access import Access
-from serving import CITY, HELLO, KEY, TEMPLATE, Server, eventually, serving, write_model
+from serving import CHAT, CITY, HELLO, KEY, MESSAGES, RESPONSES, eventually, serving, write_model
 
-CHAT = "/v1/chat/completions"
 SHORT = {"messages": HELLO, "max_tokens": 2, "temperature": 0}
 ENDLESS = {"messages": HELLO, "max_tokens": 10**9, "ignore_eos": True}
 
@@ -102,7 +97,7 @@ IMAGE = {"type": "image", "source": {"type": "url", "url": "http://pictures.test
     [
         (CHAT, b"{", "not valid JSON"),
         (CHAT, b"\xff\xfe\xfd", "not valid JSON"),
-        (CHAT, b"[" * 100_000, "not valid JSON"),
+        (CHAT, b"[" * 100_000, "levels of nesting"),
         (CHAT, b"[]", "JSON object"),
         (CHAT, b'{"temperature": NaN}', "NaN"),
         (CHAT, {}, "messages"),
@@ -122,9 +117,11 @@ IMAGE = {"type": "image", "source": {"type": "url", "url": "http://pictures.test
         ("/v1/completions", {"prompt": []}, "choices"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/v1/responses", {"input": "a", "previous_response_id": "r"}, "previous_response_id"),
-        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "web_search"),
+        ("/v1/responses", {"input": "a", "tool_choice": {"type": "web_search"}}, "web_search"),
         ("/v1/responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
         ("/v1/embeddings", {"input": []}, "input"),
+        ("/v1/embeddings", {"input": [72, 105]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": [[72, 105]]}, "check_embedding_ctx_length=False"),
         ("/v1/embeddings", {"input": "a", "dimensions": 9999}, "64 dimensions"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "not a reranker"),
         ("/v1/messages", b"{", "not valid JSON"),
@@ -180,7 +177,7 @@ def test_pages_of_other_sites_are_refused(server):
 def test_on_a_network_any_name_serves_only_with_a_key():
     headers = [(b"host", b"box.test"), (b"x-api-key", b"k")]
     scope = {"type": "http", "headers": headers, "server": ("192.0.2.1", 80)}
-    Access("k").check(scope, needs_key=True)
+    Access.of("k", (), ()).check(scope, needs_key=True)
     with pytest.raises(Exception, match="allow-host"):
         Access().check(scope, needs_key=True)
 
@@ -250,7 +247,7 @@ def test_metrics_parse(server):
 
 
 def test_rerank_sorts_by_score(server, monkeypatch):
-    async def by_length(self, query, documents, adapter=None):
+    async def by_length(self, query, documents, **settings):
         return np.float32([len(document) for document in documents])
 
     monkeypatch.setattr(cuca.LocalModel, "rerank", by_length)
@@ -261,22 +258,16 @@ def test_rerank_sorts_by_score(server, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize(
-    ("route", "ending"),
-    [
-        (CHAT, 'data: {"error"'),
-        ("/v1/messages", "event: error"),
-        ("/v1/responses", "response.failed"),
-    ],
-)
-def test_a_malformed_call_ends_a_stream_with_an_error(server, route, ending):
-    tool = {"name": "f", "input_schema" if "messages" in route else "parameters": CITY}
-    body = {"input": "a"} if "responses" in route else {"messages": HELLO, "max_tokens": 99}
-    # Left to itself the model would begin a proper call: the bias makes it take the other branch.
-    body.update(tools=[tool], stream=True, regex="<tool_call>oops", logit_bias={"13": -100})
-    status, text = server.ask(route, body)
-    assert status == 200 and ending in text.split("\n\n")[-2]
-    assert "<tool_call>oops" in text.split("\n\n")[-2]
+def test_a_fault_in_a_stream_is_its_last_event(path):
+    with serving(path, context_length=65536) as server:
+        endless = {"ignore_eos": True, "stream": True}
+        bodies = {CHAT: ENDLESS, MESSAGES: ENDLESS, RESPONSES: {"input": "a"}}
+        streams = [server.send(route, body | endless) for route, body in bodies.items()]
+        responses = [stream.getresponse() for stream in streams]
+        server.run(server.model.close())
+        lasts = [response.read().decode().split("\n\n")[-2] for response in responses]
+    starts = ('data: {"error"', "event: error", "event: response.failed")
+    assert all(map(str.startswith, lasts, starts)), lasts
 
 
 def test_it_mounts_in_fastapi(path):
@@ -292,26 +283,6 @@ def test_it_mounts_in_fastapi(path):
         assert server.ask("/llm/v1/messages", b"{")[1]["type"] == "error"
         server.run(asyncio.wait_for(server.model.close(), 60))
         assert server.ask("/llm/health")[0] == server.ask("/llm" + CHAT, SHORT)[0] == 503
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
-def test_the_command_drains_on_sigterm(path):
-    command = [sys.executable, "-m", "cuca", "serve", str(path), "--port", "0", "--device", "cpu"]
-    command += ["--api-key", KEY, "--chat-template", TEMPLATE, "-t", "1", "-c", "4096"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            line = next(line for line in process.stderr if line.startswith("Serving"))
-            server = Server(int(re.search(r"http://127\.0\.0\.1:(\d+)", line)[1]))
-            body = {**ENDLESS, "max_tokens": 3000, "stream": True}
-            body["stream_options"] = {"include_usage": True}
-            with contextlib.closing(server.send(CHAT, body)) as connection:
-                response = connection.getresponse()
-                process.send_signal(signal.SIGTERM)
-                *_, usage, done, _ = response.read().decode().split("\n\n")
-            assert json.loads(usage[6:])["usage"]["completion_tokens"] == 3000
-            assert (done, process.wait(60), process.stderr.read()) == ("data: [DONE]", 0, "")
-        finally:
-            process.kill()
 
 
 def test_a_port_in_use_is_one_plain_line(path, capsys):

@@ -37,9 +37,9 @@ def test_endless_jobs_starve_neither_a_quick_nor_a_slow_one_and_stop_when_cancel
 
     async def main():
         pool = Workers()
-        flood = [pool.run(Work(endless, "flood")) for _ in range(4 * PLACES)]
+        flood = [pool.run(Work(endless, ("flood",))) for _ in range(4 * PLACES)]
         try:
-            others = asyncio.gather(pool.run(lambda: "quick"), pool.run(Work(slow, "other")))
+            others = asyncio.gather(pool.run(lambda: "quick"), pool.run(Work(slow, ("other",))))
             assert await asyncio.wait_for(others, 60) == ["quick", "slow"]
             assert not any(job.done() for job in flood)
         finally:
@@ -59,7 +59,7 @@ def test_clients_take_turns_and_each_keeps_its_order(monkeypatch):
         pool, gate, order = Workers(), threading.Event(), []
         jobs = [pool.run(gate.wait)]
         for name in ("a1", "a2", "a3", "a4", "b1", "b2"):
-            jobs.append(pool.run(Work(lambda name=name: order.append(name), name[0])))
+            jobs.append(pool.run(Work(lambda name=name: order.append(name), (name[0],))))
         gate.set()
         await asyncio.gather(*jobs)
         return order

@@ -49,7 +49,7 @@ class Request:
             given, options = self._given, self._options
             if isinstance(given, Iterator) and not self._chat:
                 given = list(given)  # a worker may have to start over
-            work = Work(partial(self.core.prompt, given, options, self._chat), options.client[0])
+            work = Work(partial(self.core.prompt, given, options, self._chat), options.client)
             brief = not isinstance(given, str) or len(given) < 2000
             quick = brief and not self._chat and not options.chat.constrains_answer
             self._prepared = work() if quick else (yield work)

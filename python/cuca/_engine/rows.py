@@ -105,7 +105,7 @@ def _pooled(
 ) -> Steps[Floats]:
     """A row for each text. All are checked before any is run."""
     number, path = adapter_number(adapter, core.config.adapters), client_path(client)
-    prompts = yield Work(partial(_prompts, core, encode, texts), path[0])
+    prompts = yield Work(partial(_prompts, core, encode, texts), path)
     rows = np.empty((len(prompts), core.engine.width(_POOLED)), np.float32)
     submitted: deque[tuple[Ticket, int]] = deque()
     try:

@@ -12,7 +12,7 @@ import heapq
 import itertools
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -49,7 +49,7 @@ class Work(Generic[T]):
     """A function, with the client whose turn it uses."""
 
     function: Callable[[], T]
-    client: Hashable = None
+    client: tuple[str, ...] = ()  # as the option has it
 
     def __call__(self) -> T:
         return self.function()
@@ -63,6 +63,11 @@ class _Job:
     began: float = 0.0  # on its thread's clock
     ran_s: float = 0.0  # since then, as of its last pause
 
+    @property
+    def client(self) -> tuple[str, ...]:
+        """Without a fourth name, which the server gives to each request: a flood is one client."""
+        return self.work.client[:3]
+
 
 class _Lane:
     """Places, and a line for them in which clients take turns (start-time fair queueing)."""
@@ -72,17 +77,17 @@ class _Lane:
         self.line: list[tuple[int, int, _Job]] = []  # a heap, by round and then by arrival
         self._arrivals = itertools.count()
         self._round = 0
-        self._last_rounds: dict[Hashable, int] = {}  # of the clients that are in the line
+        self._last_rounds: dict[tuple[str, ...], int] = {}  # of the clients that are in the line
 
     def push(self, job: _Job) -> None:
-        client = job.work.client
+        client = job.client
         turn = self._last_rounds[client] = self._last_rounds.get(client, self._round) + 1
         heapq.heappush(self.line, (turn, next(self._arrivals), job))
 
     def pop(self) -> _Job:
         self._round, _, job = heapq.heappop(self.line)
-        if self._last_rounds[job.work.client] == self._round:
-            del self._last_rounds[job.work.client]
+        if self._last_rounds[job.client] == self._round:
+            del self._last_rounds[job.client]
         return job
 
 

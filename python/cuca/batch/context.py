@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cuca.batch.rows import Row
-from cuca.protocols.common import Json
+from cuca.protocols.wire import Json
 
 _CEILINGS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
 _COMPLETIONS_DEFAULT = 16  # OpenAI's, for /v1/completions alone

@@ -17,7 +17,8 @@ from cuca.batch.results import Results
 from cuca.batch.rows import Row, read_rows
 from cuca.batch.settings import Settings
 from cuca.protocols import ApiError
-from cuca.protocols.common import Json, cancel
+from cuca.protocols.served import cancel
+from cuca.protocols.wire import Json
 from cuca.sources.cache import refuse_to_replace
 
 _MOST_FAULTS = 16  # in a row, before the fault is taken to be the engine's and not the rows'

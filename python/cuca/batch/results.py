@@ -14,7 +14,7 @@ from typing import BinaryIO
 from cuca import ConfigError
 from cuca.batch.rows import Row
 from cuca.protocols import ApiError
-from cuca.protocols.common import Json, to_json
+from cuca.protocols.wire import Json, to_json
 from cuca.sources.cache import clear_partials, replacing, try_lock
 
 FORMAT = 1

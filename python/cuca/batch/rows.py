@@ -13,7 +13,7 @@ from pathlib import Path
 from cuca import ConfigError
 from cuca.batch.settings import Settings
 from cuca.protocols import ROUTES, ApiError, parse_body
-from cuca.protocols.common import Json
+from cuca.protocols.wire import Json
 
 _PADDING = " \t\n\ufeff\xa0\u200b\x1a\x00"  # joined files have marks inside; DOS ends on ^Z
 _UNREADABLE = "cuca.unreadable"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from cuca import sources
 from cuca.config import LocalModelConfig
-from cuca.protocols.common import Json
 from cuca.protocols.service import name_of
+from cuca.protocols.wire import Json
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _WEIGHTS = (".gguf", ".safetensors")

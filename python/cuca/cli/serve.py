@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import signal
+import logging
+import os
 import socket
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 import cuca
 from cuca._extras import require
-from cuca.cli.flags import ModelFlags, RequestFlags
+from cuca.cli.flags import ModelFlags, RequestFlags, decoded
 from cuca.cli.output import note, progress_bars
 
 MAX_QUEUE = 256
@@ -24,9 +26,17 @@ def command(
     port: Annotated[
         int, Option("--port", metavar="N", min=0, max=65535, help="0 takes a free one.")
     ] = 8000,
-    api_key: Annotated[
-        str | None,
-        Option("--api-key", metavar="KEY", envvar="CUCA_API_KEY", help="What clients must send."),
+    api_keys: Annotated[
+        list[str] | None,
+        Option(
+            "--api-key",
+            metavar="KEY",
+            help="What clients must send, or @FILE. Repeatable. By default $CUCA_API_KEY.",
+        ),
+    ] = None,
+    key_files: Annotated[
+        list[Path] | None,
+        Option("--api-key-file", metavar="FILE", help="Keys, one a line. Repeatable."),
     ] = None,
     name: Annotated[
         str | None, Option("--name", "--alias", metavar="NAME", help="The model's, in answers.")
@@ -48,48 +58,48 @@ def command(
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients."""
     require("server", "uvicorn")
-    import uvicorn
-
     from cuca.protocols.service import ModelService, checked_defaults
     from cuca.server.access import Access, address_of
     from cuca.server.app import application
+    from cuca.server.running import Server
 
     defaults = {"context_length": "fit", "max_queue": MAX_QUEUE}
     # A wrong flag is reported before the port is taken.
     options = checked_defaults(request.options(), flags.config(**defaults))
-    access = Access.of(api_key, [host, *(hosts or ())], origins or ())
+    access = Access.of(
+        _keys(api_keys or [], key_files or []), [host, *(hosts or ())], origins or ()
+    )
 
     async def serve(listener: socket.socket) -> None:
         with progress_bars() as on_progress:
             model = await cuca.LocalModel.load(flags.config(on_progress=on_progress, **defaults))
         async with model:
             service = ModelService(model, name, options)
-            config = uvicorn.Config(
-                application(service, access, max_body_bytes),
-                log_level="warning",
-                access_log=False,
-                timeout_keep_alive=75,  # longer than clients keep an idle connection
-                timeout_graceful_shutdown=drain_seconds,
-            )
-            # uvicorn drains and then raises the signal again, which must not end the process.
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-            server = uvicorn.Server(config)
-            listener.listen(config.backlog)
+            logging.getLogger("cuca").addHandler(logging.StreamHandler())
             bound, bound_port = listener.getsockname()[:2]
-            url = (
-                f"http://[{bound}]:{bound_port}" if ":" in bound else f"http://{bound}:{bound_port}"
-            )
-            note(f"Serving {service.name} at {url}/v1, with a context of {model.context_length}")
-            await server.serve([listener])
+            url = f"http://{f'[{bound}]' if ':' in bound else bound}:{bound_port}"
+            ready = f"Serving {service.name} at {url}/v1, with a context of {model.context_length}"
+            server = Server(application(service, access, max_body_bytes), drain_seconds)
+            await server.serve_on(listener, lambda: note(ready))
 
     with _bind(host, port) as listener:
         address = address_of(listener.getsockname()[0])
-        if api_key is None and not (address and address.is_loopback):
+        if not access.keys and not (address and address.is_loopback):
             note(
                 f"warning: anyone who can reach {host} can use the model, as there is no --api-key"
             )
         asyncio.run(serve(listener))
+
+
+def _keys(given: list[str], files: list[Path]) -> list[str] | None:
+    """A file has a key on each line that is neither blank nor a `#` comment."""
+    keys = [key for key in given if not key.startswith("@")]
+    for path in (*files, *(Path(key[1:]) for key in given if key.startswith("@"))):
+        lines = map(str.strip, decoded(path.expanduser().read_bytes()).splitlines())
+        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+            raise cuca.ConfigError(f"{path} holds no API key")
+        keys += listed
+    return keys or ([key] if (key := os.environ.get("CUCA_API_KEY")) else None)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,6 +1,8 @@
 """OpenAI's and Anthropic's request bodies, answered by a model, for the server and batch jobs."""
 
 from cuca.protocols.errors import ApiError
-from cuca.protocols.service import ROUTES, ModelService, Service, parse_body
+from cuca.protocols.exchange import Exchange
+from cuca.protocols.service import ROUTES, ModelService, Service
+from cuca.protocols.wire import parse_body
 
-__all__ = ["ROUTES", "ApiError", "ModelService", "Service", "parse_body"]
+__all__ = ["ROUTES", "ApiError", "Exchange", "ModelService", "Service", "parse_body"]

@@ -5,77 +5,88 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from contextlib import aclosing
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
-from cuca import Reply, Text, Thinking, ToolCallDelta
-from cuca.chat import Event
-from cuca.protocols.common import (
-    MAX_CHOICES,
-    Body,
-    Call,
-    Frames,
-    Generation,
-    Json,
-    Served,
-    answer_schema,
-    arguments_text,
-    data_frame,
-    new_id,
-    to_json,
-    token_logprobs,
-)
+from cuca import Reply, Text, TextToken, Thinking, ToolCall, ToolCallDelta
+from cuca import _limits as limits
+from cuca.chat import Event, Message
+from cuca.protocols import logprobs
+from cuca.protocols.bodies import Body, Items
 from cuca.protocols.errors import ApiError
-
-OPENAI_HINTS = (
-    "model",
-    "metadata",
-    "store",
-    "user",
-    "safety_identifier",
-    "service_tier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "prompt_cache_options",
-    "cache_control",
-    "cache_prompt",
+from cuca.protocols.generation import (
+    OpenAiGeneration,
+    format_options,
+    thinking_options,
+    without_billing,
 )
+from cuca.protocols.served import Served
+from cuca.protocols.tools import Tools, arguments_text, custom_arguments, custom_input
+from cuca.protocols.wire import Frames, Json, data_frame, new_id, to_json
 
 
 class StreamOptions(Body):
-    hints = ("include_obfuscation",)
+    path = "stream_options."
     include_usage: bool = False
 
 
 class NamedSchema(Body):
-    hints = ("name", "strict")
+    path = "response_format.json_schema."
+    echoes = ("name", "strict")  # a schema is always enforced
     description: str | None = None
     schema_: Json | None = Field(None, alias="schema")
 
 
 class ResponseFormat(Body):
+    path = "response_format."
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema_: Json | None = Field(None, alias="schema")  # where llama-server takes it
+
+    def options(self) -> Json:
+        named = self.json_schema or NamedSchema.model_construct(schema_=self.schema_)
+        return format_options(self.type, named.schema_, named.description)
 
 
-class _Choices(Generation):
+class Reasoning(Body):
+    path = "reasoning."
+    effort: str | None = None
+
+
+class RoutedReasoning(Reasoning):
+    """As OpenRouter's clients send it."""
+
+    enabled: bool | None = None
+    max_tokens: int | None = None
+
+
+class ThinkingConfig(Body):
+    """Anthropic's, which other providers' clients also send with a chat completion."""
+
+    path = "thinking."
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+
+
+class _Choices(OpenAiGeneration):
     """What the two routes share: several choices, their usage, and chunks."""
 
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # of a whole answer, and of a chunk
+    aliases: ClassVar = {**OpenAiGeneration.aliases, "n_predict": "max_tokens", "n_cmpl": "n"}
+    lengths: ClassVar = {**OpenAiGeneration.lengths, "stop": limits.STOPS}
 
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: str | list[str] | None = None
+    n: int = Field(1, ge=1)
+    max_tokens: int | None = None
+    stop: str | Items[str] | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
 
     @property
     def top(self) -> int | None:
         """How many alternatives each token's log-probability comes with, if that is asked for."""
-        raise NotImplementedError
-
-    def calls(self, served: Served) -> list[Call]:
         raise NotImplementedError
 
     def whole(self, served: Served, index: int, reply: Reply) -> Json:
@@ -85,19 +96,16 @@ class _Choices(Generation):
         """A chunk's choice for an event, for a reply's end, or with None for its beginning."""
         raise NotImplementedError
 
-    def logprobs_of(self, served: Served, reply: Reply, start: int) -> tuple[Json, int]:
-        """The `logprobs` of the tokens from `start` on, and how many those are."""
+    def logprobs_of(self, served: Served, top: int, tokens: Sequence[TextToken]) -> Json:
         raise NotImplementedError
 
-    def each(self, prompts: Sequence[Any], chat: bool, **own: Any) -> list[Call]:
-        if not 0 < len(prompts) * self.n <= MAX_CHOICES:
-            raise ApiError(f"a request must ask for 1 to {MAX_CHOICES} choices")
-        if (wanted := self.response_format) is not None:
-            named = wanted.json_schema or NamedSchema.model_validate({})
-            own["schema"] = answer_schema(wanted.type, named.schema_, named.description)
-        options = self.options(stop=self.stop or None, logprobs=self.top, **own)
-        seeds = [{} if self.seed is None else {"seed": self.seed + i} for i in range(self.n)]
-        return [Call(prompt, options | seed, chat) for prompt in prompts for seed in seeds]
+    def ask(self, served: Served, prompts: Sequence[Any], chat: bool, **own: Any) -> None:
+        if self.response_format is not None:
+            own.update(self.response_format.options())
+        options = self.options(served, stop=self.stop or None, logprobs=self.top, **own)
+        if not chat:  # a completion's prompt is never added to
+            options.pop("show_schema", None)
+        served.ask(prompts, options, chat, self.n)
 
     def _head(self, served: Served, kind: str) -> Json:
         identifier, now = new_id(self.id_prefix), int(time.time())
@@ -117,12 +125,14 @@ class _Choices(Generation):
         }
 
     async def answer(self, served: Served) -> Json:
-        replies = await served.replies(self.calls(served))
+        replies, top = await served.replies(), self.top
         choices = [
             {
                 "index": index,
                 **self.whole(served, index, reply),
-                "logprobs": None if self.top is None else self.logprobs_of(served, reply, 0)[0],
+                "logprobs": None
+                if top is None
+                else self.logprobs_of(served, top, reply.text_tokens or ()),
                 "finish_reason": reply.finish_reason,
             }
             for index, reply in enumerate(replies)
@@ -131,17 +141,17 @@ class _Choices(Generation):
         return {**head, "choices": choices, "usage": self._usage(replies)}
 
     async def frames(self, served: Served) -> Frames:
-        head, calls = self._head(served, self.objects[1]), self.calls(served)
+        head, top = self._head(served, self.objects[1]), self.top
         with_usage = self.stream_options is not None and self.stream_options.include_usage
         opening = f"data: {to_json({**head, 'usage': None} if with_usage else head)[:-1]}"
 
-        def chunk(index: int, piece: Json, logprobs: Json | None, finish: str | None) -> str:
-            choice = {"index": index, **piece, "logprobs": logprobs, "finish_reason": finish}
+        def chunk(index: int, piece: Json, odds: Json | None, finish: str | None) -> str:
+            choice = {"index": index, **piece, "logprobs": odds, "finish_reason": finish}
             return f'{opening},"choices":[{to_json(choice)}]}}\n\n'
 
         sent: dict[int, int] = {}  # tokens of each choice whose log-probabilities have gone out
         replies: dict[int, Reply] = {}
-        async with aclosing(served.events(calls)) as events:
+        async with aclosing(served.events()) as events:
             async for index, stream, event in events:
                 if index not in sent:
                     sent[index] = 0
@@ -149,13 +159,14 @@ class _Choices(Generation):
                         yield chunk(index, first, None, None)
                 if (piece := self.piece(served, index, event)) is None:
                     continue
-                logprobs = finish = None
-                if self.top is not None:
-                    logprobs, count = self.logprobs_of(served, stream.reply, sent[index])
-                    sent[index] += count
+                odds = finish = None
+                if top is not None:
+                    tokens = stream.text_tokens(sent[index])
+                    odds = self.logprobs_of(served, top, tokens)
+                    sent[index] += len(tokens)
                 if isinstance(event, Reply):
                     replies[index], finish = event, event.finish_reason
-                yield chunk(index, piece, logprobs, finish)
+                yield chunk(index, piece, odds, finish)
         if with_usage:
             usage = self._usage([replies[index] for index in sorted(replies)])
             yield data_frame({**head, "choices": [], "usage": usage})
@@ -163,43 +174,77 @@ class _Choices(Generation):
 
 
 class ChatCompletion(_Choices):
-    hints = (*OPENAI_HINTS, "prediction")
-    only: ClassVar = {"modalities": (["text"],), "verbosity": ("medium",)}
     id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    aliases: ClassVar = {
+        **_Choices.aliases,
+        **dict.fromkeys(("thinking_budget_tokens", "reasoning_budget_tokens"), "thinking_budget"),
+    }
+    lengths: ClassVar = {**_Choices.lengths, "messages": limits.MESSAGES, "tools": limits.TOOLS}
 
-    messages: list[Json]
-    max_tokens: int | None = None
+    messages: Items[Json]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    tools: list[Json] | None = None
+    n_probs: int = Field(0, ge=0, le=20)  # llama-server's name for those two together
+    tools: Items[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    reasoning: RoutedReasoning | None = None
+    thinking: ThinkingConfig | None = None
+    enable_thinking: bool | None = None
     thinking_budget: int | None = None
     chat_template_kwargs: Json | None = None
     continue_final_message: bool | None = None
+    _tools: Tools = PrivateAttr()
 
     @property
     def top(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
-        return (self.top_logprobs or 0) if self.logprobs else None
+        return self.top_logprobs or self.n_probs or (0 if self.logprobs else None)
 
-    def calls(self, served: Served) -> list[Call]:
-        limit = self.max_completion_tokens
-        return self.each(
-            [self.messages],
+    def read(self, served: Served) -> None:
+        self._tools, limit = Tools(served.exchange, self.tools), self.max_completion_tokens
+        self.ask(
+            served,
+            [without_billing(list(map(_with_plain_calls, self.messages)), served)],
             chat=True,
             max_tokens=self.max_tokens if limit is None else limit,
-            tools=[without_cache_control(tool) for tool in self.tools or ()] or None,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            thinking=served.thinking(self.reasoning_effort),
-            thinking_budget=self.thinking_budget,
             template_args=self.chat_template_kwargs,
             continue_final_message=self.continue_final_message,
+            **self._tools.options(self.tool_choice, self.parallel_tool_calls),
+            **self._thinking_options(served),
         )
+
+    def _thinking_options(self, served: Served) -> Json:
+        routed, config = self.reasoning, self.thinking
+        spellings = {  # each gives an effort or a switch, and a budget; the first one counts
+            "reasoning_effort": (self.reasoning_effort, None),
+            "reasoning": routed and (routed.effort or routed.enabled, routed.max_tokens),
+            "thinking": config and (config.type != "disabled", config.budget_tokens),
+            "enable_thinking": (self.enable_thinking, None),
+            "thinking_budget": (None, None if self.thinking_budget == -1 else self.thinking_budget),
+        }
+        options: Json = {}
+        for field, given in spellings.items():
+            for name, value in thinking_options(served, field, *given or (None, None)).items():
+                if value is not None and bool(options.setdefault(name, value)) != bool(value):
+                    raise ApiError(f"`{field}` contradicts another field on thinking", param=field)
+        return options
+
+    def _call(self, call: ToolCall | ToolCallDelta) -> Json:
+        """A finished call, or the start of one."""
+        arguments = call.arguments
+        if isinstance(arguments, dict) and self._is_custom(call):
+            custom = {"name": call.name, "input": custom_input(arguments)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        text = arguments if isinstance(arguments, str) else arguments_text(arguments)
+        function = {"name": call.name, "arguments": text}
+        return {"id": call.id, "type": "function", "function": function}
+
+    def _is_custom(self, call: ToolCall | ToolCallDelta) -> bool:
+        return self._tools.origin(call.name).kind == "custom"
 
     def whole(self, served: Served, index: int, reply: Reply) -> Json:
         content = reply.text or (None if reply.tool_calls else "")
@@ -207,10 +252,7 @@ class ChatCompletion(_Choices):
         if reply.thinking:
             message["reasoning_content"] = reply.thinking
         if reply.tool_calls:
-            message["tool_calls"] = [
-                _call(call.id, call.name, arguments_text(call.arguments))
-                for call in reply.tool_calls
-            ]
+            message["tool_calls"] = list(map(self._call, reply.tool_calls))
         return {"message": message}
 
     def piece(self, served: Served, index: int, event: Event | Reply | None) -> Json | None:
@@ -218,58 +260,73 @@ class ChatCompletion(_Choices):
             return {"delta": {"content": event.text}}
         if isinstance(event, Thinking):
             return {"delta": {"reasoning_content": event.text}}
-        if isinstance(event, ToolCallDelta):
-            more = {"function": {"arguments": event.arguments}}
-            call = more if event.arguments else _call(event.id, event.name, "")
-            return {"delta": {"tool_calls": [{"index": event.index, **call}]}}
         if event is None:
             return {"delta": {"role": "assistant", "content": ""}}
-        return {"delta": {}} if isinstance(event, Reply) else None
+        if isinstance(event, Reply):
+            return {"delta": {}}
+        # A function's call goes out piece by piece, and a custom tool's once its text is known.
+        if isinstance(event, ToolCall) != self._is_custom(event):
+            return None
+        goes_on = isinstance(event, ToolCallDelta) and event.arguments
+        call = {"function": {"arguments": event.arguments}} if goes_on else self._call(event)
+        return {"delta": {"tool_calls": [{"index": event.index, **call}]}}
 
-    def logprobs_of(self, served: Served, reply: Reply, start: int) -> tuple[Json, int]:
-        entries = token_logprobs(served, reply, self.top or 0, start)
-        return {"content": entries, "refusal": None}, len(entries)
+    def logprobs_of(self, served: Served, top: int, tokens: Sequence[TextToken]) -> Json:
+        return {"content": logprobs.entries(served.model.tokenizer, top, tokens), "refusal": None}
 
 
-def _call(identifier: str, name: str, arguments: str) -> Json:
-    function = {"name": name, "arguments": arguments}
-    return {"id": identifier, "type": "function", "function": function}
+def _with_plain_calls(message: Message) -> Message:
+    """A message whose calls to custom tools are calls to the functions that stand for those."""
 
+    def plain(call: Any) -> Any:
+        if not isinstance(call, dict) or not isinstance(custom := call.get("custom"), dict):
+            return call
+        function = {"name": custom.get("name"), "arguments": custom_arguments(custom.get("input"))}
+        return {"id": call.get("id"), "function": function}
 
-def without_cache_control(tool: Json) -> Json:
-    """Templates print a tool whole, so the hint would otherwise become part of the prompt."""
-    return {key: value for key, value in tool.items() if key != "cache_control"}
+    calls = message.get("tool_calls")
+    return (
+        {**message, "tool_calls": list(map(plain, calls))} if isinstance(calls, list) else message
+    )
 
 
 class Completion(_Choices):
-    hints = OPENAI_HINTS
-    only: ClassVar = {"best_of": (1,), "suffix": ("",)}
     id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
 
-    prompt: str | list[int] | list[str] | list[list[int]]
-    max_tokens: int | None = None
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: int | None = Field(None, ge=0, le=20)
+    n_probs: int = Field(0, ge=0, le=20)  # llama-server's, for which 0 is off
     echo: bool = False
 
     @property
     def top(self) -> int | None:
-        if self.echo and self.logprobs is not None:
+        top = self.n_probs or self.logprobs
+        if self.echo and top is not None:
             raise ApiError("`echo` with `logprobs` is not supported", param="echo")
-        return self.logprobs
+        return top
 
     @property
     def _prompts(self) -> Sequence[Any]:
         single = isinstance(self.prompt, str) or any(isinstance(p, int) for p in self.prompt[:1])
         return [self.prompt] if single else self.prompt
 
-    def calls(self, served: Served) -> list[Call]:
+    @cached_property
+    def _echoes(self) -> dict[int, str]:
+        """The text of each prompt of token ids, once it is needed."""
+        return {}
+
+    def read(self, served: Served) -> None:
         usual = served.defaults.get("max_tokens") or 16  # the API's own default
         limit = usual if self.max_tokens is None else self.max_tokens
-        return self.each(self._prompts, chat=False, max_tokens=limit)
+        self.ask(served, self._prompts, chat=False, max_tokens=limit)
 
     def _echoed(self, served: Served, index: int) -> str:
-        prompt = self._prompts[index // self.n] if self.echo else ""
-        return prompt if isinstance(prompt, str) else served.model.tokenizer.decode(prompt)
+        prompt = self._prompts[number := index // self.n] if self.echo else ""
+        if isinstance(prompt, str):
+            return prompt
+        if number not in self._echoes:
+            self._echoes[number] = served.model.tokenizer.decode(prompt)
+        return self._echoes[number]
 
     def whole(self, served: Served, index: int, reply: Reply) -> Json:
         return {"text": self._echoed(served, index) + reply.text}
@@ -279,17 +336,5 @@ class Completion(_Choices):
             return {"text": self._echoed(served, index)} if self.echo else None
         return {"text": "" if isinstance(event, Reply) else event.text}
 
-    def logprobs_of(self, served: Served, reply: Reply, start: int) -> tuple[Json, int]:
-        entries = token_logprobs(served, reply, self.top or 0, start)
-        offsets = [len(served.model.tokenizer.decode(reply.tokens[:start]))]
-        for entry in entries:
-            offsets.append(offsets[-1] + len(entry["token"]))
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {other["token"]: other["logprob"] for other in (*entry["top_logprobs"], entry)}
-                for entry in entries
-            ],
-            "text_offset": offsets[:-1],
-        }, len(entries)
+    def logprobs_of(self, served: Served, top: int, tokens: Sequence[TextToken]) -> Json:
+        return logprobs.columns(served.model.tokenizer, top, tokens)

@@ -17,7 +17,6 @@ _STATUSES: tuple[tuple[type[Exception], int, str | None], ...] = (
     (errors.TemplateError, 400, None),
     (errors.BusyError, 429, "rate_limit_exceeded"),
     (errors.ClosedError, 503, None),
-    (errors.OutputError, 500, "malformed_output"),
     (errors.CucaError, 500, None),
 )
 _ANTHROPIC_TYPES = {
@@ -30,12 +29,21 @@ _ANTHROPIC_TYPES = {
 }
 
 
+_LONGEST = 600  # characters of a message, which may quote the request
+
+
+def _short(text: str) -> str:
+    """Keeps both ends, since the cause often follows what is quoted."""
+    half = _LONGEST // 2
+    return text if len(text) <= _LONGEST else f"{text[: half - 5]} ... {text[-half:]}"
+
+
 class ApiError(Exception):
     def __init__(
         self, message: str, status: int = 400, code: str | None = None, param: str | None = None
     ) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        super().__init__(_short(message))
+        self.status, self.code, self.param = status, code, param and _short(param)
 
     @classmethod
     def of(cls, error: Exception) -> ApiError:
@@ -67,6 +75,4 @@ def _invalid(error: pydantic.ValidationError) -> ApiError:
     problem = max(error.errors(include_input=False), key=lambda found: len(found["loc"]))
     steps = [str(step) for step in problem["loc"] if "[" not in str(step) and step != "str"]
     param = ".".join(step for step in steps if not step[:1].isupper()) or ".".join(steps)
-    if problem["type"] == "extra_forbidden":
-        return ApiError(f"`{param}` is not supported", 400, "unsupported_parameter", param)
     return ApiError(f"`{param}`: {problem['msg']}", 400, None, param)

@@ -2,56 +2,67 @@
 
 from __future__ import annotations
 
-import asyncio
+import re
 from contextlib import aclosing
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from cuca import Reply, Text, Thinking, ToolCall, ToolCallDelta
+from cuca import _limits as limits
 from cuca.chat import Message
-from cuca.protocols.common import (
-    Body,
-    Call,
-    Frames,
-    Generation,
-    Json,
-    Request,
-    Served,
-    named_frame,
-    new_id,
-)
+from cuca.protocols.bodies import Body, Items, Request
+from cuca.protocols.completions import ThinkingConfig
 from cuca.protocols.errors import ApiError
+from cuca.protocols.generation import Generation, thinking_options, without_billing
+from cuca.protocols.served import Served
+from cuca.protocols.wire import Frames, Json, named_frame, new_id
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Claude Code's two forms of `user_id`. Its first group is the same in all of one person's sessions.
+_CLAUDE_CODE_USER = re.compile(
+    r"(user_[0-9a-f]{64}_account_[0-9a-f-]*)_session_[0-9a-f-]+"
+    r'|(\{"device_id": ?"[0-9a-f]{64}",[^{}]*?)"session_id": ?"[0-9a-f-]+"\}'
+)
 
 
 class TextBlock(Body):
-    hints = ("cache_control", "citations", "parsed_output")
+    echoes = ("citations", "parsed_output")
     type: Literal["text"]
     text: str
 
 
 class ThinkingBlock(Body):
-    hints = ("cache_control", "signature", "data")
+    echoes = ("signature", "data")
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
 class ToolUseBlock(Body):
-    hints = ("cache_control", "caller")
+    echoes = ("caller",)
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
+class ToolReference(Body):
+    """What a client's search for tools has found. The model is shown every tool anyway."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return self.tool_name
+
+
 class ToolResultBlock(Body):
-    hints = ("cache_control",)
+    lengths: ClassVar = {"content": limits.PARTS}
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[TextBlock, Field(discriminator="type")]] = ""
+    content: str | Items[Annotated[TextBlock | ToolReference, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
@@ -59,20 +70,25 @@ Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
 
 
 class Turn(Body):
+    path = "messages."
+    lengths: ClassVar = {"content": limits.PARTS}
     role: Literal["user", "assistant", "system"]
-    content: str | list[Annotated[Block, Field(discriminator="type")]]
+    content: str | Items[Annotated[Block, Field(discriminator="type")]]
+    clear_at: Literal["next_user_message", "never"] = "never"
 
 
 class Tool(Body):
-    hints = ("cache_control", "eager_input_streaming", "defer_loading")
-    only: ClassVar = {"type": ("custom",), "allowed_callers": (["direct"],)}
-    name: str
+    path = "tools."
+    type: str = "custom"  # any other is one that Anthropic runs, or whose schema only it knows
+    name: str | None = None
     description: str | None = None
-    input_schema: Json
-    input_examples: list[Json] | None = None
+    input_schema: Json | None = None
+    input_examples: Items[Json] | None = None
     strict: bool | None = None
 
     def definition(self) -> Json:
+        if self.input_schema is None:
+            raise ApiError(f"the tool `{self.name}` has no `input_schema`", param="tools")
         examples = {"examples": self.input_examples} if self.input_examples else {}
         return {
             "name": self.name,
@@ -83,80 +99,73 @@ class Tool(Body):
 
 
 class ToolChoice(Body):
+    path = "tool_choice."
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingConfig(Body):
-    hints = ("display",)
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None
-
-
 class OutputFormat(Body):
+    path = "output_config.format."
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
 
 class OutputConfig(Body):
+    path = "output_config."
     effort: str | None = None
     format: OutputFormat | None = None
 
 
-class ContextEdit(Body):
-    """The template decides which thinking stays, so this edit is no more than a hint."""
-
-    hints = ("keep",)
-    type: str = Field(pattern="^clear_thinking")
-
-
-class ContextManagement(Body):
-    edits: list[ContextEdit] | None = None
+class Metadata(Body):
+    path = "metadata."
+    user_id: str = ""
 
 
 def _text(content: str | list[Any]) -> str:
     if isinstance(content, str):
         return content
-    return "\n\n".join(block.text for block in content if isinstance(block, TextBlock))
+    return "\n\n".join(b.text for b in content if isinstance(b, (TextBlock, ToolReference)))
 
 
 class _Conversation(Request):
-    hints: ClassVar[tuple[str, ...]] = (
-        "model",
-        "metadata",
-        "service_tier",
-        "cache_control",
-        "inference_geo",
-        "speed",
-    )
+    lengths: ClassVar = {"messages": limits.MESSAGES, "system": limits.PARTS, "tools": limits.TOOLS}
 
-    messages: list[Turn] = Field(min_length=1)
-    system: str | list[TextBlock] | None = None
-    tools: list[Tool] | None = None
+    messages: Items[Turn] = Field(min_length=1)
+    system: str | Items[TextBlock] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
-    context_management: ContextManagement | None = None
     chat_template_kwargs: Json | None = None
 
-    def history(self) -> list[Message]:
+    def history(self, served: Served) -> list[Message]:
+        last_user = max((i for i, t in enumerate(self.messages) if t.role == "user"), default=0)
         turns: list[tuple[str, list[Any]]] = []  # neighbours of one role are one turn
-        for turn in self.messages:
+        for index, turn in enumerate(self.messages):
+            if turn.role == "system" and turn.clear_at != "never" and index < last_user:
+                continue
             content = turn.content
             blocks = [TextBlock(type="text", text=content)] if isinstance(content, str) else content
             if turns and turns[-1][0] == turn.role:
                 turns[-1][1].extend(blocks)
             else:
                 turns.append((turn.role, list(blocks)))
+        limits.PARTS.check("`messages`", sum(len(blocks) for _, blocks in turns))
         history = [{"role": "system", "content": _text(self.system)}] if self.system else []
-        return history + [message for turn in turns for message in _messages(*turn)]
+        history += [message for turn in turns for message in _messages(*turn)]
+        return without_billing(history, served)
 
     def chat_options(self, served: Served) -> Json:
-        config = self.output_config or OutputConfig()
+        config, tools = self.output_config or OutputConfig(), []
+        for tool in self.tools or ():
+            if tool.type == "custom" or tool.input_schema is not None:
+                tools.append(tool.definition())
+            else:
+                served.exchange.ignore(f"tools.{tool.type}")
         options: Json = {
-            "tools": [tool.definition() for tool in self.tools or ()] or None,
+            "tools": tools or None,
             "template_args": self.chat_template_kwargs,
             "continue_final_message": self.messages[-1].role == "assistant" or None,
         }
@@ -166,19 +175,18 @@ class _Conversation(Request):
             names = {"any": "required", "tool": {"name": choice.name}}
             options["tool_choice"] = names.get(choice.type, choice.type)
             options["parallel_tool_calls"] = False if choice.disable_parallel_tool_use else None
-        # "adaptive" leaves it to the model, and one that cannot think does not.
-        if (wanted := self.thinking) and (
-            wanted.type != "adaptive" or served.model.capabilities.reasoning
-        ):
-            on = wanted.type != "disabled"
-            options["thinking"] = on and (served.thinking(config.effort) or True)
-            options["thinking_budget"] = wanted.budget_tokens
+        if wanted := self.thinking:
+            effort = wanted.type != "disabled" and (config.effort or True)
+            options |= thinking_options(served, "thinking", effort, wanted.budget_tokens)
+        if config.effort and not options.get("thinking"):
+            served.exchange.ignore("output_config.effort")
         return {name: value for name, value in options.items() if value is not None}
 
 
 def _messages(role: str, blocks: list[Any]) -> list[Message]:
     results: list[Message] = []
     message: Message = {"role": role, "content": _text(blocks)}
+    thoughts: list[str] = []
     for block in blocks:
         if isinstance(block, TextBlock):
             continue
@@ -191,53 +199,53 @@ def _messages(role: str, blocks: list[Any]) -> list[Message]:
             function = {"name": block.name, "arguments": block.input}
             message.setdefault("tool_calls", []).append({"id": block.id, "function": function})
         else:
-            message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
+            thoughts.append(block.thinking)
+    if thoughts:
+        message["reasoning_content"] = "".join(thoughts)
     return [*results, message] if message["content"] or not results else results
 
 
 class TokenCount(_Conversation):
-    hints = (*_Conversation.hints, "max_tokens")
+    _count: partial[list[int]] = PrivateAttr()
+
+    def read(self, served: Served) -> None:
+        options = served.defaults | self.chat_options(served)
+        self._count = partial(served.model.chat_tokens, self.history(served), **options)
 
     async def answer(self, served: Served) -> Json:
-        options = served.defaults | self.chat_options(served)
-        count = partial(served.model.chat_tokens, self.history(), **options)
-        return {"input_tokens": len(await asyncio.to_thread(count))}
+        return {"input_tokens": len(await served.exchange.offload(self._count))}
 
 
 class Messages(_Conversation, Generation):
+    only: ClassVar = Generation.only
+    lengths: ClassVar = (
+        _Conversation.lengths | Generation.lengths | {"stop_sequences": limits.STOPS}
+    )
+
     max_tokens: int
-    stop_sequences: list[str] | None = None
+    stop_sequences: Items[str] | None = None
+    metadata: Metadata | None = None
 
-    def _call(self, served: Served) -> Call:
+    def users(self) -> set[str]:
+        user = self.metadata.user_id if self.metadata else ""
+        if len(user) <= limits.NAME.most and (found := _CLAUDE_CODE_USER.fullmatch(user)):
+            user = found[1] or found[2]
+        return {user} - {""}
+
+    def read(self, served: Served) -> None:
         own = {"max_tokens": self.max_tokens, "stop": self.stop_sequences or None}
-        options = self.options(**own, **self.chat_options(served))
-        return Call(self.history(), options)
-
-    def _ending(self, served: Served, reply: Reply) -> Json:
-        reason = _STOP_REASONS[str(reply.finish_reason)]
-        tokenizer = served.model.tokenizer
-        if (
-            reason == "end_turn"
-            and self.stop_sequences
-            and reply.tokens[-1] not in tokenizer.end_ids
-        ):
-            # The text that was cut off begins with the sequence.
-            written = tokenizer.decode(reply.tokens, special=False)
-            rest = written[max(written.rfind(reply.text), 0) :] if reply.text else written
-            if found := [(rest.find(stop), stop) for stop in self.stop_sequences if stop in rest]:
-                return {"stop_reason": "stop_sequence", "stop_sequence": min(found)[1]}
-        return {"stop_reason": reason, "stop_sequence": None}
+        served.ask([self.history(served)], self.options(served, **own, **self.chat_options(served)))
 
     async def answer(self, served: Served) -> Json:
-        (reply,) = await served.replies([self._call(served)])
+        (reply,) = await served.replies()
         parts: list[Text | Thinking] = [Thinking(reply.thinking), Text(reply.text)]
         content = [_block(part, part.text) for part in parts if part.text]
         content += [_block(call, call.arguments) for call in reply.tool_calls]
-        return {**_message(served, reply), "content": content, **self._ending(served, reply)}
+        return {**_message(served, reply), "content": content, **_ending(reply)}
 
     async def frames(self, served: Served) -> Frames:
         index, current = -1, None
-        async with aclosing(served.events([self._call(served)])) as events:
+        async with aclosing(served.events()) as events:
             async for _, stream, event in events:
                 if isinstance(event, ToolCall):
                     continue
@@ -254,11 +262,16 @@ class Messages(_Conversation, Generation):
                         block = _block(event, {} if isinstance(event, ToolCallDelta) else "")
                         yield named_frame("content_block_start", index=index, content_block=block)
                 if isinstance(event, Reply):
-                    ending = self._ending(served, event)
-                    yield named_frame("message_delta", delta=ending, usage=_usage(event))
+                    yield named_frame("message_delta", delta=_ending(event), usage=_usage(event))
                 else:
                     yield named_frame("content_block_delta", index=index, delta=_delta(event))
         yield named_frame("message_stop")
+
+
+def _ending(reply: Reply) -> Json:
+    if reply.finish_reason == "stop" and reply.stop is not None:
+        return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop}
+    return {"stop_reason": _STOP_REASONS[str(reply.finish_reason)], "stop_sequence": None}
 
 
 def _block(event: Text | Thinking | ToolCall | ToolCallDelta, content: Any) -> Json:

@@ -3,115 +3,146 @@
 from __future__ import annotations
 
 import itertools
-import time
-from collections.abc import Iterator
 from contextlib import aclosing
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo
 
-from cuca import CucaError, Reply, Text, Thinking, ToolCall, ToolCallDelta
-from cuca.chat import Event, Message
-from cuca.protocols.common import (
-    Body,
-    Call,
-    Frames,
-    Generation,
-    Json,
-    Served,
-    answer_schema,
-    named_frame,
-    new_id,
-    token_logprobs,
-)
-from cuca.protocols.completions import OPENAI_HINTS, NamedSchema, without_cache_control
+from cuca import CucaError
+from cuca import _limits as limits
+from cuca.chat import Message
+from cuca.protocols.bodies import Body, Items
+from cuca.protocols.completions import NamedSchema, Reasoning
 from cuca.protocols.errors import ApiError
+from cuca.protocols.generation import (
+    OpenAiGeneration,
+    format_options,
+    thinking_options,
+    without_billing,
+)
+from cuca.protocols.response_events import Response
+from cuca.protocols.served import Served
+from cuca.protocols.tools import Tools, custom_arguments, shown_name
+from cuca.protocols.wire import Frames, Json, named_frame
+
+_LOGPROBS = "message.output_text.logprobs"
+# What OpenAI's own tools leave in a history that began with one of its models.
+_HOSTED_ITEMS = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_list_tools",
+)
 
 
 class _Item(Body):
-    hints: ClassVar[tuple[str, ...]] = (
-        "id",
-        "status",
-        "phase",
-        "summary",
-        "encrypted_content",
-        "parsed_arguments",
+    path = "input."
+    echoes: ClassVar[tuple[str, ...]] = (
+        *("id", "status", "phase", "summary", "encrypted_content", "parsed_arguments"),
+        *("execution", "caller"),
     )
+    lengths: ClassVar = {"content": limits.PARTS, "output": limits.PARTS, "tools": limits.TOOLS}
 
 
 class MessageItem(_Item):
     type: Literal["message"]
     role: str
-    content: str | list[Json]
+    content: str | Items[Json]
 
 
 class CallItem(_Item):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
+    type: Literal["function_call", "custom_tool_call", "tool_search_call"]
+    call_id: str = ""
+    name: str = "tool_search"
+    namespace: str | None = None
+    arguments: str | Json = ""
+    input: str = ""
+
+    def call(self) -> Json:
+        if self.type != "tool_search_call" and "name" not in self.model_fields_set:
+            raise ApiError(f"a `{self.type}` needs a `name`", param="input")
+        custom = self.type == "custom_tool_call"
+        arguments = custom_arguments(self.input) if custom else self.arguments
+        function = {"name": shown_name(self.name, self.namespace), "arguments": arguments}
+        return {"id": self.call_id, "function": function}
 
 
 class ResultItem(_Item):
-    hints = (*_Item.hints, "name")
-    type: Literal["function_call_output"]
+    echoes = (*_Item.echoes, "name", "namespace")
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | list[Json]
+    output: str | Items[Json]
+
+
+class ToolsItem(_Item):
+    """Tools that are added on the way, or that the client's `tool_search` has found."""
+
+    echoes = (*_Item.echoes, "role")
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: str = ""
+    tools: Items[Json]
 
 
 class ReasoningText(Body):
-    hints = ("type",)
+    echoes = ("type",)
     text: str
 
 
 class ReasoningItem(_Item):
     type: Literal["reasoning"]
-    content: list[ReasoningText] | None = None
+    content: Items[ReasoningText] | None = None
+
+
+def _typed(item: Any, info: ValidationInfo) -> Any:
+    if not isinstance(item, dict):
+        return item
+    if item.get("type") in _HOSTED_ITEMS and info.context:
+        info.context.ignore(f"input.{item['type']}")
+        return {"type": "reasoning"}  # an item that shows nothing
+    return {**item, "type": item.get("type") or "message"}
 
 
 Item = Annotated[
-    MessageItem | CallItem | ResultItem | ReasoningItem,
+    MessageItem | CallItem | ResultItem | ToolsItem | ReasoningItem,
     Field(discriminator="type"),
-    BeforeValidator(lambda item: {"type": "message", **item} if isinstance(item, dict) else item),
+    BeforeValidator(_typed),
 ]
 
 
 class TextFormat(NamedSchema):
+    path = "text.format."
     type: Literal["text", "json_object", "json_schema"]
 
 
 class TextConfig(Body):
-    only: ClassVar = {"verbosity": ("medium",)}
+    path = "text."
     format: TextFormat | None = None
 
 
-class Reasoning(Body):
-    hints = ("summary", "generate_summary")
-    effort: str | None = None
+class Responses(OpenAiGeneration):
+    aliases: ClassVar = {**OpenAiGeneration.aliases, "n_predict": "max_output_tokens"}
+    lengths: ClassVar = {
+        **OpenAiGeneration.lengths,
+        "input": limits.PARTS._replace(unit="items"),
+        "tools": limits.TOOLS,
+    }
 
-
-class Responses(Generation):
-    hints = (*OPENAI_HINTS, "client_metadata", "stream_options", "max_tool_calls")
-    only: ClassVar = {"background": (False,), "truncation": ("disabled", "auto")}
-
-    input: str | list[Item]
+    input: str | Items[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[Json] | None = None
+    tools: Items[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
     reasoning: Reasoning | None = None
-    include: list[str] | None = None
+    include: Items[str] | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
     chat_template_kwargs: Json | None = None
+    _response: Response = PrivateAttr()
 
-    @property
-    def top(self) -> int | None:
-        asked = "message.output_text.logprobs" in (self.include or ())
-        return self.top_logprobs or (0 if asked else None)
-
-    def history(self) -> list[Message]:
+    def _history(self, tools: Tools) -> list[Message]:
+        """It also adds the tools that the items bring."""
         history: list[Message] = []
         if self.instructions:
             history.append({"role": "system", "content": self.instructions})
@@ -124,16 +155,18 @@ class Responses(Generation):
                 history.append({"role": "assistant"})
             return history[-1]
 
+        def result(call_id: str, content: Any) -> None:
+            history.append({"role": "tool", "tool_call_id": call_id, "content": content})
+
         for item in self.input:
             if isinstance(item, CallItem):
-                function = {"name": item.name, "arguments": item.arguments}
-                turn().setdefault("tool_calls", []).append(
-                    {"id": item.call_id, "function": function}
-                )
+                turn().setdefault("tool_calls", []).append(item.call())
             elif isinstance(item, ResultItem):
-                history.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
-                )
+                result(item.call_id, item.output)
+            elif isinstance(item, ToolsItem):
+                names = [name for tool in item.tools for name in tools.add(tool, again=True)]
+                if item.type == "tool_search_output":
+                    result(item.call_id, f"Tools found: {', '.join(names) or 'none'}")
             elif isinstance(item, ReasoningItem):
                 if thinking := "".join(part.text for part in item.content or ()):
                     turn("reasoning_content")["reasoning_content"] = thinking
@@ -143,159 +176,48 @@ class Responses(Generation):
                 history.append({"role": item.role, "content": item.content})
         return history
 
-    def _call(self, served: Served) -> Call:
+    def read(self, served: Served) -> None:
+        tools, included = Tools(served.exchange, self.tools), set(self.include or ())
+        history = without_billing(self._history(tools), served)
+        for name in included - {_LOGPROBS}:
+            served.exchange.ignore(f"include.{name}")
+        top = self.top_logprobs or (0 if _LOGPROBS in included else None)
         wanted = self.text.format if self.text else None
+        effort = self.reasoning.effort if self.reasoning else None
         options = self.options(
+            served,
             max_tokens=self.max_output_tokens,
-            logprobs=self.top,
-            tools=[without_cache_control(tool) for tool in self.tools or ()] or None,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            schema=wanted and answer_schema(wanted.type, wanted.schema_, wanted.description),
-            thinking=served.thinking(self.reasoning.effort if self.reasoning else None),
+            logprobs=top,
             template_args=self.chat_template_kwargs,
+            **tools.options(self.tool_choice, self.parallel_tool_calls),
+            **(format_options(wanted.type, wanted.schema_, wanted.description) if wanted else {}),
+            **thinking_options(served, "reasoning.effort", effort),
         )
-        return Call(self.history(), options)
+        served.ask([history], options)
+        repeated = ("instructions", "max_output_tokens", "temperature", "top_p")
+        settings = {name: getattr(self, name) for name in repeated} | {
+            "tools": self.tools or [],
+            "tool_choice": self.tool_choice or "auto",
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+        }
+        self._response = Response(served, tools, top, settings)
 
     async def answer(self, served: Served) -> Json:
-        response = _Response(self, served)
-        async with aclosing(served.events([self._call(served)])) as events:
-            async for _, stream, event in events:
-                list(response.take(stream, event))
-        return response.whole
+        self._response.fill(*await served.replies())
+        return self._response.whole
 
     async def frames(self, served: Served) -> Frames:
-        response, numbers = _Response(self, served), itertools.count()
+        response, numbers = self._response, itertools.count()
         try:
-            async with aclosing(served.events([self._call(served)])) as events:
+            async with aclosing(served.events()) as events:
                 async for _, stream, event in events:
-                    for kind, fields in response.take(stream, event):
+                    for kind, fields in response.take(event, stream.text_tokens):
                         yield named_frame(
                             f"response.{kind}", sequence_number=next(numbers), **fields
                         )
         except (CucaError, ApiError) as error:
             if not (number := next(numbers)):
                 raise
-            problem = {"code": "server_error", "message": str(error)}
+            problem = {"code": "server_error", "message": str(ApiError.of(error))}
             failed = {**response.whole, "status": "failed", "error": problem}
             yield named_frame("response.failed", sequence_number=number, response=failed)
-
-
-class _Response:
-    """Builds the response from events, and tells each change as the API's stream does."""
-
-    def __init__(self, request: Responses, served: Served) -> None:
-        self._top, self._served = request.top, served
-        self._begun = False
-        self._kind: object = None  # of the open item: Text, Thinking or a call's id
-        self._pieces: list[str] = []
-        self._logprobs: list[Json] = []
-        self._tokens = 0  # whose log-probabilities are accounted for
-        self.whole: Json = {
-            "id": new_id("resp_"),
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": served.name,
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-            "output": [],
-            "usage": None,
-            "instructions": request.instructions,
-            "max_output_tokens": request.max_output_tokens,
-            "temperature": request.temperature,
-            "top_p": request.top_p,
-            "tools": request.tools or [],
-            "tool_choice": request.tool_choice or "auto",
-            "parallel_tool_calls": request.parallel_tool_calls is not False,
-            "metadata": {},
-            "store": False,
-        }
-
-    def take(self, stream: Any, event: Event | Reply) -> Iterator[tuple[str, Json]]:
-        if not self._begun:
-            self._begun = True
-            yield "created", {"response": self.whole}
-            yield "in_progress", {"response": self.whole}
-        logprobs: list[Json] = []
-        if self._top is not None:
-            logprobs = token_logprobs(self._served, stream.reply, self._top, self._tokens)
-            self._tokens += len(logprobs)
-        if isinstance(event, ToolCall):
-            yield from self._close("completed")
-        elif isinstance(event, Reply):
-            cut = event.finish_reason == "length"
-            status = "incomplete" if cut else "completed"
-            yield from self._close(status)
-            details = {"reason": "max_output_tokens"} if cut else None
-            self.whole.update(status=status, incomplete_details=details, usage=_usage(event))
-            yield status, {"response": self.whole}
-        else:
-            kind = event.id if isinstance(event, ToolCallDelta) else type(event)
-            if kind != self._kind:
-                yield from self._close("incomplete" if isinstance(self._kind, str) else "completed")
-                self._kind = kind
-                yield from self._open(event)
-            self._pieces.append(event.arguments if isinstance(event, ToolCallDelta) else event.text)
-            fields = {**self._place(), "delta": self._pieces[-1]}
-            if kind is Text:
-                self._logprobs += logprobs
-                fields["logprobs"] = logprobs
-            yield f"{self._name()}.delta", fields
-
-    def _name(self) -> str:
-        if isinstance(self._kind, str):
-            return "function_call_arguments"
-        return "output_text" if self._kind is Text else "reasoning_text"
-
-    def _place(self) -> Json:
-        output = self.whole["output"]
-        place = {"item_id": output[-1]["id"], "output_index": len(output) - 1}
-        return place if isinstance(self._kind, str) else {**place, "content_index": 0}
-
-    def _part(self, text: str) -> Json:
-        more = {"annotations": [], "logprobs": self._logprobs} if self._kind is Text else {}
-        return {"type": self._name(), "text": text, **more}
-
-    def _open(self, event: Text | Thinking | ToolCallDelta) -> Iterator[tuple[str, Json]]:
-        item: Json
-        if isinstance(event, ToolCallDelta):
-            item = {"id": new_id("fc_"), "type": "function_call", "call_id": event.id}
-            item.update(name=event.name, arguments="")
-        elif isinstance(event, Text):
-            item = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
-        else:
-            item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}
-        item["status"] = "in_progress"
-        self.whole["output"].append(item)
-        self._pieces, self._logprobs = [], []
-        yield "output_item.added", {"output_index": len(self.whole["output"]) - 1, "item": item}
-        if "content" in item:
-            yield "content_part.added", {**self._place(), "part": self._part("")}
-
-    def _close(self, status: str) -> Iterator[tuple[str, Json]]:
-        if self._kind is None:
-            return
-        item, text, place = self.whole["output"][-1], "".join(self._pieces), self._place()
-        item["status"] = status
-        if "content" in item:
-            item["content"] = [self._part(text)]
-            more = {"logprobs": self._logprobs} if self._kind is Text else {}
-            yield f"{self._name()}.done", {**place, "text": text, **more}
-            yield "content_part.done", {**place, "part": item["content"][0]}
-        else:
-            item["arguments"] = text
-            yield f"{self._name()}.done", {**place, "name": item["name"], "arguments": text}
-        yield "output_item.done", {"output_index": place["output_index"], "item": item}
-        self._kind = None
-
-
-def _usage(reply: Reply) -> Json:
-    usage = reply.usage
-    return {
-        "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-    }

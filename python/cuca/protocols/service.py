@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import json
 import os
+from collections import Counter
 from collections.abc import Collection
 from contextlib import aclosing
-from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from cuca import ConfigError, LocalModel, LocalModelConfig, Sampling
 from cuca._engine.options import adapter_number
 from cuca.chat import ChatOptions
-from cuca.protocols.common import Frames, Json, Request, Served
+from cuca.protocols.bodies import Request
 from cuca.protocols.completions import ChatCompletion, Completion
-from cuca.protocols.errors import ApiError
+from cuca.protocols.errors import ApiError, log
+from cuca.protocols.exchange import Exchange, listed
 from cuca.protocols.messages import Messages, TokenCount
 from cuca.protocols.responses import Responses
+from cuca.protocols.served import Served
 from cuca.protocols.vectors import Embeddings, Rerank
+from cuca.protocols.wire import Frames, Json
 
 ROUTES: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatCompletion,
@@ -31,6 +33,7 @@ ROUTES: dict[str, type[Request]] = {
 }
 GAUGES = ("active", "queued", "kv_tokens_used", "kv_tokens")
 COUNTERS = ("prompt_tokens", "cached_tokens", "completion_tokens", "drafted", "accepted")
+_MOST_LOGGED = 1000  # names of ignored fields, which a client could invent without end
 
 
 class Service(Protocol):
@@ -39,8 +42,10 @@ class Service(Protocol):
     name: str
     adapters: Collection[str]
 
-    async def answer(self, route: str, body: Json) -> Json: ...
-    def frames(self, route: str, body: Json) -> Frames: ...
+    async def answer(self, route: str, body: Json, exchange: Exchange) -> Json: ...
+    def frames(self, route: str, body: Json, exchange: Exchange) -> Frames:
+        """The first is empty. It tells that the body is read, and `exchange.ignored` complete."""
+
     async def stats(self) -> dict[str, int]:
         """`GAUGES`, `COUNTERS` and `context_length`."""
 
@@ -68,54 +73,59 @@ def checked_defaults(options: Json, config: LocalModelConfig) -> Json:
     return options
 
 
-def parse_body(data: bytes | str) -> Json:
-    def refuse(word: str) -> None:
-        raise ValueError(f"{word} is not a number")
-
-    try:
-        body = json.loads(data, parse_constant=refuse)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(f"not valid JSON: {error}", code="invalid_json") from None
-    if not isinstance(body, dict):
-        raise ApiError("expected a JSON object", code="invalid_json")
-    return body
-
-
 class ModelService:
     def __init__(self, model: LocalModel, name: str | None = None, defaults: Json | None = None):
         self.name = name or name_of(model.config)
         self.adapters: Collection[str] = tuple(model.config.adapters)
         if self.name in self.adapters:
             raise ConfigError(f"the model and one of its adapters are both named `{self.name}`")
-        self._served = Served(model, self.name, defaults or {})
+        self._model, self._defaults = model, defaults or {}
+        self._totals: Counter[str] = Counter()
+        self._logged: set[str] = set()
 
-    def _served_as(self, name: object) -> Served:
+    def _served(self, name: object, exchange: Exchange, streams: bool) -> Served:
         """With adapters a request's `model` decides the answer, so a wrong one is refused."""
         if not self.adapters or name in (None, self.name):
-            return self._served
-        if not isinstance(name, str) or name not in self.adapters:
+            name, defaults = self.name, self._defaults
+        elif isinstance(name, str) and name in self.adapters:
+            defaults = self._defaults | {"adapter": name}
+        else:
             names = ", ".join(f"`{known}`" for known in (self.name, *self.adapters))
             raise ApiError(f"`model` must be one of {names}", 404, "model_not_found", "model")
-        return replace(self._served, name=name, defaults=self._served.defaults | {"adapter": name})
+        return Served(self._model, name, defaults, self._totals, exchange, streams)
 
-    async def answer(self, route: str, body: Json) -> Json:
+    async def _read(self, route: str, body: Json, served: Served) -> Request:
+        def read() -> Request:
+            request = ROUTES[route].model_validate(body, context=served.exchange)
+            request.read(served)
+            return request
+
+        request = await served.exchange.perform(read)
+        if (new := served.exchange.ignored - self._logged) and len(self._logged) < _MOST_LOGGED:
+            self._logged |= new
+            log.warning("a request to %s has these, with no effect: %s", route, listed(new))
+        return request
+
+    async def answer(self, route: str, body: Json, exchange: Exchange | None = None) -> Json:
         try:
-            served = self._served_as(body.get("model"))
-            return await ROUTES[route].model_validate(body).answer(served)
+            served = self._served(body.get("model"), exchange or Exchange(), streams=False)
+            return await (await self._read(route, body, served)).answer(served)
         except Exception as error:
             raise ApiError.of(error) from None
 
-    async def frames(self, route: str, body: Json) -> Frames:
+    async def frames(self, route: str, body: Json, exchange: Exchange) -> Frames:
         try:
-            served = self._served_as(body.get("model"))
-            async with aclosing(ROUTES[route].model_validate(body).frames(served)) as frames:
+            served = self._served(body.get("model"), exchange, streams=True)
+            request = await self._read(route, body, served)
+            yield ""
+            async with aclosing(request.frames(served)) as frames:
                 async for frame in frames:
                     yield frame
         except Exception as error:
             raise ApiError.of(error) from None
 
     async def stats(self) -> dict[str, int]:
-        model, totals = self._served.model, self._served.totals
+        model, totals = self._model, self._totals
         if model.closed:
             raise ApiError("the model is closed", 503)
         stats = model.stats()

@@ -4,81 +4,106 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Iterable
-from typing import Any, Literal
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
-from cuca.protocols.common import Body, Json, Request, Served, new_id
-from cuca.protocols.completions import OPENAI_HINTS
+from cuca import _limits as limits
+from cuca.chat.interrupt import checkpoint
+from cuca.protocols.bodies import Body, Items, Request
 from cuca.protocols.errors import ApiError
+from cuca.protocols.served import Served
+from cuca.protocols.wire import Json, Lazy, new_id
 
-MAX_INPUTS = 2048
+# Other servers' options that would put an instruction before the text.
+_PROMPTS = dict.fromkeys(("input_type", "task", "instruction", "prompt_name"), ("",))
 
 
-def _usage(served: Served, texts: Iterable[str]) -> Json:
-    count = sum(len(served.model.tokenizer.encode(text)) for text in texts)
-    served.totals["prompt_tokens"] += count
-    return {"prompt_tokens": count, "total_tokens": count}
+async def _usage(served: Served, texts: Iterable[str]) -> Json:
+    def count(texts: list[str]) -> int:
+        total = 0
+        for text in texts:
+            checkpoint()
+            total += len(served.model.tokenizer.encode(text))
+        return total
+
+    tokens = await served.exchange.offload(partial(count, list(texts)))
+    served.totals["prompt_tokens"] += tokens
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def _settings(served: Served) -> Json:
+    return {"adapter": served.defaults.get("adapter"), "client": served.client()}
 
 
 class Embeddings(Request):
-    hints = OPENAI_HINTS
+    only: ClassVar = {**Request.only, **_PROMPTS, "normalize": (True,), "embd_normalize": (2,)}
 
-    input: str | list[str] | list[int] | list[list[int]]
+    input: str | Items[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
 
+    @property
+    def _texts(self) -> list[str]:
+        texts = [self.input] if isinstance(self.input, str) else self.input
+        if texts and isinstance(texts[0], (int, list)):
+            raise ApiError(
+                "`input` must be text: token ids are usually made with another model's tokenizer. "
+                "With LangChain's OpenAIEmbeddings, set `check_embedding_ctx_length=False`",
+                param="input",
+            )
+        limits.INPUTS.check("`input`", len(texts))
+        if not texts or not all(text and isinstance(text, str) for text in texts):
+            raise ApiError("`input` must be a text or a list of texts, none empty", param="input")
+        return texts
+
     async def answer(self, served: Served) -> Json:
-        single = isinstance(self.input, str) or any(isinstance(x, int) for x in self.input[:1])
-        inputs: Any = [self.input] if single else self.input
-        if not 0 < len(inputs) <= MAX_INPUTS or not all(inputs):
-            raise ApiError(f"`input` must be 1 to {MAX_INPUTS} texts, none empty", param="input")
-        texts = [x if isinstance(x, str) else served.model.tokenizer.decode(x) for x in inputs]
-        vectors = await served.model.embed(texts, adapter=served.defaults.get("adapter"))
+        texts = self._texts
+        vectors = await served.model.embed(texts, **_settings(served))
         if self.dimensions is not None and self.dimensions != vectors.shape[1]:
             if self.dimensions > vectors.shape[1]:
                 raise ApiError(f"the model has {vectors.shape[1]} dimensions", param="dimensions")
             vectors = vectors[:, : self.dimensions]
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        data = [
-            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
-            for index, vector in enumerate(vectors)
-        ]
-        return {
-            "object": "list",
-            "data": data,
-            "model": served.name,
-            "usage": _usage(served, texts),
-        }
+        data = Lazy(partial(self._entry, vectors), range(len(vectors)))
+        usage = await _usage(served, texts)
+        return {"object": "list", "data": data, "model": served.name, "usage": usage}
 
-    def _encoded(self, vector: Any) -> Any:
+    def _entry(self, vectors: Any, index: int) -> Json:
         if self.encoding_format == "float":
-            return vector.tolist()
-        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+            embedding = vectors[index].tolist()
+        else:
+            embedding = base64.b64encode(vectors[index].astype("<f4").tobytes()).decode()
+        return {"object": "embedding", "index": index, "embedding": embedding}
 
 
 class Document(Body):
+    path = "documents."
+    only: ClassVar = {"image": ()}
     text: str
 
 
 class Rerank(Request):
-    hints = OPENAI_HINTS
+    only: ClassVar = {**Request.only, **_PROMPTS}
+    aliases: ClassVar = {"top_k": "top_n"}
+    lengths: ClassVar = {"documents": limits.INPUTS}
 
     query: str
-    documents: list[str | Document] = Field(min_length=1, max_length=MAX_INPUTS)
+    documents: Items[str | Document] = Field(min_length=1)
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
 
     async def answer(self, served: Served) -> Json:
         texts = [given if isinstance(given, str) else given.text for given in self.documents]
-        scores = await served.model.rerank(
-            self.query, texts, adapter=served.defaults.get("adapter")
-        )
+        characters = len(self.query) * len(texts) + sum(map(len, texts))
+        limits.TEXT.check("`documents`, each with the `query`,", characters)
+        scores = await served.model.rerank(self.query, texts, **_settings(served))
         results = [
             {"index": index, "relevance_score": float(scores[index])}
             | ({"document": {"text": texts[index]}} if self.return_documents else {})
             for index in np.argsort(-scores, kind="stable")[: self.top_n].tolist()
         ]
-        usage = _usage(served, (self.query + text for text in texts))
+        usage = await _usage(served, (self.query + text for text in texts))
         return {"id": new_id("rerank-"), "model": served.name, "results": results, "usage": usage}

@@ -11,9 +11,10 @@ import ray
 from ray.exceptions import RayActorError
 
 from cuca import CucaError, LocalModelConfig
-from cuca.protocols import ApiError
-from cuca.protocols.common import Json, cancel
+from cuca.protocols import ApiError, Exchange
+from cuca.protocols.served import cancel
 from cuca.protocols.service import name_of, requests_at_once
+from cuca.protocols.wire import Json
 from cuca.ray.cluster import Share
 from cuca.ray.replica import Replica
 
@@ -114,7 +115,7 @@ class Pool:
             member = await self._least_busy()
             member.running += 1
             try:
-                outcome: Json | ApiError = await member.actor.answer.remote(route, body)
+                outcome = await member.actor.answer.remote(route, body, Exchange())
             except RayActorError:
                 member.up = False
                 member.lost.set()
@@ -126,5 +127,6 @@ class Pool:
             member.deaths = 0
             if isinstance(outcome, ApiError):
                 raise outcome
-            return outcome
+            answer: Json = outcome[0]
+            return answer
         raise ApiError(f"its replica died {_TRIES} times", 500)

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from cuca import CucaError, LocalModel, sources
-from cuca.protocols import ApiError, ModelService
-from cuca.protocols.common import Json
+from cuca.protocols import ApiError, Exchange, ModelService
+from cuca.protocols.wire import Json
 from cuca.ray.cluster import Share
 
 
@@ -39,17 +39,23 @@ class Replica:
             return error
         return None
 
-    async def answer(self, route: str, body: Json) -> Json | ApiError:
+    async def answer(
+        self, route: str, body: Json, exchange: Exchange
+    ) -> tuple[Json, set[str]] | ApiError:
+        """With `exchange.ignored`, since the caller's own is not the one that gets filled."""
         try:
-            return await (await self._service()).answer(route, body)
+            return await (await self._service()).answer(route, body, exchange), exchange.ignored
         except (ApiError, CucaError) as error:
             return ApiError.of(error)
 
-    async def frames(self, route: str, body: Json) -> AsyncIterator[str | ApiError]:
+    async def frames(
+        self, route: str, body: Json, exchange: Exchange
+    ) -> AsyncIterator[set[str] | str | ApiError]:
+        """`exchange.ignored` takes the place of the empty first frame."""
         try:
-            async with aclosing((await self._service()).frames(route, body)) as frames:
+            async with aclosing((await self._service()).frames(route, body, exchange)) as frames:
                 async for frame in frames:
-                    yield frame
+                    yield frame or exchange.ignored
         except ApiError as error:
             yield error
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from cuca import LocalModelConfig
 from cuca._extras import require
-from cuca.protocols import ApiError
-from cuca.protocols.common import Frames, Json
+from cuca.protocols import ApiError, Exchange
 from cuca.protocols.service import checked_defaults, name_of, requests_at_once
+from cuca.protocols.wire import Frames, Json
 from cuca.ray.cluster import Share
 from cuca.ray.replica import Replica
 
@@ -26,7 +26,7 @@ def build_app(
     config: LocalModelConfig | str,
     *,
     replicas: int = 1,
-    api_key: str | None = None,
+    api_key: str | Collection[str] | None = None,
     name: str | None = None,
     allowed_hosts: Collection[str] = (),
     allowed_origins: Collection[str] = (),
@@ -68,7 +68,7 @@ def build_app(
             self._router = Router(known_as, handles, share.config)
 
         def __serve_build_asgi_app__(self) -> Any:
-            return application(self._router, access, max_body_bytes)
+            return application(self._router, access, max_body_bytes, replicas)
 
     gateway = serve.deployment(serve.ingress()(Gateway))
     options = {"max_ongoing_requests": _MAX_CONNECTIONS, "ray_actor_options": {"num_cpus": 0}}
@@ -125,12 +125,12 @@ class Router:
             self._probes[index] = asyncio.create_task(until_back())
         return ApiError(f"the replica was lost ({type(error).__name__}); try again", 503)
 
-    async def answer(self, route: str, body: Json) -> Json:
+    async def answer(self, route: str, body: Json, exchange: Exchange) -> Json:
         index = self.choose(body)
-        call = self._handles[index].answer.remote(route, body)
+        call = self._handles[index].answer.remote(route, body, exchange)
         self._running[index] += 1
         try:
-            outcome: Json | ApiError = await call
+            outcome: tuple[Json, set[str]] | ApiError = await call
         except Exception as error:
             raise self._lost(index, error) from None
         finally:
@@ -138,16 +138,19 @@ class Router:
             call.cancel()
         if isinstance(outcome, ApiError):
             raise outcome
-        return outcome
+        answer, exchange.ignored = outcome
+        return answer
 
-    async def frames(self, route: str, body: Json) -> Frames:
+    async def frames(self, route: str, body: Json, exchange: Exchange) -> Frames:
         index = self.choose(body)
-        call = self._handles[index].options(stream=True).frames.remote(route, body)
+        call = self._handles[index].options(stream=True).frames.remote(route, body, exchange)
         self._running[index] += 1
         try:
             async for frame in call:
                 if isinstance(frame, ApiError):
                     raise frame
+                if isinstance(frame, set):
+                    exchange.ignored, frame = frame, ""
                 yield frame
         except ApiError:
             raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -13,26 +12,24 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from cuca import ConfigError, LocalModel
-from cuca.protocols import ROUTES, ApiError, ModelService, Service, parse_body
-from cuca.protocols.common import Json, cancel, to_json
+from cuca.protocols import ROUTES, ApiError, ModelService, Service
+from cuca.protocols.wire import Json, to_json
 from cuca.server.access import Access
-from cuca.server.events import send_events
 from cuca.server.metrics import Metrics
+from cuca.server.post import IGNORED_HEADER, Post, Posts, refusal
 
 MAX_BODY_BYTES = 16 << 20
-_CLIENT_LEFT = 499  # nginx's status for it, used only in the metrics
 
 
 def create_app(
     model: LocalModel,
     *,
-    api_key: str | None = None,
+    api_key: str | Collection[str] | None = None,
     name: str | None = None,
     allowed_hosts: Collection[str] = (),
     allowed_origins: Collection[str] = (),
@@ -45,49 +42,49 @@ def create_app(
     return application(ModelService(model, name), access, max_body_bytes)
 
 
-def application(service: Service, access: Access, max_body_bytes: int) -> Starlette:
-    server = _Server(service, access, max_body_bytes, Metrics(), int(time.time()))
-    pages = {
-        "/health": server.health,
-        "/metrics": server.scrape,
-        "/v1/models": server.models,
-        "/v1/models/{name:path}": server.model,
+def application(
+    service: Service, access: Access, max_body_bytes: int, replicas: int = 1
+) -> Starlette:
+    """Its `state.stop_requests()` ends each open request with an error, for a shutdown."""
+    posts = Posts(service, access, max_body_bytes, replicas)
+    pages = _Pages(service, access, posts.metrics, int(time.time()))
+    gets = {
+        "/health": pages.health,
+        "/metrics": pages.scrape,
+        "/v1/models": pages.models,
+        "/v1/models/{name:path}": pages.model,
     }
-    routes = [Route(route, _Post(server, route), methods=["POST"]) for route in ROUTES]
-    routes += [Route(path, partial(server.get, page)) for path, page in pages.items()]
+    routes = [Route(route, Post(posts, route), methods=["POST"]) for route in ROUTES]
+    routes += [Route(path, partial(pages.get, page)) for path, page in gets.items()]
     cors = Middleware(
-        CORSMiddleware, allow_origins=list(access.origins), allow_methods=["*"], allow_headers=["*"]
+        CORSMiddleware,
+        allow_origins=list(access.origins),
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=[IGNORED_HEADER],
     )
-    return Starlette(
+    app = Starlette(
         routes=routes,
         middleware=[cors] if access.origins else [],
         exception_handlers={HTTPException: _no_route},
     )
+    app.state.stop_requests = posts.stop
+    return app
 
 
-def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(to_json(body), status, headers, "application/json")
-
-
-def _refusal(error: ApiError, path: str) -> Response:
-    headers = {
-        401: {"www-authenticate": "Bearer"},
-        413: {"connection": "close"},  # or the rest of the body would be read after all
-        429: {"retry-after": "1"},
-    }
-    return _json(error.body(path), error.status, headers.get(error.status))
+def _json(body: Json) -> Response:
+    return Response(to_json(body), media_type="application/json")
 
 
 async def _no_route(request: Request, error: Any) -> Response:
     path = request.scope["path"]
-    return _refusal(ApiError(f"{error.detail}: {request.method} {path}", error.status_code), path)
+    return refusal(ApiError(f"{error.detail}: {request.method} {path}", error.status_code), path)
 
 
 @dataclass(frozen=True)
-class _Server:
+class _Pages:
     service: Service
     access: Access
-    max_body_bytes: int
     metrics: Metrics
     started: int
 
@@ -99,7 +96,7 @@ class _Server:
             return await page(request)
         except ApiError as error:
             anthropic = "anthropic-version" in request.headers
-            return _refusal(error, "/v1/messages" if anthropic else "")
+            return refusal(error, "/v1/messages" if anthropic else "")
 
     async def health(self, _: Request) -> Response:
         await self.service.stats()
@@ -133,64 +130,3 @@ class _Server:
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.started)),
             "max_model_len": (await self.service.stats())["context_length"],
         }
-
-
-@dataclass(frozen=True)
-class _Post:
-    server: _Server
-    route: str
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        metrics, began, status = self.server.metrics, time.monotonic(), 200
-        try:
-            self.server.access.check(scope, needs_key=True)
-            body = parse_body(await self._read(Request(scope, receive)))
-            await _while_connected(self._respond(body, began, scope, receive, send), receive)
-        except ApiError as error:
-            status = error.status
-            await _refusal(error, self.route)(scope, receive, send)
-        except (ClientDisconnect, OSError):
-            status = _CLIENT_LEFT
-        metrics.requests.labels(self.route, status).inc()
-        metrics.seconds.labels(self.route).observe(time.monotonic() - began)
-
-    async def _read(self, request: Request) -> bytes:
-        limit, data = self.server.max_body_bytes, bytearray()
-        too_large = ApiError(f"the body is over the limit of {limit} bytes", 413, "body_too_large")
-        declared = request.headers.get("content-length", "")
-        if declared.isdecimal() and int(declared) > limit:
-            raise too_large
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > limit:
-                raise too_large
-        return bytes(data)
-
-    async def _respond(
-        self, body: Json, began: float, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        service, first_token = self.server.service, self.server.metrics.first_token
-        if body.get("stream") is True:
-            frames = service.frames(self.route, body)
-            await send_events(
-                self.route, frames, send, lambda: first_token.observe(time.monotonic() - began)
-            )
-        else:
-            await _json(await service.answer(self.route, body))(scope, receive, send)
-
-
-async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
-    """Cancels `work`, and with it the generation, when the client leaves."""
-
-    async def leaving() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(leaving())
-    try:
-        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await cancel(working, watching)
-    if working.cancelled():
-        raise ClientDisconnect
-    working.result()

@@ -9,7 +9,8 @@ from contextlib import aclosing
 from starlette.types import Send
 
 from cuca.protocols import ApiError
-from cuca.protocols.common import Frames, cancel, data_frame, named_frame
+from cuca.protocols.served import cancel
+from cuca.protocols.wire import Frames, data_frame, named_frame
 
 # The status line waits this long for the first event, so that a refusal can still be a 4xx.
 FIRST_WAIT_S = 2.0
@@ -25,12 +26,42 @@ _HEADERS = [
 ]
 
 
-async def send_events(route: str, frames: Frames, send: Send, on_first: Callable[[], None]) -> None:
-    """Raises `ApiError` while nothing has been sent; after that an error is an event."""
-    pending: list[str] = []
-    ready, drained = asyncio.Event(), asyncio.Event()
+class EventStream:
+    def __init__(self, route: str, send: Send) -> None:
+        self._route, self._send = route, send
+        self._pending: list[str] = []
+        self._written = 0  # events
+        self._ready, self._drained = asyncio.Event(), asyncio.Event()
+        self.begun = False
+        """Whether the status has gone out. After that, an error can only be the last event."""
 
-    async def collect() -> None:
+    async def relay(
+        self, frames: Frames, headers: list[tuple[bytes, bytes]], on_first: Callable[[], None]
+    ) -> None:
+        """Sends all but the last few events, which are left to `end`. Raises what `frames` does."""
+        collector = asyncio.create_task(self._collect(frames, on_first))
+        collector.add_done_callback(lambda _: self._ready.set())
+        try:
+            await self._wait(FIRST_WAIT_S)
+            if collector.done() and not self._pending:
+                collector.result()
+            self.begun, headers = True, _HEADERS + headers
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            while not collector.done():
+                self._ready.clear()
+                self._drained.set()
+                await self._write(": keep-alive\n\n" * (not self._pending), more=True)
+                await asyncio.sleep(WRITE_GAP_S)
+                await self._wait(KEEP_ALIVE_S)
+            collector.result()
+        finally:
+            await cancel(collector)
+
+    async def end(self, error: ApiError | None = None) -> None:
+        await self._write(self._error_frame(error) if error else "", more=False)
+
+    async def _collect(self, frames: Frames, on_first: Callable[[], None]) -> None:
+        pending, ready = self._pending, self._ready
         async with aclosing(frames):
             pending.append(await anext(frames))
             on_first()
@@ -39,42 +70,27 @@ async def send_events(route: str, frames: Frames, send: Send, on_first: Callable
                 pending.append(frame)
                 ready.set()
                 if len(pending) >= MAX_PENDING:
-                    drained.clear()
-                    await drained.wait()
+                    self._drained.clear()
+                    await self._drained.wait()
 
-    async def wait(seconds: float) -> None:
-        if not ready.is_set():
-            timer = asyncio.get_running_loop().call_later(seconds, ready.set)
-            await ready.wait()
+    async def _wait(self, seconds: float) -> None:
+        if not self._ready.is_set():
+            timer = asyncio.get_running_loop().call_later(seconds, self._ready.set)
+            await self._ready.wait()
             timer.cancel()
 
-    collector = asyncio.create_task(collect())
-    collector.add_done_callback(lambda _: ready.set())
-    try:
-        await wait(FIRST_WAIT_S)
-        if collector.done() and not pending:
-            collector.result()
-        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-        while not collector.done():
-            text = "".join(pending) or ": keep-alive\n\n"
-            pending.clear()
-            ready.clear()
-            drained.set()
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-            await asyncio.sleep(WRITE_GAP_S)
-            await wait(KEEP_ALIVE_S)
-        if isinstance(error := collector.exception(), Exception):
-            pending.append(_error_frame(route, ApiError.of(error)))
-        await send({"type": "http.response.body", "body": "".join(pending).encode()})
-    finally:
-        await cancel(collector)
+    async def _write(self, last: str, more: bool) -> None:
+        text = "".join(self._pending) + last
+        self._written += len(self._pending)
+        self._pending.clear()
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
-
-def _error_frame(route: str, error: ApiError) -> str:
-    body = error.body(route)
-    if route == "/v1/messages":
-        return named_frame("error", error=body["error"])
-    if route == "/v1/responses":
-        details = {"code": error.code, "message": str(error), "param": error.param}
-        return named_frame("error", sequence_number=0, **details, **body)
-    return data_frame(body)
+    def _error_frame(self, error: ApiError) -> str:
+        body = error.body(self._route)
+        if self._route == "/v1/messages":
+            return named_frame("error", error=body["error"])
+        if self._route == "/v1/responses":
+            details = {"code": error.code, "message": str(error), "param": error.param}
+            number = self._written + len(self._pending)
+            return named_frame("error", sequence_number=number, **details, **body)
+        return data_frame(body)
