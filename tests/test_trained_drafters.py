@@ -7,17 +7,17 @@ from dataclasses import replace
 import pytest
 
 import cuca
-import followers
+import mtp_drafters
 from cuca.verify.shapes import SHAPES
 from tiny_models import ids, script, tiny
 
-RECORD = json.loads(followers.RECORD.read_text())
+RECORD = json.loads(mtp_drafters.RECORD.read_text())
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("followers")
-    return {family: followers.write(family, folder) for family in followers.FAMILIES}
+    folder = tmp_path_factory.mktemp("mtp_drafters")
+    return {family: mtp_drafters.write(family, folder) for family in mtp_drafters.FAMILIES}
 
 
 def accepted(model, tokens, draft):
@@ -41,7 +41,7 @@ def check_drafts(family, source, drafter, **fields):
 
 
 @pytest.mark.parametrize("batch_tokens", [None, 24])
-@pytest.mark.parametrize("family", followers.FAMILIES)
+@pytest.mark.parametrize("family", mtp_drafters.FAMILIES)
 def test_drafts_are_those_of_llama_cpp(files, family, batch_tokens):
     check_drafts(family, *files[family], batch_tokens=batch_tokens)
 
@@ -64,24 +64,26 @@ def test_the_output_is_unchanged(files, family, kv_type):
     assert replies[0] == replies[1]
 
 
-@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen35", "gemma4", "a draft model"])
 def test_the_plan_counts_the_drafter(files, family):
-    source, drafter = files[family]
+    source, drafter = files.get(family, (tiny(), tiny(seed=1)))
     config = cuca.LocalModelConfig(source, context_length=512, kv_tokens=512)
     (alone,), (both,) = (cuca.plan(replace(config, drafter=d)).parts for d in (None, drafter))
     assert both.weights_bytes > alone.weights_bytes and both.kv_bytes > alone.kv_bytes
+    with cuca.load(replace(config, drafter=drafter)) as model:
+        assert model.placement.parts == (both,)
 
 
 def test_a_drafter_that_does_not_belong_raises(files, tmp_path):
-    for source in (tiny("qwen35"), tiny("llama")):
+    for source, name in ((tiny("qwen35"), "mtp"), (tiny("llama"), "in-trunk")):
         with pytest.raises(cuca.ConfigError, match="MTP block"):
-            cuca.load(source, drafter="in-trunk")
+            cuca.load(source, drafter=name)
     model, assistant = files["gemma4"]
     with pytest.raises(cuca.ConfigError, match="not for `llama`"):
         cuca.load(tiny("llama"), drafter=assistant)
     with pytest.raises(cuca.ModelFileError, match="cannot run alone"):
         cuca.load(assistant)
     for change in ({"width": 512}, {"head": 64}):
-        other = followers.assistant(replace(SHAPES["tiny-gemma4"], **change), tmp_path / "other")
+        other = mtp_drafters.assistant(replace(SHAPES["tiny-gemma4"], **change), tmp_path / "other")
         with pytest.raises(cuca.ModelFileError, match="for another model"):
             cuca.load(model, drafter=str(other))

@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from cuca import _lower, sources
+from cuca._engine import drafters
 from cuca._engine.core import Core
 from cuca._engine.waiting import SLICE_S
 from cuca._lower import Prepared
@@ -20,9 +21,8 @@ from cuca._lower.spec import LoadSpec
 from cuca._runtime import native_for
 from cuca._runtime.hardware import best_device, find_card
 from cuca.config import LocalModelConfig, Progress
-from cuca.errors import ClosedError, ConfigError
+from cuca.errors import ClosedError
 from cuca.graph import Bundle, Source
-from cuca.models.drafters import ASSISTANT
 from cuca.placement import Placement
 from cuca.tokenizer import Tokenizer
 from cuca.verify import selfcheck
@@ -34,7 +34,6 @@ log = logging.getLogger("cuca")
 
 News = Progress | Core | BaseException
 _EXIT_PATIENCE_S = 10
-_PADDING = 1024  # how many of their last tokens the vocabularies of one family may differ in
 
 # Those whose threads may be running. At exit, a driver must not be torn down under one.
 _engines: set[Engine] = set()
@@ -56,22 +55,13 @@ def _close_engines() -> None:
 
 def plan_for(config: LocalModelConfig) -> Placement:
     config = _settled(config)
-    header, drafter = sources.header(config), _drafter_source(config)
-    follower = _follower(config, sources.header(drafter) if drafter else None)
-    return _lower.plan(Bundle(header, _adapters(native_for(), config), follower), config)
-
-
-def _drafter_source(config: LocalModelConfig) -> LocalModelConfig | None:
-    """What finds the drafter's file, where it has one."""
-    if config.drafter is None or config.drafter in ("lookup", "in-trunk"):
-        return None
-    return LocalModelConfig(config.drafter, cache_dir=config.cache_dir, hf_token=config.hf_token)
-
-
-def _follower(config: LocalModelConfig, file: Source | None) -> Source | Literal["in-trunk"] | None:
-    if file and file.metadata().get("general.architecture") == ASSISTANT:
-        return file
-    return "in-trunk" if config.drafter == "in-trunk" else None
+    header, source = sources.header(config), drafters.source(config)
+    drafter = sources.header(source) if source else None
+    bundle = Bundle(header, _adapters(native_for(), config), drafters.mtp(config, drafter))
+    main = _lower.plan(bundle, config)
+    if drafter and not bundle.mtp:
+        return drafters.together(main, _lower.plan(drafter, drafters.draft_config(config, main)))
+    return main
 
 
 def _adapters(native: ModuleType, config: LocalModelConfig) -> dict[str, Gguf]:
@@ -148,17 +138,18 @@ class Load:
             find_card(native, device)
         adapters = _adapters(native, config)
         file = self._open(native, config)
-        drafter_source = _drafter_source(config)
+        drafter_source = drafters.source(config)
         drafter_file = self._open(native, drafter_source) if drafter_source else None
         _loads.add(self)
-        bundle = Bundle(file, adapters, _follower(config, drafter_file))
+        bundle = Bundle(file, adapters, drafters.mtp(config, drafter_file))
         prepared = _prepare(native, bundle, config)
         tokenizer = Tokenizer(native, file)
         drafter = None
-        if drafter_file and not bundle.follower:
-            _check_vocabulary(native, tokenizer, Tokenizer(native, drafter_file), config)
-            own = _drafter_config(config, prepared.placement)
-            drafter = _prepare(native, drafter_file, own).model
+        if drafter_file and not bundle.mtp:
+            drafters.check_vocabulary(native, tokenizer, Tokenizer(native, drafter_file), config)
+            own = _prepare(native, drafter_file, drafters.draft_config(config, prepared.placement))
+            drafter, placement = own.model, drafters.together(prepared.placement, own.placement)
+            prepared = replace(prepared, placement=placement)
         self._check()
 
         _engines.difference_update([engine for engine in list(_engines) if engine.join(0)])
@@ -199,35 +190,3 @@ def _prepare(native: ModuleType, source: Source, config: LocalModelConfig) -> Pr
         graphs = [graph for device, graph in prepared.graphs if device == gpu]
         selfcheck.ensure(native, gpu, config, graphs)
     return prepared
-
-
-def _drafter_config(config: LocalModelConfig, main: Placement) -> LocalModelConfig:
-    """A smaller model goes on the main device, in the memory that the model leaves there."""
-    assert config.drafter is not None
-    part = main.parts[0]
-    device = config.devices[0] if main.gpu_layers else main.parts[-1].device
-    left = None
-    if device.required_feature and part.available_bytes is not None:
-        left = max(1, part.available_bytes - part.total_bytes)
-    return LocalModelConfig(
-        config.drafter,
-        device,
-        context_length=main.context_length,
-        kv_tokens=main.kv_tokens,
-        memory_limit=left,
-        kernels=config.kernels if device.required_feature else "tuned",
-        **{name: getattr(config, name) for name in _DRAFTER_SHARES},
-    )
-
-
-def _check_vocabulary(
-    native: ModuleType, ours: Tokenizer, theirs: Tokenizer, config: LocalModelConfig
-) -> None:
-    common = min(len(ours), len(theirs))
-    ids = list(range(common - min(_PADDING, common // 16)))
-    spellings = {native.spell(each.native, ids, []) for each in (ours, theirs)}
-    if len(spellings) > 1 or abs(len(ours) - len(theirs)) > _PADDING:
-        raise ConfigError(f"the drafter `{config.drafter}` has another vocabulary than the model")
-
-
-_DRAFTER_SHARES = ("batch_tokens", "max_sequences", "threads", "cache_dir")

@@ -56,7 +56,7 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
             *(context, model.builder.trained_context),
         )
     model.builder.context_length = context
-    partitions, graphs, mtp = [], [], model.follower
+    partitions, graphs, mtp = [], [], model.mtp
     for where, graph, footprint in chosen.layout.runs:
         on_host = footprint.tables.keys() - chosen.uploaded
         device = planner.budgets[where].device
@@ -99,7 +99,7 @@ def trace_for(gguf: Source, config: LocalModelConfig) -> Traced:
     """The model, with its keys and values stored as `kv_type` says."""
     model = trace(gguf)
     if config.kv_type == "q8_0":
-        for graph in (part.graph for part in (model, model.follower) if part):
+        for graph in (part.graph for part in (model, model.mtp) if part):
             caches = {cache: replace(cache, quantized=True) for cache in graph.uses(Cache)}
             for node in graph.nodes:
                 node.rewrite(Cache, caches.__getitem__)

@@ -18,10 +18,10 @@ class Bundle:
         self,
         model: Source,
         adapters: Mapping[str, Source] | None = None,
-        follower: Source | Literal["in-trunk"] | None = None,
+        mtp: Source | Literal["mtp"] | None = None,
     ) -> None:
-        """`follower` is a drafter that reads the model's hidden states."""
-        self.follower = follower
+        """`mtp` is a drafter that reads the model's hidden states."""
+        self.mtp = mtp
         self.model, self.adapters = model, Adapters(model, adapters or {})
 
     def metadata(self) -> Mapping[str, Any]:

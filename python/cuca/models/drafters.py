@@ -1,4 +1,4 @@
-"""Drafters trained on a model's hidden states. `rust/engine/src/follower.rs` runs them."""
+"""Drafters trained on a model's hidden states. `rust/engine/src/speculate/mtp.rs` runs them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MODEL_TABLE = "model_embd"  # the model's embeddings, among an assistant's tens
 
 
 @dataclass(frozen=True)
-class Follower:
+class Mtp:
     """Its inputs, in the order of tracing, are `hidden` and then `shared`."""
 
     builder: Builder
@@ -46,13 +46,13 @@ def _of_both(layer: Builder | Layer, name: str, first: Value, second: Value) -> 
     return layer.linear(left, first) + layer.linear(right, second)
 
 
-def in_trunk(model: Builder) -> Follower:
+def mtp_block(model: Builder) -> Mtp:
     """Qwen 3.5's multi-token prediction: one more attention layer, in the model's own file."""
     m = Builder(model.source)
     layer = Layer(m, len(m.layers))
     if not (m.architecture.startswith("qwen35") and layer.has("nextn.eh_proj") and model.hidden):
         raise ConfigError(
-            'drafter="in-trunk" needs a Qwen 3.5 file with an MTP block, and this one has none'
+            'drafter="mtp" needs a Qwen 3.5 file with an MTP block, and this one has none'
         )
     if (blocks := m.integer("nextn_predict_layers")) != 1:
         raise ModelFileError(f"only one MTP block is supported, and the file has {blocks}")
@@ -67,7 +67,7 @@ def in_trunk(model: Builder) -> Follower:
     own_norm, own_head = (layer.has(f"nextn.shared_head_{part}") for part in ("norm", "head"))
     x = layer.norm("nextn.shared_head_norm", x) if own_norm else m.norm("output_norm", x)
     logits = layer.linear("nextn.shared_head_head", x) if own_head else m.head(x)
-    return Follower(m, {"logits": logits, "hidden": x}, model.hidden)
+    return Mtp(m, {"logits": logits, "hidden": x}, model.hidden)
 
 
 class _Assistant:
@@ -91,7 +91,7 @@ class _Assistant:
         return (self._model, "token_embd.weight") if is_table else (self._file, name)
 
 
-def assistant(model: Builder, logits: Value, file: Source) -> Follower:
+def assistant(model: Builder, logits: Value, file: Source) -> Mtp:
     """Gemma 4's: layers with queries alone, which read the last K/V of each kind in the model."""
     if model.architecture != "gemma4" or not model.hidden:
         raise ConfigError(f"a `{ASSISTANT}` drafts for `gemma4`, not for `{model.architecture}`")
@@ -134,4 +134,4 @@ def assistant(model: Builder, logits: Value, file: Source) -> Follower:
         x *= layer.constant("layer_output_scale.weight", 1)
     x = m.norm("output_norm", x)
     following = m.linear(m.projection("nextn.post_projection", model.width), x)
-    return Follower(m, {"logits": m.head(x), "hidden": following, **writers}, model.hidden, shared)
+    return Mtp(m, {"logits": m.head(x), "hidden": following, **writers}, model.hidden, shared)

@@ -46,7 +46,7 @@ class Traced:
     builder: Builder
     vocabulary: int
     pooling: Pooling | None
-    follower: Traced | None = None  # a drafter, whose inputs are named as this graph's outputs
+    mtp: Traced | None = None  # a drafter, whose inputs are named as this graph's outputs
 
     @property
     def layers(self) -> int:
@@ -72,18 +72,18 @@ def trace(source: Source, fused: bool = True) -> Traced:
     _refuse_what_was_not_read(model)
     bundle.adapters.refuse_unapplied(model.ignored)
     vocabulary = outputs["logits"].width
-    if bundle.follower is None:
+    if bundle.mtp is None:
         return Traced(_lowered(outputs, fused), model, vocabulary, pooling)
-    if isinstance(bundle.follower, str):
-        drafter = drafters.in_trunk(model)
+    if isinstance(bundle.mtp, str):
+        drafter = drafters.mtp_block(model)
     else:
-        drafter = drafters.assistant(model, outputs["logits"], bundle.follower)
+        drafter = drafters.assistant(model, outputs["logits"], bundle.mtp)
         _refuse_what_was_not_read(drafter.builder)
-    follower = Traced(_lowered(drafter.outputs, fused), drafter.builder, vocabulary, None)
-    names = (node.name for node in follower.graph.inputs)
+    mtp = Traced(_lowered(drafter.outputs, fused), drafter.builder, vocabulary, None)
+    names = (node.name for node in mtp.graph.inputs)
     outputs |= zip(names, [drafter.hidden, *drafter.shared], strict=True)
-    whole = sum(not node.output_rows for node in follower.graph.inputs)
-    return Traced(_lowered(outputs, fused, whole), model, vocabulary, pooling, follower)
+    whole = sum(not node.output_rows for node in mtp.graph.inputs)
+    return Traced(_lowered(outputs, fused, whole), model, vocabulary, pooling, mtp)
 
 
 def _lowered(outputs: Mapping[str, Value], fused: bool, whole: int = 0) -> Graph:

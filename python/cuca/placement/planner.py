@@ -33,7 +33,7 @@ class Layout:
     """A split, cut into runs."""
 
     split: Split
-    runs: list[tuple[int, Graph, Footprint]]  # the model's, then that of any follower
+    runs: list[tuple[int, Graph, Footprint]]  # the model's, then that of any MTP proposer
     tokens: int = SMALL_BATCH  # in a step, at the least
 
 
@@ -149,8 +149,8 @@ class Planner:
             hosted = {n for n, place in pairs if place == HOST and not isinstance(n.op, Embed)}
             owners = borrowed(owners)
         runs = cut(graph, owners)
-        if self.model.follower:
-            runs.append((runs[-1][0], self.model.follower.graph))
+        if self.model.mtp:
+            runs.append((runs[-1][0], self.model.mtp.graph))
 
         def footprint(run: Graph) -> Footprint:
             return run.footprint(self.native, [i for i, n in enumerate(run.nodes) if n in hosted])

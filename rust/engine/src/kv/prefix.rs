@@ -69,7 +69,7 @@ impl Memory {
         }
         let len = match self.layout.window {
             Some(_) => self.cached[WINDOWED].longest(&key).map(|found| found.len),
-            None => Some(key.len()),
+            None => self.layout.paged.then_some(key.len()),
         };
         Vec::from_iter(len.map(|len| (len, None)))
     }
@@ -140,11 +140,15 @@ impl Memory {
         self.keep(tokens, state.len, state.long_rope);
     }
 
-    /// Makes the snapshot and the window at `len`, where they are cached, the last to go. The window
-    /// has a page to spare, for a prompt that differs in its last tokens.
+    /// Makes the last to go what a prompt that parts from `tokens` at `len` would go on from: the
+    /// latest snapshot by then, and the window there, with a page to spare for one that parts sooner.
     pub fn keep(&mut self, tokens: &Tokens, len: usize, long_rope: bool) {
         if self.layout.recurrent {
-            self.cached[SLOTS].keep(tokens.key(len, long_rope).into());
+            let pages = keys(tokens, 0, len, long_rope).rev();
+            let latest = pages.flat_map(|(_, key)| self.cached[SLOTS].prefixes(key)).next();
+            if let Some(found) = latest {
+                self.cached[SLOTS].keep(found.key);
+            }
         }
         if self.layout.window.is_some() {
             let first = self.layout.first_visible_page(len.saturating_sub(PAGE));

@@ -1,6 +1,6 @@
 """Stand-ins for the two trained drafters, and the recording of llama.cpp's drafts from them.
 
-    python tests/followers.py PATH/TO/llama-speculative-simple    # rewrites followers.json
+    python tests/mtp_drafters.py PATH/TO/llama-speculative-simple    # rewrites mtp_drafters.json
 
 The present record is from llama.cpp 0c1e570, on the CPU.
 """
@@ -68,7 +68,7 @@ def write(family, folder):
     """A model's file, and the `drafter` to load it with."""
     shape, path = SHAPES[f"tiny-{family}"], Path(folder, f"{family}.gguf")
     if family.startswith("qwen35"):
-        return with_mtp_block(shape, path), "in-trunk"
+        return with_mtp_block(shape, path), "mtp"
     return synthetic.write(shape, path), str(assistant(shape, path.with_suffix(".assistant.gguf")))
 
 
@@ -76,7 +76,7 @@ def llama_cpp_draft(program, model, drafter, text):
     """The first draft after `text`, if no near tie decided it."""
     command = [program, "-m", model, "-p", text, "-n", "1", "-t", "1", "-v", "-c", "512"]
     command += ["--spec-type", "draft-mtp", "--spec-draft-n-max", str(DRAFTS)]
-    command += ["--spec-draft-p-min", "0"] + ([] if drafter == "in-trunk" else ["-md", drafter])
+    command += ["--spec-draft-p-min", "0"] + ([] if drafter == "mtp" else ["-md", drafter])
     log = subprocess.run(command, capture_output=True, check=True).stderr.decode(errors="replace")
     found = re.findall(r"draft candidate +[01], pos +\d+: +(\d+) \( *([\d.]+)\)", log)[: 2 * DRAFTS]
     assert len(found) == 2 * DRAFTS, log
