@@ -180,6 +180,16 @@ def test_a_call_is_streamed_once(family):
     assert json.loads("".join(event.arguments for event in events[:-1])) == events[-1].arguments
 
 
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_a_reply_cut_anywhere_gives_no_problem_and_no_partial_call(family):
+    asked, right = prompt(family, tools=[FIND]), [("find", {**NESTED, "depth": 12}), ("find", FLAT)]
+    good = written_calls(family, *right)
+    for length in range(len(good)):
+        parser, _ = parse(asked, good[:length], cut=True)
+        made = [(call.name, call.arguments) for call in parser.tool_calls]
+        assert (made, parser.problem) == (right[: len(made)], None), good[:length]
+
+
 def test_a_strict_tool_is_not_called_from_text_that_its_grammar_left_free():
     text = written_calls("qwen3-coder", ("find", {"depth": "deep"})).removeprefix("<tool_call>\n")
     parser, _ = parse(prompt("qwen3-coder", tools=[{**FIND, "strict": True}]), text)

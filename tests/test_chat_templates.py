@@ -34,6 +34,12 @@ SOURCES = {
         '{"tool": "{{ f.name }}", "input": {{ f.arguments | tojson }}}', "<|do|>[", "]", ", "
     ),
     "named": made_up("<|run|>{{ f.name }}<|with|>{{ f.arguments | tojson }}<|done|>"),
+    "fenced": made_up(  # with arguments as text, and a list of its own that it changes
+        "{% set ids = [] %}{% set _ = ids.append(c.id) %}"
+        "<tool_call>{{ f.name + '\\n```json\\n' + f.arguments }}\n```</tool_call>",
+        "<tool_calls>",
+        "</tool_calls>",
+    ),
     "tagged": made_up(
         '<use tool="{{ f.name }}">' + EACH + '<set key="{{ k }}">'
         "{{ v if v is string else v | tojson }}</set>{% endfor %}</use>"

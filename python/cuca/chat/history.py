@@ -245,7 +245,7 @@ def _rounds(history: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
 
 
 def _one_call_each(message: Message, results: list[Message]) -> Iterator[Message]:
-    """Call, result, call, result. A result with no id answers the next call in order."""
+    """Call, result, call, result. A result whose id is no call's answers the next in order."""
     answers: dict[str, deque[Message]] = {call["id"]: deque() for call in message["tool_calls"]}
     others: deque[Message] = deque()
     for result in results:

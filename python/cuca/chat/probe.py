@@ -78,7 +78,7 @@ class Probe:
     def _shows(self, text: str, messages: list[Message]) -> bool:
         with uninterrupted():
             try:
-                return text in self._render(messages, None, {})
+                return text in self._render(messages, [tool("f", {"a": "string"})], {})
             except TemplateError:
                 return False
 

@@ -112,6 +112,10 @@ def _leave_when_idle(loop: nodes.For) -> None:
         choice.else_ = [nodes.Break(lineno=choice.lineno)]
 
 
+class _OwnList(list[Any]):
+    """One that the template has made itself, and so may change, as Kimi's do."""
+
+
 class _Meter(NodeTransformer):
     """Charges the budget for what the sandbox has no hook for: loops, `~` and captured output."""
 
@@ -124,6 +128,10 @@ class _Meter(NodeTransformer):
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
         return self._through("cuca_sized", node)
+
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        self.generic_visit(node)
+        return self._through("cuca_own", node)
 
     @staticmethod
     def _through(name: str, node: Any) -> nodes.Filter:
@@ -154,6 +162,10 @@ def _join(pieces: Iterable[str]) -> str:
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_join)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        own = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return own or super().is_safe_attribute(obj, attr, value)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
         if attribute.startswith("_"):
@@ -214,7 +226,7 @@ def _environment() -> _Sandbox:
     )
     filters: dict[str, Callable[..., Any]] = {**environment.filters, "tojson": _to_json}
     environment.filters = {name: _limited(name, f) for name, f in filters.items()}
-    environment.filters.update(cuca_counted=_counted, cuca_sized=_sized)
+    environment.filters.update(cuca_counted=_counted, cuca_sized=_sized, cuca_own=_OwnList)
     del environment.globals["lipsum"]
     environment.globals.update(
         raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout)

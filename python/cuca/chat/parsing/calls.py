@@ -10,10 +10,11 @@ from __future__ import annotations
 import re
 from functools import cached_property
 
-from cuca.chat.parsing.literals import END, QUOTES, LiteralReader, Trust, read_literal, spelled
+from cuca.chat.parsing.literals import LiteralReader, Trust, read_literal
 from cuca.chat.parsing.output import Output
 from cuca.chat.parsing.parameters import ParameterReader
 from cuca.chat.parsing.reader import MalformedError, Reader, Sink, Step
+from cuca.chat.parsing.strings import END, QUOTES, spelled
 from cuca.chat.schema import load_json
 from cuca.chat.syntax.frame import (
     ID,
@@ -216,10 +217,9 @@ class CallReader:
         name = self._resolved((yield from reader.run(_NAME)))
         if not _is_name(name):
             raise MalformedError("it has no name")
-        if not (yield from self._literal().next_key()):
-            yield from reader.accept(*QUOTES)
-        if not (yield from self._literal().next_key()):
-            yield from reader.accept(*QUOTES)
+        for _ in range(2):  # its closing quote may be missing, or doubled
+            if not (yield from self._literal().next_key()):
+                yield from reader.accept(*QUOTES)
         return name
 
     def _object(self, literal: LiteralReader) -> Step[None]:
@@ -243,7 +243,7 @@ class CallReader:
                 literal.unbalanced = True
                 break
             start = reader.position
-            key = yield from literal.key(self._keys if tool is None else self._all_keys(tool))
+            key = yield from literal.key((*self._keys, *(tool.expected.names if tool else ())))
             if tool is None and self._name_is_key:
                 tool = output.begin_call(self._resolved(key))
                 done = yield from self._arguments(literal, tool)
@@ -258,7 +258,12 @@ class CallReader:
                 done = yield from self._arguments(literal, tool)
             elif tool and not done and key in tool.expected.names:  # with no object around them
                 reader.seek(start)
-                done = yield from self._arguments(literal, tool)
+                yield from literal.arguments(tool.expected, self._keys)
+                return
+            elif (
+                tool and not done and key not in _OTHER_KEYS and (yield from literal.mark()) == "{"
+            ):
+                done = yield from self._arguments(literal, tool)  # under another name
             elif key != "function" or not (yield from reader.skip(*_BRACES)):
                 early = reader.position if key in self._argument_keys else early
                 yield from self._literal().value(Expected.of({}), "{")
@@ -268,9 +273,6 @@ class CallReader:
             if mark != "}" and mark != END:
                 raise MalformedError("expected the arguments")
             output.arguments("{}")
-
-    def _all_keys(self, tool: Tool) -> Literals:
-        return (*self._keys, *tool.expected.names)
 
     def _arguments(self, literal: LiteralReader, tool: Tool) -> Step[bool]:
         reader = self._reader

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from cuca.chat.parsing.literals import QUOTES, LiteralReader, escaped, read_literal
+from cuca.chat.parsing.literals import LiteralReader, read_literal
 from cuca.chat.parsing.output import Output
 from cuca.chat.parsing.reader import MalformedError, Reader, Sink, Step
+from cuca.chat.parsing.strings import QUOTES, escaped
 from cuca.chat.schema import load_json
 from cuca.chat.syntax.frame import Frame, Parameters, is_tag, pieces, spellings, tags
 from cuca.chat.variants import KINDS, Expected

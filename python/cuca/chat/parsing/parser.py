@@ -47,7 +47,7 @@ class OutputParser:
             else:
                 yield from ReplyReader(reader, output, shape).read()
         except ValueError as error:
-            unfinished = reader.cut and reader.exhausted
+            unfinished = reader.cut  # which is set only if the reading waited for the end
             yield from reader.until((), len)
             end = reader.position
             reader.seek(output.call_start)
