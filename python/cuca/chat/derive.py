@@ -43,8 +43,11 @@ def _objects(start: str, between: str | None, end: str, key: str = "arguments") 
 
 
 _PYTHON = Frame("<|tool_call_start|>[", "", "]<|tool_call_end|>", ", ", Notation(python=True))
-# For templates that declare tools, but do not show the calls of an earlier turn.
+# For templates that declare tools, but do not show earlier calls in a way that parses.
 _FRAMES = {
+    "<|tool_call>call:": Frame(
+        "<|tool_call>call:", "", "<tool_call|>", "<tool_call|><|tool_call>call:", Notation('<|"|>')
+    ),
     "<function= <parameter=": Frame(
         "<tool_call>\n<function=",
         ">",
@@ -96,7 +99,7 @@ def _common_start(first: list[str], second: list[str]) -> list[str]:
 
 class _Study:
     def __init__(self, probe: Probe, end_tokens: Collection[str]) -> None:
-        self._probe, self._ends = probe, end_tokens
+        self._probe, self._ends = probe, list(filter(None, end_tokens))
         self._before, _, self._after = self._turn({"content": ANSWER}).partition(ANSWER)
 
     def syntax(self) -> Syntax:
@@ -140,7 +143,7 @@ class _Study:
 
     def _split_end(self, text: str) -> tuple[str, tuple[str, ...]]:
         """What closes a turn before the token that ends it, and that token."""
-        found = [(text.index(name), name) for name in self._ends if name and name in text]
+        found = [(text.index(name), name) for name in self._ends if name in text]
         if not found and (usual := self._after.strip()):
             last = (tags(text) if tags(usual) else (usual,))[-1:]
             found = [(text.rindex(name), name) for name in last if name in text]
