@@ -18,7 +18,7 @@ from cuca.verify import synthetic
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.shapes import SHAPES
 from cuca.verify.steps import limits_for, row_errors, steps
-from cuca.verify.suite import stand_ins
+from cuca.verify.suite import synthetic_models
 from cuca.verify.tensors import Type
 
 CPU = LocalDevice.cpu()
@@ -41,7 +41,7 @@ def tiny(name, **keys):
     return source
 
 
-def test_every_family_has_a_stand_in():
+def test_every_family_has_a_synthetic_model():
     assert {SHAPES[name].arch for name in TINY} == set(families())
 
 
@@ -213,7 +213,7 @@ def gpu_matches_cpu_on_the_tiny_gemma4(gpu_device, kind):
 @pytest.mark.parametrize("kind", ["F32", "Q4_K_M"])
 @pytest.mark.parametrize("name", TINY)
 def gpu_matches_cpu_on_every_architecture(gpu_device, name, kind):
-    gpu_against_cpu(stand_ins()[f"{name}:{kind}"], gpu_device)
+    gpu_against_cpu(synthetic_models()[f"{name}:{kind}"], gpu_device)
 
 
 @pytest.mark.parametrize("kind", sorted(_native.formats()))

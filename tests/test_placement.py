@@ -198,10 +198,10 @@ def test_runs_in_a_chain_equal_the_whole_graph(name, split):
     config = LocalModelConfig(**{"device": "cuda", **SPLITS[split]})
     layout = _lower.planner_for(machine(GIB, GIB), source, config).plan().layout
     whole = trace(source).graph
-    for _, run, _ in layout.runs:
+    for _, run, _ in layout.partitions:
         run.to_native(_native, source)
     chain, reference = (
-        [Interpreter(source, r) for _, r, _ in layout.runs],
+        [Interpreter(source, r) for _, r, _ in layout.partitions],
         Interpreter(source, whole),
     )
     for spans in steps([[(0, 20, 0)], [(0, 2, 2), (1, 3, 1)]], whole, range(512)):

@@ -57,7 +57,7 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
         )
     model.builder.context_length = context
     partitions, graphs, mtp = [], [], model.mtp
-    for where, graph, footprint in chosen.layout.runs:
+    for where, graph, footprint in chosen.layout.partitions:
         on_host = footprint.tables.keys() - chosen.uploaded
         device = planner.budgets[where].device
         source = mtp.builder.source if mtp and graph is mtp.graph else gguf

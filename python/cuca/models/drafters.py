@@ -108,6 +108,7 @@ def assistant(model: Builder, logits: Value, file: Source) -> Mtp:
     shared = []
     for reach, op in {op.cache.window: op for op in written}.items():
         assert op.write
+        assert isinstance(op.cache, Cache)
         shared += [op.write.k, op.write.v]
         k = _input(m, f"keys.{len(caches)}", op.write.k)
         v = _input(m, f"values.{len(caches)}", op.write.v)

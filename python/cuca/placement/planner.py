@@ -30,10 +30,10 @@ BURN_SCRATCH = 128 * 2**20  # four slices of unpacked weights, or of attention s
 
 @dataclass(frozen=True)
 class Layout:
-    """A split, cut into runs."""
+    """A split, cut into partitions."""
 
     split: Split
-    runs: list[tuple[int, Graph, Footprint]]  # the model's, then that of any MTP proposer
+    partitions: list[tuple[int, Graph, Footprint]]  # the model's, then any MTP proposer's
     tokens: int = SMALL_BATCH  # in a step, at the least
 
 
@@ -148,14 +148,14 @@ class Planner:
             pairs = zip(graph.nodes, owners, strict=True)
             hosted = {n for n, place in pairs if place == HOST and not isinstance(n.op, Embed)}
             owners = borrowed(owners)
-        runs = cut(graph, owners)
+        partitions = cut(graph, owners)
         if self.model.mtp:
-            runs.append((runs[-1][0], self.model.mtp.graph))
-
-        def footprint(run: Graph) -> Footprint:
-            return run.footprint(self.native, [i for i, n in enumerate(run.nodes) if n in hosted])
-
-        return Layout(split, [(place, run, footprint(run)) for place, run in runs])
+            partitions.append((partitions[-1][0], self.model.mtp.graph))
+        counted = []
+        for place, partition in partitions:
+            host_nodes = [index for index, node in enumerate(partition.nodes) if node in hosted]
+            counted.append((place, partition, partition.footprint(self.native, host_nodes)))
+        return Layout(split, counted)
 
     def _fastest_that_fits(self) -> Layout:
         """Experts move to the host first, since a token reads few of them; then whole layers do."""
@@ -204,7 +204,7 @@ class Planner:
     def _has_small_steps(self, layout: Layout) -> bool:
         slow = any(place == HOST or self.budgets[place].software for place in layout.split.places)
         slow |= self.config.kernels == "burn"  # whose temporaries grow with the step
-        return slow or bool(self.shards)  # which make many runs, each with its own scratch
+        return slow or bool(self.shards)  # which make many partitions, each with its own scratch
 
     def _grow_steps(self, plan: Plan) -> Plan:
         """The largest step that takes at most half of the memory that is left."""
@@ -221,7 +221,7 @@ class Planner:
     def _grow_pools(self, plan: Plan) -> Plan:
         """All pools grow towards what the scheduler wants, within half of the memory left."""
         least, steps = plan.limits, 48
-        page = max(1, *(footprint.largest_page for _, _, footprint in plan.layout.runs))
+        page = max(1, *(footprint.largest_page for _, _, footprint in plan.layout.partitions))
         most_pages = min(POOL_CONTEXTS * least.pages, self.largest_buffer // page)
         more_pages = 0 if self.config.kv_tokens else max(0, most_pages - least.pages)
         more_slots = self._needs(least)["slots"]["wanted"] - least.slots
@@ -237,7 +237,7 @@ class Planner:
 
     def _upload_tables(self, plan: Plan) -> Plan:
         """A table that takes under a tenth of the memory left spares the host a read each token."""
-        for place, _, footprint in plan.layout.runs:
+        for place, _, footprint in plan.layout.partitions:
             for table in footprint.tables if place != HOST else ():
                 grown = replace(plan, uploaded=plan.uploaded | {table})
                 plan = grown if self._affords(plan, grown, 1 / 10) else plan
@@ -245,14 +245,14 @@ class Planner:
 
     def _parts(self, plan: Plan) -> tuple[Part, ...]:
         sizes = [Counter[str]() for _ in self.budgets]
-        for place, _, footprint in plan.layout.runs:
+        for place, _, footprint in plan.layout.partitions:
             own, hosted = footprint.sizes(vars(plan.limits))
             sizes[place].update(own)
             sizes[HOST].update(hosted)
             for table, size in footprint.tables.items():
                 sizes[place if table in plan.uploaded else HOST]["weights"] += size
         if self.config.kernels == "burn":
-            for place in {place for place, _, _ in plan.layout.runs} - {HOST}:
+            for place in {place for place, _, _ in plan.layout.partitions} - {HOST}:
                 sizes[place]["scratch"] += BURN_SCRATCH
         layers = Counter(place % len(sizes) for place in plan.layout.split.places)
         return tuple(

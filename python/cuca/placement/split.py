@@ -1,4 +1,4 @@
-"""Gives each node a place, and cuts the graph into runs where the place changes."""
+"""Gives each node a place, and cuts the graph into partitions where the place changes."""
 
 from __future__ import annotations
 
@@ -63,11 +63,11 @@ def layer_places(
 
 
 def cut(graph: Graph, places: Sequence[int]) -> list[tuple[int, Graph]]:
-    """The runs, given each node's place. One run's outputs are the next one's inputs."""
+    """The partitions, given each node's place. One's outputs are the next one's inputs."""
     pairs = zip(places, graph.nodes, strict=True)
     groups = [(place, [n for _, n in group]) for place, group in groupby(pairs, lambda p: p[0])]
-    runs, wanted, names = [], graph.outputs, graph.names
+    partitions, wanted, names = [], graph.outputs, graph.names
     for place, nodes in reversed(groups):
-        runs.append((place, Graph(nodes, wanted, names)))
-        wanted, names = runs[-1][1].inputs, ()
-    return runs[::-1]
+        partitions.append((place, Graph(nodes, wanted, names)))
+        wanted, names = partitions[-1][1].inputs, ()
+    return partitions[::-1]

@@ -37,14 +37,14 @@ _passed: set[tuple[str, str]] = set()  # in this process, which serves where no 
 
 
 def ensure(
-    native: Any, device: LocalDevice, config: LocalModelConfig, runs: Iterable[Graph]
+    native: Any, device: LocalDevice, config: LocalModelConfig, partitions: Iterable[Graph]
 ) -> None:
-    """Checks the operations and formats of `runs` that this card and driver have yet to pass."""
+    """Checks the operations and formats of `partitions` that this card has yet to pass."""
     wanted = {"sampler"}
-    for run in runs:
-        wanted |= _cases_of(node.op.kind for node in run.nodes)
-        wanted |= {f"format-{weight.format}" for weight in run.uses(Weight)}
-        wanted |= {"attention-q8_0-128" for cache in run.uses(Cache) if cache.quantized}
+    for partition in partitions:
+        wanted |= _cases_of(node.op.kind for node in partition.nodes)
+        wanted |= {f"format-{weight.format}" for weight in partition.uses(Weight)}
+        wanted |= {"attention-q8_0-128" for cache in partition.uses(Cache) if cache.quantized}
     card = find_card(native, device)
     identity = json.dumps([device.backend, card["id"], card["name"], card["driver"], VERSION])
     key = hashlib.sha256(identity.encode()).hexdigest()[:24]

@@ -105,7 +105,7 @@ def verify(
     )
 
 
-def stand_ins() -> dict[str, Shape]:
+def synthetic_models() -> dict[str, Shape]:
     """One short model in each format; then every tiny family, as F32 and in the usual mix."""
     llama = replace(SHAPES["tiny-llama"], layers=2)
     shapes = {f"tiny-llama:{name}": replace(llama, type=name) for name in FORMATS}
@@ -130,7 +130,10 @@ def _built_in(comparison: Comparison, only: str) -> Iterator[Check]:
     jobs: list[tuple[str, str, Callable[[], Check]]] = [
         *((name, "operation", partial(operation, name)) for name in CASES),
         ("sampler", "sampler", comparison.sampler),
-        *((name, "model", partial(model, name, shape)) for name, shape in stand_ins().items()),
+        *(
+            (name, "model", partial(model, name, shape))
+            for name, shape in synthetic_models().items()
+        ),
     ]
     for name, kind, job in jobs:
         if only in name:
