@@ -39,6 +39,15 @@ def test_each_limit_is_named(limit, request_of):
     assert len(str(raised.value)) < 200
 
 
+def test_tools_past_what_a_grammar_can_hold_are_left_free_unless_strict(monkeypatch):
+    monkeypatch.setattr("cuca.chat.grammar.values._MAX_RULES", 20)
+    tools = [{"name": f"f{i}", "parameters": wide(20)} for i in range(3)]
+    grammar = prompt("qwen3", tools=tools, tool_choice="required").grammar
+    assert grammar.count("p19") == 1 and "f2" in grammar
+    with pytest.raises(ConfigError, match="limit of 20 rules"):
+        prompt("qwen3", tools=[{**tool, "strict": True} for tool in tools], tool_choice="required")
+
+
 def checkpoints(family, messages="Hi", **options):
     """How often the work offers to stop, which grows as the work does."""
     count = []

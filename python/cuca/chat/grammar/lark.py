@@ -49,6 +49,9 @@ class Lark:
         self._rules: dict[str, str] = {}
         self._known: dict[tuple[str, str], str] = {}  # a rule's name, by its kind and body
 
+    def __len__(self) -> int:
+        return len(self._rules)
+
     def reserve(self) -> str:
         """The name of a rule that is defined later, so that it can refer to itself."""
         name = f"rule{len(self._rules)}"

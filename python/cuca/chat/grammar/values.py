@@ -15,6 +15,7 @@ from cuca.chat.variants import ANNOTATIONS, CONFLICT, Resolver
 from cuca.errors import ConfigError
 
 _BITS = 64  # of a Lark rule's parameter, which records the members that have come
+_MAX_RULES = 20_000  # llguidance counts symbols in 16 bits, and a rule has about three
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _BARE_KEY, _JSON_KEY = r"/[\w.-]+/", r'/"[^"\\\x00-\x1f]*"/'
 _SINGLE_QUOTED = r"""/'([^'\\\n]|\\[\\'"nrt])*'/"""
@@ -34,7 +35,9 @@ _STRUCTURE = ("type", "properties", "required", "additionalProperties", "items",
 
 def arguments_grammar(lark: Lark, tool: Tool, form: Notation | Parameters) -> str:
     """What a grammar cannot enforce raises for a strict tool, and is left free for any other."""
-    if lark.looseness < 2 or tool.strict:
+    if tool.strict and len(lark) > _MAX_RULES:
+        raise ConfigError(f"the strict tools' grammar is over the limit of {_MAX_RULES:,} rules")
+    if tool.strict or (lark.looseness < 2 and len(lark) < _MAX_RULES // 2):
         try:
             return _Rules(lark, tool, tool.parameters, form).arguments()
         except (ConfigError, RecursionError) as error:
