@@ -14,6 +14,7 @@ from vocabularies import byte_alphabet
 
 RECORD = Path(__file__).with_name("checkpoints.npz")
 PROMPT = [(7 * i * i + 3) % 280 for i in range(48)]
+CROSSING = range(29, 37)  # lengths around the original context of 32
 BASE = {
     "hidden_size": 64,
     "intermediate_size": 80,
@@ -31,16 +32,42 @@ BASE = {
 }
 ORIGINAL = {"original_max_position_embeddings": 32}
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LONG_ROPE = {"type": "longrope", "long_factor": [1, 2, 3, 4, 5, 6], "short_factor": [1.0] * 6}
+LONG_ROPE = {"type": "longrope", "long_factor": [1, 2, 3, 4, 5, 6], "short_factor": [1, 1.5] * 3}
+PHI = {"head_dim": 16, "partial_rotary_factor": 0.75, "rope_scaling": LONG_ROPE}
+YARN = {"rope_type": "yarn", "factor": 8.0} | ORIGINAL
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 48}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    # Sections that leave pairs to no axis, which turn all the same.
+    "rope_parameters": {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 1, 1]},
+}
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 3, "query_pre_attn_scalar": 12}
 GEMMA |= {"sliding_window": 8}
 # Each sets its family's quirks so that getting one wrong moves the logits.
 CONFIGS = {
     "llama": {"attention_bias": True, "rope_scaling": LLAMA_3 | ORIGINAL},
     "mistral": {"sliding_window": 128, "tie_word_embeddings": True},
+    "mistral-window": {"sliding_window": 8},
+    "mistral-alternating": {
+        "sliding_window": 8,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
+    "qwen2-window": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
     "qwen2": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 90.0}},
-    "qwen3": {"rope_scaling": {"rope_type": "yarn", "factor": 8.0} | ORIGINAL},
-    "phi3": {"head_dim": 16, "partial_rotary_factor": 0.75, "rope_scaling": LONG_ROPE} | ORIGINAL,
+    "qwen3": {"rope_scaling": YARN},
+    "qwen3-untruncated": {"rope_scaling": YARN | {"truncate": False, "attention_factor": 1.5}},
+    "qwen3-mscale": {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+    "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | SHARED,
+    "phi3": PHI | ORIGINAL,
+    "phi3-short": PHI | {"original_max_position_embeddings": 64},
+    "phi3-window": {"head_dim": 16, "sliding_window": 8},
     "gemma3_text": GEMMA
     | {
         "sliding_window_pattern": 2,
@@ -65,24 +92,63 @@ def config_of(case):
     return BASE | {"model_type": case.split("-")[0]} | CONFIGS[case]
 
 
-def weights(config):
-    kind, width, ffn = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    head, gemma = config["head_dim"], kind.startswith("gemma")
+def attention_shapes(config):
+    kind, width, head = config["model_type"], config["hidden_size"], config["head_dim"]
     q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    attention = {"qkv": q + 2 * kv} if kind == "phi3" else {"q": q, "k": kv, "v": kv}
-    inner = {"gate_up": 2 * ffn} if kind == "phi3" else {"gate": ffn, "up": ffn}
-    layer = {f"self_attn.{n}_proj.weight": (rows, width) for n, rows in attention.items()}
-    layer |= {f"mlp.{n}_proj.weight": (rows, width) for n, rows in inner.items()}
-    layer |= {"self_attn.o_proj.weight": (width, q), "mlp.down_proj.weight": (width, ffn)}
+    gated = "linear_num_key_heads" in config
+    inputs = {"qkv": q + 2 * kv} if kind == "phi3" else {"q": q * (1 + gated), "k": kv, "v": kv}
+    shapes = {f"{name}_proj.weight": (rows, width) for name, rows in inputs.items()}
+    shapes["o_proj.weight"] = (width, q)
+    if config.get("attention_bias") or kind.startswith("qwen2"):
+        biased = inputs | ({"o": width} if kind == "llama" else {})
+        shapes |= {f"{name}_proj.bias": (rows,) for name, rows in biased.items()}
+    if kind.startswith(("qwen3", "gemma")):
+        shapes |= {f"{name}_norm.weight": (head,) for name in "qk"}
+    return {f"self_attn.{name}": shape for name, shape in shapes.items()}
+
+
+def delta_net_shapes(config):
+    width, size = config["hidden_size"], config["linear_key_head_dim"]
+    heads = config["linear_num_value_heads"]
+    mixed = (2 * config["linear_num_key_heads"] + heads) * size
+    inputs = {"qkv": mixed, "z": heads * size, "a": heads, "b": heads}
+    shapes = {f"in_proj_{name}.weight": (rows, width) for name, rows in inputs.items()}
+    shapes |= {"conv1d.weight": (mixed, 1, 4), "A_log": (heads,), "dt_bias": (heads,)}
+    shapes |= {"norm.weight": (size,), "out_proj.weight": (width, heads * size)}
+    return {f"linear_attn.{name}": shape for name, shape in shapes.items()}
+
+
+def feed_forward_shapes(config, index):
+    width = config["hidden_size"]
+
+    def dense(prefix, ffn):
+        inner = {"gate_up": 2 * ffn} if config["model_type"] == "phi3" else {"gate": ffn, "up": ffn}
+        shapes = {f"{prefix}.{name}_proj.weight": (rows, width) for name, rows in inner.items()}
+        return shapes | {f"{prefix}.down_proj.weight": (width, ffn)}
+
+    if "num_experts" not in config or index in config.get("mlp_only_layers", []):
+        return dense("mlp", config["intermediate_size"])
+    count, ffn = config["num_experts"], config["moe_intermediate_size"]
+    shapes = {"mlp.gate.weight": (count, width)}
+    if config["model_type"] == "qwen3_5_moe_text":
+        shapes["mlp.experts.gate_up_proj"] = (count, 2 * ffn, width)
+        shapes["mlp.experts.down_proj"] = (count, width, ffn)
+    else:
+        for expert in range(count):
+            shapes |= dense(f"mlp.experts.{expert}", ffn)
+    if shared := config.get("shared_expert_intermediate_size"):
+        shapes |= dense("mlp.shared_expert", shared) | {"mlp.shared_expert_gate.weight": (1, width)}
+    return shapes
+
+
+def weights(config):
+    width, gemma = config["hidden_size"], config["model_type"].startswith("gemma")
     norms = ["input", "post_attention", *["pre_feedforward", "post_feedforward"] * gemma]
-    layer |= {f"{name}_layernorm.weight": (width,) for name in norms}
-    if kind in ("llama", "qwen2"):
-        biased = attention | ({"o": width} if kind == "llama" else {})
-        layer |= {f"self_attn.{n}_proj.bias": (rows,) for n, rows in biased.items()}
-    if kind == "qwen3" or gemma:
-        layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], width)}
-    for index in range(config["num_hidden_layers"]):
+    for index, kind in enumerate(config.get("layer_types", [""] * config["num_hidden_layers"])):
+        layer = (delta_net_shapes if kind == "linear_attention" else attention_shapes)(config)
+        layer |= feed_forward_shapes(config, index)
+        layer |= {f"{name}_layernorm.weight": (width,) for name in norms}
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     shapes["model.norm.weight"] = (width,)
     if not config.get("tie_word_embeddings", gemma):
@@ -151,17 +217,26 @@ def write_checkpoint(folder, *arguments, **options):
     return folder
 
 
-def transformers_logits(case):
+def matches(found, case, rows=slice(None)):
+    """The weights are exact in f16: what is left is the rounding of K and V."""
+    expected = np.load(RECORD)[case][rows]
+    return np.abs(found - expected).max() < 0.01 * expected.std()
+
+
+def transformers_logits(case, lengths, last):
+    """For each length, the `last` rows of one pass over that much of `PROMPT`."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         model, report = AutoModelForCausalLM.from_pretrained(
             write_checkpoint(Path(folder), case), dtype=torch.float32, output_loading_info=True
         )
         assert not any(report.values()), report
-        return model(torch.tensor([PROMPT])).logits[0, -2:].detach().numpy()
+        return np.vstack([model(torch.tensor([PROMPT[:n]])).logits[0, -last:] for n in lengths])
 
 
 if __name__ == "__main__":
-    np.savez(RECORD, **{case: transformers_logits(case) for case in CONFIGS})
+    record = {case: transformers_logits(case, [len(PROMPT)], last=2) for case in CONFIGS}
+    record["phi3-crossing"] = transformers_logits("phi3", CROSSING, last=1)
+    np.savez(RECORD, **record)

@@ -14,14 +14,12 @@ import numpy as np
 import pytest
 
 import checkpoints
+import cuca
 from checkpoints import config_of, weights, write_checkpoint
 from cuca import ClosedError, ConfigError, ModelFileError, Tokenizer, sources
 from cuca._native import Gguf
 from cuca.config import LocalModelConfig
-from cuca.models import trace
 from cuca.sources.checkpoint import Conversion
-from cuca.verify.interpreter import Interpreter
-from cuca.verify.steps import Span
 
 
 @pytest.fixture(autouse=True)
@@ -56,12 +54,36 @@ def floats(file):
 
 @pytest.mark.parametrize("case", checkpoints.CONFIGS)
 def test_converted_logits_are_those_of_transformers(tmp_path, case):
-    file = Gguf(resolve(write_checkpoint(tmp_path / "m", case, shards=3), quantize="f16"))
-    prompt = Span(checkpoints.PROMPT, output_rows=2, pages=[0, 1, 2], windowed_pages=[0, 1, 2])
-    (found,) = Interpreter(file, trace(file).graph).run([prompt])
-    expected = np.load(checkpoints.RECORD)[case]
-    # The weights are exact in f16: what is left is the rounding of K and V.
-    assert np.abs(found - expected).max() < 0.01 * expected.std()
+    with cuca.load(write_checkpoint(tmp_path / "m", case, shards=3), quantize="f16") as model:
+        found = model.logits(checkpoints.PROMPT, last=2)
+    assert checkpoints.matches(found, case)
+
+
+def test_a_head_of_its_own_is_kept_though_the_config_ties_it(tmp_path):
+    tensors = weights(config_of("llama"))
+    copied = tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+    for name, each in {"own": tensors, "copied": copied}.items():
+        folder = write_checkpoint(tmp_path / name, tensors=each, tie_word_embeddings=True)
+        assert ("output.weight" in Gguf(resolve(folder)).tensors()) == (name == "own")
+
+
+def test_an_mtp_block_is_converted_for_drafting(tmp_path):
+    tensors = weights(config_of("qwen3_5_text"))
+    last = {name.partition("layers.1.")[2]: t for name, t in tensors.items() if "layers.1." in name}
+    tensors |= {f"mtp.layers.0.{name}": values for name, values in last.items()}
+    tensors["mtp.fc.weight"] = np.eye(64, 128, dtype=np.float32)
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        tensors[f"mtp.{norm}.weight"] = np.full(64, 0.5, np.float32)
+    folder = write_checkpoint(tmp_path / "m", "qwen3_5_text", tensors=tensors)
+    with cuca.load(folder, quantize="f16", drafter="in-trunk") as model:
+        assert checkpoints.matches(model.logits(checkpoints.PROMPT, last=2), "qwen3_5_text")
+    assert set(floats(Gguf(resolve(folder)))["blk.2.nextn.hnorm.weight"]) == {1.5}
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    tensors = {n: t for n, t in weights(config_of("qwen3_moe")).items() if "experts.1." not in n}
+    with pytest.raises(ModelFileError, match=r"experts of 'model\.layers\.1.* have a gap"):
+        resolve(write_checkpoint(tmp_path / "m", "qwen3_moe", tensors=tensors))
 
 
 def test_shards_and_float_types_do_not_matter(tmp_path):
@@ -131,11 +153,12 @@ def test_tokenizer_template_and_sampling_are_carried_over(tmp_path, case, pieces
         ({"model_type": "bert"}, "'bert', and only llama, .*gemma3"),
         ({"quantization_config": {"bits": 4}}, "quantized checkpoint"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "`rope_type` = 'dynamic' is not supported"),
+        ({"is_causal": False}, "`is_causal` = False"),
         ({"hidden_act": "relu"}, "`hidden_act` = 'relu'"),
         ({"hidden_size": None}, "lacks `hidden_size`"),
         ({"num_attention_heads": 0}, "`num_attention_heads` = 0"),
-        ({"num_hidden_layers": 10**9}, "for 1000000000 layers"),
-        ({"num_hidden_layers": 1}, "no place for the tensor 'model.layers.1"),
+        ({"num_hidden_layers": 10**9}, "has 1000000000 layers"),
+        ({"num_hidden_layers": 1}, "does not fit its config.json: .* the tensor `blk.1"),
         ({"num_hidden_layers": 3}, "does not fit its config.json: .* lacks the tensor `blk.2"),
         ({"num_key_value_heads": 4}, "does not fit its config.json: .* has 64 rows"),
         ({"head_dim": 48}, "not made of heads of 48"),

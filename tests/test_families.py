@@ -26,10 +26,9 @@ TINY = [name for name in SHAPES if name.startswith("tiny-")]
 REFERENCE = np.load(Path(parity.__file__).with_name("reference.npz"))
 
 
-def logits(source, tokens, chunks=None, context=4096, **where):
+def logits(source, tokens, chunks=None, **where):
     """A row for each token, from the backend under test."""
     model = trace(source)
-    model.builder.context_length = context
     schedule = [[(0, count, count)] for count in chunks or [len(tokens)]]
     with runner(source, model.graph, limits_for(schedule), **where) as backend:
         return np.concatenate([backend.run(s)[0] for s in steps(schedule, model.graph, tokens)])
@@ -56,7 +55,7 @@ def test_parity_with_llama_cpp(case):
 @pytest.mark.parametrize("name", variants.VARIANTS)
 def test_variant_matches_llama_cpp(name):
     shape = variants.VARIANTS[name]
-    found = logits(synthetic.in_memory(shape), variants.TOKENS, context=variants.CONTEXT)
+    found = logits(synthetic.in_memory(shape), variants.TOKENS)
     errors = row_errors(found[variants.ROWS], np.load(variants.RECORD)[name])
     strict = shape.type == "F32" and not shape.experts and shape.layers < 10
     tolerance = parity.TOLERANCE.get(shape.type, parity.QUANTIZED_TOLERANCE)

@@ -37,8 +37,6 @@ VARIANTS: dict[str, Shape] = {
     "llama-linear-rope": variant("llama", {"rope.scale_linear": 4.0}, ffn=250),
     "qwen2-896": variant("qwen2", width=896, ffn=160, heads=14, layers=2, type="Q8_0"),
     "qwen3moe-60": variant("qwen3moe", {"expert_used_count": 4}, ffn=96, experts=60, head=80),
-    "phi3-long-rope": variant("phi3", {"rope.scaling.original_context_length": 256}),
-    "phi3-window": variant("phi3", {"attention.sliding_window": 8}),
     "olmo3": variant("olmo2", {"attention.sliding_window": 16, **YARN}),
     "granite-no-rope": variant("granite", {"rope.scaling.finetuned": False}),
     "gemma2-27b": variant("gemma2", layers=46, **DEEP),
@@ -49,7 +47,6 @@ VARIANTS: dict[str, Shape] = {
         "qwen35",
         {**DELTA_NET, "ssm.state_size": 32, "ssm.time_step_rank": 6, "ssm.inner_size": 192},
     ),
-    "qwen35-sections": variant("qwen35", {"rope.dimension_sections": [6, 1, 1, 0]}),
 }
 
 POOLED: dict[str, Shape] = {

@@ -55,7 +55,6 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
             "context_length=%d is past the %d tokens that the model was trained on",
             *(context, model.builder.trained_context),
         )
-    model.builder.context_length = context
     partitions, graphs, mtp = [], [], model.mtp
     for where, graph, footprint in chosen.layout.partitions:
         on_host = footprint.tables.keys() - chosen.uploaded

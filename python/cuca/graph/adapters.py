@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,14 +61,17 @@ class Adapters:
                 rows[share.adapter][columns] = [share.scale] * share.rank
         return list(rows.values()) if self._files else []
 
-    def added(self, y: Value, weight: Weight, x: Value | None) -> Value:
-        """`y` is `x · weightᵀ`, or without an `x` the rows that were looked up in `weight`."""
+    def added(self, y: Value, weight: Weight, x: Value | None, shape: Sequence[int] = ()) -> Value:
+        """`y` is `x · weightᵀ`, or without an `x` the rows that were looked up in `weight`.
+
+        `shape` is that of the weight's tensor, where the model holds it inside a fused one.
+        """
         tensor, layer = weight.tensor, y.node.layer
         if tensor not in self._shares or tensor.endswith(_TABLE) != (x is None):
             return y  # a tied head is not adapted with its table
         name, width = tensor.removesuffix(".weight"), _width(self._shares[tensor])
         if (tensor, x) not in self._reduced:  # the parts of a fused tensor share it
-            self._check_shapes(tensor)
+            self._check_shapes(tensor, shape or self._model[tensor][1])
             rows, cols = (width, weight.cols) if x else (weight.rows, width)
             a = Weight(tensor + _A, self._format(tensor + _A), rows, cols)
             reduced = emit(name + _A, Matmul(x, (a,)) if x else Embed(a), width, layer)
@@ -115,8 +118,7 @@ class Adapters:
         shares = self._shares[name[: -len(_A)]]
         return "F16" if all(self._tables[s.adapter][name][0] == "F16" for s in shares) else "F32"
 
-    def _check_shapes(self, tensor: str) -> None:
-        shape = self._model[tensor][1]
+    def _check_shapes(self, tensor: str, shape: Sequence[int]) -> None:
         rows, cols = math.prod(shape[:-1]), shape[-1]
         for share in self._shares[tensor]:
             rank, table = share.rank, self._tables[share.adapter]

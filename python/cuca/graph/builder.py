@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from cuca.errors import ModelFileError
 from cuca.graph.adapters import Adapters
+from cuca.graph.dialects import keys_of
 from cuca.graph.ops import (
     Constant,
     Embed,
@@ -34,7 +37,7 @@ class Scope:
         """The metadata `<architecture>.<name>`. Without a default, it must be there."""
         model = self.model
         model.keys_read.add(name)
-        value = model.metadata.get(f"{model.architecture}.{name}", default)
+        value = model.keys.get(name, default)
         if value is None:
             raise ModelFileError(f"the file lacks the key `{model.architecture}.{name}`")
         return value
@@ -54,6 +57,15 @@ class Scope:
 
     def invalid(self, name: str, value: object) -> ModelFileError:
         return ModelFileError(f"the key `{self.model.architecture}.{name}` cannot be {value!r}")
+
+    def confirm(self, name: str, size: int, what: str) -> None:
+        """Raises if the file has the key `name`, and it is not the `size` that `what` shows."""
+        if self.key(name, size) != size:
+            raise self.disagrees(name, f"{what} shows {size}")
+
+    def disagrees(self, name: str, fact: str) -> ModelFileError:
+        key = f"{self.model.architecture}.{name}"
+        return ModelFileError(f"the key `{key}` is {self.model.keys[name]!r:.80}, but {fact}")
 
     def has(self, name: str, suffix: str = ".weight") -> bool:
         return self.prefix + name + suffix in self.model.tensors
@@ -97,6 +109,19 @@ class Scope:
             )
         return Projection(weight, self.optional_constant(f"{name}.bias", weight.rows))
 
+    def projections(self, fused: str, rows: Mapping[str, int]) -> list[Projection]:
+        """The matrices that `rows` names, whether they lie apart or are stacked in `fused`."""
+        if not self.has(fused):
+            return [self.projection(name, count) for name, count in rows.items()]
+        whole, start, parts = self.projection(fused, sum(rows.values())), 0, []
+        for name, count in rows.items():
+            part = whole.select(start, count)
+            bias = part.bias or self.optional_constant(f"{name}.bias", count)
+            parts.append(Projection(part.weight, bias))
+            self.model.stacked[f"{self.prefix}{name}.weight"] = part.weight
+            start += count
+        return parts
+
     def linear(self, name: str | Projection, x: Value) -> Value:
         """`x · Wᵀ + bias`."""
         projection = self.projection(name) if isinstance(name, str) else name
@@ -133,8 +158,8 @@ class Layer(Scope):
         value = super().key(name, default)
         if not isinstance(value, list | tuple):
             return value
-        if len(value) <= self.index:
-            raise self.invalid(name, value)
+        if not self.index < len(value) <= self.model.blocks:
+            raise self.disagrees(name, f"the file has {self.model.blocks} blocks")
         return value[self.index]
 
     def is_last_of(self, period: int) -> bool:
@@ -149,21 +174,24 @@ class Builder(Scope):
         self.model, self.index, self.prefix, self.adapters = self, -1, "", adapters
         self.source, self.metadata, self.tensors = source, source.metadata(), source.tensors()
         self.architecture = architecture_of(self.metadata)
+        self.keys = keys_of(self.metadata, self.architecture)
         self.keys_read: set[str] = set()
         self.tensors_read: set[str] = set()
         self.ignored: set[str] = set()
+        self.stacked: dict[str, Weight] = {}  # parts of fused tensors, by the names they have apart
         self.trained_context = self.integer("context_length")
-        # Planning settles this after the trace, so only a constant's `compute` may read it.
-        self.context_length = self.trained_context
         self.width = self.integer("embedding_length")
         self.hidden: Value | None = None  # the head's input
 
-        blocks = self.integer("block_count")
+        self.blocks = blocks = self.integer("block_count")
         trunk = blocks - self.integer("nextn_predict_layers", 0)  # the rest only draft tokens
         if trunk < 1 or blocks > len(self.tensors):
             raise self.invalid("block_count", blocks)
         self.layers = [Layer(self, index) for index in range(trunk)]
-        self.ignore(*(f"blk.{index}." for index in range(trunk, blocks)))
+        drafting = [Layer(self, index) for index in range(trunk, blocks)]
+        self.ignore(*(layer.prefix for layer in drafting))
+        if drafting and drafting[0].has("attn_norm") and not drafting[0].has("nextn.eh_proj"):
+            raise self.disagrees("nextn_predict_layers", f"block {trunk} is no MTP block")
 
     @property
     def epsilon(self) -> float:
@@ -176,15 +204,25 @@ class Builder(Scope):
 
     def embed(self, name: str = "token_embd") -> Value:
         table = self.weight(name)
+        if name == "token_embd":
+            self.confirm("embedding_length", table.cols, f"`{table.tensor}`")
         return self.adapted(emit(name, Embed(table), table.cols, -1), table, None)
 
     def adapted(self, y: Value, weight: Weight, x: Value | None) -> Value:
-        return self.adapters.added(y, weight, x) if self.adapters else y
+        if not self.adapters:
+            return y
+        for name, part in self.stacked.items():  # adapters keep apart what a model's file fuses
+            start = weight.start - part.start
+            if part.tensor == weight.tensor and 0 <= start < part.rows:
+                apart = replace(weight, tensor=name, start=start)
+                y = self.adapters.added(y, apart, x, (part.rows, part.cols))
+        return self.adapters.added(y, weight, x)
 
     def head(self, x: Value) -> Value:
         """The logits: by the `output` matrix, or by the embedding table where there is none."""
         self.hidden = x
         vocabulary = self.weight("token_embd").rows
+        self.confirm("vocab_size", vocabulary, "`token_embd.weight`")
         if self.has("output"):
             return self.linear(self.projection("output", vocabulary), x)
         bias = self.optional_constant("output.bias", vocabulary)

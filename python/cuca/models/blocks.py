@@ -23,14 +23,16 @@ from cuca.graph.ops import (
 from cuca.models.rotary import head_size, heads
 
 
-def window(layer: Layer, period: int, default: int = 0) -> int | None:
+def window(layer: Layer, period: int = 0, default: int = 0) -> int | None:
     """The layer's attention window. Unless the file says otherwise, every `period`th has none."""
     size = layer.integer("attention.sliding_window", default)
-    if isinstance(layer.model.key("attention.sliding_window_pattern", period), list | tuple):
+    pattern = layer.model.key("attention.sliding_window_pattern", period)
+    if isinstance(pattern, list | tuple):
         windowed = bool(layer.key("attention.sliding_window_pattern"))
-    else:
-        period = layer.integer("attention.sliding_window_pattern", period)
-        windowed = not layer.is_last_of(period)
+    elif pattern:
+        windowed = not layer.is_last_of(layer.integer("attention.sliding_window_pattern", period))
+    else:  # Phi's files say "no window" with one that spans the context
+        windowed = size < layer.model.trained_context
     return size if size and windowed else None
 
 
@@ -40,12 +42,9 @@ def kv_heads(layer: Layer) -> int:
 
 def qkv(layer: Layer, q_rows: int, kv_rows: int) -> tuple[Projection, Projection, Projection]:
     """The three projections, whether the file keeps them apart or fused."""
-    if not layer.has("attn_qkv"):
-        k, v = (layer.projection(name, kv_rows) for name in ("attn_k", "attn_v"))
-        return layer.projection("attn_q", q_rows), k, v
-    fused = layer.projection("attn_qkv", q_rows + 2 * kv_rows)
-    k, v = (fused.select(start, kv_rows) for start in (q_rows, q_rows + kv_rows))
-    return fused.select(0, q_rows), k, v
+    rows = {"attn_q": q_rows, "attn_k": kv_rows, "attn_v": kv_rows}
+    q, k, v = layer.projections("attn_qkv", rows)
+    return q, k, v
 
 
 def attention(
@@ -62,7 +61,8 @@ def attention(
 ) -> Value:
     """Self-attention, from the Q, K and V projections to the output projection.
 
-    `scale` is 1 / sqrt(head size) by default. If `gated`, each head of Q is followed by a gate.
+    `scale` serves where the file names none, and is 1 / sqrt(head size) by default. If `gated`,
+    each head of Q is followed by a gate.
     """
     size, count = head_size(layer), heads(layer)
     cache = Cache(kv_heads(layer), size, window)
@@ -77,7 +77,7 @@ def attention(
         q,
         cache,
         CacheWrite(k, v),
-        scale or size**-0.5,
+        layer.number("attention.scale", 0.0) or scale or size**-0.5,
         rope,
         position_scale=position_scale,
         softcap=softcap or None,
@@ -96,6 +96,8 @@ def gated_ffn(
     gate, up = (
         (layer.projection(f"ffn_gate{suffix}", up.weight.rows), up) if has_gate else up.halves()
     )
+    key = "expert_shared_feed_forward_length" if suffix else "feed_forward_length"
+    layer.confirm(key, up.weight.rows, f"`{up.weight.tensor}`")
     inner = layer.linear(gate, x).activate(activation) * layer.linear(up, x)
     return layer.linear(f"ffn_down{suffix}", inner)
 
@@ -108,16 +110,28 @@ def experts(
     renormalise: bool = True,
     router_input: Value | None = None,
 ) -> Value:
-    """Routing, and the weighted sum of the chosen experts."""
+    """Routing, and the weighted sum of the chosen experts.
+
+    `renormalise` serves where the file does not say whether their shares add up to 1.
+    """
     count, used = layer.integer("expert_count"), layer.integer("expert_used_count")
     if used > count:
         raise layer.invalid("expert_used_count", used)
     logits = layer.linear(layer.projection("ffn_gate_inp", count), router_input or x)
+    if layer.has("ffn_gate.0"):
+        raise ModelFileError(
+            "the file has a tensor for each expert, as converters wrote until April 2024; "
+            "get a newer file of the model, which stacks them"
+        )
     if layer.has("ffn_gate_up_exps"):
         gate, up = layer.projection("ffn_gate_up_exps").halves(count)
     else:
         gate, up = layer.projection("ffn_gate_exps"), layer.projection("ffn_up_exps")
     down = layer.projection("ffn_down_exps", count * x.width)
+    # Some families have no key for an expert's width but that of a dense block.
+    width_key = "expert_" * ("expert_feed_forward_length" in layer.model.keys)
+    layer.confirm(f"{width_key}feed_forward_length", down.weight.cols, f"`{down.weight.tensor}`")
+    renormalise = bool(layer.key("expert_weights_norm", renormalise))
     scales = layer.optional_constant("ffn_down_exps.scale", count)
     shares = layer.emit("route", Route(logits, used, renormalise=renormalise), count)
     op = Experts(x, shares, used, gate, up, down, join, scales=scales, routed=True)
@@ -141,10 +155,11 @@ def delta_net(layer: Layer, x: Value) -> Value:
     size, taps = layer.integer("ssm.state_size"), layer.integer("ssm.conv_kernel")
     key_heads, count = layer.integer("ssm.group_count"), layer.integer("ssm.time_step_rank")
     if layer.integer("ssm.inner_size", count * size) != count * size:
-        raise ModelFileError("a delta net's key and value heads must have the same size")
+        raise layer.disagrees("ssm.inner_size", f"only {count} value heads of {size} can be run")
     width = (2 * key_heads + count) * size
-    mixed = layer.linear(layer.projection("attn_qkv", width), x)
-    gate, beta, alpha = (layer.linear(name, x) for name in ("attn_gate", "ssm_beta", "ssm_alpha"))
+    inputs = layer.projections("attn_qkv_gate", {"attn_qkv": width, "attn_gate": count * size})
+    inputs += layer.projections("ssm_beta_alpha", {"ssm_beta": count, "ssm_alpha": count})
+    mixed, gate, beta, alpha = (layer.linear(projection, x) for projection in inputs)
     kernel = layer.constant("ssm_conv1d.weight", width * taps)
     conv = Conv(mixed, kernel, taps, Recurrence((taps - 1) * width))
     delta = Delta(

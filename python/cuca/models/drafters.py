@@ -12,7 +12,7 @@ from cuca.graph.ops import Attention, Cache, CacheWrite, Input, Projection, emit
 from cuca.models.blocks import attention, feed_forward, kv_heads, window
 from cuca.models.gemma2 import gemma_ffn
 from cuca.models.gemma4 import ropes
-from cuca.models.rotary import head_size, heads, on_text, rope
+from cuca.models.rotary import head_size, heads, rope
 
 ASSISTANT = "gemma4-assistant"
 _MODEL_TABLE = "model_embd"  # the model's embeddings, among an assistant's tensors
@@ -61,7 +61,7 @@ def mtp_block(model: Builder) -> Mtp:
     x = m.embed(f"{layer.prefix}nextn.embed_tokens" if own_table else "token_embd")
     hidden = layer.norm("nextn.hnorm", _input(m, "hidden", model.hidden))
     x = _of_both(layer, "nextn.eh_proj", layer.norm("nextn.enorm", x), hidden)
-    rotation = on_text(m, rope(m, "halves"))
+    rotation = rope(m, "halves")
     x += attention(layer, layer.norm("attn_norm", x), rotation, qk_norm="head", gated=True)
     x += feed_forward(layer, layer.norm("post_attention_norm", x))
     own_norm, own_head = (layer.has(f"nextn.shared_head_{part}") for part in ("norm", "head"))

@@ -1,11 +1,7 @@
 """Gemma 2: norms around each block, a window in every other layer, and capped scores."""
 
 from cuca.graph import Builder, Layer, Value
-from cuca.models.blocks import (
-    attention,
-    gated_ffn,
-    window,
-)
+from cuca.models.blocks import attention, gated_ffn, window
 from cuca.models.registry import family
 from cuca.models.rotary import heads, rope
 

@@ -1,10 +1,7 @@
 """Gemma 3: five windowed layers to a full one, each kind with its own RoPE."""
 
 from cuca.graph import Builder, Value
-from cuca.models.blocks import (
-    attention,
-    window,
-)
+from cuca.models.blocks import attention, window
 from cuca.models.gemma2 import gemma_ffn, score_scale
 from cuca.models.registry import family
 from cuca.models.rotary import rope

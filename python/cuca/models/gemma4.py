@@ -5,13 +5,7 @@ import math
 from cuca.errors import ModelFileError
 from cuca.graph import Builder, Layer, Value
 from cuca.graph.ops import Attention, Cache, CacheWrite, Rope
-from cuca.models.blocks import (
-    experts,
-    gated_ffn,
-    kv_heads,
-    qkv,
-    window,
-)
+from cuca.models.blocks import experts, gated_ffn, kv_heads, qkv, window
 from cuca.models.gemma2 import gemma_ffn
 from cuca.models.registry import family
 from cuca.models.rotary import head_size, heads, rope
@@ -22,6 +16,8 @@ def gemma4(m: Builder) -> Value:
     x, (near, far) = m.embed() * m.width**0.5, ropes(m)
     embeddings = _layer_embeddings(m, x)
     caches: dict[int | None, Cache] = {}  # the latest for each window
+    if len({_has_keys(layer) for layer in m.layers if _shares(layer)}) > 1:
+        raise m.disagrees("attention.shared_kv_layers", "some of those layers have their own keys")
     for layer in m.layers:
         mixed = _attention(layer, layer.norm("attn_norm", x), near, far, caches)
         x += layer.norm("post_attention_norm", mixed)
@@ -30,7 +26,7 @@ def gemma4(m: Builder) -> Value:
             gated = layer.linear("inp_gate", x).activate("gelu") * embeddings[layer.index]
             x += layer.norm("post_norm", layer.linear("proj", gated))
         x *= layer.optional_constant("layer_output_scale.weight", 1) or 1.0
-    return m.head(m.norm("output_norm", x)).softcap(m.number("final_logit_softcapping", 30.0))
+    return m.head(m.norm("output_norm", x)).softcap(m.number("final_logit_softcapping", 0.0))
 
 
 def ropes(m: Builder) -> tuple[Rope, Rope]:
@@ -44,10 +40,20 @@ def _layer_embeddings(m: Builder, x: Value) -> list[Value]:
     size = m.integer("embedding_length_per_layer_input", 0)
     if not size:
         return []
+    if (rows := m.weight("per_layer_token_embd").rows) != m.weight("token_embd").rows:
+        raise ModelFileError(f"`per_layer_token_embd.weight` has {rows} rows, not one a token")
     looked_up = m.embed("per_layer_token_embd") * math.sqrt(size)
     projected = m.linear("per_layer_model_proj", x) * (1 / math.sqrt(m.width))
     both = (m.norm("per_layer_proj_norm", projected, size) + looked_up) * math.sqrt(0.5)
     return both.split([size] * len(m.layers))
+
+
+def _shares(layer: Layer) -> bool:
+    return len(layer.model.layers) - layer.index <= layer.integer("attention.shared_kv_layers", 0)
+
+
+def _has_keys(layer: Layer) -> bool:
+    return layer.has("attn_k") or layer.has("attn_qkv")
 
 
 def _attention(
@@ -56,7 +62,7 @@ def _attention(
     reach = window(layer, period=6)
     size = head_size(layer, "_swa" if reach else "")
     q_rows, kv_rows = heads(layer) * size, kv_heads(layer) * size
-    shares = len(layer.model.layers) - layer.index <= layer.integer("attention.shared_kv_layers", 0)
+    shares = _shares(layer)
     if layer.has("attn_qkv") or (layer.has("attn_v") and not shares):
         q, k, v = (layer.linear(to, x) for to in qkv(layer, q_rows, kv_rows))
     else:

@@ -1,10 +1,7 @@
 """Granite: Llama with four scales of its own."""
 
 from cuca.graph import Builder, Value
-from cuca.models.blocks import (
-    attention,
-    feed_forward,
-)
+from cuca.models.blocks import attention, feed_forward
 from cuca.models.registry import family
 from cuca.models.rotary import rope
 
@@ -14,11 +11,10 @@ def granite(m: Builder) -> Value:
     embedding, residual, logits = (
         m.number(f"{name}_scale", 0.0) or 1.0 for name in ("embedding", "residual", "logit")
     )
-    scores = m.number("attention.scale", 0.0)
     # The converter uses this key as Granite's switch for RoPE.
     rotation = rope(m, "adjacent") if m.key("rope.scaling.finetuned", True) else None
     x = m.embed() * embedding
     for layer in m.layers:
-        x += attention(layer, layer.norm("attn_norm", x), rotation, scale=scores) * residual
+        x += attention(layer, layer.norm("attn_norm", x), rotation) * residual
         x += feed_forward(layer, layer.norm("ffn_norm", x)) * residual
     return m.head(m.norm("output_norm", x)) * (1 / logits)

@@ -2,7 +2,7 @@
 
 from cuca.graph import Builder, Value
 from cuca.graph.ops import PositionScale
-from cuca.models.blocks import attention, feed_forward
+from cuca.models.blocks import attention, feed_forward, window
 from cuca.models.registry import family
 from cuca.models.rotary import original_context, rope
 
@@ -13,6 +13,7 @@ def mistral3(m: Builder) -> Value:
     beta = m.number("attention.temperature_scale", 0.0)
     growth = PositionScale(beta, original_context(m)) if beta else None
     for layer in m.layers:
-        x += attention(layer, layer.norm("attn_norm", x), rotation, position_scale=growth)
+        normed = layer.norm("attn_norm", x)
+        x += attention(layer, normed, rotation, position_scale=growth, window=window(layer))
         x += feed_forward(layer, layer.norm("ffn_norm", x))
     return m.head(m.norm("output_norm", x))

@@ -1,10 +1,7 @@
 """OLMoE, whose experts keep their share of the softmax over all of them."""
 
 from cuca.graph import Builder, Value
-from cuca.models.blocks import (
-    attention,
-    experts,
-)
+from cuca.models.blocks import attention, experts
 from cuca.models.registry import family
 from cuca.models.rotary import rope
 

@@ -1,10 +1,7 @@
 """Qwen 3, dense or with experts."""
 
 from cuca.graph import Builder, Value
-from cuca.models.blocks import (
-    attention,
-    feed_forward,
-)
+from cuca.models.blocks import attention, feed_forward, window
 from cuca.models.registry import family
 from cuca.models.rotary import rope
 
@@ -13,6 +10,7 @@ from cuca.models.rotary import rope
 def qwen3(m: Builder) -> Value:
     x, rotation = m.embed(), rope(m, "halves")
     for layer in m.layers:
-        x += attention(layer, layer.norm("attn_norm", x), rotation, qk_norm="head")
+        normed = layer.norm("attn_norm", x)
+        x += attention(layer, normed, rotation, qk_norm="head", window=window(layer))
         x += feed_forward(layer, layer.norm("ffn_norm", x))
     return m.head(m.norm("output_norm", x))

@@ -1,18 +1,14 @@
 """Qwen 3.5 and 3.6: delta nets, with gated attention in every fourth layer."""
 
 from cuca.graph import Builder, Value
-from cuca.models.blocks import (
-    attention,
-    delta_net,
-    feed_forward,
-)
+from cuca.models.blocks import attention, delta_net, feed_forward
 from cuca.models.registry import family
-from cuca.models.rotary import on_text, rope
+from cuca.models.rotary import rope
 
 
 @family("qwen35", "qwen35moe")
 def qwen35(m: Builder) -> Value:
-    x, rotation = m.embed(), on_text(m, rope(m, "halves"))
+    x, rotation = m.embed(), rope(m, "halves")  # on text, M-RoPE's axes all have one position
     period = m.integer("full_attention_interval", 4)
     for layer in m.layers:
         normed = layer.norm("attn_norm", x)

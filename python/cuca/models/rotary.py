@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuca.errors import ModelFileError
 from cuca.graph import Builder, Layer
-from cuca.graph.ops import Constant, Pairs, Rope
+from cuca.graph.ops import Constant, LongRope, Pairs, Rope
 
 _SCALINGS = ("none", "linear", "yarn", "longrope")
 
@@ -40,41 +39,40 @@ def rope(
     scaled: bool = True,
 ) -> Rope:
     """The rotation that the file describes. Not `scaled`, it leaves out all context scaling."""
-    columns = columns or m.integer("rope.dimension_count", 0) or head_size(m.layers[0])
+    size = head_size(m.layers[0])
+    columns = columns or m.integer("rope.dimension_count", 0) or size
     base = m.number("rope.freq_base", 1e4) if base is None else base
     if columns % 2 or columns > 1 << 16 or base <= 1:
         raise ModelFileError(f"RoPE cannot turn {columns} columns with the base {base}")
+    if m.integer("rope.dimension_count", 0) > size:
+        raise m.disagrees("rope.dimension_count", f"a head has {size} columns")
     frequencies = base ** (-np.arange(0, columns, 2) / columns)
     if not scaled:
-        return Rope(Constant(columns // 2, lambda: frequencies), pairs)
+        return Rope(_divided(frequencies, None), pairs)
 
     kind = m.key("rope.scaling.type", "linear")
-    if kind not in _SCALINGS:
+    if kind not in (*_SCALINGS, "", "default"):
         raise ModelFileError(f"unknown RoPE scaling `{kind}`; supported: {', '.join(_SCALINGS)}")
-    factor = m.number("rope.scaling.factor", m.number("rope.scale_linear", 1.0)) or 1.0
+    factor = m.number("rope.scaling.factor", 1.0) or 1.0
     magnitude = m.number("rope.scaling.attn_factor", 1.0)
+    if kind == "longrope" or m.has("rope_factors_long"):
+        short, long = (
+            _divided(frequencies, m.constant(f"rope_factors_{length}.weight", columns // 2))
+            for length in ("short", "long")
+        )
+        return Rope(short, pairs, magnitude, long=LongRope(long, magnitude, original_context(m)))
     if kind == "yarn":
         stretched = _yarn_shares(m, columns, base)
         frequencies = frequencies * (stretched / factor + 1 - stretched)
-        growth = 0.1 * math.log(max(factor, 1.0))
-        magnitude *= (1 + growth) / (1 + growth * m.number("rope.scaling.yarn_log_multiplier", 0.0))
-    elif kind != "none":
+        magnitude *= _yarn_magnitude(m, factor)
+    elif kind == "linear":
         frequencies = frequencies / factor
-    divisors = _divisors(m, columns // 2)
-    table = Constant(columns // 2, lambda: frequencies / (divisors.values() if divisors else 1))
-    return Rope(table, pairs, magnitude)
+    divisors = m.optional_constant("rope_freqs.weight", columns // 2)  # Llama 3's scaling
+    return Rope(_divided(frequencies, divisors), pairs, magnitude)
 
 
-def on_text(m: Builder, rotation: Rope) -> Rope:
-    """Interleaved multimodal RoPE, for text: a pair that no axis claims stays still."""
-    sections = m.key("rope.dimension_sections")
-    valid = isinstance(sections, list | tuple) and all(isinstance(n, int) for n in sections)
-    if not valid or len(sections) < 3 or sum(sections) <= 0:
-        raise m.invalid("rope.dimension_sections", sections)
-    table = rotation.frequencies
-    place = np.arange(table.size) % sum(sections)
-    turns = place // 3 < np.array(sections)[place % 3]
-    return replace(rotation, frequencies=Constant(table.size, lambda: table.values() * turns))
+def _divided(frequencies: NDArray[np.float64], divisors: Constant | None) -> Constant:
+    return Constant(len(frequencies), lambda: frequencies / (divisors.values() if divisors else 1))
 
 
 def _yarn_shares(m: Builder, columns: int, base: float) -> NDArray[np.float64]:
@@ -84,17 +82,20 @@ def _yarn_shares(m: Builder, columns: int, base: float) -> NDArray[np.float64]:
         turns = m.number(f"rope.scaling.{key}", default) or default
         return columns / 2 * math.log(original_context(m) / (2 * math.pi * turns), base)
 
-    low = max(0, math.floor(pair_that_turns("yarn_beta_fast", 32.0)))
-    high = min(columns - 1, math.ceil(pair_that_turns("yarn_beta_slow", 1.0)))
-    return np.clip((np.arange(columns // 2) - low) / max(high - low, 1e-3), 0.0, 1.0)
+    low, high = pair_that_turns("yarn_beta_fast", 32.0), pair_that_turns("yarn_beta_slow", 1.0)
+    if m.key("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, columns - 1)
+    return np.clip((np.arange(columns // 2) - low) / (high - low or 1e-3), 0.0, 1.0)
 
 
-def _divisors(m: Builder, count: int) -> Constant | None:
-    """Llama 3's and LongRoPE's scaling, which arrive as tensors."""
-    short, long = (
-        m.optional_constant(f"rope_factors_{n}.weight", count) for n in ("short", "long")
-    )
-    if m.has("rope_freqs") or not (short and long):
-        return m.optional_constant("rope_freqs.weight", count) or short or long
-    original = original_context(m)
-    return Constant(count, lambda: (long if m.context_length > original else short).values())
+def _yarn_magnitude(m: Builder, factor: float) -> float:
+    """What YaRN multiplies queries and keys by."""
+    growth = 0.1 * math.log(max(factor, 1.0))
+    usual = (1 + growth) / (1 + growth * m.number("rope.scaling.yarn_log_multiplier", 0.0))
+    # The key holds a config's `attention_factor`, which replaces the usual value, or else vLLM's
+    # `attn_factor`, which transformers ignores. Published configs have the latter only beside
+    # vLLM's `extrapolation_factor`, or to cancel the usual value.
+    stated = m.number("rope.scaling.yarn_attn_factor", 0.0)
+    for_vllm = "rope.scaling.yarn_ext_factor" in m.keys or abs(stated * usual - 1) < 1e-4
+    return usual if for_vllm or not stated else stated

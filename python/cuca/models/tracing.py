@@ -1,4 +1,4 @@
-"""The tracing of a file with its family, and the refusal of what the family did not read."""
+"""The tracing of a file with its family."""
 
 from __future__ import annotations
 
@@ -10,32 +10,12 @@ from cuca.errors import ModelFileError
 from cuca.graph import Builder, Bundle, Graph, Source, Value, fusion
 from cuca.graph.builder import architecture_of
 from cuca.models import drafters
+from cuca.models.checks import check_file
 from cuca.models.registry import family_of
 
 Pooling = Literal["mean", "first", "last", "rank"]
 
 _POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "first", 3: "last", 4: "rank"}
-
-# Keys that change the mathematics, with the values that do not. A family must read the others.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "attention.causal": (True,),
-    "attention.clamp_kqv": (0,),
-    "attention.max_alibi_bias": (0,),
-    "attention.scale": (0,),
-    "attention.shared_kv_layers": (0,),
-    "attention.temperature_scale": (0,),
-    "attn_logit_softcapping": (0,),
-    "embedding_scale": (0, 1),
-    "expert_gating_func": (0, 1),  # softmax
-    "expert_group_count": (0, 1),
-    "final_logit_softcapping": (0,),
-    "logit_scale": (0, 1),
-    "residual_scale": (0, 1),
-    "rope.scaling.alpha": (0, 1),
-    "swiglu_clamp_exp": (0,),
-    "swiglu_clamp_shexp": (0,),
-    "use_parallel_residual": (False,),
-}
 
 
 @dataclass(frozen=True)
@@ -68,8 +48,9 @@ def trace(source: Source, fused: bool = True) -> Traced:
     if pooling and model.hidden:
         ranks = pooling == "rank"
         outputs["pooled"] = model.linear("cls.output", model.hidden) if ranks else model.hidden
+        model.confirm("embedding_length_out", outputs["pooled"].width, "what is pooled")
     model.ignore("cls.output.")
-    _refuse_what_was_not_read(model)
+    check_file(model)
     bundle.adapters.refuse_unapplied(model.ignored)
     vocabulary = outputs["logits"].width
     if bundle.mtp is None:
@@ -78,7 +59,7 @@ def trace(source: Source, fused: bool = True) -> Traced:
         drafter = drafters.mtp_block(model)
     else:
         drafter = drafters.assistant(model, outputs["logits"], bundle.mtp)
-        _refuse_what_was_not_read(drafter.builder)
+        check_file(drafter.builder)
     mtp = Traced(_lowered(drafter.outputs, fused), drafter.builder, vocabulary, None)
     names = (node.name for node in mtp.graph.inputs)
     outputs |= zip(names, [drafter.hidden, *drafter.shared], strict=True)
@@ -92,17 +73,3 @@ def _lowered(outputs: Mapping[str, Value], fused: bool, whole: int = 0) -> Graph
         fusion.fuse(graph)
     fusion.pick_rows(graph, whole)
     return graph
-
-
-def _refuse_what_was_not_read(model: Builder) -> None:
-    name = model.architecture
-    for key, neutral in _NEUTRAL.items():
-        value = model.metadata.get(f"{name}.{key}", neutral[0])
-        entries = value if isinstance(value, list | tuple) else [value]
-        if key not in model.keys_read and any(entry not in neutral for entry in entries):
-            raise ModelFileError(
-                f"the `{name}` family does not implement `{name}.{key}` = {value!r}"
-            )
-    if unused := model.unused_tensors():
-        more = f" and {len(unused) - 1} more" if unused[1:] else ""
-        raise ModelFileError(f"the `{name}` family has no use for the tensor `{unused[0]}`{more}")

@@ -17,14 +17,16 @@ from gguf import GGMLQuantizationType as Format
 from cuca.errors import ModelFileError
 from cuca.models import trace
 from cuca.sources.cache import replacing
-from cuca.sources.checkpoint.families import Rows, recipe
-from cuca.sources.checkpoint.reader import Stored, read_tensors
+from cuca.sources.checkpoint.families import recipe
+from cuca.sources.checkpoint.lazy import Lazy, Rows
+from cuca.sources.checkpoint.recipe import RECURRENT
+from cuca.sources.checkpoint.tensors import gguf_tensors
 from cuca.sources.checkpoint.vocabulary import vocabulary_keys
 from cuca.sources.files import Files, Outline, Watch
 
-_UNWANTED = re.compile(r"rotary_emb\.inv_freq$|vision_tower\.|multi_modal_projector\.")
-_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?(?=embed|layers|norm)")
 _CHUNK = 2**20  # weights converted at once
+# Small, and a routing choice or a state would magnify their rounding.
+_EXACT = re.compile(r"ffn_gate_inp|conv")
 
 
 @dataclass(frozen=True)
@@ -42,54 +44,30 @@ class _Tensor:
 class Conversion:
     def __init__(self, files: Files, format: str) -> None:
         self.files, self.format, self.recipe = files, format.upper(), recipe(files)
-        self.tensors = {
-            name: _Tensor(name, values.shape, Format.F32, _constant(values))
-            for name, values in self.recipe.computed.items()
-        }
-        for name, stored in self._renamed(read_tensors(files, _UNWANTED)):
-            self.tensors[name] = self._plan(name, stored)
-        for name in ["token_embd.weight", *([] if self.recipe.tied else ["output.weight"])]:
-            if name not in self.tensors:
-                raise ModelFileError(f"{files} is incomplete: it has nothing for `{name}`")
+        tensors = gguf_tensors(files, self.recipe)
+        self.tensors = {name: self._plan(name, tensor) for name, tensor in tensors.items()}
         try:
             trace(self.outline())
         except ModelFileError as error:
             raise ModelFileError(f"{files} does not fit its config.json: {error}") from None
 
-    def _renamed(self, tensors: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
-        layers = self.recipe.keys["block_count"]
-        if layers > min(len(tensors), 2**10):
-            raise ModelFileError(f"{self.files} has {len(tensors)} tensors for {layers} layers")
-        architectures = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-        names = gguf.get_tensor_name_map(architectures[self.recipe.architecture], layers)
-        for old, stored in tensors.items():
-            short = _TEXT_PREFIX.sub("model.", old).removeprefix("language_model.")
-            name = names.get_name(short, try_suffixes=(".weight", ".bias"))
-            if name is None or name in self.tensors:
-                family = self.recipe.architecture
-                raise ModelFileError(f"{self.files}: {family} has no place for the tensor {old!r}")
-            if not (self.recipe.tied and name == "output.weight"):
-                yield name, stored
-
-    def _plan(self, name: str, stored: Stored) -> _Tensor:
-        edit = next((edit for end, edit in self.recipe.edits.items() if name.endswith(end)), None)
-        if re.search(r"attn_[qk]\.", name) and stored.shape[0] % self.recipe.head:
-            raise ModelFileError(
-                f"{self.files}: `{name}` is not made of heads of {self.recipe.head}"
-            )
+    def _plan(self, name: str, tensor: Lazy) -> _Tensor:
         format = Format[self.format]
-        if len(stored.shape) == 1:
+        if len(tensor.shape) == 1 or _EXACT.search(name):
             format = Format.F32
-        elif stored.shape[-1] % 32:
+        elif tensor.shape[-1] % 32:
             format = Format.F16
         elif format == Format.Q4_0 and not name.startswith("blk."):
             format = Format.Q8_0  # the embeddings and the head suffer most from 4 bits
-        rows = (lambda first, count: edit(stored.rows(first, count))) if edit else stored.rows
-        return _Tensor(name, stored.shape, format, rows)
+        return _Tensor(name, tensor.shape, format, tensor.rows)
 
     def outline(self) -> Outline:
         architecture = self.recipe.architecture
-        keys = {f"{architecture}.{name}": value for name, value in self.recipe.keys.items()}
+        own = dict(self.recipe.keys)
+        if f"blk.{own['block_count']}.nextn.eh_proj.weight" in self.tensors:  # an MTP block
+            own |= {"block_count": own["block_count"] + 1, "nextn_predict_layers": 1}
+            own |= {name: [*own[name], False] for name in own.keys() & {RECURRENT}}
+        keys = {f"{architecture}.{name}": value for name, value in own.items()}
         table = {name: (tensor.format.name, tensor.shape) for name, tensor in self.tensors.items()}
         return Outline({"general.architecture": architecture} | keys, table)
 
@@ -156,7 +134,3 @@ class Conversion:
                     )
                 data = gguf.quantize(rows, tensor.format).tobytes()
             yield data
-
-
-def _constant(values: Rows) -> Callable[[int, int], Rows]:
-    return lambda first, count: values[None]

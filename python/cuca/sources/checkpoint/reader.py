@@ -96,7 +96,7 @@ class Stored:
     start: int
 
     def rows(self, first: int, count: int) -> NDArray[np.float32]:
-        """[count, columns]; a vector is one row."""
+        """[count, columns]. All axes but the last count as rows, so a vector is one row."""
         row = self.shape[-1] * _ITEM_BYTES[self.dtype]
         data = self.files.read(self.file, self.start + first * row, count * row)
         if self.dtype == "BF16":
@@ -148,7 +148,7 @@ def _read_table(files: Files, file: str, unwanted: re.Pattern[str]) -> dict[str,
         if dtype not in _ITEM_BYTES:
             known = ", ".join(_ITEM_BYTES)
             raise ModelFileError(f"{label} stores {name!r} as {dtype!r}; supported are {known}")
-        sound = 1 <= len(shape) <= 2 and all(type(n) is int and 0 < n <= 2**24 for n in shape)
+        sound = 1 <= len(shape) <= 3 and all(type(n) is int and 0 < n <= 2**24 for n in shape)
         if not sound or start < 0 or end - start != math.prod(shape) * _ITEM_BYTES[dtype]:
             raise ModelFileError(f"{label} is damaged: {name!r} has an impossible shape or place")
         if data_start + end > size:

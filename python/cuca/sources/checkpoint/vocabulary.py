@@ -19,8 +19,11 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _plain(digits: str) -> str:
-    return rf"{_SUFFIX}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _plain(digits: str, marks: bool = False) -> str:
+    """With `marks`, combining marks count as letters."""
+    letters = r"\p{L}\p{M}" if marks else r"\p{L}"
+    word = f"[{letters}]" if marks else letters
+    return rf"{_SUFFIX}|{_LEAD}{word}+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _cased(suffix: str, digits: str) -> str:
@@ -34,6 +37,7 @@ _PRE_TOKENIZERS = {
     ("Digits", "ByteLevel"): "smollm",
     (_plain(r"\p{N}{1,3}"),): "smaug-bpe",
     (_plain(r"\p{N}"),): "qwen2",
+    (_plain(r"\p{N}", marks=True),): "qwen35",
     (_cased(f"{_SUFFIX}?", r"\p{N}{1,3}"),): "gpt-4o",
     (_cased("", r"\p{N}"),): "tekken",
 }

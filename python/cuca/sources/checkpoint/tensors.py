@@ -1,0 +1,101 @@
+"""A checkpoint's tensors, under GGUF's names and in its layouts."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import gguf
+import numpy as np
+
+from cuca.errors import ModelFileError
+from cuca.sources.checkpoint.lazy import Lazy
+from cuca.sources.checkpoint.reader import read_tensors
+from cuca.sources.checkpoint.recipe import Recipe
+from cuca.sources.files import Files
+
+_UNWANTED = re.compile(
+    r"rotary_emb\.inv_freq$|vision_\w+\.|(^|\.)visual\.|multi_modal_projector\.|^mtp\.layers\.[1-9]"
+)
+_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?(?=embed|layers|norm)")
+_EXPERT = re.compile(r"(?<=\.experts\.)([0-9]{1,6})\.")
+
+
+def gguf_tensors(files: Files, recipe: Recipe) -> dict[str, Lazy]:
+    stored = read_tensors(files, _UNWANTED)
+    layers = recipe.keys["block_count"]
+    if layers > len(stored):
+        raise ModelFileError(f"{files} has {len(stored)} tensors for {layers} layers")
+    found = {name: Lazy(tensor.shape, tensor.rows) for name, tensor in stored.items()}
+    gguf_name = _namer(recipe)
+    tensors = {name: Lazy.of(values) for name, values in recipe.computed.items()}
+    for old, tensor in _with_experts_stacked(str(files), found, recipe.keys["embedding_length"]):
+        name = gguf_name(old)
+        if name is None or name in tensors:
+            family = recipe.architecture
+            raise ModelFileError(f"{files}: {family} has no place for the tensor {old!r}")
+        edit = next((edit for end, edit in recipe.edits.items() if name.endswith(end)), None)
+        try:
+            tensors[name] = edit(tensor) if edit else tensor
+        except ValueError as error:
+            raise ModelFileError(f"{files}: `{name}` {error}") from None
+    for name in ["token_embd.weight", *([] if recipe.tied else ["output.weight"])]:
+        if name not in tensors:
+            raise ModelFileError(f"{files} is incomplete: it has nothing for `{name}`")
+    # As in transformers, a head that differs from the table counts, whatever the config says.
+    head = tensors.get("output.weight")
+    if recipe.tied and head and _look_alike(head, tensors["token_embd.weight"]):
+        del tensors["output.weight"]
+    return tensors
+
+
+def _namer(recipe: Recipe) -> Callable[[str], str | None]:
+    """By the recipe, or else the `gguf` package's names for the architecture, or else Llama's."""
+    known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    blocks = recipe.keys["block_count"] + 1  # with an MTP block
+    kinds = [known[name] for name in (recipe.architecture, "llama") if name in known]
+    tables = [gguf.get_tensor_name_map(kind, blocks) for kind in kinds]
+
+    def gguf_name(old: str) -> str | None:
+        name = _TEXT_PREFIX.sub("model.", old).removeprefix("language_model.")
+        for pattern, replacement in recipe.renames.items():
+            name = re.sub(pattern, replacement, name)
+        if name.startswith("blk."):
+            return name
+        found = (table.get_name(name, try_suffixes=(".weight", ".bias")) for table in tables)
+        return next(filter(None, found), None)
+
+    return gguf_name
+
+
+def _look_alike(a: Lazy, b: Lazy) -> bool:
+    """Training changes every row of a head, so a few rows tell."""
+    sample = np.linspace(0, a.height - 1, 5).astype(np.intp)
+    return a.shape == b.shape and np.array_equal(*(x.take(sample).rows(0, 5) for x in (a, b)))
+
+
+def _with_experts_stacked(
+    label: str, tensors: dict[str, Lazy], width: int
+) -> Iterator[tuple[str, Lazy]]:
+    """Gives each of the experts' three matrices as one tensor, [experts, rows, columns]."""
+    apart: dict[str, dict[int, Lazy]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if expert := _EXPERT.search(name):
+            apart[_EXPERT.sub("", name)][int(expert[1])] = tensor
+        elif len(tensor.shape) == 3 and name.endswith("experts.down_proj"):
+            # Qwen3-VL's are stored transposed, and so are its gate and up.
+            yield f"{name}.weight", tensor if tensor.shape[1] == width else tensor.transposed()
+        elif len(tensor.shape) == 3 and name.endswith("experts.gate_up_proj"):
+            both = tensor if tensor.shape[2] == width else tensor.transposed()
+            if both.shape[1] % 2:
+                raise ModelFileError(f"{label}: {name!r} does not hold two halves")
+            rows = np.arange(both.height).reshape(both.shape[0], 2, -1)
+            for half, part in enumerate(("gate", "up")):
+                yield f"{name.replace('gate_up', part)}.weight", both.take(rows[:, half])
+        else:
+            yield name, tensor
+    for name, experts in apart.items():
+        if max(experts) >= len(experts) or len({e.shape for e in experts.values()}) > 1:
+            raise ModelFileError(f"{label}: the experts of {name!r} have a gap or unequal shapes")
+        yield name, Lazy.stack([experts[index] for index in range(len(experts))])
