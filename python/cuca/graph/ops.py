@@ -14,7 +14,7 @@ from cuca.errors import ModelFileError
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
-Activation = Literal["silu", "gelu", "sigmoid"] | dict[str, float]
+Activation = Literal["silu", "gelu", "sigmoid", "softplus"] | dict[str, float]
 Gate = Literal["silu", "gelu"] | dict[str, dict[str, float]]
 Pairs = Literal["adjacent", "halves"]
 Mask = Literal["causal", "both_ways", "by_span"]
@@ -140,6 +140,7 @@ class Rope(Record):
     lead: int = 0  # added to the position
     long: LongRope | None = None
     axes: Constant | None = None  # for each pair, which of a row's three positions it takes
+    before_gains: bool = False  # those of the attention's own norms then multiply the turned head
 
 
 @dataclass(frozen=True)
@@ -211,6 +212,13 @@ class Map(Op):
 class Pick(Op):
     kind = "pick"
     x: Value
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    kind = "gather"
+    x: Value
+    columns: Constant  # for each column of the result, the one of `x` that it copies
 
 
 @dataclass(frozen=True)
@@ -386,6 +394,11 @@ class Value:
         return self.map(
             Epilogue(total_scale=other) if isinstance(other, Constant) else Epilogue(scale=other)
         )
+
+    def gather(self, columns: NDArray[np.integer[Any]]) -> Value:
+        """These columns, in this order. They may repeat."""
+        op = Gather(self, Constant(columns.size, lambda: columns))
+        return emit(self.node.name, op, columns.size)
 
     def activate(self, activation: Activation) -> Value:
         return self.map(Epilogue(activation))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ def _activate(x: Array, activation: ops.Activation | None) -> Any:
             return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
         case "sigmoid":
             return _sigmoid(x)
+        case "softplus":
+            return np.logaddexp(x, 0)
         case {"softcap": cap}:
             return cap * np.tanh(x / cap)
     return x
@@ -173,6 +176,8 @@ class Interpreter:
             case ops.Pick():
                 parts = self._by_span(self._read(op.x))
                 return np.concatenate([x[len(x) - span.output_rows :] for span, x in parts])
+            case ops.Gather():
+                return self._read(op.x)[:, op.columns.values().astype(np.intp)]
             case ops.Normalize():
                 return _norm(self._read(op.x), op.norm)
             case ops.LayerNorm():
@@ -210,12 +215,19 @@ class Interpreter:
         def heads(value: ops.Value, norm: ops.Norm | None, size: int) -> Any:
             return _norm(self._read(value), norm).reshape(len(positions), -1, size)
 
-        q = _rotate(heads(op.q, op.q_norm, cache.head_size), places, op.rope)
+        def turned(value: ops.Value, norm: ops.Norm | None) -> Any:
+            gain = None
+            if norm and op.rope and op.rope.before_gains:
+                norm, gain = replace(norm, gain=None), norm.gain
+            x = _rotate(heads(value, norm, cache.head_size), places, op.rope)
+            return x * _values(gain, 1.0)
+
+        q = turned(op.q, op.q_norm)
         if growth := op.position_scale:
             q = q * (1 + growth.beta * np.log1p(positions // growth.period))[:, None, None]
         new: Array = np.zeros(len(positions))
         if write := op.write:
-            k = _rotate(heads(write.k, write.k_norm, cache.head_size), places, op.rope)
+            k = turned(write.k, write.k_norm)
             v = heads(write.v, write.v_norm, cache.value_size)
             new = np.concatenate([_stored(x, cache.quantized) for x in (k, v)], axis=2)
         out = []

@@ -155,6 +155,11 @@ def _post_norm(kit: Kit, width: int) -> Value:
     return product.map(Epilogue(residual=x))
 
 
+def _gather(kit: Kit, width: int, count: int) -> Value:
+    columns = Constant(count, lambda: np.arange(count) * 31 % width)
+    return _emit(ops.Gather(kit.input(width, 3), columns), count, kit.epilogue(count))
+
+
 def _map(kit: Kit, activation: ops.Activation | None) -> Value:
     x = kit.input(77, 3, lambda x: np.where(x > 2, 60 * x, 3 * x) * np.sign(np.roll(x, 1)))
     return x.map(Epilogue(activation, Factor(kit.input(1, 5), activation)))
@@ -211,6 +216,7 @@ def _attention(
     quantized: bool = False,
     long: bool = False,
     axes: bool = False,
+    before_gains: bool = False,
     mask: ops.Mask = "causal",
     cached: bool = True,
     value_size: int = 0,
@@ -224,6 +230,8 @@ def _attention(
     rope = pairs and ops.Rope(frequencies, pairs, 1.2 if extras else 1.0, int(extras))
     if rope and long:
         rope = replace(rope, long=ops.LongRope(frequencies * 0.3, 1.4, 64))
+    if rope and before_gains:
+        rope = replace(rope, before_gains=True)
     if rope and axes:
         rope = replace(rope, axes=Constant(count, lambda: np.arange(count) % 3))
     op = ops.Attention(q, cache, ops.CacheWrite(k, v), size**-0.5, rope, mask=mask)
@@ -349,6 +357,8 @@ CASES: dict[str, Case] = {
     "map-silu": _case(F32, _map, "silu"),
     "map-gelu": _case(F32, _map, "gelu"),
     "map-sigmoid": _case(F32, _map, "sigmoid"),
+    "map-softplus": _case(F32, _map, "softplus"),
+    "gather": _case(F32, _gather, 77, 9001),
     "map-softcap": _case(F32, _map, {"softcap": 2.5}),
     "map-tail": Case(lambda kit: kit.input(577).map(kit.epilogue(577)), F32),
     "pick": Case(lambda kit: _emit(ops.Pick(kit.input(90, 7)), 90, kit.epilogue(90, True)), F32),
@@ -372,6 +382,7 @@ CASES: dict[str, Case] = {
     "matmul-huge-Q4_K": _case(INT8, _matmul, [("Q4_K", 75)], 768, shape=_huge),
     "matmul-huge-F16": _case(F16, _matmul, [("F16", 75)], 608, shape=_huge),
     "attention-32-options": _case(F16, _attention, 6, 2, 32, window=70, extras=True),
+    "attention-gains-last": _case(F16, _attention, 4, 2, 64, extras=True, before_gains=True),
     "attention-64": _case(F16, _attention, 9, 3, 64, "adjacent"),
     "attention-128": _case(F16, _attention, 8, 2, 128),
     "attention-80-plain": _case(F16, _attention, 3, 3, 80, None),

@@ -34,6 +34,11 @@ pub fn sigmoid(x: f32) -> f32 {
 }
 
 #[inline(always)]
+pub fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+#[inline(always)]
 fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
@@ -77,6 +82,7 @@ pub fn activate(activation: Option<Activation>, values: &mut [f32]) {
         Some(Activation::Silu) => update!(x in values => silu(x)),
         Some(Activation::Gelu) => update!(x in values => gelu(x)),
         Some(Activation::Sigmoid) => update!(x in values => sigmoid(x)),
+        Some(Activation::Softplus) => update!(x in values => softplus(x)),
         Some(Activation::Softcap(cap)) => update!(x in values => cap * tanh(x * cap.recip())),
     }
 }

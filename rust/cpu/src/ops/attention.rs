@@ -56,7 +56,12 @@ impl<S: Simd> Context<'_, S> {
         let rope = op
             .rope
             .map(|rope| (rope.pairs, angles.table(self.graph, rope, self.step, self.rows, pool)));
-        let heads = |view, norm, rope| Heads { x: self.table(view), norm: self.norm(norm), rope };
+        let gains_last = op.rope.is_some_and(|rope| rope.before_gains);
+        let heads = |view, norm, rope: Option<_>| {
+            let mut norm = self.norm(norm);
+            let gain = norm.as_mut().filter(|_| gains_last && rope.is_some());
+            Heads { x: self.table(view), gain: gain.and_then(|norm| norm.gain.take()), norm, rope }
+        };
         let cache = caches.get_mut(&op.cache).expect("the load made every store");
         if let Some(new) = op.write {
             let (keys, values) = (heads(new.k, new.k_norm, rope), heads(new.v, new.v_norm, None));

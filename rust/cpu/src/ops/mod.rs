@@ -145,6 +145,7 @@ impl<'a, S: Simd> Context<'a, S> {
                 let output_rows: Vec<_> = self.step.output_rows().collect();
                 self.copy(self.table(*x), None, &|row| output_rows[row], pool);
             }
+            Op::Gather { x, columns } => self.gather(self.table(*x), self.constant(*columns), pool),
             Op::Norm { x, norm } => {
                 self.copy(self.table(*x), self.norm(Some(*norm)), &|row| row, pool)
             }
@@ -212,6 +213,13 @@ impl<'a, S: Simd> Context<'a, S> {
                 self.simd,
                 normed(self.simd, norm, &x.row(source(row))[column..][..y.len()], y)
             );
+        });
+    }
+
+    fn gather(&self, x: Table, columns: &[f32], pool: &mut Pool) {
+        self.fill((TASK_VALUES.div_ceil(columns.len()), TASK_VALUES), pool, &|row, first, y| {
+            let x = x.row(row);
+            update!(_, column in y, columns[first..] => x[column as usize]);
         });
     }
 

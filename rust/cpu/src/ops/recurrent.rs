@@ -6,7 +6,7 @@ use std::ops::Range;
 use cuca_graph::{Delta, Slots};
 
 use super::Context;
-use crate::math::{exp, sigmoid, sum_of_squares, update};
+use crate::math::{exp, sigmoid, softplus, sum_of_squares, update};
 use crate::memory::{Parts, Table, piece};
 use crate::pool::Pool;
 use crate::simd::{Simd, WIDEST, vectorized};
@@ -137,8 +137,7 @@ impl<S: Simd> Context<'_, S> {
                     unsafe { resume(states, slots, column * size..(column + strip) * size) };
                 for row in rows {
                     let (x, key_head) = (qkv.row(row), head % op.key_heads);
-                    let alpha = alpha.row(row)[head] + alpha_bias[head];
-                    let softplus = if alpha > 20.0 { alpha } else { alpha.exp().ln_1p() };
+                    let rate = softplus(alpha.row(row)[head] + alpha_bias[head]);
                     vectorized!(self.simd, {
                         let parts =
                             [(&mut *q, key_head, size), (&mut *k, op.key_heads + key_head, 1)];
@@ -148,8 +147,7 @@ impl<S: Simd> Context<'_, S> {
                             let scale = (length * (squared_divisor as f32).sqrt()).recip();
                             update!(_, x in unit, x => x * scale);
                         }
-                        let (decay, beta) =
-                            (exp(decay[head] * softplus), sigmoid(beta.row(row)[head]));
+                        let (decay, beta) = (exp(decay[head] * rate), sigmoid(beta.row(row)[head]));
                         let (update, v) =
                             (Update { q, k, decay, beta }, &x[2 * op.key_heads * size + column..]);
                         match strip {

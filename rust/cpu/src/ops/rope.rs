@@ -64,6 +64,8 @@ pub struct Heads<'a> {
     pub x: Table<'a>,
     pub norm: Option<Norm<'a>>,
     pub rope: Option<(Pairs, Table<'a>)>,
+    /// For each column of the turned head.
+    pub gain: Option<&'a [f32]>,
 }
 
 impl Heads<'_> {
@@ -105,6 +107,9 @@ impl Heads<'_> {
                     turn(a, b, cosine, sine);
                 }
             }
+        }
+        if let Some(gain) = self.gain {
+            update!(y, gain in out, gain => y * gain);
         }
     }
 }

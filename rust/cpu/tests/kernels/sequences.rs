@@ -99,6 +99,7 @@ fn attention_matches_its_definition() {
             lead: 0,
             long: None,
             axes: None,
+            before_gains: false,
         });
         op.q_norm = b.norm(if heads == 2 { op.q.width } else { head_size });
         if heads != 1 {

@@ -26,6 +26,16 @@ pub fn map(x: &Source, table: &Table, sink: &mut Sink, width: usize, padded: usi
     }
 }
 
+/// Copies the `width` columns that `columns` names.
+#[cube(launch_unchecked)]
+pub fn gather(x: &Source, columns: &[f32], sink: &mut Sink, width: usize) {
+    await_previous();
+    let (column, row) = (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize);
+    if column < width {
+        put(sink, row, column, read(x, row, u32::cast_from(columns[column]) as usize));
+    }
+}
+
 /// Copies `count` quads within a buffer.
 #[cube(launch_unchecked)]
 pub fn copy_within(quads: &mut [Quad], from: usize, to: usize, count: usize) {
@@ -35,6 +45,22 @@ pub fn copy_within(quads: &mut [Quad], from: usize, to: usize, count: usize) {
 }
 
 impl Pass<'_> {
+    pub fn gather(&self, x: &Columns, out: &Target) {
+        let width = out.columns.width;
+        // SAFETY: see the note in `ops`. `Graph::check` holds each of the columns within `x`.
+        self.launch("gather", 0, [width.div_ceil(ACROSS), self.count, 1], |grid| unsafe {
+            gather::launch_unchecked(
+                self.client,
+                grid,
+                units(ACROSS),
+                x.source(),
+                self.constant(0),
+                self.sink(out),
+                width,
+            );
+        });
+    }
+
     pub fn map(&self, x: &Columns, out: &Target, picks: bool) {
         let padded = out.columns.width;
         // SAFETY: see the note in `ops`.

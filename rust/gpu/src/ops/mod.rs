@@ -162,6 +162,7 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
         Op::Given { x, start, added } => pass.given(*x, *start, *added, &out),
         Op::Map { x } => pass.map(&pass.columns(*x), &out, false),
         Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.outputs_all()),
+        Op::Gather { x, .. } => pass.gather(&pass.columns(*x), &out),
         Op::Norm { .. } if pass.folded(index).is_some() => {}
         Op::Norm { x, norm } => pass.norm(*x, norm, Kind::Rms, &out),
         Op::LayerNorm { x, norm, bias } => {

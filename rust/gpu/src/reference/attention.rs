@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use burn_backend::ops::FloatTensorOps;
 use burn_cubecl::CubeBackend as Burn;
-use cuca_graph::{Activation, Attention, PAGE, Pairs, Rope, Rows, Span, Step};
+use cuca_graph::{Activation, Attention, Norm, PAGE, Pairs, Rope, Rows, Span, Step};
 
 use super::dense::activate;
 use super::tensor::Tensor;
@@ -22,9 +22,14 @@ impl Reference {
     pub(super) fn attention(&mut self, op: &Attention, step: &Step, rows: Rows) -> Tensor {
         let cache = self.graph.kv(op);
         let positions: Vec<_> = step.places(rows).collect();
-        let prepare = |view, norm, rope: Option<Rope>| {
+        let prepare = |view, mut norm: Option<Norm>, rope: Option<Rope>| {
+            let Some(rope) = rope else { return self.norm(self.operand(view), norm) };
+            let gain = norm.as_mut().filter(|_| rope.before_gains).and_then(|n| n.gain.take());
             let x = self.norm(self.operand(view), norm);
-            rope.map_or(x.clone(), |rope| self.rotate(&x, rope, &positions, cache.head_size))
+            let x = self.rotate(&x, rope, &positions, cache.head_size);
+            let Some(gain) = gain else { return x };
+            let heads = x.reshape([1, x.len() / cache.head_size, cache.head_size]);
+            (heads * &self.constants[gain]).reshape(x.shape())
         };
         let mut q = prepare(op.q, op.q_norm, op.rope);
         if let Some(by) = op.position_scale {

@@ -14,11 +14,17 @@ pub fn sigmoid(x: Tensor) -> Tensor {
     ((x * -1.0).map(Burn::float_exp) + 1.0).map(Burn::float_recip)
 }
 
+pub fn softplus(x: Tensor) -> Tensor {
+    let tail = (x.map(Burn::float_abs) * -1.0).map(Burn::float_exp).map(Burn::float_log1p);
+    x.clamp(0.0, f32::MAX) + &tail
+}
+
 /// Both uses of tanh go through the sigmoid, since some drivers' tanh is NaN far from zero.
 pub fn activate(x: Tensor, activation: Option<Activation>) -> Tensor {
     match activation {
         None => x,
         Some(Activation::Sigmoid) => sigmoid(x),
+        Some(Activation::Softplus) => softplus(x),
         Some(Activation::Silu) => sigmoid(x.clone()) * &x,
         Some(Activation::Gelu) => {
             let cubic = (x.clone() * &x * 0.044715 + 1.0) * &x;

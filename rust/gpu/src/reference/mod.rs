@@ -107,6 +107,10 @@ impl Reference {
             Op::Pick { x } => {
                 self.operand(*x).select(1, &Tensor::indices(&self.device, step.output_rows()))
             }
+            Op::Gather { x, columns } => {
+                let columns = self.graph.constants[*columns].iter().map(|&at| at as usize);
+                self.operand(*x).select(2, &Tensor::indices(&self.device, columns))
+            }
             Op::Norm { x, norm } => self.norm(self.operand(*x), Some(*norm)),
             Op::LayerNorm { x, norm, bias } => {
                 let x = self.operand(*x);

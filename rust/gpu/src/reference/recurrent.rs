@@ -7,13 +7,8 @@ use burn_cubecl::CubeBackend as Burn;
 use cuca_graph::{ConstantId, Delta, RecurrenceId, Step, View};
 
 use super::Reference;
-use super::dense::sigmoid;
+use super::dense::{sigmoid, softplus};
 use super::tensor::Tensor;
-
-fn softplus(x: Tensor) -> Tensor {
-    let tail = (x.map(Burn::float_abs) * -1.0).map(Burn::float_exp).map(Burn::float_log1p);
-    x.clamp(0.0, f32::MAX) + &tail
-}
 
 impl Reference {
     /// `advance` takes a span's rows and first state, and gives its outputs and last state.

@@ -56,6 +56,8 @@ pub enum Activation {
     /// The tanh form.
     Gelu,
     Sigmoid,
+    /// `ln(1 + exp(x))`.
+    Softplus,
     /// `cap * tanh(x / cap)`.
     Softcap(f32),
 }

@@ -44,6 +44,11 @@ pub enum Op {
     Pick {
         x: View,
     },
+    /// `out[t, j] = x[t, columns[j]]`: to repeat or reorder heads, or spread a gate over its head.
+    Gather {
+        x: View,
+        columns: ConstantId,
+    },
     Norm {
         x: View,
         norm: Norm,
@@ -88,6 +93,9 @@ impl Op {
             Self::Pick { x } => {
                 Needs { rows: Some(Rows::Outputs), reads_tokens: true, ..Needs::on(&[*x]) }
             }
+            Self::Gather { x, columns } => {
+                Needs { constants: vec![Some(*columns)], ..Needs::on(&[*x]) }
+            }
             Self::Norm { x, norm } => Needs { constants: vec![norm.gain], ..Needs::on(&[*x]) },
             Self::LayerNorm { x, norm, bias } => {
                 Needs { constants: vec![norm.gain, *bias], ..Needs::on(&[*x]) }
@@ -114,6 +122,12 @@ impl Op {
                 sizes("its embedding", &[start.saturating_add(x.width)]).map(|()| x.width)
             }
             Self::Map { x } | Self::Pick { x } => Ok(x.width),
+            Self::Gather { x, columns } => {
+                let columns = entry("constant", &walk.graph.constants, *columns)?;
+                let exists = |&at: &f32| at == (at as usize) as f32 && (at as usize) < x.width;
+                require!(columns.iter().all(exists), "it takes a column outside {}", x.width);
+                Ok(columns.len())
+            }
             Self::Norm { x, norm } => norm.check(walk, *x),
             Self::LayerNorm { x, norm, bias } => {
                 walk.constant("its bias", *bias, norm.group).and(norm.check(walk, *x))

@@ -19,6 +19,9 @@ pub struct Rope {
     pub long: Option<LongRope>,
     /// For M-RoPE and 2-D RoPE: which of a row's rotary positions each pair takes. Else the first.
     pub axes: Option<ConstantId>,
+    /// The gains of the queries' and keys' norms multiply the turned head, as in Hunyuan.
+    #[serde(default)]
+    pub before_gains: bool,
 }
 
 /// LongRoPE's second set of frequencies, which a span chooses with

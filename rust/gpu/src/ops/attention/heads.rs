@@ -27,6 +27,7 @@ pub struct Rotation {
     pub long: Option<Real>,
     /// Each pair has one of the row's rotary positions, and not all the first.
     pub axes: bool,
+    pub before_gains: bool,
 }
 
 /// An attention node's shape and options.
@@ -193,6 +194,7 @@ fn turning(heads: &Heads, row: usize, pair: usize, #[comptime] shape: Shape) -> 
     (sin, cos, magnitude)
 }
 
+/// Applies a norm's gain if this is its place: on a `turned` head, or before the turn.
 #[cube]
 fn gained(
     heads: &Heads,
@@ -200,8 +202,10 @@ fn gained(
     column: usize,
     #[comptime] which: usize,
     #[comptime] shape: Shape,
+    #[comptime] turned: bool,
 ) -> f32 {
-    if comptime![shape.norms[which].is_some_and(|norm| norm.gain)] {
+    let here = comptime![turned == shape.rotation.is_some_and(|rotation| rotation.before_gains)];
+    if comptime![here && shape.norms[which].is_some_and(|norm| norm.gain)] {
         value * heads.constants[comptime![shape.constant_at(which)] + column]
     } else {
         value
@@ -233,7 +237,7 @@ pub fn head(
             let raw =
                 select(wanted == column, read(source, row, number * shape.size + column), 0.0f32);
             squares = fma(raw, raw, squares);
-            let mut value = gained(heads, raw, column, which, shape);
+            let mut value = gained(heads, raw, column, which, shape, false);
             if comptime![which != VALUE && shape.rotation.is_some()] {
                 let rotation = comptime![shape.rotation.unwrap()];
                 let adjacent = comptime![rotation.pairs == Pairs::Adjacent];
@@ -251,12 +255,13 @@ pub fn head(
                     other,
                     which,
                     shape,
+                    false,
                 );
                 let (sin, cos, magnitude) = turning(heads, row, turn, shape);
                 let turned = (value * cos + select(second, partner, -partner) * sin) * magnitude;
                 value = select(wanted < comptime![2 * rotation.count], turned, value);
             }
-            values[2 * i + j] = value;
+            values[2 * i + j] = gained(heads, value, column, which, shape, true);
         }
     }
     let mut scale = f32::new(comptime![if which == QUERY { shape.scale.get() } else { 1.0 }]);

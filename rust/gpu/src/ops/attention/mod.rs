@@ -52,6 +52,7 @@ fn shape_of(graph: &Graph, op: &Attention) -> Shape {
             lead: rope.lead.into(),
             long: rope.long.map(|long| Real::new(long.magnitude)),
             axes: rope.axes.is_some(),
+            before_gains: rope.before_gains,
         }),
         scale: Real::new(op.scale),
         position_scale: op.position_scale.map(|scale| (Real::new(scale.beta), scale.period)),

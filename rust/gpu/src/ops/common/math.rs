@@ -16,6 +16,7 @@ pub enum Curve {
     Silu,
     Gelu,
     Sigmoid,
+    Softplus,
     Softcap(Real),
 }
 
@@ -26,6 +27,7 @@ impl From<Option<Activation>> for Curve {
             Some(Activation::Silu) => Self::Silu,
             Some(Activation::Gelu) => Self::Gelu,
             Some(Activation::Sigmoid) => Self::Sigmoid,
+            Some(Activation::Softplus) => Self::Softplus,
             Some(Activation::Softcap(cap)) => Self::Softcap(Real::new(cap)),
         }
     }
@@ -62,12 +64,18 @@ pub fn sigmoid(x: f32) -> f32 {
 }
 
 #[cube]
+pub fn softplus(x: f32) -> f32 {
+    select(x > 20.0f32, x, (1.0f32 + x.exp()).ln())
+}
+
+#[cube]
 pub fn apply(x: f32, #[comptime] curve: Curve) -> f32 {
     match curve {
         Curve::Identity => x,
         Curve::Silu => x * sigmoid(x),
         Curve::Gelu => x * sigmoid(x * (1.595_769_2f32 + 0.071_354_814f32 * x * x)),
         Curve::Sigmoid => sigmoid(x),
+        Curve::Softplus => softplus(x),
         Curve::Softcap(cap) => {
             let twice = comptime![2.0 / cap.get()];
             (2.0f32 * sigmoid(x * twice) - 1.0f32) * comptime![cap.get()]

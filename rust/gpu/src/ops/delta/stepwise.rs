@@ -4,7 +4,7 @@
 use cubecl::prelude::*;
 
 use crate::ops::common::Real;
-use crate::ops::common::math::{BlockShape, sigmoid, team_sum};
+use crate::ops::common::math::{BlockShape, sigmoid, softplus, team_sum};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{NONE, Sink, Source, Table, put, read, span_entry};
 
@@ -31,7 +31,7 @@ pub struct DeltaInputs {
 #[cube]
 pub fn log_decay(inputs: &DeltaInputs, row: usize, head: usize) -> f32 {
     let alpha = read(&inputs.alpha, row, head) + inputs.alpha_bias[head];
-    inputs.decay[head] * select(alpha > 20.0f32, alpha, (1.0f32 + alpha.exp()).ln())
+    inputs.decay[head] * softplus(alpha)
 }
 
 /// Token by token. The grid is [columns of a head, value heads, spans]. A slot is [head, column, key row].
