@@ -1,9 +1,10 @@
-"""Tiny seeded Hugging Face checkpoints, and the logits that transformers gives for them.
+"""Tiny seeded Hugging Face checkpoints, and the shapes and logits that transformers gives for them.
 
 `python tests/checkpoints.py` records those again; it needs torch and transformers.
 """
 
 import json
+import re
 import tempfile
 import zlib
 from pathlib import Path
@@ -46,6 +47,15 @@ DELTA_NET = {
     # Sections that leave pairs to no axis, which turn all the same.
     "rope_parameters": {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 1, 1]},
 }
+ROUTED = EXPERTS | {"routed_scaling_factor": 2.5}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+LFM = {"layer_types": ["conv", "full_attention"], "head_dim": 16, "norm_eps": 1e-5}
+TOWER = {"hidden_size": 32, "intermediate_size": 32}
+QWEN_VL = {
+    "vision_config": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "patch_size": 2},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 90.0, "mrope_section": [4, 2, 2]},
+    "head_dim": 16,
+}
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 3, "query_pre_attn_scalar": 12}
 GEMMA |= {"sliding_window": 8}
 # Each sets its family's quirks so that getting one wrong moves the logits.
@@ -65,6 +75,45 @@ CONFIGS = {
     "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | SHARED,
+    "qwen2_moe": SHARED,
+    "qwen2_5_vl": QWEN_VL,
+    "qwen3_vl": QWEN_VL,
+    "qwen3_vl_moe": QWEN_VL | EXPERTS | {"moe_intermediate_size": 48},
+    "qwen3_next": DELTA_NET | SHARED | {"rope_parameters": None},
+    "lfm2": LFM | {"block_multiple_of": 32},
+    "lfm2_moe": LFM | ROUTED | {"num_dense_layers": 1},
+    "lfm3": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "sliding_attention", "full_attention"],
+        "sliding_window": 8,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "rope_theta": 90.0}
+            | {"partial_rotary_factor": 0.5},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        },
+    },
+    "hunyuan_v1_dense": {"rope_scaling": {"type": "dynamic", "alpha": 3.0, "factor": 1.0}},
+    "glm4_moe": ROUTED
+    | {"num_experts": 8, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+    | {"use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2},
+    "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 16},
+    "afmoe": EXPERTS | ALTERNATING | {"route_scale": 2.5},
+    "laguna": SHARED
+    | ALTERNATING
+    | {
+        "num_attention_heads_per_layer": [6, 4],
+        "moe_routed_scaling_factor": 2.5,
+        "moe_router_logit_softcapping": 1.0,
+        "rope_parameters": {
+            "full_attention": YARN | {"rope_theta": 90.0, "partial_rotary_factor": 0.5},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        },
+    },
+    "muse_glimmer": ALTERNATING
+    | {
+        "layer_rope_theta": [500.0, 0],
+        "vision_config": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2},
+    },
     "phi3": PHI | ORIGINAL,
     "phi3-short": PHI | {"original_max_position_embeddings": 64},
     "phi3-window": {"head_dim": 16, "sliding_window": 8},
@@ -89,70 +138,17 @@ TEMPLATE = "{% for m in messages %}{{ m.content }}<|turn|>{% endfor %}"
 
 
 def config_of(case):
-    return BASE | {"model_type": case.split("-")[0]} | CONFIGS[case]
+    text = BASE | {"model_type": case.split("-")[0]} | CONFIGS[case]
+    if vision := text.pop("vision_config", None):
+        inner = text | {"model_type": text["model_type"] + "_text"}
+        text = {"model_type": text["model_type"], "text_config": inner, "vision_config": vision}
+    return text | {"_name_or_path": case}
 
 
-def attention_shapes(config):
-    kind, width, head = config["model_type"], config["hidden_size"], config["head_dim"]
-    q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    gated = "linear_num_key_heads" in config
-    inputs = {"qkv": q + 2 * kv} if kind == "phi3" else {"q": q * (1 + gated), "k": kv, "v": kv}
-    shapes = {f"{name}_proj.weight": (rows, width) for name, rows in inputs.items()}
-    shapes["o_proj.weight"] = (width, q)
-    if config.get("attention_bias") or kind.startswith("qwen2"):
-        biased = inputs | ({"o": width} if kind == "llama" else {})
-        shapes |= {f"{name}_proj.bias": (rows,) for name, rows in biased.items()}
-    if kind.startswith(("qwen3", "gemma")):
-        shapes |= {f"{name}_norm.weight": (head,) for name in "qk"}
-    return {f"self_attn.{name}": shape for name, shape in shapes.items()}
-
-
-def delta_net_shapes(config):
-    width, size = config["hidden_size"], config["linear_key_head_dim"]
-    heads = config["linear_num_value_heads"]
-    mixed = (2 * config["linear_num_key_heads"] + heads) * size
-    inputs = {"qkv": mixed, "z": heads * size, "a": heads, "b": heads}
-    shapes = {f"in_proj_{name}.weight": (rows, width) for name, rows in inputs.items()}
-    shapes |= {"conv1d.weight": (mixed, 1, 4), "A_log": (heads,), "dt_bias": (heads,)}
-    shapes |= {"norm.weight": (size,), "out_proj.weight": (width, heads * size)}
-    return {f"linear_attn.{name}": shape for name, shape in shapes.items()}
-
-
-def feed_forward_shapes(config, index):
-    width = config["hidden_size"]
-
-    def dense(prefix, ffn):
-        inner = {"gate_up": 2 * ffn} if config["model_type"] == "phi3" else {"gate": ffn, "up": ffn}
-        shapes = {f"{prefix}.{name}_proj.weight": (rows, width) for name, rows in inner.items()}
-        return shapes | {f"{prefix}.down_proj.weight": (width, ffn)}
-
-    if "num_experts" not in config or index in config.get("mlp_only_layers", []):
-        return dense("mlp", config["intermediate_size"])
-    count, ffn = config["num_experts"], config["moe_intermediate_size"]
-    shapes = {"mlp.gate.weight": (count, width)}
-    if config["model_type"] == "qwen3_5_moe_text":
-        shapes["mlp.experts.gate_up_proj"] = (count, 2 * ffn, width)
-        shapes["mlp.experts.down_proj"] = (count, width, ffn)
-    else:
-        for expert in range(count):
-            shapes |= dense(f"mlp.experts.{expert}", ffn)
-    if shared := config.get("shared_expert_intermediate_size"):
-        shapes |= dense("mlp.shared_expert", shared) | {"mlp.shared_expert_gate.weight": (1, width)}
-    return shapes
-
-
-def weights(config):
-    width, gemma = config["hidden_size"], config["model_type"].startswith("gemma")
-    norms = ["input", "post_attention", *["pre_feedforward", "post_feedforward"] * gemma]
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], width)}
-    for index, kind in enumerate(config.get("layer_types", [""] * config["num_hidden_layers"])):
-        layer = (delta_net_shapes if kind == "linear_attention" else attention_shapes)(config)
-        layer |= feed_forward_shapes(config, index)
-        layer |= {f"{name}_layernorm.weight": (width,) for name in norms}
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    shapes["model.norm.weight"] = (width,)
-    if not config.get("tie_word_embeddings", gemma):
-        shapes["lm_head.weight"] = (config["vocab_size"], width)
+def weights(config, shapes=None):
+    """Seeded by name. The names and shapes are those that transformers saves."""
+    shapes = shapes or json.loads(np.load(RECORD)["shapes"].item())[config["_name_or_path"]]
+    gemma = config["model_type"].startswith("gemma")
 
     def fill(name, shape):
         raw = np.random.PCG64(zlib.crc32(name.encode())).random_raw(shape)
@@ -223,20 +219,32 @@ def matches(found, case, rows=slice(None)):
     return np.abs(found - expected).max() < 0.01 * expected.std()
 
 
-def transformers_logits(case, lengths, last):
-    """For each length, the `last` rows of one pass over that much of `PROMPT`."""
+def recorded(case, folder):
+    """The shapes of the text model's tensors, and the logits after some lengths of `PROMPT`."""
     import torch
-    from transformers import AutoModelForCausalLM
+    import transformers
+    from safetensors.numpy import load_file
 
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        model, report = AutoModelForCausalLM.from_pretrained(
-            write_checkpoint(Path(folder), case), dtype=torch.float32, output_loading_info=True
-        )
-        assert not any(report.values()), report
-        return np.vstack([model(torch.tensor([PROMPT[:n]])).logits[0, -last:] for n in lengths])
+    config = config_of(case)
+    sees = "vision_config" in config
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    write_checkpoint(folder, case, tensors={})
+    auto.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    saved = load_file(folder / "model.safetensors")
+    shapes = {name: t.shape for name, t in saved.items() if not re.search("vision|visual", name)}
+    write_checkpoint(folder, case, tensors=saved | weights(config, shapes))
+    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    with torch.no_grad():
+        passes = [model(torch.tensor([PROMPT[:n]])).logits[0] for n in (len(PROMPT), *CROSSING)]
+    return shapes, passes[0][-2:].numpy(), np.stack([rows[-1] for rows in passes[1:]])
 
 
 if __name__ == "__main__":
-    record = {case: transformers_logits(case, [len(PROMPT)], last=2) for case in CONFIGS}
-    record["phi3-crossing"] = transformers_logits("phi3", CROSSING, last=1)
-    np.savez(RECORD, **record)
+    record, shapes = {}, {}
+    for case in CONFIGS:
+        with tempfile.TemporaryDirectory() as folder:
+            shapes[case], record[case], crossing = recorded(case, Path(folder))
+        if case == "phi3":
+            record["phi3-crossing"] = crossing
+    np.savez_compressed(RECORD, shapes=json.dumps(shapes).encode(), **record)

@@ -80,6 +80,15 @@ def test_an_mtp_block_is_converted_for_drafting(tmp_path):
     assert set(floats(Gguf(resolve(folder)))["blk.2.nextn.hnorm.weight"]) == {1.5}
 
 
+def test_experts_that_are_stored_transposed_convert_alike(tmp_path):
+    tensors = weights(config_of("qwen3_vl_moe"))
+    tensors |= {n: t.swapaxes(1, 2).copy() for n, t in tensors.items() if t.ndim == 3}
+    published = write_checkpoint(tmp_path / "published", "qwen3_vl_moe", tensors=tensors)
+    saved = write_checkpoint(tmp_path / "saved", "qwen3_vl_moe")
+    assert tensors["model.language_model.layers.0.mlp.experts.down_proj"].shape == (4, 48, 64)
+    np.testing.assert_equal(floats(Gguf(resolve(published))), floats(Gguf(resolve(saved))))
+
+
 def test_a_missing_expert_is_named(tmp_path):
     tensors = {n: t for n, t in weights(config_of("qwen3_moe")).items() if "experts.1." not in n}
     with pytest.raises(ModelFileError, match=r"experts of 'model\.layers\.1.* have a gap"):

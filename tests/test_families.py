@@ -148,7 +148,9 @@ def test_a_user_registers_a_family(monkeypatch):
 def test_an_unknown_family_is_named_beside_the_known_ones():
     source = tiny("llama")
     source.keys["general.architecture"] = "mamba"
-    with pytest.raises(ModelFileError, match=r"unknown architecture `mamba`.*gemma4.*llama"):
+    with pytest.raises(
+        ModelFileError, match=r"unknown architecture `mamba`.*gemma4.*llama.*extending"
+    ):
         trace(source)
 
 

@@ -121,6 +121,7 @@ def test_gemma_3_as_ollama_writes_it_matches_transformers(tmp_path):
     source = packed(file.metadata(), unpacked(file))
     source.keys["gemma3.rope.global.freq_base"] = source.keys.pop("gemma3.rope.freq_base")
     source.keys["gemma3.rope.local.freq_base"] = source.keys.pop("gemma3.rope.freq_base_swa")
+    source.add("v.blk.0.attn_q.weight", (32, 32), "matrix", gguf.GGMLQuantizationType.F32)
     assert checkpoints.matches(logits(source, checkpoints.PROMPT)[-2:], "gemma3_text")
     # The scaling of the larger models is not in its files.
     source = without(source, "rope.scaling.type", "rope.scaling.factor")
@@ -214,6 +215,7 @@ def test_every_size_that_disagrees_with_the_tensors_raises(name):
         ("qwen2", {"rope.dimension_count": 128}, "a head has 64 columns"),
         ("mixtral", {"expert_shared_feed_forward_length": 64}, "no layer has a shared expert"),
         ("gemma4", {"attention.shared_kv_layers": 4}, "have their own keys"),
+        ("glm4moe", {"leading_dense_block_count": 0}, "the first layer with experts shows 1"),
         ("olmoe", {"attention.sliding_window": 8}, "does not implement"),
     ],
 )

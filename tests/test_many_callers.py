@@ -26,7 +26,7 @@ def awaited(test, family="llama", **fields):
     return asyncio.run(main())
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", [*KINDS, "lfm3", "qwen3next", "laguna"])
 def test_a_seeded_reply_is_the_same_cold_and_cached(family):
     with load(family) as model:
         replies = [model.complete(ids(150), max_tokens=12, **SEEDED) for _ in range(3)]
@@ -48,7 +48,7 @@ def test_earlier_turns_are_not_read_again(family):
             history.append(reply.message)
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", [*KINDS, "lfm3", "qwen3next", "laguna"])
 def test_threads_and_tasks_in_a_small_pool_each_get_their_solo_result(family):
     prompts = [ids(40) + ids(10 * index, index) for index in range(8)]
     options = {"max_tokens": 100, **SEEDED}

@@ -1,6 +1,7 @@
 """Tokenizers: llama.cpp's ids, the round trip, and users' text staying text."""
 
 import json
+import re
 import shutil
 from functools import cache
 from pathlib import Path
@@ -113,6 +114,27 @@ def test_decode_can_hide_control_tokens(load):
     assert [tokenizer.is_control(token) for token in ids[-2:]] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("keys", "architecture", "like"),
+    [
+        ({"pre": "glm4"}, "glm4moe", "llama-bpe"),
+        ({"pre": "default"}, "mistral3", "tekken"),  # this and the next as Ollama writes them
+        ({"model": "llama", "pre": "gemma4"}, "gemma4", "gemma4"),
+    ],
+)
+def test_another_name_for_a_tokenizer_gives_its_ids(tmp_path, load, keys, architecture, like):
+    path = write_vocabulary(tmp_path / "v.gguf", like, architecture=architecture, **keys)
+    text = vocabularies.text(pieces=500)
+    assert Tokenizer.from_gguf(path).encode(text) == load(like).encode(text)
+
+
+def test_laguna_cuts_at_line_breaks_before_it_cuts_as_qwen_does(tmp_path, load):
+    laguna = Tokenizer.from_gguf(write_vocabulary(tmp_path / "v.gguf", "qwen2", pre="laguna"))
+    text, qwen = vocabularies.text(), load("qwen2")
+    by_lines = [token for part in re.split("(\n+)", text) for token in qwen.encode(part)]
+    assert laguna.encode(text) == by_lines != qwen.encode(text)
+
+
 def test_replies_end_on_declared_ids_and_known_markers(tmp_path):
     tokens = {"a": NORMAL, "eos": CONTROL, "eot": CONTROL, "<|eot_id|>": NORMAL, "<|end|>": CONTROL}
     tokenizer = small(tmp_path, tokens | {"pad": UNUSED}, eos_token_id=1, eot_token_id=2)
@@ -133,6 +155,7 @@ def test_replies_end_on_declared_ids_and_known_markers(tmp_path):
         ("llama", {"add_bos_token": False}, False),
         ("llama-bpe", {}, True),
         ("qwen2", {}, False),
+        ("llama-bpe", {"pre": "glm4"}, False),
         ("qwen2", {"add_bos_token": True}, True),
         ("gemma4", {"add_bos_token": False}, True),
     ],

@@ -19,7 +19,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 PRE_TOKENIZERS = (  # noqa: SIM905
     "gpt-2 llama-bpe smaug-bpe dbrx qwen2 deepseek-r1-qwen qwen35 gpt-4o tekken refact smollm olmo "
     "deepseek-v3 default mpt phi-2 starcoder command-r llama3 llama-v3 falcon3 pixtral stablelm2 "
-    "llama4"
+    "llama4 lfm2 hunyuan hunyuan-dense minimax-m2 afmoe"
 ).split()
 CASES = [*PRE_TOKENIZERS, "llama", "llama-no-prefix", "llama-phi3", "gemma4"]
 SPECIALS = {
@@ -77,7 +77,7 @@ def merges(symbols):
     return [pair for pair in found if not any("".join(pair) in name for name in SPECIALS)]
 
 
-def write_vocabulary(path, case, specials=SPECIALS, **keys):
+def write_vocabulary(path, case, specials=SPECIALS, architecture="llama", **keys):
     model = "gpt2" if case in PRE_TOKENIZERS else case.split("-")[0]
     types = dict(specials)
     if model == "gpt2":
@@ -102,9 +102,8 @@ def write_vocabulary(path, case, specials=SPECIALS, **keys):
     keys = {"model": model, "bos_token_id": 1, "eos_token_id": 2, **keys}
     keys |= {"tokens": list(types), "token_type": list(types.values())}
     name = "Phi-3 mini" if case == "llama-phi3" else "test"
-    return write_gguf(
-        path, {"general.name": name} | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
-    )
+    keys = {"general.name": name} | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
+    return write_gguf(path, keys, architecture=architecture)
 
 
 def llama_cpp_ids(path, text, special):

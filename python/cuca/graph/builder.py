@@ -9,7 +9,7 @@ from typing import Any
 
 from cuca.errors import ModelFileError
 from cuca.graph.adapters import Adapters
-from cuca.graph.dialects import keys_of
+from cuca.graph.dialects import OTHER_MODELS, keys_of
 from cuca.graph.ops import (
     Constant,
     Embed,
@@ -134,12 +134,18 @@ class Scope:
         y = emit(weight.tensor.removesuffix(".weight"), product, weight.rows, self._layer(product))
         return self.model.adapted(y, weight, x)
 
-    def norm(self, gain: str | Constant | None, x: Value, group: int | None = None) -> Value:
+    def norm(
+        self, gain: str | Constant | None, x: Value, group: int | None = None, epsilon: float = 0.0
+    ) -> Value:
         """The RMS norm of the whole row, or of each `group` columns."""
-        group, name = group or x.width, gain if isinstance(gain, str) else "norm"
+        op = Normalize(x, self.rms(gain, group or x.width, epsilon))
+        return self.emit(gain if isinstance(gain, str) else "norm", op, x.width)
+
+    def rms(self, gain: str | Constant | None, group: int, epsilon: float = 0.0) -> Norm:
+        """A norm for an operation to apply. Its `epsilon` is by default the file's."""
         if isinstance(gain, str):
             gain = self.constant(f"{gain}.weight", group)
-        return self.emit(name, Normalize(x, Norm(group, gain, self.model.epsilon)), x.width)
+        return Norm(group, gain, epsilon or self.model.epsilon)
 
     def emit(self, name: str, op: Op, width: int) -> Value:
         """Adds any operation of `cuca.graph.ops`."""
@@ -177,7 +183,7 @@ class Builder(Scope):
         self.keys = keys_of(self.metadata, self.architecture)
         self.keys_read: set[str] = set()
         self.tensors_read: set[str] = set()
-        self.ignored: set[str] = set()
+        self.ignored = set(OTHER_MODELS)
         self.stacked: dict[str, Weight] = {}  # parts of fused tensors, by the names they have apart
         self.trained_context = self.integer("context_length")
         self.width = self.integer("embedding_length")

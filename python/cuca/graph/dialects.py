@@ -17,6 +17,8 @@ _KEYS = {
     "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
     "rope.scaling_beta": "attention.temperature_scale",
 }
+# The prefixes of what Ollama keeps in a model's own file: encoders, projectors and an MTP block.
+OTHER_MODELS = ("a.", "v.", "mm.", "mtp.")
 _EPSILON = "attention.layer_norm_rms_epsilon"
 
 
@@ -40,4 +42,8 @@ def _left_out(architecture: str, keys: Mapping[str, Any]) -> dict[str, Any]:
         yarn = keys.get("rope.scaling.factor"), keys.get("rope.scaling.original_context_length")
         if yarn == (32, 4096):
             return {"rope.scaling.type": "yarn", "rope.scaling.yarn_truncate": False}
+    if architecture == "qwen2moe":
+        width, used = keys.get("feed_forward_length"), keys.get("expert_used_count")
+        if isinstance(width, int) and isinstance(used, int) and used:
+            return {"expert_feed_forward_length": width // used}
     return {}

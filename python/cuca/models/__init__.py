@@ -1,13 +1,20 @@
 """Model families. `docs/contributing/extending.md` shows how to add one."""
 
 from cuca.models import (  # noqa: F401  (each registers itself)
+    afmoe,
     gemma2,
     gemma3,
     gemma4,
+    glm4moe,
     gpt_oss,
     granite,
+    hunyuan,
+    laguna,
+    lfm,
     llama,
+    minimax,
     mistral3,
+    muse_glimmer,
     olmo2,
     olmoe,
     qwen2,

@@ -68,3 +68,10 @@ def _check_experts(m: Builder) -> None:
     for key in ("expert_shared_count", "expert_shared_feed_forward_length"):
         if routed and not shared and m.key(key, 0):
             raise m.disagrees(key, "no layer has a shared expert")
+    if not routed:
+        return
+    first = next(layer for layer in m.layers if layer.has("ffn_gate_inp"))
+    m.confirm("leading_dense_block_count", first.index, "the first layer with experts")
+    if first.has("ffn_up_shexp") and "expert_shared_feed_forward_length" not in m.keys:
+        times = first.weight("ffn_down_shexp").cols // first.weight("ffn_down_exps").cols
+        m.confirm("expert_shared_count", times, "the shared expert's width")

@@ -50,7 +50,8 @@ def mtp_block(model: Builder) -> Mtp:
     """Qwen 3.5's multi-token prediction: one more attention layer, in the model's own file."""
     m = Builder(model.source)
     layer = Layer(m, len(m.layers))
-    if not (m.architecture.startswith("qwen35") and layer.has("nextn.eh_proj") and model.hidden):
+    is_qwen = m.architecture.startswith(("qwen35", "qwen3next"))
+    if not (is_qwen and layer.has("nextn.eh_proj") and model.hidden):
         raise ConfigError(
             'drafter="mtp" needs a Qwen 3.5 file with an MTP block, and this one has none'
         )

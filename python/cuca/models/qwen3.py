@@ -1,4 +1,4 @@
-"""Qwen 3, dense or with experts."""
+"""Qwen 3, dense or with experts, and the text model of Qwen3-VL."""
 
 from cuca.graph import Builder, Value
 from cuca.models.blocks import attention, feed_forward, window
@@ -6,7 +6,7 @@ from cuca.models.registry import family
 from cuca.models.rotary import rope
 
 
-@family("qwen3", "qwen3moe")
+@family("qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe")
 def qwen3(m: Builder) -> Value:
     x, rotation = m.embed(), rope(m, "halves")
     for layer in m.layers:

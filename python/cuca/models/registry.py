@@ -32,6 +32,9 @@ def families() -> list[str]:
 
 def family_of(architecture: str) -> Family:
     if architecture not in _FAMILIES:
-        supported = ", ".join(families())
-        raise ModelFileError(f"unknown architecture `{architecture}`; supported: {supported}")
+        raise ModelFileError(
+            f"unknown architecture `{architecture}`; supported: {', '.join(families())}. "
+            "A family is a short Python function, which needs no rebuild: see "
+            '"Adding a family" in docs/contributing/extending.md'
+        )
     return _FAMILIES[architecture]

@@ -62,6 +62,19 @@ YARN = {
     "rope.scaling.original_context_length": 1024,
 }
 LONGROPE = {"rope.scaling.original_context_length": 4096, "rope.scaling.attn_factor": 1.19}
+WINDOW = {"attention.sliding_window": 16}
+ROUTED = {"expert_used_count": 2}
+SHARED = {"expert_shared_feed_forward_length": 256}
+SIGMOID = {**ROUTED, "expert_gating_func": 2, "expert_weights_scale": 2.5}
+DENSE_FIRST = {**SIGMOID, "leading_dense_block_count": 1}
+SHORT_CONV = {"shortconv.l_cache": 3, "attention.head_count_kv": [0, 2]}
+HALF_ROPE = {"rope.dimension_count": 32}
+M_ROPE = {"rope.dimension_sections": [12, 10, 10, 0]}
+
+
+def with_experts(arch: str, keys: dict[str, Any], layers: int = 2) -> Shape:
+    return Shape(arch, ffn=256, layers=layers, experts=8, keys=keys)
+
 
 SHAPES = {
     "llama-8b": Shape(
@@ -206,5 +219,46 @@ SHAPES = {
         ffn=256,
         experts=8,
         keys={"expert_used_count": 2, "attention.sliding_window": 16, **YARN},
+    ),
+    "tiny-qwen2moe": with_experts("qwen2moe", ROUTED | SHARED),
+    "tiny-qwen2vl": Shape("qwen2vl", layers=2, keys=M_ROPE),
+    "tiny-qwen3vl": Shape("qwen3vl", layers=2, keys=M_ROPE),
+    "tiny-qwen3vlmoe": with_experts("qwen3vlmoe", ROUTED | M_ROPE),
+    "tiny-qwen3next": with_experts(
+        "qwen3next", {**ROUTED, **SHARED, **DELTA_NET, "full_attention_interval": 2}
+    ),
+    "tiny-lfm2": Shape("lfm2", layers=2, tied=True, keys=SHORT_CONV),
+    "tiny-lfm2moe": with_experts("lfm2moe", DENSE_FIRST | SHORT_CONV),
+    "tiny-lfm3": Shape(
+        "lfm3",
+        layers=3,
+        tied=True,
+        keys={
+            **WINDOW,
+            "shortconv.l_cache": 7,
+            "attention.head_count_kv": [0, 2, 2],
+            "attention.sliding_window_pattern": [False, False, True],
+            "rope.freq_base_swa": 100.0,
+        },
+    ),
+    "tiny-hunyuan-dense": Shape("hunyuan-dense", layers=2, tied=True),
+    "tiny-glm4moe": with_experts("glm4moe", DENSE_FIRST | SHARED | HALF_ROPE),
+    "tiny-minimax-m2": with_experts("minimax-m2", SIGMOID | HALF_ROPE),
+    "tiny-afmoe": with_experts(
+        "afmoe", {**DENSE_FIRST, **SHARED, **WINDOW, "attention.sliding_window_pattern": 2}
+    ),
+    "tiny-laguna": with_experts(
+        "laguna",
+        {**DENSE_FIRST, **SHARED, **WINDOW, **YARN, **HALF_ROPE, "rope.dimension_count_swa": 64},
+    ),
+    "tiny-muse-glimmer": Shape(
+        "muse-glimmer",
+        layers=2,
+        keys={
+            **WINDOW,
+            "attention.sliding_window_pattern": [True, False],
+            "logit_scale": 0.5,
+            "final_logit_softcapping": 4.0,
+        },
     ),
 }

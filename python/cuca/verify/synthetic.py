@@ -17,6 +17,11 @@ from cuca.verify.tensors import InMemory, fill
 # A tensor is (name, numpy shape, role); the role says how it is filled.
 Tensor = tuple[str, tuple[int, ...], str]
 
+_SANDWICHED = ("gemma", "afmoe", "muse-glimmer", "lfm3")  # a norm before and after each block
+_NO_FFN_NORM = ("qwen35", "qwen3next", "gpt-oss", "glm4moe")  # it is named `post_attention_norm`
+_HEAD_NORMS = ("qwen3", "gemma3", "gemma4", "lfm", "hunyuan", "glm4moe", "afmoe", "laguna", "muse")
+_GATED_BY_COLUMN, _GATED_BY_HEAD = ("afmoe", "muse-glimmer"), ("laguna", "lfm3")
+
 
 def shares_kv(s: Shape, layer: int) -> bool:
     return layer >= s.layers - int(s.keys.get("attention.shared_kv_layers", 0))
@@ -35,18 +40,31 @@ def delta_net_tensors(s: Shape) -> Iterator[Tensor]:
     yield "ssm_conv1d.weight", (mixed, s.keys["ssm.conv_kernel"]), "f32-matrix"
     yield "ssm_dt.bias", (v_heads,), "bias"
     yield "ssm_a", (v_heads,), "decay"
-    yield "ssm_beta.weight", (v_heads, s.width), "matrix"
-    yield "ssm_alpha.weight", (v_heads, s.width), "matrix"
+    if s.arch == "qwen3next":
+        yield "ssm_ba.weight", (2 * v_heads, s.width), "matrix"
+    else:
+        yield "ssm_beta.weight", (v_heads, s.width), "matrix"
+        yield "ssm_alpha.weight", (v_heads, s.width), "matrix"
     yield "ssm_norm.weight", (state,), "gain"
     yield "ssm_out.weight", (s.width, state * v_heads), "matrix"
+
+
+def short_conv_tensors(s: Shape) -> Iterator[Tensor]:
+    yield "shortconv.in_proj.weight", (3 * s.width, s.width), "matrix"
+    yield "shortconv.conv.weight", (s.width, s.keys["shortconv.l_cache"]), "f32-matrix"
+    yield "shortconv.out_proj.weight", (s.width, s.width), "matrix"
+
+
+def kv_heads(s: Shape, layer: int) -> int:
+    return int(s.keys.get("attention.head_count_kv", [s.kv_heads] * s.layers)[layer])
 
 
 def attention_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
     sliding = s.arch == "gemma4" and s.keys["attention.sliding_window_pattern"][layer]
     head = s.keys["attention.key_length_swa"] if sliding else s.head
     q = s.heads * head
-    kv = s.keys.get("attention.head_count_kv", [s.kv_heads] * s.layers)[layer] * head
-    parts = {"q": 2 * q if s.arch.startswith("qwen35") else q, "k": kv, "v": kv}
+    kv = kv_heads(s, layer) * head
+    parts = {"q": 2 * q if "ssm.state_size" in s.keys else q, "k": kv, "v": kv}
     if s.arch == "phi3":
         parts = {"qkv": q + 2 * kv}
     elif shares_kv(s, layer) and s.type != "Q8_0":  # published Q8_0 files keep the unused K and V
@@ -55,16 +73,18 @@ def attention_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
         del parts["v"]
     for part, rows in parts.items():
         yield f"attn_{part}.weight", (rows, s.width), "matrix"
-        if s.arch in ("qwen2", "gpt-oss"):
+        if s.arch.startswith(("qwen2", "gpt-oss", "glm4moe")):
             yield f"attn_{part}.bias", (rows,), "bias"
     yield "attn_output.weight", (s.width, q), "matrix"
+    if s.arch in _GATED_BY_COLUMN + _GATED_BY_HEAD:
+        yield "attn_gate.weight", (s.heads if s.arch in _GATED_BY_HEAD else q, s.width), "matrix"
     if s.arch == "gpt-oss":
         yield "attn_output.bias", (s.width,), "bias"
         yield "attn_sinks.weight", (s.heads,), "about-2"
-    elif s.arch in ("olmo2", "olmoe"):
+    elif s.arch in ("olmo2", "olmoe", "minimax-m2"):
         yield "attn_q_norm.weight", (q,), "gain"
         yield "attn_k_norm.weight", (kv,), "gain"
-    elif s.arch.startswith(("qwen3", "gemma3", "gemma4")):
+    elif s.arch.startswith(_HEAD_NORMS):
         yield "attn_q_norm.weight", (head,), "gain"
         if "k" in parts:  # Gemma 4 does not scale its scores: the key gain does that work
             yield "attn_k_norm.weight", (head,), "small-gain" if s.arch == "gemma4" else "gain"
@@ -86,8 +106,11 @@ def expert_tensors(s: Shape) -> Iterator[Tensor]:
         yield "ffn_gate_inp.bias", (s.experts,), "bias"
         for part, rows in (("gate", s.ffn), ("up", s.ffn), ("down", s.width)):
             yield f"ffn_{part}_exps.bias", (s.experts, rows), "bias"
+    if "expert_gating_func" in s.keys:
+        yield "exp_probs_b.bias", (s.experts,), "bias"
     if shared := s.keys.get("expert_shared_feed_forward_length"):
-        yield "ffn_gate_inp_shexp.weight", (s.width,), "f32-matrix"
+        if s.arch.startswith("qwen"):
+            yield "ffn_gate_inp_shexp.weight", (s.width,), "f32-matrix"
         yield "ffn_gate_shexp.weight", (shared, s.width), "matrix"
         yield "ffn_up_shexp.weight", (shared, s.width), "matrix"
         yield "ffn_down_shexp.weight", (s.width, shared), "matrix"
@@ -95,21 +118,24 @@ def expert_tensors(s: Shape) -> Iterator[Tensor]:
 
 def layer_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
     sandwich = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
-    norms = sandwich if s.arch.startswith("gemma") else sandwich[::2]
+    norms = sandwich if s.arch.startswith(_SANDWICHED) else sandwich[::2]
     if s.arch == "olmo2":
         norms = sandwich[1::2]
-    elif s.arch.startswith(("qwen35", "gpt-oss")):
+    elif s.arch.startswith(_NO_FFN_NORM):
         norms = sandwich[:2]
     for norm in norms:
         yield f"{norm}.weight", (s.width,), "gain"
-    if s.arch.startswith("qwen35") and (layer + 1) % s.keys["full_attention_interval"]:
+    if (layer + 1) % s.keys.get("full_attention_interval", 1):
         yield from delta_net_tensors(s)
+    elif not kv_heads(s, layer):
+        yield from short_conv_tensors(s)
     else:
         yield from attention_tensors(s, layer)
     ffn = ffn_width(s, layer)
-    if s.experts:
+    routed = s.experts and layer >= s.keys.get("leading_dense_block_count", 0)
+    if routed:
         yield from expert_tensors(s)
-    if not s.experts or s.arch == "gemma4":
+    if not routed or s.arch == "gemma4":
         if s.arch != "phi3":
             yield "ffn_gate.weight", (ffn, s.width), "matrix"
         yield "ffn_up.weight", (2 * ffn if s.arch == "phi3" else ffn, s.width), "matrix"
@@ -125,7 +151,8 @@ def layer_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
 def tensors(s: Shape) -> Iterator[Tensor]:
     pairs = s.keys.get("rope.dimension_count", s.head) // 2
     yield "token_embd.weight", (s.vocab, s.width), "matrix"
-    yield "output_norm.weight", (s.width,), "gain"
+    last_norm = "token_embd_norm" if s.arch.startswith("lfm2") else "output_norm"
+    yield f"{last_norm}.weight", (s.width,), "gain"
     if not s.tied:
         yield "output.weight", (s.vocab, s.width), "matrix"
     if labels := s.keys.get("classifier.output_labels"):
@@ -135,7 +162,7 @@ def tensors(s: Shape) -> Iterator[Tensor]:
     if s.arch == "phi3":
         yield "rope_factors_long.weight", (pairs,), "about-2"
         yield "rope_factors_short.weight", (pairs,), "about-2"
-    if s.arch == "gemma4":
+    if s.arch in ("gemma4", "lfm3"):
         yield "rope_freqs.weight", (pairs,), "rope-quarter"
     if per_layer := s.keys.get("embedding_length_per_layer_input"):
         yield "per_layer_token_embd.weight", (s.vocab, per_layer * s.layers), "matrix"

@@ -6,8 +6,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from cuca.errors import ModelFileError
-from cuca.sources.checkpoint import qwen
+from cuca.sources.checkpoint import lfm, qwen, routed
 from cuca.sources.checkpoint.reader import read_json
 from cuca.sources.checkpoint.recipe import (
     FULL,
@@ -17,6 +19,7 @@ from cuca.sources.checkpoint.recipe import (
     decoder,
     pair_neighbours,
     plus_one,
+    rope_of,
 )
 from cuca.sources.checkpoint.settings import Settings
 from cuca.sources.files import Files
@@ -47,7 +50,8 @@ def _llama(config: Settings) -> Recipe:
 
 def _mistral(config: Settings) -> Recipe:
     made = _llama(config)
-    if config.values.get("sliding_window", True):  # `null` turns off the default one
+    size = config.values.get("sliding_window", 4096)  # `null` turns off the default one
+    if size and config.count("sliding_window", 4096) < made.keys["context_length"]:
         add_windows(made, config, [True for _ in config.layers()])
     return made
 
@@ -104,6 +108,39 @@ def _gemma3(config: Settings) -> Recipe:
     return made
 
 
+def _hunyuan(config: Settings) -> Recipe:
+    config, rope = config.over(rms_norm_eps=1e-5), rope_of(config)
+    if not rope.get("alpha"):
+        return decoder("hunyuan-dense", config)
+    # Its "dynamic" scaling is a fixed change of the base.
+    made = decoder("hunyuan-dense", config, rope.replace(rope_type="default"))
+    made.keys["rope.freq_base"] *= rope.number("alpha") ** (made.head / max(made.head - 2, 1))
+    return made
+
+
+def _muse_glimmer(config: Settings) -> Recipe:
+    config = config.over(head_dim=128, rms_norm_eps=1e-5, sliding_window=2048)
+    made, layers = decoder("muse-glimmer", config), config.layers()
+    add_windows(made, config, [(layers[-1] - layer) % 4 != 0 for layer in layers])
+    # RoPE must be where the windows are.
+    turned = config.get("layer_rope_theta") or [(layers[-1] - layer) % 4 for layer in layers]
+    windowed = made.keys.get("attention.sliding_window_pattern", [False for _ in layers])
+    if not isinstance(turned, list) or [bool(base) for base in turned] != windowed:
+        raise config.refuse("layer_rope_theta")
+    made.keys |= {
+        "post_norm_epsilon": config.number("post_norm_eps", 1e-8),
+        "logit_scale": config.number("output_multiplier", 26**-0.5),
+        "final_logit_softcapping": config.number("final_logit_softcapping", 20),
+    }
+    for part, gain in ("q", config.number("qk_scale_factor", 3.87)), ("k", 1):
+        gains = np.full(made.head, gain, np.float32)
+        made.computed |= {f"blk.{layer}.attn_{part}_norm.weight": gains for layer in layers}
+    made.named_like = ("gemma3",)
+    made.edits = {"output_norm.weight": lambda gain: gain, "norm.weight": plus_one}
+    pair_neighbours(made)
+    return made
+
+
 def _text_model(family: Family) -> Family:
     """For a model that also sees. Its config may keep the text model's settings apart."""
 
@@ -111,7 +148,7 @@ def _text_model(family: Family) -> Family:
         text = config.inner("text_config") if config.get("text_config") else config
         # Either level may tie the head. A checkpoint that has its own keeps it all the same.
         tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
-        return family(Settings(text.label, text.values | {"tie_word_embeddings": tied or None}))
+        return family(text.replace(tie_word_embeddings=tied or None))
 
     return of_whole
 
@@ -124,10 +161,25 @@ FAMILIES: dict[str, Family] = {
     "gemma3_text": _gemma3,
     "gemma3": _text_model(_gemma3),
     "qwen2": qwen.qwen2,
+    "qwen2_moe": qwen.qwen2_moe,
+    "qwen2_vl": _text_model(qwen.qwen2_vl),
+    "qwen2_5_vl": _text_model(qwen.qwen2_vl),
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_vl": _text_model(qwen.qwen3_vl),
+    "qwen3_vl_moe": _text_model(qwen.qwen3_vl_moe),
+    "qwen3_next": qwen.qwen3_next,
     "qwen3_5_text": qwen.qwen3_5,
     "qwen3_5": _text_model(qwen.qwen3_5),
     "qwen3_5_moe_text": qwen.qwen3_5_moe,
     "qwen3_5_moe": _text_model(qwen.qwen3_5_moe),
+    "lfm2": lfm.lfm2,
+    "lfm2_moe": lfm.lfm2_moe,
+    "lfm3": lfm.lfm3,
+    "hunyuan_v1_dense": _hunyuan,
+    "muse_glimmer": _text_model(_muse_glimmer),
+    "glm4_moe": routed.glm4_moe,
+    "minimax_m2": routed.minimax_m2,
+    "afmoe": routed.afmoe,
+    "laguna": routed.laguna,
 }

@@ -13,8 +13,11 @@ from cuca.errors import ModelFileError
 from cuca.sources.checkpoint.lazy import Lazy, Rows
 from cuca.sources.checkpoint.settings import Settings
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, CONV = "sliding_attention", "full_attention", "conv"
 RECURRENT = "attention.recurrent_layers"
+Edit = Callable[[Lazy], Lazy]
+# The families whose reference honours `partial_rotary_factor`.
+_PARTIAL_ROPE = ("phi3", "qwen35", "qwen3next", "glm4moe", "minimax-m2", "laguna")
 
 
 @dataclass
@@ -24,10 +27,14 @@ class Recipe:
     tied: bool  # whether the embedding table is the head
     head: int  # columns
     computed: dict[str, Rows] = field(default_factory=dict)  # tensors that GGUF adds
-    renames: dict[str, str] = field(default_factory=dict)  # patterns in the checkpoint's names
+    # Patterns in the checkpoint's names. A tensor whose name becomes empty is left out.
+    renames: dict[str, str] = field(default_factory=dict)
+    named_like: tuple[str, ...] = ()  # architectures, for names that the `gguf` package lacks
+    # The parts that take the place of a layer's tensor, by their GGUF names.
+    splits: dict[str, dict[str, Edit]] = field(default_factory=dict)
     # Changes to the tensors whose GGUF names end so. The first that matches applies, and a
     # `ValueError` from it says what is wrong with the tensor.
-    edits: dict[str, Callable[[Lazy], Lazy]] = field(default_factory=dict)
+    edits: dict[str, Edit] = field(default_factory=dict)
 
 
 def decoder(architecture: str, config: Settings, rope: Settings | None = None) -> Recipe:
@@ -50,33 +57,40 @@ def decoder(architecture: str, config: Settings, rope: Settings | None = None) -
     }
     if architecture != "gemma3":
         config.require("hidden_act", "silu", "swish")
+        config.require("hidden_activation", "silu", "swish")
     made = Recipe(architecture, keys, bool(config.get("tie_word_embeddings")), head)
-    # transformers 5 moved the base and the scaling into `rope_parameters`.
-    rope = rope or config.inner("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope = rope or rope_of(config)
     rope = rope.over(**{name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")})
     # The original context is the one setting that counts more outside them.
-    original = "original_max_position_embeddings"
-    _add_rope(made, rope, config.count(original, rope.count(original, keys["context_length"])))
+    name = "original_max_position_embeddings"
+    _add_rope(made, rope, config.count(name, rope.count(name, made.keys["context_length"])))
     return made
+
+
+def rope_of(config: Settings) -> Settings:
+    """transformers 5 moved the base and the scaling into `rope_parameters`."""
+    return config.inner("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
 def add_windows(made: Recipe, config: Settings, usual: Sequence[bool]) -> None:
     """`usual` tells the layers that have a window, unless `layer_types` does."""
-    windowed = [kind == SLIDING for kind in config.layer_types(SLIDING, FULL)] or list(usual)
-    size = config.count("sliding_window", 4096)
-    if any(windowed) and size < made.keys["context_length"]:
-        made.keys["attention.sliding_window"] = size
+    kinds = config.layer_types(SLIDING, FULL, CONV)
+    if any(windowed := [kind == SLIDING for kind in kinds] or list(usual)):
+        made.keys["attention.sliding_window"] = config.count("sliding_window", 4096)
         made.keys["attention.sliding_window_pattern"] = windowed
 
 
-def add_experts(made: Recipe, config: Settings, renormalise: bool) -> None:
-    """`renormalise` is the family's default for `norm_topk_prob`."""
+def add_experts(made: Recipe, config: Settings, renormalise: object) -> None:
     made.keys |= {
         "expert_count": config.count("num_experts", config.get("num_local_experts")),
         "expert_used_count": config.count("num_experts_per_tok"),
         "expert_feed_forward_length": config.count("moe_intermediate_size"),
-        "expert_weights_norm": bool(config.get("norm_topk_prob", renormalise)),
+        "expert_weights_norm": bool(renormalise),
     }
+
+
+def add_sigmoid_routing(made: Recipe, scale: float) -> None:
+    made.keys |= {"expert_gating_func": 2, "expert_weights_scale": scale}
 
 
 def pair_neighbours(made: Recipe) -> None:
@@ -106,7 +120,7 @@ def taps(kernel: Lazy) -> Lazy:
 
 def _add_rope(made: Recipe, rope: Settings, original: int) -> None:
     is_phi = made.architecture == "phi3"
-    if not is_phi and not made.architecture.startswith("qwen35"):
+    if not made.architecture.startswith(_PARTIAL_ROPE):
         rope.require("partial_rotary_factor", 1)
     base = rope.number("rope_theta", 1e4)
     columns = int(made.head * min(1, rope.number("partial_rotary_factor", 1)))

@@ -25,11 +25,18 @@ class Settings:
             return ModelFileError(f"{self.label} lacks `{name}`")
         return ModelFileError(f"{self.label}: `{name}` = {self.get(name)!r:.80} is not supported")
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name, default)
-        if type(value) is not int or not 0 < value < 2**31:
+        if type(value) is not int or not least <= value < 2**31:
             raise self.refuse(name)
         return value
+
+    def counts(self, name: str, length: int) -> list[int]:
+        """A list of that length, or an empty one where it is absent."""
+        values = self.get(name, [])
+        if not isinstance(values, list) or len(values) not in (0, length):
+            raise self.refuse(name)
+        return [self.replace(**{name: value}).count(name, least=0) for value in values]
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
@@ -47,7 +54,10 @@ class Settings:
         return Settings(self.label, values)
 
     def over(self, **defaults: Any) -> Settings:
-        return Settings(self.label, self.values | {k: self.get(k, v) for k, v in defaults.items()})
+        return self.replace(**{name: self.get(name, value) for name, value in defaults.items()})
+
+    def replace(self, **values: Any) -> Settings:
+        return Settings(self.label, self.values | values)
 
     def layers(self) -> range:
         if (count := self.count("num_hidden_layers")) > _LAYERS:

@@ -19,6 +19,16 @@ _UNWANTED = re.compile(
     r"rotary_emb\.inv_freq$|vision_\w+\.|(^|\.)visual\.|multi_modal_projector\.|^mtp\.layers\.[1-9]"
 )
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?(?=embed|layers|norm)")
+_LAYER = r"^model\.layers\.([0-9]+)\."
+# What several families have, and the `gguf` package knows under another name or none.
+_RENAMES = {
+    r"\.dt_bias$": ".dt_proj.bias",
+    r"\.feed_forward\.experts\.": ".block_sparse_moe.experts.",
+    rf"{_LAYER}.*\.(e_score_correction|expert)_bias$": r"blk.\1.exp_probs_b.bias",
+    rf"{_LAYER}self_attn\.(g|gate)_proj\.": r"blk.\1.attn_gate.",
+    rf"{_LAYER}post_operator_norm\.": r"blk.\1.post_attention_norm.",
+    rf"{_LAYER}post_ffn_norm\.": r"blk.\1.post_ffw_norm.",
+}
 _EXPERT = re.compile(r"(?<=\.experts\.)([0-9]{1,6})\.")
 
 
@@ -32,12 +42,13 @@ def gguf_tensors(files: Files, recipe: Recipe) -> dict[str, Lazy]:
     tensors = {name: Lazy.of(values) for name, values in recipe.computed.items()}
     for old, tensor in _with_experts_stacked(str(files), found, recipe.keys["embedding_length"]):
         name = gguf_name(old)
+        if name == "":
+            continue
         if name is None or name in tensors:
             family = recipe.architecture
             raise ModelFileError(f"{files}: {family} has no place for the tensor {old!r}")
-        edit = next((edit for end, edit in recipe.edits.items() if name.endswith(end)), None)
         try:
-            tensors[name] = edit(tensor) if edit else tensor
+            tensors |= _edited(recipe, name, tensor)
         except ValueError as error:
             raise ModelFileError(f"{files}: `{name}` {error}") from None
     for name in ["token_embd.weight", *([] if recipe.tied else ["output.weight"])]:
@@ -50,18 +61,28 @@ def gguf_tensors(files: Files, recipe: Recipe) -> dict[str, Lazy]:
     return tensors
 
 
+def _edited(recipe: Recipe, name: str, tensor: Lazy) -> dict[str, Lazy]:
+    for end, parts in recipe.splits.items():
+        if name.endswith(end):
+            return {name.removesuffix(end) + part: edit(tensor) for part, edit in parts.items()}
+    edit = next((edit for end, edit in recipe.edits.items() if name.endswith(end)), None)
+    return {name: edit(tensor) if edit else tensor}
+
+
 def _namer(recipe: Recipe) -> Callable[[str], str | None]:
     """By the recipe, or else the `gguf` package's names for the architecture, or else Llama's."""
     known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     blocks = recipe.keys["block_count"] + 1  # with an MTP block
-    kinds = [known[name] for name in (recipe.architecture, "llama") if name in known]
+    kinds = [
+        known[name] for name in (recipe.architecture, *recipe.named_like, "llama") if name in known
+    ]
     tables = [gguf.get_tensor_name_map(kind, blocks) for kind in kinds]
 
     def gguf_name(old: str) -> str | None:
         name = _TEXT_PREFIX.sub("model.", old).removeprefix("language_model.")
-        for pattern, replacement in recipe.renames.items():
+        for pattern, replacement in (recipe.renames | _RENAMES).items():
             name = re.sub(pattern, replacement, name)
-        if name.startswith("blk."):
+        if not name or name.startswith("blk."):
             return name
         found = (table.get_name(name, try_suffixes=(".weight", ".bias")) for table in tables)
         return next(filter(None, found), None)
@@ -71,8 +92,8 @@ def _namer(recipe: Recipe) -> Callable[[str], str | None]:
 
 def _look_alike(a: Lazy, b: Lazy) -> bool:
     """Training changes every row of a head, so a few rows tell."""
-    sample = np.linspace(0, a.height - 1, 5).astype(np.intp)
-    return a.shape == b.shape and np.array_equal(*(x.take(sample).rows(0, 5) for x in (a, b)))
+    sample = np.linspace(0, a.height - 1, 5).astype(int).tolist()
+    return a.shape == b.shape and all(np.array_equal(a.rows(i, 1), b.rows(i, 1)) for i in sample)
 
 
 def _with_experts_stacked(

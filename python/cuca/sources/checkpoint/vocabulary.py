@@ -17,6 +17,10 @@ _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DEEPSEEK = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+)
 
 
 def _plain(digits: str, marks: bool = False) -> str:
@@ -38,9 +42,12 @@ _PRE_TOKENIZERS = {
     (_plain(r"\p{N}{1,3}"),): "smaug-bpe",
     (_plain(r"\p{N}"),): "qwen2",
     (_plain(r"\p{N}", marks=True),): "qwen35",
+    (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK): "deepseek-v3",
     (_cased(f"{_SUFFIX}?", r"\p{N}{1,3}"),): "gpt-4o",
     (_cased("", r"\p{N}"),): "tekken",
 }
+# Families whose cuts are none of those, and which GGUF names their pre-tokenizer after.
+_OWN_PRE_TOKENIZERS = ("afmoe", "laguna")
 
 
 def vocabulary_keys(files: Files, rows: int) -> dict[str, Any]:
@@ -54,7 +61,7 @@ def vocabulary_keys(files: Files, rows: int) -> dict[str, Any]:
     settings = read_json(files, "special_tokens_map.json")
     settings |= read_json(files, "tokenizer_config.json")
     try:
-        keys = _tokens(str(files), tokenizer, settings, rows)
+        keys = _tokens(str(files), tokenizer, settings, rows, config.get("model_type"))
         keys |= _special_ids(keys["tokens"], tokenizer, settings, [generation, config])
         keys = {f"tokenizer.ggml.{name}": value for name, value in keys.items()}
         keys |= _templates(files, settings) | _sampling(generation)
@@ -67,7 +74,7 @@ def vocabulary_keys(files: Files, rows: int) -> dict[str, Any]:
     return keys
 
 
-def _tokens(label: str, tokenizer: Any, settings: Any, rows: int) -> dict[str, Any]:
+def _tokens(label: str, tokenizer: Any, settings: Any, rows: int, family: Any) -> dict[str, Any]:
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise ModelFileError(f"{label} has a {model['type']!r} tokenizer; only BPE is supported")
@@ -99,7 +106,7 @@ def _tokens(label: str, tokenizer: Any, settings: Any, rows: int) -> dict[str, A
         if change["type"] not in (("Prepend", "Replace") if pieces else ("NFC",)):
             raise ModelFileError(f"{label} has the unsupported normalizer {change['type']!r}")
     if not pieces:
-        pre = _pre_tokenizer(label, cuts, bool(model.get("ignore_merges")))
+        pre = _pre_tokenizer(label, cuts, bool(model.get("ignore_merges")), family)
         return keys | {"model": "gpt2", "pre": pre, "merges": [f"{a} {b}" for a, b in merges]}
 
     # SentencePiece merges by the score of the result, which the order of the merges gives back.
@@ -122,16 +129,18 @@ def _steps(step: Any, members: str) -> Iterator[Any]:
         yield step
 
 
-def _pre_tokenizer(label: str, steps: list[Any], whole_words: bool) -> str:
+def _pre_tokenizer(label: str, steps: list[Any], whole_words: bool, family: Any) -> str:
     cuts = []
     for step in steps:
         if step.get("add_prefix_space") or step.get("individual_digits") is False:
             cuts.append(repr(step))
         elif step["type"] == "Split":
-            cuts.append(step["pattern"].get("Regex", repr(step)))
+            pattern = step["pattern"].get("Regex", repr(step))
+            cuts.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
         elif step["type"] != "ByteLevel" or step.get("use_regex", True):
             cuts.append(step["type"])
-    if (name := _PRE_TOKENIZERS.get(tuple(cuts))) is None:
+    name = _PRE_TOKENIZERS.get(tuple(cuts), family if family in _OWN_PRE_TOKENIZERS else None)
+    if name is None:
         raise ModelFileError(
             f"{label} has the unknown pre-tokenizer {cuts!r:.400}; those of llama-bpe, "
             f"{', '.join(_PRE_TOKENIZERS.values())} can be converted"

@@ -58,14 +58,23 @@ impl Tokenizer {
 
     fn read(metadata: &Metadata) -> Checked<Self> {
         let name = metadata.string("tokenizer.ggml.model")?;
+        // Ollama's files of some architectures name a tokenizer that is not their own.
+        let architecture = metadata.string("general.architecture")?.unwrap_or_default();
         let (model, pre) = match name
             .ok_or("has no tokenizer: `tokenizer.ggml.model` is missing")?
         {
-            "llama" => (Model::SentencePiece, &words::UNCUT),
-            "gemma4" => (Model::CharacterBpe, &words::LINES),
+            "llama" if metadata.string("tokenizer.ggml.pre")? != Some("gemma4") => {
+                (Model::SentencePiece, &words::UNCUT)
+            }
+            "llama" | "gemma4" => (Model::CharacterBpe, &words::LINES),
             "gpt2" => {
                 let name = metadata.string("tokenizer.ggml.pre")?.filter(|name| !name.is_empty());
-                (Model::ByteBpe, PreTokenizer::named(name.unwrap_or("default"))?)
+                let name = match (name.unwrap_or("default"), architecture) {
+                    ("default", "mistral3") => "tekken",
+                    ("default", "lfm2" | "lfm2moe") => "lfm2",
+                    (name, _) => name,
+                };
+                (Model::ByteBpe, PreTokenizer::named(name)?)
             }
             other => {
                 let name = quoted(other);
@@ -103,7 +112,7 @@ impl Tokenizer {
             Specials::new(&vocabulary, title.contains("phi-3") || title.contains("phi3"))?;
 
         let flag = |name: &str| metadata.flag(&format!("tokenizer.ggml.{name}"));
-        let adds_bos = flag("add_bos_token")?.unwrap_or(sentencepiece || pre.whole_words);
+        let adds_bos = flag("add_bos_token")?.unwrap_or(sentencepiece || pre.adds_bos);
         Ok(Self {
             space_prefix: sentencepiece && flag("add_space_prefix")?.unwrap_or(true),
             // Gemma 4 needs its BOS, though early files say that it does not.

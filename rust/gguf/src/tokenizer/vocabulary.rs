@@ -21,7 +21,7 @@ pub enum Kind {
 const ENDS: &[&str] = &[
     "</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>",
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<EOT>",
-    "[EOT]", "<end_of_utterance>", "<|return|>", "<|call|>", "<|tool_response>",
+    "[EOT]", "<end_of_utterance>", "<|return|>", "<|call|>", "<|tool_response>", "<|eot|>", "[e~[",
     "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>",
 ];
 /// Control tokens that older files give another type.

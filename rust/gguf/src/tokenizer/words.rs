@@ -9,8 +9,12 @@ pub struct PreTokenizer {
     names: &'static [&'static str],
     /// Each cuts the pieces of the one before into its matches and the gaps between them.
     patterns: &'static [&'static str],
-    /// Llama 3's manner: a word that is a token is taken as it is, and prompts start with BOS.
+    /// Llama 3's manner: a word that is a token is taken as it is.
     pub whole_words: bool,
+    /// Whether prompts start with BOS, where the file does not say.
+    pub adds_bos: bool,
+    /// The first pattern finds numbers, and a cut follows each of their groups, as in `1,234,567`.
+    thousands: bool,
 }
 
 /// A pattern's last choice. Published patterns write `\s+(?!\S)|\s+`: a run of spaces leaves its
@@ -38,9 +42,20 @@ const PARTS: &[(&str, &str)] = &[
 
 const GPT_2: &str = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+|{OTHER}|\s+";
 const LLAMA_3: &str = r"{SUFFIX}|{LEAD}\p{L}+|\p{N}{1,3}|{OTHER}[\r\n]*|{BREAKS}|\s+";
+const QWEN_2: &str = r"{SUFFIX}|{LEAD}\p{L}+|\p{N}|{OTHER}[\r\n]*|{BREAKS}|\s+";
+const DEEPSEEK_3: &str = concat!(
+    r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+    r"| ?[\p{P}\p{S}]+[\r\n]*|{BREAKS}|\s+"
+);
+/// Chinese, Japanese, Thai, Lao, Khmer, Burmese and Korean.
+const ASIAN: &str = concat!(
+    r"[\x{4e00}-\x{9fff}\x{3400}-\x{4dbf}\x{8c48}-\x{faff}\x{2f00}-\x{2fdf}\x{3040}-\x{30ff}",
+    r"\x{ff65}-\x{ff9f}\x{e40}-\x{eff}\x{1780}-\x{17ff}\x{1000}-\x{109f}\x{aa60}-\x{aa7f}",
+    r"\x{a9e0}-\x{a9ff}\x{ac00}-\x{d7af}\x{1100}-\x{11ff}]+"
+);
 
 const fn row(names: &'static [&str], patterns: &'static [&str], whole: bool) -> PreTokenizer {
-    PreTokenizer { names, patterns, whole_words: whole }
+    PreTokenizer { names, patterns, whole_words: whole, adds_bos: whole, thousands: false }
 }
 
 #[rustfmt::skip]
@@ -48,21 +63,22 @@ const TABLE: &[PreTokenizer] = &[
     row(&["gpt-2", "olmo", "mpt", "phi-2"], &[GPT_2], false),
     row(&["refact", "smollm", "starcoder", "command-r"], &[r"\p{N}", GPT_2], false),
     row(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT_2, r"\p{N}+", "[0-9]{3}"], false),
-    row(&["llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"], &[LLAMA_3], true),
+    row(&["llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral", "lfm2"], &[LLAMA_3], true),
+    PreTokenizer { adds_bos: false, ..row(&["glm4"], &[LLAMA_3], true) },
     row(&["smaug-bpe", "dbrx"], &[LLAMA_3], false),
-    row(&["qwen2", "deepseek-r1-qwen", "stablelm2"],
-        &[r"{SUFFIX}|{LEAD}\p{L}+|\p{N}|{OTHER}[\r\n]*|{BREAKS}|\s+"], false),
+    row(&["qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan"], &[QWEN_2], false),
+    row(&["laguna"], &[r"\n+", QWEN_2], false),
     row(&["qwen35"],
         &[r"{SUFFIX}|{LEAD}[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|{BREAKS}|\s+"], false),
-    row(&["gpt-4o", "llama4"], &[concat!(
+    row(&["gpt-4o", "llama4", "minimax-m2"], &[concat!(
         r"{LEAD}{UPPER}*{LOWER}+{SUFFIX}?|{LEAD}{UPPER}+{LOWER}*{SUFFIX}?",
         r"|\p{N}{1,3}|{OTHER}[\r\n/]*|{BREAKS}|\s+")], false),
     row(&["tekken"], &[concat!(
         r"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*",
         r"|\p{N}|{OTHER}[\r\n/]*|{BREAKS}|\s+")], true),
-    row(&["deepseek-v3"], &[r"\p{N}{1,3}", r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+", concat!(
-        r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
-        r"| ?[\p{P}\p{S}]+[\r\n]*|{BREAKS}|\s+")], false),
+    row(&["deepseek-v3", "hunyuan-dense"],
+        &[r"\p{N}{1,3}", r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+", DEEPSEEK_3], false),
+    PreTokenizer { thousands: true, ..row(&["afmoe"], &[r"\p{N}+", ASIAN, DEEPSEEK_3], false) },
 ];
 
 /// For the `gemma4` model, whose merges span all but line breaks.
@@ -92,16 +108,35 @@ impl PreTokenizer {
             let regex = Regex::builder().configure(config).build_many(&choices);
             regex.expect("the table's patterns are valid")
         };
-        Words(self.patterns.iter().map(compile).collect())
+        Words { passes: self.patterns.iter().map(compile).collect(), thousands: self.thousands }
     }
 }
 
-pub struct Words(Vec<Regex>);
+pub struct Words {
+    passes: Vec<Regex>,
+    thousands: bool,
+}
 
 impl Words {
     /// Calls `each` with the words of `text`, which together are the text.
     pub fn each(&self, text: &str, each: &mut impl FnMut(&str) -> Result<()>) -> Result<()> {
-        Self::cut(&self.0, text, each)
+        if !self.thousands {
+            return Self::cut(&self.passes, text, each);
+        }
+        // No pattern can count digits from the right.
+        let (later, mut start) = (&self.passes[1..], 0);
+        for number in self.passes[0].find_iter(text) {
+            let mut left = text[number.range()].chars().count();
+            for (at, digit) in text[number.range()].char_indices() {
+                left -= 1;
+                if left % 3 == 0 {
+                    let end = number.start() + at + digit.len_utf8();
+                    Self::cut(later, &text[start..end], each)?;
+                    start = end;
+                }
+            }
+        }
+        Self::cut(later, &text[start..], each)
     }
 
     fn cut(passes: &[Regex], text: &str, each: &mut impl FnMut(&str) -> Result<()>) -> Result<()> {
