@@ -165,6 +165,13 @@ def test_a_call_in_a_thought_counts_only_if_it_ends_the_reply(family):
         assert calls_in(asked, draft) == ([], "No.")
 
 
+def test_only_a_closer_within_backticks_is_part_of_a_thought():
+    parser, _ = parse_at_every_split(
+        prompt("qwen3", thinking=True), "<think>Say `</think>` or `x`</think>`x`"
+    )
+    assert (parser.thinking, parser.text) == ("Say `</think>` or `x`", "`x`")
+
+
 @pytest.mark.parametrize("family", SYNTAXES)
 def test_a_call_is_streamed_once(family):
     asked = prompt(family, tools=[FIND])

@@ -60,7 +60,7 @@ class Prompt:
 
 
 class ChatFormat:
-    """Safe to share between threads. A template that is missing or broken raises only in `chat`."""
+    """Safe to share between threads. A file's template that is broken raises only in `chat`."""
 
     def __init__(self, tokenizer: Tokenizer, template: str | None, tools_template: str = ""):
         """`tools_template` is the one that some files keep apart, for requests with tools."""

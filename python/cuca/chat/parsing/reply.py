@@ -56,17 +56,20 @@ class ReplyReader:
     def read(self) -> Step[None]:
         reader, output, shape = self._reader, self._output, self._shape
         syntax, thought, exact = shape.syntax, shape.thought, shape.options.constrains_answer
-        opening = syntax.answer_opening
         closers: Literals = (syntax.answer_closing,)
         if thought and (yield from self._thinking(thought)):
             if exact:
                 yield from reader.accept(thought.gap)
             else:
                 yield from reader.skip(thought.gap.strip(), thought.closer)
-                opening, *closing = thought.answer_tags or (opening, *closers)
-                closers = (*closing, thought.gap.strip())
-        if opening and (yield from reader.accept(opening)) and not exact:
+                closers += (thought.gap.strip(),)
+        if (tags := thought and not exact and thought.answer_tags) and (
+            yield from reader.accept(tags[0])
+        ):
+            closers += (tags[1],)
             yield from reader.space()
+        if syntax.answer_opening:
+            yield from reader.accept(syntax.answer_opening)
         self._answer_start = reader.position
         if exact:
             if self._calls and (yield from self._is_exact()) and (yield from self._is_named()):
@@ -107,7 +110,8 @@ class ReplyReader:
                 return False
             if stop in closers:
                 reader.take(len(stop))
-                if prose.last != "`" or (yield from reader.next()) != "`":
+                in_ticks = prose.last == "`" and prose.quoting and not self._shape.constrains
+                if not in_ticks or (yield from reader.next()) != "`":
                     return True
                 prose.write(stop)
             elif stop != "\n" and (yield from self._begins_call(stop, prose, closers)):
