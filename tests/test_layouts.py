@@ -96,6 +96,21 @@ def test_a_delta_net_with_merged_inputs_matches_transformers(tmp_path):
     assert checkpoints.matches(logits(source, checkpoints.PROMPT)[-2:], "qwen3_5_text")
 
 
+def test_an_early_file_of_qwen3_next_matches_transformers(tmp_path):
+    file = converted(tmp_path, "qwen3_next")
+    tensors, stored = unpacked(file), checkpoints.weights(checkpoints.config_of("qwen3_next"))
+    del tensors["blk.0.attn_qkv.weight"], tensors["blk.0.attn_gate.weight"]
+    tensors["blk.0.ssm_in.weight"] = stored["model.layers.0.linear_attn.in_proj_qkvz.weight"]
+    found = logits(packed(file.metadata(), tensors), checkpoints.PROMPT)
+    assert checkpoints.matches(found[-2:], "qwen3_next")
+
+
+def test_longrope_without_its_magnitude_matches_transformers(tmp_path):
+    file = converted(tmp_path, "phi3-short")
+    source = without(packed(file.metadata(), unpacked(file)), "rope.scaling.attn_factor")
+    assert checkpoints.matches(logits(source, checkpoints.PROMPT)[-2:], "phi3-short")
+
+
 def test_an_adapter_fits_a_model_whose_file_fuses_its_matrices(tmp_path):
     shape, rows = SHAPES["tiny-qwen35"], []
     adapter = lora.write(
@@ -110,10 +125,11 @@ def test_an_adapter_fits_a_model_whose_file_fuses_its_matrices(tmp_path):
     np.testing.assert_allclose(*rows, atol=2e-3)
 
 
-def write_again(path, like, tensors):
+def write_again(path, like, tensors, **changes):
     reader = gguf.GGUFReader(like)
     keys = {k: field.contents() for k, field in reader.fields.items() if not k.startswith("GGUF.")}
-    return write_gguf(path, keys, tensors, keys.pop("general.architecture"))
+    architecture = keys.pop("general.architecture")
+    return write_gguf(path, keys | changes, tensors, architecture)
 
 
 def test_gemma_3_as_ollama_writes_it_matches_transformers(tmp_path):
@@ -222,6 +238,17 @@ def test_every_size_that_disagrees_with_the_tensors_raises(name):
 def test_a_key_that_the_tensors_contradict_is_named(family, keys, complaint):
     with pytest.raises(ModelFileError, match=complaint):
         trace(tiny(family, **keys))
+
+
+def test_only_markers_may_lack_an_embedding(tmp_path):
+    path = synthetic.write(replace(SHAPES["tiny-llama"], layers=1), tmp_path / "whole.gguf")
+    tensors, types = unpacked(Gguf(path)), [2, 3, 3] + [6] * 256 + [1] * 252
+    tensors["token_embd.weight"] = tensors["token_embd.weight"][:-1]
+    with pytest.raises(ModelFileError, match="has 512 tokens, but the model embeds 511"):
+        cuca.load(write_again(tmp_path / "word.gguf", path, tensors))
+    control = {"tokenizer.ggml.token_type": [*types, 3]}
+    with cuca.load(write_again(tmp_path / "marker.gguf", path, tensors, **control)) as model:
+        assert model.logits(TOKENS).shape == (len(TOKENS), 511)
 
 
 def test_weights_that_need_a_hadamard_transform_are_refused():

@@ -21,7 +21,7 @@ from cuca._lower.spec import LoadSpec
 from cuca._runtime import native_for
 from cuca._runtime.hardware import best_device, find_card
 from cuca.config import LocalModelConfig, Progress
-from cuca.errors import ClosedError
+from cuca.errors import ClosedError, ModelFileError
 from cuca.graph import Bundle, Source
 from cuca.placement import Placement
 from cuca.tokenizer import Tokenizer
@@ -144,6 +144,7 @@ class Load:
         bundle = Bundle(file, adapters, drafters.mtp(config, drafter_file))
         prepared = _prepare(native, bundle, config)
         tokenizer = Tokenizer(native, file)
+        _check_embeddings(tokenizer, prepared.model.vocabulary)
         drafter = None
         if drafter_file and not bundle.mtp:
             drafters.check_vocabulary(native, tokenizer, Tokenizer(native, drafter_file), config)
@@ -180,6 +181,15 @@ class Load:
             self._tell(Progress("upload", size, size))
         log.info("loaded %s: %s", os.fspath(config.source), prepared.placement)
         return core
+
+
+def _check_embeddings(tokenizer: Tokenizer, rows: int) -> None:
+    """Only markers may lie past the table: Gemma 3's text models have none for an image."""
+    beyond = [token for token in range(rows, len(tokenizer)) if tokenizer.token_bytes(token)]
+    if beyond and set(beyond) - set(tokenizer.markers.values()):
+        raise ModelFileError(
+            f"`tokenizer.ggml.tokens` has {len(tokenizer)} tokens, but the model embeds {rows}"
+        )
 
 
 def _prepare(native: ModuleType, source: Source, config: LocalModelConfig) -> Prepared:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuca.errors import ModelFileError
 from cuca.graph import Layer, Value
@@ -210,12 +211,16 @@ def delta_net(layer: Layer, x: Value, grouped: bool = False) -> Value:
     if count % key_heads:
         raise layer.invalid("ssm.group_count", key_heads)
     width = (2 * key_heads + count) * size
-    inputs = layer.projections("attn_qkv_gate", {"attn_qkv": width, "attn_gate": count * size})
-    if layer.has("ssm_ba"):
-        inputs += layer.projection("ssm_ba", 2 * count).halves(key_heads)
+    if layer.has("ssm_in"):
+        mixed, gate = _by_key_head(layer, x, size, key_heads, count)
     else:
-        inputs += layer.projections("ssm_beta_alpha", {"ssm_beta": count, "ssm_alpha": count})
-    mixed, gate, beta, alpha = (layer.linear(projection, x) for projection in inputs)
+        rows = {"attn_qkv": width, "attn_gate": count * size}
+        mixed, gate = (layer.linear(to, x) for to in layer.projections("attn_qkv_gate", rows))
+    if layer.has("ssm_ba"):
+        rates = list(layer.projection("ssm_ba", 2 * count).halves(key_heads))
+    else:
+        rates = layer.projections("ssm_beta_alpha", {"ssm_beta": count, "ssm_alpha": count})
+    beta, alpha = (layer.linear(to, x) for to in rates)
     mixed = _conv(layer, "ssm_conv1d", taps, mixed).activate("silu")
     if grouped and count > key_heads:  # each value head gets a copy of its query and its key
         copies = [count // key_heads] * (2 * key_heads) + [1] * count
@@ -234,6 +239,19 @@ def delta_net(layer: Layer, x: Value, grouped: bool = False) -> Value:
     )
     out = layer.norm("ssm_norm", layer.emit("delta", delta, count * size), size)
     return layer.linear("ssm_out", out * gate.activate("silu"))
+
+
+def _by_key_head(layer: Layer, x: Value, size: int, key_heads: int, count: int) -> list[Value]:
+    """A delta net's Q, K and V, and its gate, from Qwen3-Next's early files."""
+    both = layer.linear(layer.projection("ssm_in", 2 * (key_heads + count) * size), x)
+    return [both.gather(columns) for columns in delta_inputs(size, key_heads, count)]
+
+
+def delta_inputs(size: int, key_heads: int, heads: int) -> list[NDArray[np.intp]]:
+    """Where Q, K and V are, and where the gate is, if each key head has its four together."""
+    places = np.arange(2 * (key_heads + heads) * size).reshape(key_heads, -1)
+    q, k, v, gate = np.hsplit(places, np.cumsum([size, size, heads // key_heads * size]))
+    return [np.concatenate([q, k, v], axis=None), gate.ravel()]
 
 
 def _conv(layer: Layer, name: str, taps: int, x: Value) -> Value:

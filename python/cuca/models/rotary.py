@@ -54,13 +54,9 @@ def rope(
     if kind not in (*_SCALINGS, "", "default"):
         raise ModelFileError(f"unknown RoPE scaling `{kind}`; supported: {', '.join(_SCALINGS)}")
     factor = m.number("rope.scaling.factor", 1.0) or 1.0
-    magnitude = m.number("rope.scaling.attn_factor", 1.0)
     if kind == "longrope" or m.has("rope_factors_long"):
-        short, long = (
-            _divided(frequencies, m.constant(f"rope_factors_{length}.weight", columns // 2))
-            for length in ("short", "long")
-        )
-        return Rope(short, pairs, magnitude, long=LongRope(long, magnitude, original_context(m)))
+        return _long_rope(m, pairs, frequencies)
+    magnitude = m.number("rope.scaling.attn_factor", 1.0)
     if kind == "yarn":
         stretched = _yarn_shares(m, columns, base)
         frequencies = frequencies * (stretched / factor + 1 - stretched)
@@ -69,6 +65,22 @@ def rope(
         frequencies = frequencies / factor
     divisors = m.optional_constant("rope_freqs.weight", columns // 2)  # Llama 3's scaling
     return Rope(_divided(frequencies, divisors), pairs, magnitude)
+
+
+def longrope_magnitude(stretch: float, original: int) -> float:
+    """For a context of `stretch` times the `original` one, unless the model names another."""
+    return math.sqrt(1 + math.log(max(stretch, 1), max(original, 2)))
+
+
+def _long_rope(m: Builder, pairs: Pairs, frequencies: NDArray[np.float64]) -> Rope:
+    short, long = (
+        _divided(frequencies, m.constant(f"rope_factors_{length}.weight", len(frequencies)))
+        for length in ("short", "long")
+    )
+    original = original_context(m)
+    usual = longrope_magnitude(m.trained_context / original, original)
+    magnitude = m.number("rope.scaling.attn_factor", usual)
+    return Rope(short, pairs, magnitude, long=LongRope(long, magnitude, original))
 
 
 def _divided(frequencies: NDArray[np.float64], divisors: Constant | None) -> Constant:

@@ -57,7 +57,9 @@ def _mistral(config: Settings) -> Recipe:
 
 
 def _phi3(config: Settings) -> Recipe:
-    made = decoder("phi3", config.over(rms_norm_eps=1e-5, original_max_position_embeddings=4096))
+    if rope_of(config).get("long_factor"):
+        config = config.over(original_max_position_embeddings=4096)
+    made = decoder("phi3", config.over(rms_norm_eps=1e-5))
     context = made.keys["context_length"]
     made.keys["attention.sliding_window"] = config.count("sliding_window", context)
     return made

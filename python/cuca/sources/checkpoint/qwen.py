@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from cuca.models.blocks import delta_inputs
 from cuca.sources.checkpoint.lazy import Lazy, Order
 from cuca.sources.checkpoint.recipe import (
     FULL,
@@ -70,13 +71,11 @@ def qwen3_vl_moe(config: Settings) -> Recipe:
 def qwen3_next(config: Settings) -> Recipe:
     made = _hybrid("qwen3next", config)
     _add_shared_experts(made, config, config.get("norm_topk_prob", True))
-    # For each key head, the checkpoint has its query, its key, its values and their gates.
-    size, key_heads, heads = _delta_sizes(made)
-    rows = np.arange(2 * (key_heads + heads) * size).reshape(key_heads, -1)
-    q, k, v, gate = np.hsplit(rows, np.cumsum([size, size, heads // key_heads * size]))
-    mixed = np.concatenate([q, k, v], axis=None)
-    parts = {"attn_qkv.weight": mixed, "attn_gate.weight": gate.ravel()}
-    made.splits["ssm_in.weight"] = {name: _rows(part, rows.size) for name, part in parts.items()}
+    mixed, gate = delta_inputs(*_delta_sizes(made))
+    made.splits["ssm_in.weight"] = {
+        "attn_qkv.weight": _rows(mixed, len(mixed) + len(gate)),
+        "attn_gate.weight": _rows(gate, len(mixed) + len(gate)),
+    }
     return made
 
 

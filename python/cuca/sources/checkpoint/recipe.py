@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cuca.errors import ModelFileError
+from cuca.models.rotary import longrope_magnitude
 from cuca.sources.checkpoint.lazy import Lazy, Rows
 from cuca.sources.checkpoint.settings import Settings
 
@@ -169,8 +170,8 @@ def _add_yarn(made: Recipe, rope: Settings, original: int) -> None:
 
 
 def _add_longrope(made: Recipe, rope: Settings, original: int) -> None:
-    stretch = max(1, rope.number("factor", made.keys["context_length"] / original))
-    gain = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
+    stretch = rope.number("factor", made.keys["context_length"] / original)
+    gain = longrope_magnitude(stretch, original)
     made.keys["rope.scaling.attn_factor"] = rope.number("attention_factor", gain)
     for length in ("long", "short"):
         key = f"{length}_factor"
