@@ -15,6 +15,8 @@ use crate::Vocabulary;
 const GRAMMAR_BYTES: usize = 2 << 20;
 /// Stack that is reserved for each byte of a grammar. Only what is used takes memory.
 const STACK_PER_BYTE: usize = 2 << 10;
+/// Parses that may be open at one point. An object takes four for each of up to 1,024 optional keys.
+const MOST_ALTERNATIVES: usize = 5000;
 /// Compiling cannot be stopped half way, only left to end unread. A caller leaves it so only while
 /// at most this many are under way, so that clients who come and go cannot pile them up.
 const MOST_LEFT: usize = 2;
@@ -40,7 +42,8 @@ impl Grammars {
         let trie = TokTrie::from(&TokRxInfo::new(width as u32, end), &words).with_eos_tokens(&ends);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(refusal)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        (limits.verbose_errors, limits.max_items_in_row) = (false, MOST_ALTERNATIVES);
         Ok(Self(factory.into()))
     }
 
