@@ -38,8 +38,8 @@ def small(tmp_path, tokens, **keys):
 
 
 @pytest.mark.parametrize("case", vocabularies.CASES)
-def test_ids_are_those_recorded_from_llama_cpp(load, case):
-    ids = load(case).encode(vocabularies.text(), special=True)
+def test_ids_are_those_recorded(load, case):
+    ids = load(case).encode(vocabularies.text_for(case), special=True)
     assert vocabularies.digest(ids) == json.loads(vocabularies.RECORD.read_text())[case]
 
 

@@ -1,7 +1,8 @@
-"""Made-up vocabularies, a text in many scripts, and llama.cpp's ids for them.
+"""Made-up vocabularies, a text in many scripts, and the right ids for them.
 
 The merges ignore word boundaries, so that a cut in another place gives other ids.
-`python tests/vocabularies.py` records the ids again, with `llama-tokenize` on the PATH.
+`python tests/vocabularies.py` records the ids again, with `llama-tokenize` on the PATH. Where
+llama.cpp departs from the models' own tokenizers, the `tokenizers` package gives them.
 """
 
 import hashlib
@@ -50,10 +51,35 @@ PIECES = [
 ]
 # fmt: on
 
+# The models' own patterns, and whether text is put into NFC first.
+_SUFFIX, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_QWEN_2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_QWEN_35 = _QWEN_2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+_REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+_O200K = "|".join([*(f"{word}{_SUFFIX}?" for word in _CASED), r"\p{N}{1,3}", _REST])
+OWN = {
+    **dict.fromkeys(["gpt-4o", "llama4", "minimax-m2"], ([_O200K], False)),
+    "tekken": (["|".join([*_CASED, r"\p{N}", _REST])], False),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], ([_QWEN_2], True)),
+    "qwen35": ([_QWEN_35], True),
+    **dict.fromkeys(["olmo", "mpt"], ([_GPT_2], True)),
+    "command-r": ([r"\p{N}", _GPT_2], True),
+}
+
 
 def text(seed=0, pieces=6000):
     draw = random.Random(seed).random
     return "".join(PIECES[int(draw() * len(PIECES))] for _ in range(pieces))
+
+
+def text_for(case):
+    """The two references differ over overlapping specials, `ſ` and the newest characters."""
+    differing = dict.fromkeys(map(ord, "<\tſ\U0001fae9\U00010d50\U00010d40"))
+    return text().translate(differing) if case in OWN else text()
 
 
 @cache
@@ -113,6 +139,26 @@ def llama_cpp_ids(path, text, special):
     return json.loads(done.stdout)
 
 
+def own_ids(path, case):
+    import gguf
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+    fields, (patterns, composes) = gguf.GGUFReader(path).fields, OWN[case]
+    tokens, pairs = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "merges"))
+    ids = {token: number for number, token in enumerate(tokens)}
+    pairs = [pair for pair in (tuple(p.split(" ")) for p in pairs) if set(pair) <= ids.keys()]
+    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=case == "tekken"))
+    tokenizer.normalizer = normalizers.NFC() if composes else None
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
+    return tokenizer.encode(text_for(case)).ids
+
+
+def right_ids(path, case):
+    return own_ids(path, case) if case in OWN else llama_cpp_ids(path, text(), True)
+
+
 def digest(ids):
     return f"{len(ids)} ids, {hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16]}"
 
@@ -120,5 +166,5 @@ def digest(ids):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         paths = {case: write_vocabulary(Path(folder, f"{case}.gguf"), case) for case in CASES}
-        ids = {case: digest(llama_cpp_ids(path, text(), True)) for case, path in paths.items()}
+        ids = {case: digest(right_ids(path, case)) for case, path in paths.items()}
     RECORD.write_text(json.dumps(ids, indent=2) + "\n")

@@ -1,4 +1,4 @@
-//! The tokenizer that a file's metadata describes, giving the ids that llama.cpp gives.
+//! The tokenizer that a file's metadata describes.
 //!
 //! Special tokens are cut out, the rest is cut into words, and each word is spelled and merged.
 
@@ -8,9 +8,11 @@ mod spelling;
 mod vocabulary;
 mod words;
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use cuca_graph::{Error, Result};
+use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use self::merge::{Ids, Merger, Neighbours, Ranks};
 use self::specials::{Piece, Specials};
@@ -45,6 +47,7 @@ pub struct Tokenizer {
     /// What stands for each byte of a character that has no token.
     fallback: Vec<Option<u32>>,
     whole_words: bool,
+    composes: bool,
     space_prefix: bool,
     adds_bos: bool,
     adds_eos: bool,
@@ -119,6 +122,9 @@ impl Tokenizer {
             adds_bos: (adds_bos || model == Model::CharacterBpe) && vocabulary.bos.is_some(),
             adds_eos: flag("add_eos_token")?.unwrap_or(false) && vocabulary.eos.is_some(),
             whole_words: pre.whole_words,
+            composes: metadata
+                .string("tokenizer.ggml.pre")?
+                .is_some_and(|name| words::COMPOSING.contains(&name)),
             words: pre.compile(),
             neighbours: Neighbours::new(&ids),
             model,
@@ -212,15 +218,25 @@ impl Tokenizer {
         for piece in self.specials.cut(text, allowed) {
             match piece {
                 Piece::Token(id) => out.push(id),
-                Piece::Text(range) => self.words.each(&text[range], &mut |word| {
-                    spelled.clear();
-                    self.spelling.write(if self.space_prefix { " " } else { "" }, &mut spelled);
-                    self.spelling.write(word, &mut spelled);
-                    self.encode_word(&spelled, &mut merger, &mut out)
-                })?,
+                Piece::Text(range) => {
+                    self.words.each(&self.normalized(&text[range]), &mut |word| {
+                        spelled.clear();
+                        self.spelling.write(if self.space_prefix { " " } else { "" }, &mut spelled);
+                        self.spelling.write(word, &mut spelled);
+                        self.encode_word(&spelled, &mut merger, &mut out)
+                    })?
+                }
             }
         }
         Ok(out)
+    }
+
+    fn normalized<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        if self.composes && !text.is_ascii() && !is_nfc(text) {
+            text.nfc().collect()
+        } else {
+            text.into()
+        }
     }
 
     fn encode_word(&self, word: &str, merger: &mut Merger, out: &mut Vec<u32>) -> Result<()> {

@@ -26,12 +26,11 @@ const SPACES: &str = r"|\s+";
 const PARTS: &[(&str, &str)] = &[
     ("{SUFFIX}", r"(?-u:'(?i:[stmd]|re|ve|ll))"),
     ("{LEAD}", r"[^\r\n\p{L}\p{N}]?"),
-    // llama.cpp tells case in ASCII alone.
-    ("{UPPER}", r"[\p{L}--a-z]"),
-    ("{LOWER}", r"[\p{L}--A-Z]"),
+    ("{UPPER}", r"[[\p{L}\p{M}]--\p{Ll}]"),
+    ("{LOWER}", r"[[\p{L}\p{M}]--[\p{Lu}\p{Lt}]]"),
     ("{OTHER}", r" ?[^\s\p{L}\p{N}]+"),
     ("{BREAKS}", r"\s*[\r\n]+"),
-    // Its tables are of this version: characters added since belong to no class.
+    // llama.cpp's tables are of this version: characters added since belong to no class.
     (r"\p{L}", r"[\p{L}&&\p{Age=15.1}]"),
     (r"\p{M}", r"[\p{M}&&\p{Age=15.1}]"),
     (r"\p{N}", r"[\p{N}&&\p{Age=15.1}]"),
@@ -83,6 +82,8 @@ const TABLE: &[PreTokenizer] = &[
 
 /// For the `gemma4` model, whose merges span all but line breaks.
 pub const LINES: PreTokenizer = row(&[], &[r"\n+"], false);
+/// The pre-tokenizers whose models put text into Unicode's composed form (NFC) first.
+pub const COMPOSING: &[&str] = &["qwen2", "deepseek-r1-qwen", "qwen35", "olmo", "mpt", "command-r"];
 /// For SentencePiece, which merges over the whole text.
 pub const UNCUT: PreTokenizer = row(&[], &[], false);
 
