@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import cuca
+from cuca.chat.interrupt import Interrupted, interruptible
 from tiny_models import KINDS, custom, eventually, ids, load
 
 BRIEF = {"max_tokens": 2, "seed": 1, "ignore_eos": True, "logprobs": 1}
@@ -88,3 +89,21 @@ def test_the_opening_outlasts_a_tool_loop_that_the_template_rewrites(tmp_path, f
         warm, cold = (model.chat(history, **BRIEF, cache=cache) for cache in (True, False))
     assert warm.usage.cached_tokens >= opening
     assert warm.logprobs == cold.logprobs
+
+
+def test_compiling_a_grammar_stops_at_a_checkpoint():
+    def leave():
+        raise Interrupted
+
+    chain = "".join(f'r{number}: r{number + 1} "a"?\n' for number in range(11_000))
+    with load() as model:
+        grammars, ends = model._core._grammars, model.tokenizer.end_ids
+        with pytest.raises(Interrupted), interruptible(leave):
+            grammars.compile(f'start: r0\n{chain}r11000: "b"', ends)
+        assert model.complete([1], regex="ab").text == "ab"
+
+
+def test_an_object_with_the_most_optional_keys_compiles():
+    schema = {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(1024)}}
+    with load() as model:
+        assert model.complete([1], schema=schema, max_tokens=1).text.startswith("{")

@@ -129,8 +129,8 @@ def test_another_name_for_a_tokenizer_gives_its_ids(tmp_path, load, keys, archit
 
 
 def test_laguna_cuts_at_line_breaks_before_it_cuts_as_qwen_does(tmp_path, load):
-    laguna = Tokenizer.from_gguf(write_vocabulary(tmp_path / "v.gguf", "qwen2", pre="laguna"))
-    text, qwen = vocabularies.text(), load("qwen2")
+    laguna = Tokenizer.from_gguf(write_vocabulary(tmp_path / "v.gguf", "stablelm2", pre="laguna"))
+    text, qwen = vocabularies.text(), load("stablelm2")
     by_lines = [token for part in re.split("(\n+)", text) for token in qwen.encode(part)]
     assert laguna.encode(text) == by_lines != qwen.encode(text)
 

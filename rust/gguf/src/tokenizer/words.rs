@@ -130,7 +130,7 @@ impl Words {
             let mut left = text[number.range()].chars().count();
             for (at, digit) in text[number.range()].char_indices() {
                 left -= 1;
-                if left % 3 == 0 {
+                if left.is_multiple_of(3) {
                     let end = number.start() + at + digit.len_utf8();
                     Self::cut(later, &text[start..end], each)?;
                     start = end;
