@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +14,7 @@ import pytest
 import cuca
 from cuca import sources
 from cuca.batch import Job, Settings
-from cuca.protocols import ModelService
+from cuca.protocols import ApiError, Exchange, ModelService
 from serving import HELLO, KEY, Server, answers, batch_file, eventually, read_results, write_model
 
 ray = pytest.importorskip("ray")
@@ -155,3 +155,13 @@ def test_the_router_spreads_prefixes_and_passes_over_a_full_replica(config):
     router._running[0] = config.max_sequences
     for body, before in zip(bodies, chosen, strict=True):
         assert router.choose(body) in ({before} if before else {1, 2})
+
+
+def test_a_flood_fills_the_routers_queue_only_for_its_sender(config):
+    router = Router("tiny", [None] * 2, config)
+    with ExitStack() as running:
+        with pytest.raises(ApiError, match="queue"):
+            for _ in range(10_000):
+                running.enter_context(router.admitted({}, Exchange("flood")))
+        running.enter_context(router.admitted({}, Exchange("other")))
+    assert router._running == [0, 0]

@@ -276,9 +276,13 @@ def test_it_mounts_in_fastapi(path):
     def mounted(app):
         outer = fastapi.FastAPI()
         outer.mount("/llm", app)
+        outer.middleware("http")(lambda request, call_next: call_next(request))
         return outer
 
-    with serving(path, mounted) as server:
+    with serving(path, mounted, context_length=65536) as server:
+        with contextlib.closing(server.send("/llm" + CHAT, ENDLESS)):
+            eventually(lambda: busy(server) == (1, 0))
+        eventually(lambda: busy(server) == (0, 0), 10)  # the middleware hides no client's leaving
         assert server.ask("/llm" + CHAT, SHORT)[1]["object"] == "chat.completion"
         assert server.ask("/llm/v1/messages", b"{")[1]["type"] == "error"
         server.run(asyncio.wait_for(server.model.close(), 60))

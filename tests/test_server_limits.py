@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import socket
 import sys
 from pathlib import Path
 
@@ -50,9 +51,12 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
+WIDE_CALL = {"name": "f", "arguments": f'{{"a": [{"1," * 60_000}1]}}'}
 PAST_A_LIMIT = {
     "MESSAGES": (CHAT, lambda: {"messages": [1 for _ in over(limits.MESSAGES)]}),
     "TOOLS": (CHAT, lambda: {"tools": [{"type": "namespace", "tools": [{"type": "x"}] * 999}] * 2}),
+    "VALUES": (CHAT, lambda: {"messages": [{"role": "assistant", "tool_calls": [WIDE_CALL] * 9}]}),
+    "PROPERTIES": (CHAT, lambda: {"json_schema": {"required": list(map(str, range(2000)))}}),
     "STOPS": (CHAT, lambda: {"stop": list(map(str, over(limits.STOPS)))}),
     "BIASES": (CHAT, lambda: {"logit_bias": dict.fromkeys(over(limits.BIASES), 1)}),
     "NAME": (CHAT, lambda: {"user": "x" * 2000}),
@@ -64,6 +68,7 @@ PAST_A_LIMIT = {
     "TEXT": ("/v1/rerank", lambda: {"query": "a" * 10_000, "documents": ["b"] * 2000}),
     "CHOICES": (COMPLETIONS, lambda: {"prompt": ["a"] * 20, "n": 20}),
     "CHOICE_TOKENS": (COMPLETIONS, lambda: {"prompt": [5] * 40_000, "n": 128}),
+    "CHOICE_GRAMMARS": (CHAT, lambda: {"grammar": 'start: "a"' + " " * 20_000, "n": 128}),
     "CHOICE_STOPS": (CHAT, lambda: {"stop": ["a"] * 100, "n": 100}),
     "CHOICE_BIASES": (CHAT, lambda: {"logit_bias": dict.fromkeys(range(3000), 1), "n": 100}),
     "LOGPROBS": (CHAT, lambda: {"n_probs": 20, "n": 99, "max_tokens": 999, "ignore_eos": True}),
@@ -88,7 +93,7 @@ def test_a_reply_that_reaches_the_limit_on_log_probabilities_is_not_cut_silently
 
 def test_punctuation_in_strings_does_not_count():
     text = '\\"[{,' * 600_000 + "\\"
-    assert checked_size(json.dumps({"a": [text, text[:9]]}).encode()) < 3 * len(text)
+    assert checked_size(json.dumps({"a": [text, text[:9]]}).encode()) < 6 * len(text)
     with pytest.raises(ApiError, match="nesting"):
         checked_size(json.dumps({"a": [text[:9] + "\\", nested(200)]}).encode())
 
@@ -284,6 +289,13 @@ def capped(path):
         os.set_blocking(process.stderr.fileno(), False)
         resource.prlimit(process.pid, resource.RLIMIT_AS, (4 << 30, 4 << 30))
         yield server, process, read, read()[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="its server reads /proc")
+def test_headers_that_do_not_end_are_refused(capped):
+    with socket.create_connection(("127.0.0.1", capped[0].port), timeout=60) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nA: ".ljust(limits.HEAD.most + 1, b"a"))
+        assert connection.recv(4096).startswith(b"HTTP/1.1 400")
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from cuca.errors import ConfigError
 
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
+
 
 class Limit(NamedTuple):
     most: int
@@ -46,7 +48,8 @@ STOP_LENGTH = Limit(1024, "characters")
 BIASES = Limit(65_536, "tokens")
 NAME = Limit(1024, "characters")  # of a tool, a role, an id, a user or a cache scope
 
-# Request bodies alone have these, and `DEPTH`.
+# The server's requests alone have these, and `DEPTH`.
+HEAD = Limit(65_536, "bytes of URL and headers")
 BODY_OBJECTS = Limit(500_000, "strings, keys, arrays and objects")
 BODY_VALUES = Limit(2_000_000, "JSON values")  # numbers too, which cost less
 IGNORED = Limit(128, "fields and tools that have no effect")
@@ -54,6 +57,7 @@ INPUTS = Limit(2048, "texts")  # to embed or to rank
 CHOICES = Limit(128, "choices")  # `n` times the number of prompts
 # What each choice needs a copy of, summed over a request's choices
 CHOICE_TOKENS = Limit(1 << 22, "prompt tokens in all choices")
+CHOICE_GRAMMARS = Limit(2 << 20, "characters of grammar in all choices")
 CHOICE_STOPS = Limit(4096, "stop strings in all choices")
 CHOICE_BIASES = Limit(1 << 18, "biases in all choices")
 LOGPROBS = Limit(1 << 19, "log-probabilities in all choices")
@@ -83,3 +87,14 @@ def check_data(name: str, value: object, values: Limit = VALUES, text: Limit = T
         if not (level := below):
             return
     raise DEPTH.error(name)
+
+
+def json_outline(name: str, data: bytes | bytearray, strings: Limit) -> tuple[int, bytes]:
+    """How many strings and keys a JSON text has, and its brackets and commas outside those.
+
+    Parsing can take 30 times a text's size and cannot be interrupted, so limits go by this.
+    """
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_PUNCTUATION)
+    strings.check(name, count := marks.count(b'"') // 2)
+    return count, b"".join(marks.split(b'"')[::2])

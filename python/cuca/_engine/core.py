@@ -23,7 +23,7 @@ from cuca._lower import Prepared
 from cuca.chat import ChatFormat, Prompt
 from cuca.chat.interrupt import checkpoint
 from cuca.config import LocalModelConfig
-from cuca.errors import ConfigError
+from cuca.errors import ConfigError, ContextLengthError
 from cuca.tokenizer import PromptBounds, Tokenizer
 
 if TYPE_CHECKING:
@@ -82,6 +82,8 @@ class Core:
             return prompt, None
         if options.ignore_eos:
             raise ConfigError("ignore_eos cannot be used where a grammar decides the reply's end")
+        if len(prompt.tokens) > self.context_length:  # the engine's refusal, before the costly part
+            raise ContextLengthError(len(prompt.tokens), self.context_length)
         compiled = self._grammars.compile
         try:
             grammar = compiled(check.text("the grammar", prompt.grammar), prompt.end_tokens)

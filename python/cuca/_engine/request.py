@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from cuca._native import Grammar, Ticket, _Update
 
 _END = object()
+_DECODED_AT_ONCE = 64  # tokens of a whole reply, between which the event loop does other work
 
 
 class Request:
@@ -90,6 +91,10 @@ class Request:
             yield from self.start()
             while self.finish_reason is None:
                 yield from self._wait()
+                self._take()
+                while len(self._unread) > _DECODED_AT_ONCE and self.finish_reason is None:
+                    self._decode([self._unread.popleft() for _ in range(_DECODED_AT_ONCE)])
+                    yield None
                 self.catch_up()
         finally:
             if self.ticket is not None:  # a traceback may keep it alive

@@ -1,7 +1,8 @@
 """One body for each call, whether it is awaited or blocks.
 
 A call is a generator, `Steps`, that yields what it waits for: tickets, until any has news; a slow
-function, for its result; or an awaitable. `blocking` and `awaiting` drive it.
+function, for its result; an awaitable; or None, for nothing but other tasks' turns. `blocking` and
+`awaiting` drive it.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from cuca._native import Ticket
 
 T = TypeVar("T")
-Steps: TypeAlias = Generator["list[Ticket] | Callable[[], Any] | Awaitable[Any]", Any, T]
+Steps: TypeAlias = Generator["list[Ticket] | Callable[[], Any] | Awaitable[Any] | None", Any, T]
 
 Offload: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 
@@ -33,6 +34,8 @@ def blocking(steps: Steps[T]) -> T:
         while True:
             wanted = resume(value)
             resume, value = steps.send, None
+            if wanted is None:
+                continue
             if callable(wanted):
                 try:
                     value = wanted()
@@ -54,6 +57,9 @@ async def awaiting(steps: Steps[T], native: ModuleType, offload: Offload) -> T:
         while True:
             wanted = resume(value)
             resume, value = steps.send, None
+            if wanted is None:
+                await asyncio.sleep(0)
+                continue
             if isinstance(wanted, list):
                 await _Waker.of(native).wait(wanted)
                 continue

@@ -56,6 +56,7 @@ def normalized(messages: Messages) -> list[Message]:
     copies = json_copy(list(messages), "`messages`")
     lists = (m.get(key) for m in copies if isinstance(m, dict) for key in ("content", "tool_calls"))
     limits.PARTS.check("`messages`", sum(len(parts) for parts in lists if isinstance(parts, list)))
+    _check_arguments(copies)
     history = [_message(message, f"messages[{i}]") for i, message in enumerate(copies)]
     limits.check_data("`messages`", history)  # arguments that came as text are data now
     names: dict[str, str] = {}
@@ -70,6 +71,19 @@ def normalized(messages: Messages) -> list[Message]:
             if message.get("tool_call_id") in names:
                 message.setdefault("name", names[message["tool_call_id"]])
     return history
+
+
+def _check_arguments(messages: list[Any]) -> None:
+    """Counts the values in the calls' arguments that came as text, before those are parsed."""
+    values = 0
+    for message in messages:
+        calls = message.get("tool_calls") if isinstance(message, dict) else None
+        for call in calls if isinstance(calls, list) else ():
+            function = call.get("function", call) if isinstance(call, dict) else None
+            if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
+                outline = limits.json_outline("`messages`", text.encode(), limits.VALUES)[1]
+                values += len(outline.translate(None, b"]}"))
+                limits.VALUES.check("`messages`", values)
 
 
 def _message(given: Any, where: str) -> Message:

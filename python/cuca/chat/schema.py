@@ -48,8 +48,9 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def within_limits(what: str, node: Schema) -> Schema:
-    if isinstance(named := node.get("properties"), dict):
-        limits.PROPERTIES.check(what, len(named))
+    for key in ("properties", "patternProperties", "required"):
+        if isinstance(named := node.get(key), (dict, list)):
+            limits.PROPERTIES.check(what, len(named))
     return node
 
 

@@ -57,7 +57,7 @@ def command(
     ] = 120,
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients."""
-    require("server", "uvicorn")
+    require("server", "uvicorn", "httptools")
     from cuca.protocols.service import ModelService, checked_defaults
     from cuca.server.access import Access, address_of
     from cuca.server.app import application

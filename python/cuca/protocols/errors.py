@@ -57,6 +57,14 @@ class ApiError(Exception):
         log.error("a request failed", exc_info=error)
         return cls(f"internal error: {type(error).__name__}", 500)
 
+    def detached(self) -> ApiError:
+        """Drops its tracebacks. Their frames hold the request in a cycle, which would keep its
+        memory until the next full collection."""
+        error: BaseException | None = self
+        while error is not None:
+            error.__traceback__, error = None, error.__context__
+        return self
+
     def body(self, route: str) -> dict[str, Any]:
         if "/v1/messages" in route:
             other = "api_error" if self.status >= 500 else "invalid_request_error"

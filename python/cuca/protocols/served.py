@@ -75,12 +75,14 @@ class Served:
 
     async def _prepared(self) -> list[Request]:
         """A request for each choice. Those of one prompt share its tokens and its grammar."""
-        tokens, requests = 0, []
+        tokens, characters, requests = 0, 0, []
         for request in self._prompts:
             prompt, _ = await request.core.perform(request.prepare())
             tokens += self._choices * len(prompt.tokens)
             if len(prompt.tokens) <= self.model.context_length:  # or the engine says that instead
                 limits.CHOICE_TOKENS.check("the request", tokens)
+            characters += self._choices * len(prompt.grammar or "")
+            limits.CHOICE_GRAMMARS.check("the request", characters)
             requests += [request, *map(request.choice, range(1, self._choices))]
         return requests
 

@@ -16,24 +16,16 @@ from cuca.protocols.errors import ApiError
 Json: TypeAlias = dict[str, Any]
 Frames: TypeAlias = AsyncGenerator[str, None]
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
 # About what Python takes for a short string or a small container, and for a number.
 _OBJECT_BYTES, _VALUE_BYTES = 64, 32
+_USUAL_BYTES = 1 << 20  # of a body; what is beyond is taken at its worst
 
 
 def checked_size(data: bytes | bytearray) -> int:
-    """About how many bytes the JSON text `data` takes once parsed. Raises past a limit.
-
-    Parsing can take 30 times the text's size, and cannot be interrupted. So this goes first, and
-    looks only at the punctuation.
-    """
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = unescaped.translate(None, _NOT_STRUCTURE)
-    strings = marks.count(b'"') // 2
+    """About how many bytes the JSON text `data` takes once parsed. Raises past a limit."""
     try:
-        limits.BODY_OBJECTS.check("the body", strings)
-        outside = b"".join(marks.split(b'"')[::2])
+        strings, outside = limits.json_outline("the body", data, limits.BODY_OBJECTS)
         steps = outside.translate(_DEPTH_STEPS, b",")
         objects, values = strings + steps.count(1), len(outside) - len(steps) + 1
         limits.BODY_OBJECTS.check("the body", max(objects, steps.count(255)))
@@ -41,7 +33,9 @@ def checked_size(data: bytes | bytearray) -> int:
         limits.DEPTH.check("the body", max(accumulate(memoryview(steps).cast("b")), default=0))
     except ConfigError as error:
         raise ApiError.of(error) from None
-    return len(data) + _OBJECT_BYTES * objects + _VALUE_BYTES * values
+    # One emoji makes Python keep a whole string in 4 bytes a character.
+    text = len(data) + 3 * max(0, len(data) - _USUAL_BYTES)
+    return text + _OBJECT_BYTES * objects + _VALUE_BYTES * values
 
 
 def _refuse_constant(word: str) -> None:

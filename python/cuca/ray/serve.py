@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cuca import LocalModelConfig
@@ -92,14 +94,13 @@ class Router:
         self.name, self._handles = name, list(handles)
         self.adapters: Collection[str] = tuple(config.adapters)
         self._running = [0] * len(handles)
+        self._by_client: Counter[tuple[str, str]] = Counter()  # of the running ones
         self._full = config.max_sequences
         self._most = requests_at_once(config) * len(handles) + (config.max_queue or _MAX_QUEUE)
         self._up = [True] * len(handles)
         self._probes: dict[int, asyncio.Task[Any]] = {}
 
     def choose(self, body: Json) -> int:
-        if sum(self._running) >= self._most:
-            raise ApiError("the queue of waiting requests is full", 429, "rate_limit_exceeded")
         prefix = prefix_of(body)
         # Rendezvous hashing: a replica that drops out moves only its own prefixes.
         ranked = sorted(
@@ -110,6 +111,24 @@ class Router:
             raise ApiError("no replica is running", 503)
         with_room = (index for index in ranked if self._running[index] < self._full)
         return next(with_room, min(ranked, key=self._running.__getitem__))
+
+    @contextmanager
+    def admitted(self, body: Json, exchange: Exchange) -> Iterator[int]:
+        """Counts a request as running on the replica that it gives. A client with more requests
+        counts as having no more than this one, so a flood fills the queue only for its sender."""
+        client, by_client = exchange.client, self._by_client
+        if sum(min(count, by_client[client] + 1) for count in by_client.values()) >= self._most:
+            raise ApiError("the queue of waiting requests is full", 429, "rate_limit_exceeded")
+        index = self.choose(body)
+        self._running[index] += 1
+        by_client[client] += 1
+        try:
+            yield index
+        finally:
+            self._running[index] -= 1
+            by_client[client] -= 1
+            if not by_client[client]:
+                del by_client[client]
 
     def _lost(self, index: int, error: Exception) -> ApiError:
         async def until_back() -> None:
@@ -126,39 +145,35 @@ class Router:
         return ApiError(f"the replica was lost ({type(error).__name__}); try again", 503)
 
     async def answer(self, route: str, body: Json, exchange: Exchange) -> Json:
-        index = self.choose(body)
-        call = self._handles[index].answer.remote(route, body, exchange)
-        self._running[index] += 1
-        try:
-            outcome: tuple[Json, set[str]] | ApiError = await call
-        except Exception as error:
-            raise self._lost(index, error) from None
-        finally:
-            self._running[index] -= 1
-            call.cancel()
+        with self.admitted(body, exchange) as index:
+            call = self._handles[index].answer.remote(route, body, exchange)
+            try:
+                outcome: tuple[Json, set[str]] | ApiError = await call
+            except Exception as error:
+                raise self._lost(index, error) from None
+            finally:
+                call.cancel()
         if isinstance(outcome, ApiError):
             raise outcome
         answer, exchange.ignored = outcome
         return answer
 
     async def frames(self, route: str, body: Json, exchange: Exchange) -> Frames:
-        index = self.choose(body)
-        call = self._handles[index].options(stream=True).frames.remote(route, body, exchange)
-        self._running[index] += 1
-        try:
-            async for frame in call:
-                if isinstance(frame, ApiError):
-                    raise frame
-                if isinstance(frame, set):
-                    exchange.ignored, frame = frame, ""
-                yield frame
-        except ApiError:
-            raise
-        except Exception as error:
-            raise self._lost(index, error) from None
-        finally:
-            self._running[index] -= 1
-            call.cancel()
+        with self.admitted(body, exchange) as index:
+            call = self._handles[index].options(stream=True).frames.remote(route, body, exchange)
+            try:
+                async for frame in call:
+                    if isinstance(frame, ApiError):
+                        raise frame
+                    if isinstance(frame, set):
+                        exchange.ignored, frame = frame, ""
+                    yield frame
+            except ApiError:
+                raise
+            except Exception as error:
+                raise self._lost(index, error) from None
+            finally:
+                call.cancel()
 
     async def stats(self) -> dict[str, int]:
         """Sums over the replicas that answer."""

@@ -86,7 +86,7 @@ class _Call:
         try:
             await self._work_while_wanted()
         except ApiError as failure:
-            error = failure
+            error = failure.detached()
         if self._stream.begun:
             await self._stream.end(error)
         elif error is not None:
