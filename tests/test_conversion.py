@@ -67,16 +67,20 @@ def test_a_head_of_its_own_is_kept_though_the_config_ties_it(tmp_path):
         assert ("output.weight" in Gguf(resolve(folder)).tensors()) == (name == "own")
 
 
-def test_an_mtp_block_is_converted_for_drafting(tmp_path):
-    tensors = weights(config_of("qwen3_5_text"))
+@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_next"])
+def test_an_mtp_block_is_converted_for_drafting(tmp_path, case):
+    tensors = weights(config_of(case))
     last = {name.partition("layers.1.")[2]: t for name, t in tensors.items() if "layers.1." in name}
     tensors |= {f"mtp.layers.0.{name}": values for name, values in last.items()}
     tensors["mtp.fc.weight"] = np.eye(64, 128, dtype=np.float32)
     for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         tensors[f"mtp.{norm}.weight"] = np.full(64, 0.5, np.float32)
-    folder = write_checkpoint(tmp_path / "m", "qwen3_5_text", tensors=tensors)
+    folder = write_checkpoint(tmp_path / "m", case, tensors=tensors)
     with cuca.load(folder, quantize="f16", drafter="in-trunk") as model:
-        assert checkpoints.matches(model.logits(checkpoints.PROMPT, last=2), "qwen3_5_text")
+        assert checkpoints.matches(model.logits(checkpoints.PROMPT, last=2), case)
+        drafted = model.complete(checkpoints.PROMPT, max_tokens=8, temperature=0).tokens
+    with cuca.load(folder, quantize="f16") as model:
+        assert model.complete(checkpoints.PROMPT, max_tokens=8, temperature=0).tokens == drafted
     assert set(floats(Gguf(resolve(folder)))["blk.2.nextn.hnorm.weight"]) == {1.5}
 
 

@@ -53,7 +53,7 @@ def mtp_block(model: Builder) -> Mtp:
     is_qwen = m.architecture.startswith(("qwen35", "qwen3next"))
     if not (is_qwen and layer.has("nextn.eh_proj") and model.hidden):
         raise ConfigError(
-            'drafter="mtp" needs a Qwen 3.5 file with an MTP block, and this one has none'
+            'drafter="mtp" needs a Qwen file with an MTP block, and this one has none'
         )
     if (blocks := m.integer("nextn_predict_layers")) != 1:
         raise ModelFileError(f"only one MTP block is supported, and the file has {blocks}")

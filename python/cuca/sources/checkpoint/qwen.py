@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cuca.models.blocks import delta_inputs
+from cuca.models.blocks.recurrent import delta_inputs
 from cuca.sources.checkpoint.lazy import Lazy, Order
 from cuca.sources.checkpoint.recipe import (
     FULL,
