@@ -166,6 +166,7 @@ def gpu_matches_cpu_or_the_load_raises(gpu_device, tmp_path, monkeypatch, wrong_
         ("route-groups", "nodes.0.op.groups.count", 7, "no 7 groups"),
         ("route-groups", "nodes.0.op.used", 129, "129 of 128"),
         ("layer_norm", "nodes.0.op.norm.group", 576, "its bias"),
+        ("gather", "nodes.0.op.x.width", 76, "a column outside 76"),
         ("experts-60", "nodes.0.op.used", 61, "61 of 60"),
         ("experts-60", "nodes.0.op.logits.width", 59, "59 experts"),
         ("conv-4", "recurrences.0", 5, "state's size"),
