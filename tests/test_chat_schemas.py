@@ -44,6 +44,7 @@ STRICT = {
     "digits": of({"anyOf": [{"type": "string", "pattern": r"^\d\d$"}, DIGIT]}),
     "text_or_list": of({"anyOf": [SHORT, {"type": "array", "items": DIGIT, "maxItems": 2}]}),
     "mixed": of({"enum": ["1", 2, None, "true"]}),
+    "titled": of({"oneOf": [{"const": value, "title": "A"} for value in ("a", 1, "b", 2)]}),
     "pair": of({"type": "array", "prefixItems": [DIGIT, SHORT], "items": False}),
     "map": of(
         {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": DIGIT}

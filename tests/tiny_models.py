@@ -18,8 +18,12 @@ KINDS = ["llama", "gemma3", "qwen35"]
 _FOLDER = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
 
-@functools.cache
 def tiny(family="llama", seed=0):
+    return _written(family, seed)  # once, however it is called: a model may have the file open
+
+
+@functools.cache
+def _written(family, seed):
     shape = replace(SHAPES[f"tiny-{family}"], type="Q8_0")
     return synthetic.write(shape, Path(_FOLDER.name, f"{family}-{seed}.gguf"), seed)
 

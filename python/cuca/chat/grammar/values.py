@@ -46,6 +46,18 @@ def arguments_grammar(lark: Lark, tool: Tool, form: Notation | Parameters) -> st
     return _Rules(lark, tool, {"type": "object"}, form).arguments()
 
 
+def _with_constants_joined(variants: list[Schema]) -> list[Schema]:
+    """A union of constants becomes one `enum` for each type, which needs one rule and not many."""
+    joined: dict[str, Schema] = {}
+    others = []
+    for variant in variants:
+        if variant.keys() - ANNOTATIONS == {"type", "enum"}:
+            joined.setdefault(variant["type"], {**variant, "enum": []})["enum"] += variant["enum"]
+        else:
+            others.append(variant)
+    return [*joined.values(), *others]
+
+
 class _Rules:
     def __init__(self, lark: Lark, tool: Tool, root: Schema, form: Notation | Parameters) -> None:
         self._lark, self._strict, self._form = lark, tool.strict, form
@@ -89,7 +101,7 @@ class _Rules:
                 raise ConfigError(f"this `{variant[CONFLICT]}` cannot be enforced")
         if self._lark.looseness and not self._strict:
             return [{k: v for k, v in each.items() if k in _STRUCTURE} for each in variants]
-        return variants
+        return _with_constants_joined(variants)
 
     def _refuse(self, variant: Schema, keywords: tuple[str, ...]) -> None:
         for key in keywords if self._strict else ():
