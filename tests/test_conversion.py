@@ -163,7 +163,7 @@ def test_tokenizer_template_and_sampling_are_carried_over(tmp_path, case, pieces
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "'bert', and only llama, .*gemma3"),
+        ({"model_type": "t5"}, "'t5', and only llama, .*gemma3"),
         ({"quantization_config": {"bits": 4}}, "quantized checkpoint"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "`rope_type` = 'dynamic' is not supported"),
         ({"is_causal": False}, "`is_causal` = False"),

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 import cuca
+from encoders import write_encoder
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
+    "ask": r"(?s)Lima.*Sources: .*office\.txt",
     "chat": "(?s)Paris.*Rome",
     "extract": r"1 Order\(item='chairs?', quantity=12, city='Lima'\)",
     "tools": r"temperature\(\{'city': 'Lima'\}\) -> 19 degrees\n.*19",
@@ -27,10 +29,18 @@ def downloaded():
         pytest.skip(f"the model cannot be downloaded: {error}")
 
 
+def arguments_of_ask(folder):
+    """With tiny encoders, which spares a download: so few passages all reach the chat model."""
+    (folder / "office.txt").write_text("Our office is in Lima.\n\nIt opens at nine.")
+    encoders = [write_encoder(folder / case, case) for case in ("bert", "bert-rank")]
+    return [folder, "Where is our office?", *encoders, "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
-def test_example(downloaded, name):
+def test_example(downloaded, name, tmp_path):
     environment = {**os.environ, "CUCA_LOCAL_DEVICE": "cpu"}
     command = [sys.executable, EXAMPLES / f"{name}.py"]
+    command += arguments_of_ask(tmp_path) if name == "ask" else []
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
     assert done.returncode == 0, done.stderr
     assert re.search(EXPECTED[name], done.stdout), done.stdout

@@ -41,7 +41,8 @@ def tiny(name, **keys):
 
 
 def test_every_family_has_a_synthetic_model():
-    assert {SHAPES[name].arch for name in TINY} == set(families())
+    encoders = {"bert", "nomic-bert", "modern-bert", "gemma-embedding"}  # see test_encoders.py
+    assert {SHAPES[name].arch for name in TINY} == set(families()) - encoders
 
 
 @pytest.mark.parametrize("case", REFERENCE)

@@ -146,8 +146,8 @@ def test_a_commit_that_changes_no_weights_converts_nothing(hub):
 
 
 def test_a_checkpoint_of_another_family_is_refused_before_its_download(hub):
-    hub.repositories["me/other"] = checkpoint_files(model_type="bert")
-    with pytest.raises(ModelFileError, match="'bert', and only llama"):
+    hub.repositories["me/other"] = checkpoint_files(model_type="t5")
+    with pytest.raises(ModelFileError, match="'t5', and only llama"):
         resolve("me/other")
     assert hub.sent < 1000
     hub.repositories["me/other"] |= hub.repositories["me/one"]

@@ -182,7 +182,7 @@ def test_bad_arguments_are_named(load):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model": "bert"}, "unknown tokenizer `bert`.*llama, gpt2, gemma4"),
+        ({"model": "rwkv"}, "unknown tokenizer `rwkv`.*llama, gpt2, gemma4"),
         ({"model": "gpt2", "pre": "novel"}, "unknown pre-tokenizer `novel`.*llama-bpe"),
         ({"model": "gpt2", "pre": "qwen2"}, "no merges"),
         ({"scores": [0.0]}, "1 items for 2 tokens"),

@@ -55,6 +55,11 @@ class Tokenizer:
     def markers(self) -> list[int]: ...
     def encode(self, text: str, special: bool, bounds: object) -> list[int]: ...
     def encode_parts(self, parts: list[tuple[str, bool]], bounds: object) -> list[int]: ...
+    def encode_many(
+        self, texts: list[builtins.bytes], keep: int, hook: object
+    ) -> list[tuple[int, list[int]]]:
+        """For each UTF-8 text, its number of tokens and the first `keep` of them."""
+
     def decode(self, ids: list[int], special: bool) -> builtins.bytes: ...
 
 # graph.rs, runner.rs
@@ -133,7 +138,13 @@ class Engine:
         checkpoints: Sequence[int],
     ) -> Ticket: ...
     def read(
-        self, tokens: list[int], last: int, output: str, adapter: int, client: Sequence[str]
+        self,
+        tokens: list[int],
+        last: int,
+        output: str,
+        adapter: int,
+        client: Sequence[str],
+        second: int | None = None,
     ) -> Ticket: ...
     def keeps_every_prefix(self) -> bool:
         """Whether the prefix cache needs no checkpoints: the model has no window or recurrence."""

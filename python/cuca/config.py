@@ -19,7 +19,7 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 class Progress(NamedTuple):
-    """`download`, `convert` and `upload` count bytes; `compile` counts kernels."""
+    """`download`, `convert` and `upload` count bytes; `compile` kernels; the others texts."""
 
     stage: str
     done: int

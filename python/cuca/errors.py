@@ -35,18 +35,19 @@ class OutOfMemoryError(DeviceError):
 
 
 class ContextLengthError(CucaError):
-    """A prompt does not fit the context. cuca never cuts one."""
+    """A prompt does not fit the context. cuca never cuts one unasked."""
 
-    def __init__(self, prompt_tokens: int, context_length: int) -> None:
-        super().__init__(prompt_tokens, context_length)
+    def __init__(self, prompt_tokens: int, context_length: int, index: int | None = None) -> None:
+        super().__init__(prompt_tokens, context_length, index)
         self.prompt_tokens = prompt_tokens
         self.context_length = context_length
+        self.index = index  # among the texts of `embed` or `rerank`
 
     def __str__(self) -> str:
-        return (
-            f"the prompt has {self.prompt_tokens} tokens, "
-            f"but the context length is {self.context_length}"
-        )
+        sizes = f"has {self.prompt_tokens} tokens, but the context length is {self.context_length}"
+        if self.index is None:
+            return f"the prompt {sizes}"
+        return f"text {self.index} {sizes}: split it, or set `truncate`"
 
 
 class TemplateError(CucaError):

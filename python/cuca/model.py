@@ -15,7 +15,7 @@ from cuca._engine import rows
 from cuca._engine.core import Core
 from cuca._engine.loading import Load, News, plan_for
 from cuca._engine.request import Many, Request
-from cuca._engine.rows import Floats
+from cuca._engine.rows import Floats, OnProgress
 from cuca._engine.waiting import SLICE_S, blocking
 from cuca.chat import Capabilities, Messages
 from cuca.config import LocalModelConfig, Progress, Sampling, Source
@@ -73,6 +73,11 @@ class _Model:
     def capabilities(self) -> Capabilities:
         embeds = self._core.pooling not in (None, "rank")
         return replace(self._core.format.capabilities, embeddings=embeds)
+
+    @property
+    def prompts(self) -> Mapping[str, str]:
+        """What `embed` can put before each text, by `prompt_name`."""
+        return dict(self._core.framing.prompts)
 
     def chat_tokens(self, messages: Messages, **options: Any) -> list[int]:
         """The ids that `chat` would feed the model."""
@@ -160,22 +165,29 @@ class LocalModel(_Model):
         texts: str | Iterable[str],
         *,
         normalize: bool = True,
+        prompt_name: str | None = None,
+        truncate: bool = False,
         adapter: str | None = None,
         client: Client = None,
+        on_progress: OnProgress = None,
     ) -> Floats:
         """A row for each text, by the file's pooling, of length 1 unless `normalize` is false."""
-        return await self._core.perform(rows.embed(self._core, texts, normalize, adapter, client))
+        job = rows.Job(truncate, adapter, client, on_progress)
+        return await self._core.perform(rows.embed(self._core, texts, normalize, prompt_name, job))
 
     async def rerank(
         self,
         query: str,
         documents: Iterable[str],
         *,
+        truncate: bool = False,
         adapter: str | None = None,
         client: Client = None,
+        on_progress: OnProgress = None,
     ) -> Floats:
         """A score for each document, in their order. Higher is more relevant."""
-        return await self._core.perform(rows.rerank(self._core, query, documents, adapter, client))
+        job = rows.Job(truncate, adapter, client, on_progress)
+        return await self._core.perform(rows.rerank(self._core, query, documents, job))
 
     async def close(self) -> None:
         """Ends open requests with `ClosedError`, and returns once the memory is given back."""
@@ -216,20 +228,27 @@ class BlockingModel(_Model):
         texts: str | Iterable[str],
         *,
         normalize: bool = True,
+        prompt_name: str | None = None,
+        truncate: bool = False,
         adapter: str | None = None,
         client: Client = None,
+        on_progress: OnProgress = None,
     ) -> Floats:
-        return blocking(rows.embed(self._core, texts, normalize, adapter, client))
+        job = rows.Job(truncate, adapter, client, on_progress)
+        return blocking(rows.embed(self._core, texts, normalize, prompt_name, job))
 
     def rerank(
         self,
         query: str,
         documents: Iterable[str],
         *,
+        truncate: bool = False,
         adapter: str | None = None,
         client: Client = None,
+        on_progress: OnProgress = None,
     ) -> Floats:
-        return blocking(rows.rerank(self._core, query, documents, adapter, client))
+        job = rows.Job(truncate, adapter, client, on_progress)
+        return blocking(rows.rerank(self._core, query, documents, job))
 
     def close(self) -> None:
         blocking(self._core.close())

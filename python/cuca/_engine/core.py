@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from cuca import _checks as check
 from cuca import _limits as limits
 from cuca._engine.checkpoints import checkpoints
+from cuca._engine.framing import Framing
 from cuca._engine.grammars import GrammarCache
 from cuca._engine.options import Options, default_sampling
 from cuca._engine.waiting import SLICE_S, Steps, T, awaiting
@@ -48,6 +49,7 @@ class Core:
         self.native, self.engine, self.config = native, engine, config
         self.name = Path(os.fspath(config.source)).name.removesuffix(".gguf")
         self.placement, self.pooling = prepared.placement, prepared.pooling
+        self.encoder = prepared.encoder
         self.context_length, self.vocabulary = (
             prepared.model.limits.context,
             prepared.model.vocabulary,
@@ -60,13 +62,19 @@ class Core:
         )
         self.sampling = default_sampling(config.sampling, metadata)
         self.format = ChatFormat.of(tokenizer, metadata, config.chat_template)
-        self.rerank_template = metadata.get("tokenizer.chat_template.rerank")
-        self.in_flight = 2 * config.max_sequences
+        self.framing = Framing(self.open_tokenizer, metadata, self.context_length)
+        self.in_flight = 2 * prepared.model.limits.sequences
         """How many requests a job of many keeps submitted."""
         self._workers = Workers()
         self._grammars = GrammarCache(native, tokenizer, self.vocabulary)
 
+    def check_decoder(self) -> None:
+        if self.encoder:
+            does, call = ("ranks", "rerank") if self.pooling == "rank" else ("embeds", "embed")
+            raise ConfigError(f"`{self.name}` {does} texts, and writes none: use `{call}`")
+
     def options(self, given: Mapping[str, Any]) -> Options:
+        self.check_decoder()
         return Options(given, self.sampling, self.config.adapters)
 
     def prompt(self, given: Any, options: Options, chat: bool) -> tuple[Prompt, Grammar | None]:

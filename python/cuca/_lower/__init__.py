@@ -34,6 +34,7 @@ class Prepared:
     mtp: Partition | None  # a drafter that reads the model's hidden states
     placement: Placement
     pooling: Pooling | None
+    encoder: bool
     graphs: list[tuple[LocalDevice, Graph]]  # what each device runs, for its self-check
 
 
@@ -65,7 +66,7 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
         graphs.append((device, graph))
     proposer = partitions.pop() if mtp else None
     spec = ModelSpec(partitions, chosen.limits, model.vocabulary)
-    return Prepared(spec, proposer, placement, model.pooling, graphs)
+    return Prepared(spec, proposer, placement, model.pooling, model.encoder, graphs)
 
 
 def _as_text(folder: os.PathLike[str]) -> str | None:
@@ -97,6 +98,10 @@ def planner_for(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:
 def trace_for(gguf: Source, config: LocalModelConfig) -> Traced:
     """The model, with its keys and values stored as `kv_type` says."""
     model = trace(gguf)
+    if model.encoder and (config.drafter or config.kv_type == "q8_0"):
+        raise ConfigError(
+            "an encoder writes no text and keeps no K/V: leave out drafter and kv_type"
+        )
     if config.kv_type == "q8_0":
         for graph in (part.graph for part in (model, model.mtp) if part):
             caches = {cache: replace(cache, quantized=True) for cache in graph.uses(Cache)}

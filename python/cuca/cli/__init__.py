@@ -20,6 +20,7 @@ COMMANDS: tuple[str, ...] = (
     "run",
     "serve",
     "batch",
+    "embed",
     "devices",
     "plan",
     "verify",

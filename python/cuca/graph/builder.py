@@ -13,6 +13,7 @@ from cuca.graph.dialects import OTHER_MODELS, keys_of
 from cuca.graph.ops import (
     Constant,
     Embed,
+    LayerNorm,
     Matmul,
     Norm,
     Normalize,
@@ -141,6 +142,12 @@ class Scope:
         op = Normalize(x, self.rms(gain, group or x.width, epsilon))
         return self.emit(gain if isinstance(gain, str) else "norm", op, x.width)
 
+    def layer_norm(self, name: str, x: Value) -> Value:
+        """LayerNorm, with its bias if the file has one."""
+        norm = self.rms(name, x.width, self.number("attention.layer_norm_epsilon"))
+        op = LayerNorm(x, norm, self.optional_constant(f"{name}.bias", x.width))
+        return self.emit(name, op, x.width)
+
     def rms(self, gain: str | Constant | None, group: int, epsilon: float = 0.0) -> Norm:
         """A norm for an operation to apply. Its `epsilon` is by default the file's."""
         if isinstance(gain, str):
@@ -188,6 +195,7 @@ class Builder(Scope):
         self.trained_context = self.integer("context_length")
         self.width = self.integer("embedding_length")
         self.hidden: Value | None = None  # the head's input
+        self.most_positions: int | None = None  # where they are learned, and so cannot be stretched
 
         self.blocks = blocks = self.integer("block_count")
         trunk = blocks - self.integer("nextn_predict_layers", 0)  # the rest only draft tokens

@@ -14,7 +14,7 @@ from cuca.errors import ModelFileError
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
-Activation = Literal["silu", "gelu", "sigmoid", "softplus"] | dict[str, float]
+Activation = Literal["silu", "gelu", "exact_gelu", "sigmoid", "softplus"] | dict[str, float]
 Gate = Literal["silu", "gelu"] | dict[str, dict[str, float]]
 Pairs = Literal["adjacent", "halves"]
 Mask = Literal["causal", "both_ways", "by_span"]
@@ -203,6 +203,17 @@ class Given(Op):
 
 
 @dataclass(frozen=True)
+class Lookup(Op):
+    """The row of `table` at the token's position on `axis`, or else the last row."""
+
+    kind = "lookup"
+    needs_every_token = True
+    table: Constant
+    width: int
+    axis: int  # in an encoder, 0 is the token's place and 1 its type
+
+
+@dataclass(frozen=True)
 class Map(Op):
     kind = "map"
     x: Value
@@ -212,6 +223,15 @@ class Map(Op):
 class Pick(Op):
     kind = "pick"
     x: Value
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """For each output row: the `mean` of its span's rows, or else the first of them."""
+
+    kind = "pool"
+    x: Value
+    mean: bool
 
 
 @dataclass(frozen=True)
@@ -422,7 +442,7 @@ def emit(
     operands = [value.node for value in find((op, epilogue), Value)]
     if layer is None:
         layer = max((node.layer for node in operands), default=-1)
-    output_rows = isinstance(op, Pick) or any(node.output_rows for node in operands)
+    output_rows = isinstance(op, Pick | Pool) or any(node.output_rows for node in operands)
     return Node(name, op, width, layer, epilogue, output_rows).value
 
 

@@ -2,6 +2,7 @@
 
 from cuca.models import (  # noqa: F401  (each registers itself)
     afmoe,
+    bert,
     gemma2,
     gemma3,
     gemma4,
@@ -22,7 +23,8 @@ from cuca.models import (  # noqa: F401  (each registers itself)
     qwen35,
     smollm3,
 )
+from cuca.models.pooling import Pooling
 from cuca.models.registry import families, family
-from cuca.models.tracing import Pooling, Traced, trace
+from cuca.models.tracing import Traced, trace
 
 __all__ = ["Pooling", "Traced", "families", "family", "trace"]

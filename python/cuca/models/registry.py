@@ -15,7 +15,8 @@ _FAMILIES: dict[str, Family] = {}
 def family(*architectures: str) -> Callable[[Family], Family]:
     """Registers a function for the files whose `general.architecture` is one of these.
 
-    It takes a `Builder` and gives the logits. A later registration replaces an earlier one.
+    It takes a `Builder` and gives the logits, or an encoder's last hidden rows. A later
+    registration replaces an earlier one.
     """
 
     def register(function: Family) -> Family:

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
-from cuca.errors import ModelFileError
+from cuca.errors import ConfigError, ModelFileError
 from cuca.graph import Builder, Bundle, Graph, Source, Value, fusion
 from cuca.graph.builder import architecture_of
+from cuca.graph.ops import Uncached
 from cuca.models import drafters
 from cuca.models.checks import check_file
+from cuca.models.pooling import Pooling, pool_encoder, pooling_of
 from cuca.models.registry import family_of
-
-Pooling = Literal["mean", "first", "last", "rank"]
-
-_POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "first", 3: "last", 4: "rank"}
 
 
 @dataclass(frozen=True)
 class Traced:
-    """The graph's first output is `logits`. With pooling, `pooled` has the rows to pool."""
+    """The graph's first output is `logits`. With pooling, `pooled` has the rows to pool.
+
+    An encoder has only `pooled`, with one finished row for each text.
+    """
 
     graph: Graph
     builder: Builder
     vocabulary: int
     pooling: Pooling | None
     mtp: Traced | None = None  # a drafter, whose inputs are named as this graph's outputs
+    encoder: bool = False
 
     @property
     def layers(self) -> int:
@@ -41,10 +42,9 @@ def trace(source: Source, fused: bool = True) -> Traced:
     bundle = source if isinstance(source, Bundle) else Bundle(source)
     model = Builder(bundle.model, bundle.adapters)
     outputs = {"logits": describe(model)}
-    code = model.integer("pooling_type", 0)
-    if code not in _POOLINGS:
-        raise model.invalid("pooling_type", code)
-    pooling = _POOLINGS[code] if model.hidden else None
+    if model.hidden is None and Graph.of(outputs["logits"]).uses(Uncached):
+        return _encoder(model, outputs["logits"], bundle, fused)
+    pooling = pooling_of(model) if model.hidden else None
     if pooling and model.hidden:
         ranks = pooling == "rank"
         outputs["pooled"] = model.linear("cls.output", model.hidden) if ranks else model.hidden
@@ -65,6 +65,19 @@ def trace(source: Source, fused: bool = True) -> Traced:
     outputs |= zip(names, [drafter.hidden, *drafter.shared], strict=True)
     whole = sum(not node.output_rows for node in mtp.graph.inputs)
     return Traced(_lowered(outputs, fused, whole), model, vocabulary, pooling, mtp)
+
+
+def _encoder(model: Builder, hidden: Value, bundle: Bundle, fused: bool) -> Traced:
+    if bundle.mtp is not None:
+        raise ConfigError(f"a `{model.architecture}` writes no text, so it takes no drafter")
+    pooled, pooling = pool_encoder(model, hidden)
+    model.confirm("embedding_length_out", pooled.width, "what is pooled")
+    check_file(model)
+    bundle.adapters.refuse_unapplied(model.ignored)
+    graph = Graph.of(pooled, names=["pooled"])
+    if fused:
+        fusion.fuse(graph)
+    return Traced(graph, model, model.weight("token_embd").rows, pooling, encoder=True)
 
 
 def _lowered(outputs: Mapping[str, Value], fused: bool, whole: int = 0) -> Graph:

@@ -23,6 +23,8 @@ from cuca.placement.split import HOST, Split, borrowed, boundaries, cut, layer_p
 DEFAULT_CONTEXT = 8192
 SMALL_BATCH = 512  # tokens a step on a CPU, and on a GPU that is short of memory
 LARGE_BATCHES = (4096, 2048, 1024)
+ENCODER_BATCH = 8192  # its layers are small, so a GPU needs more rows to be busy
+TEXT_TOKENS = 32  # an encoder's step has room for a text for every so many tokens
 OUTPUT_ROWS = 192
 POOL_CONTEXTS = 4
 BURN_SCRATCH = 128 * 2**20  # four slices of unpacked weights, or of attention scores
@@ -63,6 +65,15 @@ class Planner:
         self.longest = min(trained_context, config.kv_tokens or trained_context)
         asked = config.context_length
         self.context = asked if isinstance(asked, int) else min(DEFAULT_CONTEXT, self.longest)
+        if self.context > (positions := model.builder.most_positions or self.context):
+            raise ConfigError(f"context_length={asked} is past the model's {positions} positions")
+        if model.encoder and config.batch_tokens:
+            self.longest = min(self.longest, config.batch_tokens)
+            if config.batch_tokens < self.context:
+                raise ConfigError(
+                    f"an encoder reads a text in one step, so batch_tokens={config.batch_tokens} "
+                    f"needs a context_length of no more, not {self.context}"
+                )
         graph, gpus = model.graph, budgets[:-1]
         self.window = max((cache.window or 0 for cache in graph.uses(Cache)), default=0)
         self.recurrent = bool(graph.uses(Recurrence))
@@ -107,7 +118,7 @@ class Planner:
             max_context=self.max_context(plan.layout),
             parts=self._parts(plan),
             context_length=limits.context,
-            kv_tokens=limits.pages * PAGE,
+            kv_tokens=0 if self.model.encoder else limits.pages * PAGE,
             batch_tokens=limits.tokens,
             cpu_expert_layers=len(split.host_experts),
         )
@@ -186,8 +197,13 @@ class Planner:
         """The smallest limits that honour the config."""
         config = self.config
         pages = pages_for(max(context, config.kv_tokens or 0))
-        tokens = config.batch_tokens or min(tokens, POOL_CONTEXTS * pages * PAGE)
-        limits = Limits(context, tokens, 0, config.max_sequences, pages, 0, 0)
+        if self.model.encoder:
+            tokens = config.batch_tokens or max(tokens, context)
+            sequences = max(config.max_sequences, tokens // TEXT_TOKENS)
+        else:
+            tokens = config.batch_tokens or min(tokens, POOL_CONTEXTS * pages * PAGE)
+            sequences = config.max_sequences
+        limits = Limits(context, tokens, 0, sequences, pages, 0, 0)
         needs = self._needs(limits)
         return replace(
             limits,
@@ -208,7 +224,8 @@ class Planner:
 
     def _grow_steps(self, plan: Plan) -> Plan:
         """The largest step that takes at most half of the memory that is left."""
-        larger = () if self._has_small_steps(plan.layout) else LARGE_BATCHES
+        sizes = (ENCODER_BATCH, *LARGE_BATCHES) if self.model.encoder else LARGE_BATCHES
+        larger = () if self._has_small_steps(plan.layout) else sizes
         for tokens in (size for size in (*larger, SMALL_BATCH) if size >= plan.layout.tokens):
             limits = self._least(plan.limits.context, tokens)
             most = self.largest_buffer // (4 * self.model.vocabulary)

@@ -28,6 +28,7 @@ ROUTES: dict[str, type[Request]] = {
     "/v1/responses": Responses,
     "/v1/embeddings": Embeddings,
     "/v1/rerank": Rerank,
+    "/v2/rerank": Rerank,
     "/v1/messages": Messages,
     "/v1/messages/count_tokens": TokenCount,
 }

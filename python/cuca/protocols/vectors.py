@@ -1,4 +1,4 @@
-"""OpenAI's /v1/embeddings, and /v1/rerank as Cohere and Jina have it."""
+"""OpenAI's /v1/embeddings, and /v1/rerank and /v2/rerank as Cohere and Jina have it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from cuca.protocols.served import Served
 from cuca.protocols.wire import Json, Lazy, new_id
 
 # Other servers' options that would put an instruction before the text.
-_PROMPTS = dict.fromkeys(("input_type", "task", "instruction", "prompt_name"), ("",))
+_PROMPTS = dict.fromkeys(("input_type", "task", "instruction"), ("",))
 
 
 async def _usage(served: Served, texts: Iterable[str]) -> Json:
@@ -26,7 +26,7 @@ async def _usage(served: Served, texts: Iterable[str]) -> Json:
         total = 0
         for text in texts:
             checkpoint()
-            total += len(served.model.tokenizer.encode(text))
+            total += min(len(served.model.tokenizer.encode(text)), served.model.context_length)
         return total
 
     tokens = await served.exchange.offload(partial(count, list(texts)))
@@ -44,6 +44,8 @@ class Embeddings(Request):
     input: str | Items[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
+    prompt_name: str | None = None
+    truncate: bool = False
 
     @property
     def _texts(self) -> list[str]:
@@ -61,7 +63,9 @@ class Embeddings(Request):
 
     async def answer(self, served: Served) -> Json:
         texts = self._texts
-        vectors = await served.model.embed(texts, **_settings(served))
+        vectors = await served.model.embed(
+            texts, prompt_name=self.prompt_name or None, truncate=self.truncate, **_settings(served)
+        )
         if self.dimensions is not None and self.dimensions != vectors.shape[1]:
             if self.dimensions > vectors.shape[1]:
                 raise ApiError(f"the model has {vectors.shape[1]} dimensions", param="dimensions")
@@ -86,7 +90,7 @@ class Document(Body):
 
 
 class Rerank(Request):
-    only: ClassVar = {**Request.only, **_PROMPTS}
+    only: ClassVar = {**Request.only, **_PROMPTS, "prompt_name": ("",)}
     aliases: ClassVar = {"top_k": "top_n"}
     lengths: ClassVar = {"documents": limits.INPUTS}
 
@@ -94,12 +98,15 @@ class Rerank(Request):
     documents: Items[str | Document] = Field(min_length=1)
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
+    truncate: bool = False
 
     async def answer(self, served: Served) -> Json:
         texts = [given if isinstance(given, str) else given.text for given in self.documents]
         characters = len(self.query) * len(texts) + sum(map(len, texts))
         limits.TEXT.check("`documents`, each with the `query`,", characters)
-        scores = await served.model.rerank(self.query, texts, **_settings(served))
+        scores = await served.model.rerank(
+            self.query, texts, truncate=self.truncate, **_settings(served)
+        )
         results = [
             {"index": index, "relevance_score": float(scores[index])}
             | ({"document": {"text": texts[index]}} if self.return_documents else {})

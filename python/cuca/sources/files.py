@@ -45,7 +45,9 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.names = sorted(file.name for file in path.iterdir() if file.is_file())
+            # sentence-transformers keeps each module in a folder such as `1_Pooling`.
+            found = [*path.iterdir(), *path.glob("[0-9]_*/*")]
+            self.names = sorted(it.relative_to(path).as_posix() for it in found if it.is_file())
         except OSError as error:
             raise ModelFileError(f"{path} cannot be read: {error.strerror}") from error
 

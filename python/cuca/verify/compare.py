@@ -13,7 +13,7 @@ from cuca._lower import target
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.graph import Graph, Source
-from cuca.graph.ops import NO_EPILOGUE, Experts, Input, Node, Value, Weight
+from cuca.graph.ops import NO_EPILOGUE, Experts, Input, Node, Uncached, Value, Weight
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.operations import Case, Kit
 from cuca.verify.steps import (
@@ -38,6 +38,8 @@ CONVERSATION: Schedule = (
     [(1, 21, 4), (0, 1, 1)],
     *[[(0, 1, 1), (1, 1, 1)]] * 3,
 )
+# An encoder's steps: a text alone, and several packed.
+TEXTS: Schedule = ([(0, 60, 1)], [(1, 21, 1), (2, 1, 1), (3, 40, 1), (4, 7, 1)])
 
 
 @dataclass(frozen=True)
@@ -142,8 +144,8 @@ class Comparison:
             # Rounding sends some tokens to other experts. Nodes on their own are free of that.
             tolerance, every_node = 2 * tolerance, True
         tables = list(graph.footprint(self.native).tables)
-        script = list(steps(CONVERSATION, graph, text))
-        logits = self._both(source, graph, CONVERSATION, ((s, []) for s in script), tables)[0]
+        script = list(steps(_schedule(graph), graph, text))
+        logits = self._both(source, graph, _schedule(graph), ((s, []) for s in script), tables)[0]
         error, place = _typical_error([row_errors(*pair) for pair in logits]), None
         if error > tolerance or every_node:
             node = self._first_wrong_node(source, graph, script, tables)
@@ -171,8 +173,8 @@ class Comparison:
         tested, judged = Graph(apart, apart), Graph(graph.nodes, graph.nodes)
         inputs, errors = tested.inputs, []
         with (
-            self.open(source, tested, CONVERSATION, tables) as ours,
-            self._judge(source, judged, CONVERSATION) as judge,
+            self.open(source, tested, _schedule(graph), tables) as ours,
+            self._judge(source, judged, _schedule(graph)) as judge,
         ):
             for spans in script:
                 expected = dict(zip(given.values(), judge.run(spans), strict=True))
@@ -191,6 +193,10 @@ def _tolerance(weights: Iterable[Weight], quantized: float) -> float:
 
 def _finite(error: float) -> float | None:
     return error if np.isfinite(error) else None
+
+
+def _schedule(graph: Graph) -> Schedule:
+    return TEXTS if graph.uses(Uncached) else CONVERSATION
 
 
 def _typical_error(by_step: Sequence[Rows]) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ def _activate(x: Array, activation: ops.Activation | None) -> Any:
             return x * _sigmoid(x)
         case "gelu":
             return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+        case "exact_gelu":
+            return 0.5 * x * np.vectorize(math.erfc, otypes=[float])(-x / 2**0.5)
         case "sigmoid":
             return _sigmoid(x)
         case "softplus":
@@ -176,6 +179,18 @@ class Interpreter:
             case ops.Pick():
                 parts = self._by_span(self._read(op.x))
                 return np.concatenate([x[len(x) - span.output_rows :] for span, x in parts])
+            case ops.Lookup():
+                table = op.table.values().astype(np.float64).reshape(-1, op.width)
+                places = [
+                    span.rotary[row][op.axis] if span.rotary else at
+                    for span in self._spans
+                    for row, at in enumerate(span.positions(False))
+                ]
+                return table[np.minimum(places, len(table) - 1)]
+            case ops.Pool():
+                parts = self._by_span(self._read(op.x))
+                pooled = [x.mean(axis=0) if op.mean else x[0] for _, x in parts]
+                return np.repeat(pooled, [span.output_rows for span in self._spans], axis=0)
             case ops.Gather():
                 return self._read(op.x)[:, op.columns.values().astype(np.intp)]
             case ops.Normalize():

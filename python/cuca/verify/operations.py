@@ -160,6 +160,14 @@ def _gather(kit: Kit, width: int, count: int) -> Value:
     return _emit(ops.Gather(kit.input(width, 3), columns), count, kit.epilogue(count))
 
 
+def _lookup(kit: Kit, rows: int, width: int, axis: int) -> Value:
+    return _emit(ops.Lookup(kit.constant(rows * width), width, axis), width, kit.epilogue(width))
+
+
+def _pool(kit: Kit, width: int, mean: bool) -> Value:
+    return _emit(ops.Pool(kit.input(width, 3), mean), width, kit.epilogue(width, True))
+
+
 def _map(kit: Kit, activation: ops.Activation | None) -> Value:
     x = kit.input(77, 3, lambda x: np.where(x > 2, 60 * x, 3 * x) * np.sign(np.roll(x, 1)))
     return x.map(Epilogue(activation, Factor(kit.input(1, 5), activation)))
@@ -356,12 +364,17 @@ CASES: dict[str, Case] = {
     "given-host": _case(F32, _given, on_host=True),
     "map-silu": _case(F32, _map, "silu"),
     "map-gelu": _case(F32, _map, "gelu"),
+    "map-exact_gelu": _case(F32, _map, "exact_gelu"),
     "map-sigmoid": _case(F32, _map, "sigmoid"),
     "map-softplus": _case(F32, _map, "softplus"),
     "gather": _case(F32, _gather, 77, 9001),
     "map-softcap": _case(F32, _map, {"softcap": 2.5}),
     "map-tail": Case(lambda kit: kit.input(577).map(kit.epilogue(577)), F32),
     "pick": Case(lambda kit: _emit(ops.Pick(kit.input(90, 7)), 90, kit.epilogue(90, True)), F32),
+    "lookup": _case(F32, _lookup, 50, 133, 0),
+    "lookup-types": _case(F32, _lookup, 6, 64, 1),
+    "pool": _case(F32, _pool, 133, True),
+    "pool-first": _case(F32, _pool, 64, False),
     "norm-row": _case(F32, _norm, 2880, 2880),
     "norm-groups": _case(F32, _norm, 7 * 80, 80),
     "norm-huge": _case(F32, _norm, 576, 576, gain=False, shape=_huge),

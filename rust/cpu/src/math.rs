@@ -49,6 +49,18 @@ fn gelu(x: f32) -> f32 {
     x / (1.0 + exp(-TWICE_ROOT_OF_2_OVER_PI * x * (1.0 + 0.044715 * x * x)))
 }
 
+/// Φ is within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+#[inline(always)]
+fn exact_gelu(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
+    let mut series = 0.530_702_7;
+    for coefficient in [-0.726_576, 0.710_706_87, -0.142_248_37, 0.127_414_8] {
+        series = series * t + coefficient;
+    }
+    let tail = exp(-0.5 * x * x) * series * t;
+    x * if x > 0.0 { 1.0 - tail } else { tail }
+}
+
 #[inline(always)]
 fn tanh(x: f32) -> f32 {
     // Near 0 the quotient loses its digits, and the series is exact.
@@ -81,6 +93,7 @@ pub fn activate(activation: Option<Activation>, values: &mut [f32]) {
         None => {}
         Some(Activation::Silu) => update!(x in values => silu(x)),
         Some(Activation::Gelu) => update!(x in values => gelu(x)),
+        Some(Activation::ExactGelu) => update!(x in values => exact_gelu(x)),
         Some(Activation::Sigmoid) => update!(x in values => sigmoid(x)),
         Some(Activation::Softplus) => update!(x in values => softplus(x)),
         Some(Activation::Softcap(cap)) => update!(x in values => cap * tanh(x * cap.recip())),

@@ -49,10 +49,12 @@ pub struct Generation {
 }
 
 /// The rows of one of the model's outputs, for so many of the last tokens.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Reading {
     pub output: Output,
     pub last: usize,
+    /// Where the second text of a pair starts, for an encoder that has token types.
+    pub second: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -107,7 +109,7 @@ impl Request {
                 generation.sampling.logit_bias.iter().try_for_each(|(token, _)| known(token))?;
                 1
             }
-            &Task::Read(Reading { output, last }) => {
+            &Task::Read(Reading { output, last, .. }) => {
                 layout.output(output)?;
                 last
             }

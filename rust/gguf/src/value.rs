@@ -9,6 +9,7 @@ use crate::cursor::{Cursor, within};
 use crate::header::Source;
 use crate::{Checked, limits, quoted};
 
+const BYTES: [u32; 2] = [0, 1];
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -134,6 +135,13 @@ impl Metadata {
     pub(crate) fn strings(&self, key: &str) -> Checked<Option<Vec<&[u8]>>> {
         self.typed(key, "an array of strings", |value| match value {
             Value::Array(array) => array.strings(),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn bytes(&self, key: &str) -> Checked<Option<&[u8]>> {
+        self.typed(key, "an array of bytes", |value| match value {
+            Value::Array(array) => BYTES.contains(&array.kind).then_some(&array.bytes[..]),
             _ => None,
         })
     }

@@ -137,7 +137,8 @@ impl Walk<'_> {
         let out = *entry("value", &self.graph.values, node.out)?;
         let needs = node.op.needs();
         for (place, view) in node.reads().into_iter().enumerate() {
-            let picks = place < needs.operands.len() && matches!(node.op, Op::Pick { .. });
+            let picks = place < needs.operands.len()
+                && matches!(node.op, Op::Pick { .. } | Op::Pool { .. });
             self.view(view, if picks { Rows::Tokens } else { out.rows })?;
         }
         let rows = needs.rows.unwrap_or(out.rows);

@@ -103,7 +103,8 @@ impl Cache {
     }
 }
 
-/// `out = epilogue(op)`. All its operands have the rows of `out`, but for that of [`Op::Pick`].
+/// `out = epilogue(op)`. All its operands have the rows of `out`, but for that of [`Op::Pick`] or
+/// [`Op::Pool`].
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Node {

@@ -68,7 +68,8 @@ pub struct Span {
     pub slots: Slots,
     /// Whether all its rows turn by [`LongRope`](crate::LongRope)'s frequencies, where a node has them.
     pub long_rope: bool,
-    /// What RoPE takes for each token's position. Empty where that is its place, on every axis.
+    /// What RoPE and [`Op::Lookup`](crate::Op) take for each token's position. Empty where that is
+    /// its place, on every axis.
     pub rotary: Vec<[u32; AXES]>,
     /// Whether its rows see each other in the nodes with [`Mask::BySpan`](crate::Mask). Such a run
     /// of tokens must not be split over steps.
@@ -136,6 +137,17 @@ impl Step {
     /// For each of these rows, its span and its position.
     pub fn places(&self, rows: Rows) -> impl Iterator<Item = (&Span, usize)> {
         self.spans.iter().flat_map(move |span| span.positions(rows).map(move |at| (span, at)))
+    }
+
+    /// For each output row, the token rows that [`Op::Pool`](crate::Op) takes the mean of.
+    pub fn pooled_rows(&self, mean: bool) -> Vec<Range<usize>> {
+        let (mut rows, mut first) = (vec![], 0);
+        for span in &self.spans {
+            let own = first..first + if mean { span.len } else { 1 };
+            rows.extend(std::iter::repeat_n(own, span.output_rows));
+            first += span.len;
+        }
+        rows
     }
 
     /// For each output row, its row among the tokens.

@@ -141,6 +141,7 @@ impl Engine {
         self.submit(tokens, adapter, &options.client, Task::Generate(generation))
     }
 
+    #[pyo3(signature = (tokens, last, output, adapter, client, second = None))]
     fn read(
         &self,
         tokens: Vec<u32>,
@@ -148,9 +149,10 @@ impl Engine {
         output: &str,
         adapter: usize,
         client: Vec<String>,
+        second: Option<usize>,
     ) -> PyResult<Ticket> {
         let output = Output::named(output).map_err(raise)?;
-        self.submit(tokens, adapter, &client, Task::Read(Reading { output, last }))
+        self.submit(tokens, adapter, &client, Task::Read(Reading { output, last, second }))
     }
 
     fn keeps_every_prefix(&self) -> PyResult<bool> {

@@ -6,7 +6,7 @@ use cuca_engine::Vocabulary;
 use cuca_gguf::{Kind, Poll};
 use cuca_graph::{Error, Result};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
+use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 
 use crate::errors::guard;
 use crate::gguf::Gguf;
@@ -130,6 +130,18 @@ impl Tokenizer {
     ) -> PyResult<Vec<u32>> {
         let parts: Vec<_> = parts.iter().map(|(text, trusted)| (&**text, *trusted)).collect();
         bounded(py, bounds, |poll| self.tokenizer.encode_parts(&parts, poll))
+    }
+
+    fn encode_many(
+        &self,
+        py: Python<'_>,
+        texts: Vec<PyBackedBytes>,
+        keep: usize,
+        hook: Option<Py<PyAny>>,
+    ) -> PyResult<Vec<(usize, Vec<u32>)>> {
+        let texts: Vec<_> = texts.iter().map(|text| String::from_utf8_lossy(text)).collect();
+        let texts: Vec<_> = texts.iter().map(|text| &**text).collect();
+        interruptible(py, hook, |poll| self.tokenizer.encode_many(&texts, keep, poll))
     }
 
     fn decode(&self, py: Python<'_>, ids: Vec<u32>, special: bool) -> Vec<u8> {

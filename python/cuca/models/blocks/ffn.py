@@ -6,15 +6,13 @@ from typing import Literal
 
 from cuca.errors import ModelFileError
 from cuca.graph import Layer, Value
-from cuca.graph.ops import Experts, Gate, Groups, Route
+from cuca.graph.ops import Activation, Experts, Gate, Groups, Route
 
 Score = Literal["softmax", "sigmoid"]
 _SCORES: dict[int, Score] = {1: "softmax", 2: "sigmoid"}
 
 
-def gated_ffn(
-    layer: Layer, x: Value, activation: Literal["silu", "gelu"] = "silu", suffix: str = ""
-) -> Value:
+def gated_ffn(layer: Layer, x: Value, activation: Activation = "silu", suffix: str = "") -> Value:
     """Where the file has no gate matrix, the first half of the up matrix is the gate."""
     up = layer.projection(f"ffn_up{suffix}")
     has_gate = layer.has(f"ffn_gate{suffix}")

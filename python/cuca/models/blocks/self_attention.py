@@ -15,6 +15,7 @@ from cuca.graph.ops import (
     PositionScale,
     Projection,
     Rope,
+    Uncached,
 )
 from cuca.models.rotary import head_size, heads
 
@@ -58,15 +59,18 @@ def attention(
     softcap: float | None = None,
     position_scale: PositionScale | None = None,
     gated: bool | Activation = False,
+    both_ways: bool = False,
 ) -> Value:
     """Self-attention, from the Q, K and V projections to the output projection.
 
     `scale` serves where the file names none, and is 1 / sqrt(head size) by default. `gated` is a
     gate's activation, or `True` for a sigmoid. The gate is `attn_gate`, with a row for each column
-    or each head; in a file without that, each head of Q is followed by its gate.
+    or each head; in a file without that, each head of Q is followed by its gate. An encoder
+    attends `both_ways`, with no cache, and its window reaches half its size to either side.
     """
     size, count = head_size(layer), heads(layer)
-    cache = Cache(kv_heads(layer), size, window)
+    reach = window // 2 + 1 if both_ways and window else window
+    cache = (Uncached if both_ways else Cache)(kv_heads(layer), size, reach)
     in_q = bool(gated) and not layer.has("attn_gate")
     to_q, to_k, to_v = qkv(layer, (1 + in_q) * count * size, cache.heads * size)
     to_q, to_gate = to_q.halves(count) if in_q else (to_q, None)
@@ -87,6 +91,7 @@ def attention(
         position_scale=position_scale,
         softcap=softcap or None,
         sinks=layer.optional_constant("attn_sinks.weight", count),
+        mask="both_ways" if both_ways else "causal",
     )
     mixed = layer.emit("attention", op, q.width)
     if gate:

@@ -25,8 +25,9 @@ from cuca.sources.checkpoint.vocabulary import vocabulary_keys
 from cuca.sources.files import Files, Outline, Watch
 
 _CHUNK = 2**20  # weights converted at once
-# Small, and a routing choice or a state would magnify their rounding.
-_EXACT = re.compile(r"ffn_gate_inp|conv")
+# Small, and a routing choice or a state would magnify their rounding. An encoder's tables of
+# positions are f32 on every device, and its score is one small head's.
+_EXACT = re.compile(r"ffn_gate_inp|conv|^position_embd|^token_types|^cls\.")
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,13 @@ class Conversion:
             float: writer.add_float32,
             str: writer.add_string,
             list: writer.add_array,
+            bytes: writer.add_array,
         }
         for key, value in keys.items():
-            (writer.add_int32 if key.endswith(".top_k") else add[type(value)])(key, value)
+            if value == "":  # which `add_string` would leave out
+                writer.add_key_value(key, value, gguf.GGUFValueType.STRING)
+            else:
+                (writer.add_int32 if key.endswith(".top_k") else add[type(value)])(key, value)
         for tensor in self.tensors.values():
             shape = tensor.byte_shape
             writer.add_tensor_info(

@@ -10,6 +10,8 @@ import numpy as np
 
 from cuca.errors import ModelFileError
 from cuca.sources.checkpoint import lfm, qwen, routed
+from cuca.sources.checkpoint.encoders import ENCODERS
+from cuca.sources.checkpoint.modules import add_modules
 from cuca.sources.checkpoint.reader import read_json
 from cuca.sources.checkpoint.recipe import (
     FULL,
@@ -39,7 +41,10 @@ def recipe(files: Files) -> Recipe:
         )
     if config.get("quantization_config"):
         raise ModelFileError(f"{config.label} is of a quantized checkpoint; give the original one")
-    return FAMILIES[kind](config)
+    made = FAMILIES[kind](config)
+    if made.keys.get("attention.causal") is False:
+        add_modules(made, files)
+    return made
 
 
 def _llama(config: Settings) -> Recipe:
@@ -110,6 +115,16 @@ def _gemma3(config: Settings) -> Recipe:
     return made
 
 
+def _gemma3_text(config: Settings) -> Recipe:
+    if not config.get("use_bidirectional_attention"):
+        return _gemma3(config)
+    made = _gemma3(config.replace(use_bidirectional_attention=False, is_causal=None))
+    made.architecture, made.named_like = "gemma-embedding", ("gemma3",)
+    made.keys["attention.causal"] = False
+    made.renames = {r"^(?=embed_tokens|layers|norm)": "model."}
+    return made
+
+
 def _hunyuan(config: Settings) -> Recipe:
     config, rope = config.over(rms_norm_eps=1e-5), rope_of(config)
     if not rope.get("alpha"):
@@ -160,7 +175,7 @@ FAMILIES: dict[str, Family] = {
     "mistral": _mistral,
     "ministral": _mistral,
     "phi3": _phi3,
-    "gemma3_text": _gemma3,
+    "gemma3_text": _gemma3_text,
     "gemma3": _text_model(_gemma3),
     "qwen2": qwen.qwen2,
     "qwen2_moe": qwen.qwen2_moe,
@@ -184,4 +199,5 @@ FAMILIES: dict[str, Family] = {
     "minimax_m2": routed.minimax_m2,
     "afmoe": routed.afmoe,
     "laguna": routed.laguna,
+    **ENCODERS,
 }

@@ -27,8 +27,12 @@ _SETTINGS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     _INDEX,
 )
+_MODULE_FILE = re.compile(r"[0-9]_\w+/(config\.json|model\.safetensors)")
 _SHARD = re.compile(r"model(?:\.safetensors)?-[0-9]+-of-([0-9]+)\.safetensors")
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
@@ -43,7 +47,8 @@ def _weight_files(names: Collection[str]) -> list[str]:
 
 def needed_files(names: Collection[str]) -> list[str]:
     """What a conversion reads. The weights come last, so a download that has them is whole."""
-    return [name for name in _SETTINGS if name in names] + _weight_files(names)
+    modules = sorted(filter(_MODULE_FILE.fullmatch, names))
+    return [name for name in _SETTINGS if name in names] + modules + _weight_files(names)
 
 
 def is_checkpoint(names: Collection[str], whole: bool = False) -> bool:
@@ -69,13 +74,24 @@ def read_text(files: Files, name: str, start: int = 0, size: int | None = None) 
 
 def read_json(files: Files, name: str, start: int = 0, size: int | None = None) -> dict[str, Any]:
     """A file that is absent reads as empty."""
-    try:
-        value = json.loads(read_text(files, name, start, size)) if name in files.names else {}
-    except (ValueError, RecursionError) as error:
-        raise ModelFileError(f"{files}/{name} is damaged or incomplete: {error}") from None
+    value = _parsed(files, name, start, size) if name in files.names else {}
     if not isinstance(value, dict):
         raise ModelFileError(f"{files}/{name} is damaged: it holds no JSON object")
     return value
+
+
+def read_list(files: Files, name: str) -> list[dict[str, Any]]:
+    value = _parsed(files, name) if name in files.names else []
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise ModelFileError(f"{files}/{name} is damaged: it holds no list of JSON objects")
+    return value
+
+
+def _parsed(files: Files, name: str, start: int = 0, size: int | None = None) -> Any:
+    try:
+        return json.loads(read_text(files, name, start, size))
+    except (ValueError, RecursionError) as error:
+        raise ModelFileError(f"{files}/{name} is damaged or incomplete: {error}") from None
 
 
 def _refuse_mistakes(label: str, start: bytes) -> None:
@@ -120,7 +136,7 @@ def read_tensors(files: Files, unwanted: re.Pattern[str]) -> dict[str, Stored]:
     for shard in shards:
         if shard not in files.names:
             raise ModelFileError(f"{files} is incomplete: the shard {shard!r} is missing")
-        found = _read_table(files, shard, unwanted)
+        found = read_table(files, shard, unwanted)
         if twice := found.keys() & tensors.keys():
             raise ModelFileError(f"{files} has the tensor {min(twice)!r} in two files")
         tensors |= found
@@ -129,7 +145,7 @@ def read_tensors(files: Files, unwanted: re.Pattern[str]) -> dict[str, Stored]:
     return tensors
 
 
-def _read_table(files: Files, file: str, unwanted: re.Pattern[str]) -> dict[str, Stored]:
+def read_table(files: Files, file: str, unwanted: re.Pattern[str]) -> dict[str, Stored]:
     label, size = f"{files}/{file}", files.size(file)
     first = files.read(file, 0, min(size, 32))
     _refuse_mistakes(label, first)

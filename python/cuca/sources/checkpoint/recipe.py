@@ -30,6 +30,9 @@ class Recipe:
     computed: dict[str, Rows] = field(default_factory=dict)  # tensors that GGUF adds
     # Patterns in the checkpoint's names. A tensor whose name becomes empty is left out.
     renames: dict[str, str] = field(default_factory=dict)
+    # Whole patterns for the renamed tensors, without `.weight` or `.bias`, and their GGUF names.
+    names: dict[str, str] = field(default_factory=dict)
+    added_files: dict[str, str] = field(default_factory=dict)  # of one linear layer, with its name
     named_like: tuple[str, ...] = ()  # architectures, for names that the `gguf` package lacks
     # The parts that take the place of a layer's tensor, by their GGUF names.
     splits: dict[str, dict[str, Edit]] = field(default_factory=dict)

@@ -11,12 +11,13 @@ import numpy as np
 
 from cuca.errors import ModelFileError
 from cuca.sources.checkpoint.lazy import Lazy
-from cuca.sources.checkpoint.reader import read_tensors
+from cuca.sources.checkpoint.reader import read_table, read_tensors
 from cuca.sources.checkpoint.recipe import Recipe
 from cuca.sources.files import Files
 
 _UNWANTED = re.compile(
     r"rotary_emb\.inv_freq$|vision_\w+\.|(^|\.)visual\.|multi_modal_projector\.|^mtp\.layers\.[1-9]"
+    r"|embeddings\.(position|token_type)_ids$"
 )
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?(?=embed|layers|norm)")
 _LAYER = r"^model\.layers\.([0-9]+)\."
@@ -40,6 +41,9 @@ def gguf_tensors(files: Files, recipe: Recipe) -> dict[str, Lazy]:
     found = {name: Lazy(tensor.shape, tensor.rows) for name, tensor in stored.items()}
     gguf_name = _namer(recipe)
     tensors = {name: Lazy.of(values) for name, values in recipe.computed.items()}
+    for file, layer in recipe.added_files.items():
+        for old, part in read_table(files, file, _UNWANTED).items():
+            tensors[f"{layer}.{old.removeprefix('linear.')}"] = Lazy(part.shape, part.rows)
     for old, tensor in _with_experts_stacked(str(files), found, recipe.keys["embedding_length"]):
         name = gguf_name(old)
         if name == "":
@@ -82,6 +86,10 @@ def _namer(recipe: Recipe) -> Callable[[str], str | None]:
         name = _TEXT_PREFIX.sub("model.", old).removeprefix("language_model.")
         for pattern, replacement in (recipe.renames | _RENAMES).items():
             name = re.sub(pattern, replacement, name)
+        stem, _, suffix = name.rpartition(".")
+        for pattern, own in recipe.names.items():
+            if match := re.fullmatch(pattern, stem):
+                return own and f"{match.expand(own)}.{suffix}"
         if not name or name.startswith("blk."):
             return name
         found = (table.get_name(name, try_suffixes=(".weight", ".bias")) for table in tables)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from cuca.errors import ModelFileError
+from cuca.sources.checkpoint.encoders import ENCODERS
+from cuca.sources.checkpoint.pieces import unigram, wordpiece
 from cuca.sources.checkpoint.reader import read_json, read_text
 from cuca.sources.files import Files
 
@@ -48,6 +50,7 @@ _PRE_TOKENIZERS = {
 }
 # Families whose cuts are none of those, and which GGUF names their pre-tokenizer after.
 _OWN_PRE_TOKENIZERS = ("afmoe", "laguna")
+_CUTTERS = {"WordPiece": wordpiece, "Unigram": unigram}
 
 
 def vocabulary_keys(files: Files, rows: int) -> dict[str, Any]:
@@ -62,7 +65,9 @@ def vocabulary_keys(files: Files, rows: int) -> dict[str, Any]:
     settings |= read_json(files, "tokenizer_config.json")
     try:
         keys = _tokens(str(files), tokenizer, settings, rows, config.get("model_type"))
-        keys |= _special_ids(keys["tokens"], tokenizer, settings, [generation, config])
+        keys = _special_ids(keys["tokens"], tokenizer, settings, [generation, config]) | keys
+        if config.get("model_type") in ENCODERS:
+            keys |= _frame(keys["tokens"], tokenizer)
         keys = {f"tokenizer.ggml.{name}": value for name, value in keys.items()}
         keys |= _templates(files, settings) | _sampling(generation)
         for value in keys.values():
@@ -76,11 +81,18 @@ def vocabulary_keys(files: Files, rows: int) -> dict[str, Any]:
 
 def _tokens(label: str, tokenizer: Any, settings: Any, rows: int, family: Any) -> dict[str, Any]:
     model = tokenizer["model"]
-    if model.get("type", "BPE") != "BPE":
-        raise ModelFileError(f"{label} has a {model['type']!r} tokenizer; only BPE is supported")
+    cuts = list(_steps(tokenizer.get("pre_tokenizer"), "pretokenizers"))
+    changes = list(_steps(tokenizer.get("normalizer"), "normalizers"))
+    kind = model.get("type", "BPE")
+    if kind != "BPE" and (kind not in _CUTTERS or family not in ENCODERS):
+        raise ModelFileError(
+            f"{label} has a {kind!r} tokenizer; only BPE is supported, "
+            "and WordPiece and Unigram for encoders"
+        )
+    keys = _CUTTERS[kind](label, model, changes, cuts) if kind in _CUTTERS else {}
     pieces = bool(model.get("byte_fallback"))
     tokens, types = [f"[PAD{index}]" for index in range(rows)], [UNUSED] * rows
-    for text, index in model["vocab"].items():
+    for text, index in keys.pop("vocab", model["vocab"]).items():
         if not 0 <= index < rows:
             raise ModelFileError(f"{label} has the token id {index}, but {rows} embeddings")
         is_byte = pieces and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
@@ -98,15 +110,18 @@ def _tokens(label: str, tokenizer: Any, settings: Any, rows: int, family: Any) -
                     USER_DEFINED,
                 )
 
+    keys |= {"tokens": tokens, "token_type": types}
+    if "scores" in keys:
+        keys["scores"] += [0.0] * (rows - len(keys["scores"]))
+    if kind != "BPE":
+        return keys
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
-    keys: dict[str, Any] = {"tokens": tokens, "token_type": types}
-    cuts = list(_steps(tokenizer.get("pre_tokenizer"), "pretokenizers"))
-    changes = list(_steps(tokenizer.get("normalizer"), "normalizers"))
     for change in changes:
         if change["type"] not in (("Prepend", "Replace") if pieces else ("NFC",)):
             raise ModelFileError(f"{label} has the unsupported normalizer {change['type']!r}")
     if not pieces:
         pre = _pre_tokenizer(label, cuts, bool(model.get("ignore_merges")), family)
+        pre = "modern-bert" if (family, pre) == ("modernbert", "gpt-2") else pre  # with NFC
         return keys | {"model": "gpt2", "pre": pre, "merges": [f"{a} {b}" for a, b in merges]}
 
     # SentencePiece merges by the score of the result, which the order of the merges gives back.
@@ -168,6 +183,21 @@ def _special_ids(tokens: list[str], tokenizer: Any, settings: Any, configs: Any)
         wanted = settings.get(f"add_{role}_token")
         keys[f"add_{role}_token"] = "SpecialToken" in piece if wanted is None else bool(wanted)
     return keys
+
+
+def _frame(tokens: list[str], tokenizer: Any) -> dict[str, Any]:
+    """The tokens that an encoder has round each text, and whether two end tokens part a pair."""
+    for step in _steps(tokenizer.get("post_processor"), "processors"):
+        match step:
+            case {"cls": [start, _], "sep": [end, _]}:
+                doubled = step["type"] == "RobertaProcessing"
+            case {"single": [{"SpecialToken": {"id": start}}, _, {"SpecialToken": {"id": end}}]}:
+                doubled = sum("SpecialToken" in piece for piece in step["pair"]) > 3
+            case _:
+                continue
+        ids = {"bos_token_id": tokens.index(start), "eos_token_id": tokens.index(end)}
+        return ids | {"add_bos_token": True, "add_eos_token": True, "add_sep_token": doubled}
+    return {}
 
 
 def _templates(files: Files, settings: Any) -> dict[str, Any]:

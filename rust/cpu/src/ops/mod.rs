@@ -145,6 +145,8 @@ impl<'a, S: Simd> Context<'a, S> {
                 let output_rows: Vec<_> = self.step.output_rows().collect();
                 self.copy(self.table(*x), None, &|row| output_rows[row], pool);
             }
+            Op::Lookup { table, axis, .. } => self.lookup(self.constant(*table), *axis, pool),
+            Op::Pool { x, mean } => self.pool(self.table(*x), *mean, pool),
             Op::Gather { x, columns } => self.gather(self.table(*x), self.constant(*columns), pool),
             Op::Norm { x, norm } => {
                 self.copy(self.table(*x), self.norm(Some(*norm)), &|row| row, pool)
@@ -220,6 +222,29 @@ impl<'a, S: Simd> Context<'a, S> {
         self.fill((TASK_VALUES.div_ceil(columns.len()), TASK_VALUES), pool, &|row, first, y| {
             let x = x.row(row);
             update!(_, column in y, columns[first..] => x[column as usize]);
+        });
+    }
+
+    fn lookup(&self, table: &[f32], axis: usize, pool: &mut Pool) {
+        let width = self.out.width;
+        let places = self.step.places(self.rows).map(|(span, at)| span.rotary_at(at)[axis]);
+        let rows: Vec<_> = places.map(|at| (table.len() / width - 1).min(at as usize)).collect();
+        self.fill((TASK_VALUES.div_ceil(width), width), pool, &|row, _, y| {
+            y.copy_from_slice(&table[rows[row] * width..][..width]);
+        });
+    }
+
+    fn pool(&self, x: Table, mean: bool, pool: &mut Pool) {
+        let sources = self.step.pooled_rows(mean);
+        self.fill((1, x.width), pool, &|row, _, y| {
+            let rows = sources[row].clone();
+            let share = (rows.len() as f32).recip();
+            y.fill(0.0);
+            vectorized!(self.simd, {
+                for row in rows {
+                    update!(sum, x in y, x.row(row) => sum + x * share);
+                }
+            })
         });
     }
 

@@ -33,6 +33,8 @@ pub struct Sequence {
     /// The output that is read, and the first position whose row is still to be.
     pub output: Output,
     pub unread: usize,
+    /// The first position whose token type is 1, and not 0.
+    second: Option<usize>,
     pub state: State,
     /// Whether others may use what it computes.
     pub shares: bool,
@@ -55,6 +57,7 @@ impl Sequence {
     pub fn new(id: u64, request: Request, bounds: &Bounds, outlet: Outlet) -> Self {
         let Request { tokens, media, adapter, client, task } = request;
         let prompt_len = tokens.len();
+        let second = if let Task::Read(reading) = &task { reading.second } else { None };
         let (max_tokens, (output, unread), generator, scope, checkpoints) = match task {
             Task::Read(reading) => {
                 (0, (reading.output, prompt_len - reading.last), None, None, vec![])
@@ -84,6 +87,7 @@ impl Sequence {
             generator,
             output,
             unread,
+            second,
             state: State::default(),
             shares: scope.is_some(),
             checkpoints: vec![],
@@ -180,9 +184,16 @@ impl Sequence {
         step.spans.push(self.with_rotary(span));
     }
 
-    /// Media before or within `span` may have moved its rotary positions.
+    /// Media before or within `span` may have moved its rotary positions. An encoder has each
+    /// token's type on the second axis.
     pub fn with_rotary(&self, span: Span) -> Span {
-        let rotary = media::rotary(self.tokens.media(), span.positions(Rows::Tokens));
+        let positions = span.positions(Rows::Tokens);
+        let rotary = if self.layout.whole_sequences {
+            let second = self.second.unwrap_or(usize::MAX);
+            positions.map(|at| [at as u32, u32::from(at >= second), 0]).collect()
+        } else {
+            media::rotary(self.tokens.media(), positions)
+        };
         Span { rotary, ..span }
     }
 

@@ -121,8 +121,10 @@ fn a_failure_wakes_every_caller_and_closes_the_engine() {
 fn nothing_that_was_computed_from_a_changed_file_is_handed_over() {
     let patience = Duration::from_secs(60);
     let changed = Error::ModelFile("it has changed".into());
-    for task in [Task::Generate(greedy(5)), Task::Read(Reading { output: Output::Logits, last: 1 })]
-    {
+    for task in [
+        Task::Generate(greedy(5)),
+        Task::Read(Reading { output: Output::Logits, last: 1, second: None }),
+    ] {
         let error = changed.clone();
         let engine = Engine::start(Settings::default(), |_| {
             let work = Arc::default();

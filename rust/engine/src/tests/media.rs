@@ -66,7 +66,10 @@ fn an_encoder_gets_each_sequence_whole() {
     let encoder = Layout { paged: false, whole_sequences: true, ..PLAIN };
     let mut rig = Rig::new(encoder, ROOMY, true, Drafts::None);
     let reading = |(len, last)| {
-        request(Random(0).tokens(len), Task::Read(Reading { output: Output::Logits, last }))
+        request(
+            Random(0).tokens(len),
+            Task::Read(Reading { output: Output::Logits, last, second: None }),
+        )
     };
     let requests = [(64, 1), (10, 10), (40, 16), (30, 1), (3, 3), (64, 16)].map(reading);
     let tickets = requests.clone().map(|request| rig.submit(request));

@@ -58,7 +58,11 @@ fn any_request(
 
 fn any_task(random: &mut Random, prompt_len: usize, grammar: &Grammar) -> Task {
     if random.below(8) == 0 {
-        return Task::Read(Reading { output: Output::Logits, last: 1 + random.below(prompt_len) });
+        return Task::Read(Reading {
+            output: Output::Logits,
+            last: 1 + random.below(prompt_len),
+            second: None,
+        });
     }
     let most = [3, 40, 400][random.below(3)];
     let mut asked = generation(random.below(most), random.below(3) as f32 / 3.0, random.0);

@@ -1,4 +1,4 @@
-//! Byte-pair merging, which all three tokenizer models are. They differ in how pairs are ranked.
+//! Byte-pair merging, which three of the tokenizer models are. They differ in how pairs are ranked.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

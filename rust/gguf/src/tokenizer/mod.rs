@@ -1,11 +1,16 @@
 //! The tokenizer that a file's metadata describes.
 //!
 //! Special tokens are cut out, the rest is cut into words, and each word is spelled and merged.
+//! The encoders' WordPiece and Unigram cut words their own way, as Hugging Face's tokenizers do.
 
+mod charsmap;
+mod many;
 mod merge;
 mod specials;
 mod spelling;
+mod unigram;
 mod vocabulary;
+mod wordpiece;
 mod words;
 
 use std::borrow::Cow;
@@ -17,8 +22,10 @@ use unicode_normalization::{UnicodeNormalization, is_nfc};
 use self::merge::{Ids, Merger, Neighbours, Ranks};
 use self::specials::{Piece, Specials};
 use self::spelling::Spelling;
+use self::unigram::Unigram;
 pub use self::vocabulary::Kind;
 use self::vocabulary::Vocabulary;
+use self::wordpiece::WordPiece;
 use self::words::{PreTokenizer, Words};
 use crate::file::blame;
 use crate::{Checked, Gguf, Metadata, limits, quoted};
@@ -32,10 +39,19 @@ enum Model {
     ByteBpe,
     /// Merges from a list, over SentencePiece's spelling.
     CharacterBpe,
+    WordPiece,
+    Unigram,
+}
+
+/// The models that do not merge.
+enum Cutter {
+    WordPiece(WordPiece),
+    Unigram(Unigram),
 }
 
 pub struct Tokenizer {
     model: Model,
+    cutter: Option<Cutter>,
     spelling: Spelling,
     vocabulary: Vocabulary,
     specials: Specials,
@@ -70,6 +86,8 @@ impl Tokenizer {
                 (Model::SentencePiece, &words::UNCUT)
             }
             "llama" | "gemma4" => (Model::CharacterBpe, &words::LINES),
+            "bert" => (Model::WordPiece, &words::UNCUT),
+            "t5" => (Model::Unigram, &words::UNCUT),
             "gpt2" => {
                 let name = metadata.string("tokenizer.ggml.pre")?.filter(|name| !name.is_empty());
                 let name = match (name.unwrap_or("default"), architecture) {
@@ -82,7 +100,8 @@ impl Tokenizer {
             other => {
                 let name = quoted(other);
                 return Err(format!(
-                    "has the unknown tokenizer {name}; the supported ones are llama, gpt2, gemma4"
+                    "has the unknown tokenizer {name}; the supported ones are llama, gpt2, gemma4, \
+                     bert, t5"
                 ));
             }
         };
@@ -93,7 +112,11 @@ impl Tokenizer {
         let mut ids: Ids =
             tokens.iter().map(|&token| token.into()).zip(0..tokens.len() as u32).collect();
         let find = |token: &str| ids.get(token.as_bytes()).copied();
-        let defaults = [0, 1, 2].map(|id| sentencepiece.then_some(id));
+        let defaults = match model {
+            Model::WordPiece => ["[UNK]", "[CLS]", "[SEP]"].map(find),
+            Model::Unigram => ["<unk>", "<s>", "</s>"].map(find),
+            _ => [0, 1, 2].map(|id| sentencepiece.then_some(id)),
+        };
         let vocabulary = Vocabulary::read(metadata, &tokens, spelling, find, defaults)?;
         // A byte-level vocabulary that lacks a byte drops it, as its own trainer's tokenizer does.
         let fallback = (0..=u8::MAX).map(|byte| match spelling {
@@ -103,8 +126,20 @@ impl Tokenizer {
         let fallback = fallback.collect();
         ids.retain(|_, id| !vocabulary.is_marker(*id));
 
-        let ranks = if sentencepiece {
-            Ranks::from_scores(&vocabulary::per_token(metadata, "scores", tokens.len(), 0.0)?)
+        let scores = || vocabulary::per_token(metadata, "scores", tokens.len(), 0.0);
+        let unknown = vocabulary.unknown.ok_or("is damaged: its tokenizer has no unknown token");
+        let mut taken = || std::mem::take(&mut ids);
+        let cutter = match model {
+            Model::WordPiece => {
+                Some(Cutter::WordPiece(WordPiece::new(metadata, taken(), unknown?)?))
+            }
+            Model::Unigram => {
+                Some(Cutter::Unigram(Unigram::new(metadata, taken(), scores()?, unknown?)?))
+            }
+            _ => None,
+        };
+        let ranks = if sentencepiece || cutter.is_some() {
+            Ranks::from_scores(&scores()?)
         } else {
             let merges = metadata.strings("tokenizer.ggml.merges")?;
             Ranks::from_merges(&merges.ok_or("is damaged: its tokenizer has no merges")?, &ids)
@@ -115,12 +150,17 @@ impl Tokenizer {
             Specials::new(&vocabulary, title.contains("phi-3") || title.contains("phi3"))?;
 
         let flag = |name: &str| metadata.flag(&format!("tokenizer.ggml.{name}"));
-        let adds_bos = flag("add_bos_token")?.unwrap_or(sentencepiece || pre.adds_bos);
+        let framed = cutter.is_some();
+        let adds_bos = flag("add_bos_token")?.unwrap_or(sentencepiece || framed || pre.adds_bos);
+        // Every text of BERT's lies between [CLS] and [SEP], whatever its file says.
+        let always = model == Model::WordPiece;
         Ok(Self {
-            space_prefix: sentencepiece && flag("add_space_prefix")?.unwrap_or(true),
+            space_prefix: (sentencepiece || framed) && flag("add_space_prefix")?.unwrap_or(true),
             // Gemma 4 needs its BOS, though early files say that it does not.
-            adds_bos: (adds_bos || model == Model::CharacterBpe) && vocabulary.bos.is_some(),
-            adds_eos: flag("add_eos_token")?.unwrap_or(false) && vocabulary.eos.is_some(),
+            adds_bos: (adds_bos || always || model == Model::CharacterBpe)
+                && vocabulary.bos.is_some(),
+            adds_eos: (flag("add_eos_token")?.unwrap_or(framed) || always)
+                && vocabulary.eos.is_some(),
             whole_words: pre.whole_words,
             composes: metadata
                 .string("tokenizer.ggml.pre")?
@@ -128,6 +168,7 @@ impl Tokenizer {
             words: pre.compile(),
             neighbours: Neighbours::new(&ids),
             model,
+            cutter,
             spelling,
             vocabulary,
             specials,
@@ -216,16 +257,22 @@ impl Tokenizer {
         let mut merger = Merger::new(&self.ids, &self.ranks, &self.neighbours, poll);
         let (mut out, mut spelled) = (Vec::new(), String::new());
         for piece in self.specials.cut(text, allowed) {
-            match piece {
-                Piece::Token(id) => out.push(id),
-                Piece::Text(range) => {
-                    self.words.each(&self.normalized(&text[range]), &mut |word| {
-                        spelled.clear();
-                        self.spelling.write(if self.space_prefix { " " } else { "" }, &mut spelled);
-                        self.spelling.write(word, &mut spelled);
-                        self.encode_word(&spelled, &mut merger, &mut out)
-                    })?
+            let text = match piece {
+                Piece::Token(id) => {
+                    out.push(id);
+                    continue;
                 }
+                Piece::Text(range) => self.normalized(&text[range]),
+            };
+            match &self.cutter {
+                Some(Cutter::WordPiece(cutter)) => cutter.encode(&text, &mut merger, &mut out)?,
+                Some(Cutter::Unigram(cutter)) => cutter.encode(&text, &mut merger, &mut out)?,
+                None => self.words.each(&text, &mut |word| {
+                    spelled.clear();
+                    self.spelling.write(if self.space_prefix { " " } else { "" }, &mut spelled);
+                    self.spelling.write(word, &mut spelled);
+                    self.encode_word(&spelled, &mut merger, &mut out)
+                })?,
             }
         }
         Ok(out)

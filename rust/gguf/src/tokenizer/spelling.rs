@@ -1,5 +1,8 @@
 //! The two ways in which vocabularies write text.
 
+/// What stands for a space among characters.
+pub const SPACE: &str = "▁";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Spelling {
     /// A printable character for each byte, as GPT-2 has it.

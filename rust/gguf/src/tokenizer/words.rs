@@ -59,7 +59,7 @@ const fn row(names: &'static [&str], patterns: &'static [&str], whole: bool) -> 
 
 #[rustfmt::skip]
 const TABLE: &[PreTokenizer] = &[
-    row(&["gpt-2", "olmo", "mpt", "phi-2"], &[GPT_2], false),
+    row(&["gpt-2", "olmo", "mpt", "phi-2", "modern-bert", "roberta-bpe"], &[GPT_2], false),
     row(&["refact", "smollm", "starcoder", "command-r"], &[r"\p{N}", GPT_2], false),
     row(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT_2, r"\p{N}+", "[0-9]{3}"], false),
     row(&["llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral", "lfm2"], &[LLAMA_3], true),
@@ -83,7 +83,8 @@ const TABLE: &[PreTokenizer] = &[
 /// For the `gemma4` model, whose merges span all but line breaks.
 pub const LINES: PreTokenizer = row(&[], &[r"\n+"], false);
 /// The pre-tokenizers whose models put text into Unicode's composed form (NFC) first.
-pub const COMPOSING: &[&str] = &["qwen2", "deepseek-r1-qwen", "qwen35", "olmo", "mpt", "command-r"];
+pub const COMPOSING: &[&str] =
+    &["qwen2", "deepseek-r1-qwen", "qwen35", "olmo", "mpt", "command-r", "modern-bert"];
 /// For SentencePiece, which merges over the whole text.
 pub const UNCUT: PreTokenizer = row(&[], &[], false);
 

@@ -16,6 +16,7 @@ mod experts;
 mod map;
 pub mod matmul;
 mod norm;
+mod pool;
 pub mod sample;
 
 use std::cell::RefCell;
@@ -162,6 +163,8 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
         Op::Given { x, start, added } => pass.given(*x, *start, *added, &out),
         Op::Map { x } => pass.map(&pass.columns(*x), &out, false),
         Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.outputs_all()),
+        Op::Lookup { table, axis, .. } => pass.lookup(*table, *axis, &out),
+        Op::Pool { x, mean } => pass.pool(*x, *mean, &out),
         Op::Gather { x, .. } => pass.gather(&pass.columns(*x), &out),
         Op::Norm { .. } if pass.folded(index).is_some() => {}
         Op::Norm { x, norm } => pass.norm(*x, norm, Kind::Rms, &out),

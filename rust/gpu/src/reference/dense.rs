@@ -30,6 +30,9 @@ pub fn activate(x: Tensor, activation: Option<Activation>) -> Tensor {
             let cubic = (x.clone() * &x * 0.044715 + 1.0) * &x;
             sigmoid(cubic * (8.0 / std::f32::consts::PI).sqrt()) * &x
         }
+        Some(Activation::ExactGelu) => {
+            ((x.clone() * std::f32::consts::FRAC_1_SQRT_2).map(Burn::float_erf) + 1.0) * 0.5 * &x
+        }
         Some(Activation::Softcap(cap)) => (sigmoid(x * (2.0 / cap)) + -0.5) * (2.0 * cap),
     }
 }

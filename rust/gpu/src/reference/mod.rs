@@ -107,6 +107,22 @@ impl Reference {
             Op::Pick { x } => {
                 self.operand(*x).select(1, &Tensor::indices(&self.device, step.output_rows()))
             }
+            Op::Lookup { table, width, axis } => {
+                let (table, width) = (&self.constants[*table], *width);
+                let rows = table.len() / width;
+                let places = step.places(cuca_graph::Rows::Tokens);
+                let places =
+                    places.map(|(span, at)| (rows - 1).min(span.rotary_at(at)[*axis] as usize));
+                table.reshape([1, rows, width]).select(1, &Tensor::indices(&self.device, places))
+            }
+            Op::Pool { x, mean } => {
+                let (x, sources) = (self.operand(*x), step.pooled_rows(*mean));
+                let means = sources.iter().map(|rows| {
+                    let sums = x.slice(1, rows.clone()).swap(1, 2).sum();
+                    sums.swap(1, 2) * (1.0 / rows.len() as f32)
+                });
+                Tensor::join(1, sources.len(), means)
+            }
             Op::Gather { x, columns } => {
                 let columns = self.graph.constants[*columns].iter().map(|&at| at as usize);
                 self.operand(*x).select(2, &Tensor::indices(&self.device, columns))

@@ -55,6 +55,8 @@ pub enum Activation {
     Silu,
     /// The tanh form.
     Gelu,
+    /// `x * Φ(x)`, where Φ is the normal distribution function.
+    ExactGelu,
     Sigmoid,
     /// `ln(1 + exp(x))`.
     Softplus,

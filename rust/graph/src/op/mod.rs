@@ -14,7 +14,7 @@ mod rope;
 use serde::Deserialize;
 
 use crate::check::{HUGE, Verdict, Walk, entry, require, sizes};
-use crate::{ConstantId, Needs, RecurrenceId, Rows, State, View, WeightId};
+use crate::{AXES, ConstantId, Needs, RecurrenceId, Rows, State, View, WeightId};
 pub use attention::{Attention, CacheWrite, Mask, PositionScale, Storage};
 pub use delta::Delta;
 pub use epilogue::{Activation, Epilogue, Factor};
@@ -36,6 +36,13 @@ pub enum Op {
         start: usize,
         added: bool,
     },
+    /// Row `min(p, last)` of a table [rows, width], where `p` is the token's rotary position on `axis`:
+    /// learned positions, and token types.
+    Lookup {
+        table: ConstantId,
+        width: usize,
+        axis: usize,
+    },
     /// `x` itself: with an epilogue, any activation, sum or product.
     Map {
         x: View,
@@ -43,6 +50,11 @@ pub enum Op {
     /// From [`Rows::Tokens`](crate::Rows) to the output rows.
     Pick {
         x: View,
+    },
+    /// Each output row is the `mean` of its span's token rows, or else the first of them.
+    Pool {
+        x: View,
+        mean: bool,
     },
     /// `out[t, j] = x[t, columns[j]]`: to repeat or reorder heads, or spread a gate over its head.
     Gather {
@@ -90,7 +102,13 @@ impl Op {
                 Needs { rows: every_token, reads_tokens: true, given, ..Needs::on(&[*x]) }
             }
             Self::Map { x } => Needs::on(&[*x]),
-            Self::Pick { x } => {
+            Self::Lookup { table, .. } => Needs {
+                rows: every_token,
+                reads_tokens: true,
+                constants: vec![Some(*table)],
+                ..Needs::on(&[])
+            },
+            Self::Pick { x } | Self::Pool { x, .. } => {
                 Needs { rows: Some(Rows::Outputs), reads_tokens: true, ..Needs::on(&[*x]) }
             }
             Self::Gather { x, columns } => {
@@ -121,7 +139,14 @@ impl Op {
             Self::Given { x, start, .. } => {
                 sizes("its embedding", &[start.saturating_add(x.width)]).map(|()| x.width)
             }
-            Self::Map { x } | Self::Pick { x } => Ok(x.width),
+            Self::Lookup { table, width, axis } => {
+                let len = entry("constant", &walk.graph.constants, *table)?.len();
+                let whole = len > 0 && len.checked_rem(*width) == Some(0);
+                require!(whole, "its table of {len} values has no rows of {width}");
+                require!(*axis < AXES, "there is no axis {axis}");
+                Ok(*width)
+            }
+            Self::Map { x } | Self::Pick { x } | Self::Pool { x, .. } => Ok(x.width),
             Self::Gather { x, columns } => {
                 let columns = entry("constant", &walk.graph.constants, *columns)?;
                 let exists = |&at: &f32| at == (at as usize) as f32 && (at as usize) < x.width;

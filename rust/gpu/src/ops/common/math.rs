@@ -15,6 +15,7 @@ pub enum Curve {
     Identity,
     Silu,
     Gelu,
+    ExactGelu,
     Sigmoid,
     Softplus,
     Softcap(Real),
@@ -26,6 +27,7 @@ impl From<Option<Activation>> for Curve {
             None => Self::Identity,
             Some(Activation::Silu) => Self::Silu,
             Some(Activation::Gelu) => Self::Gelu,
+            Some(Activation::ExactGelu) => Self::ExactGelu,
             Some(Activation::Sigmoid) => Self::Sigmoid,
             Some(Activation::Softplus) => Self::Softplus,
             Some(Activation::Softcap(cap)) => Self::Softcap(Real::new(cap)),
@@ -68,12 +70,24 @@ pub fn softplus(x: f32) -> f32 {
     select(x > 20.0f32, x, (1.0f32 + x.exp()).ln())
 }
 
+/// Φ is within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+#[cube]
+fn exact_gelu(x: f32) -> f32 {
+    let root = (1.0f32 + 0.231_641_9f32 * x.abs()).inverse_sqrt();
+    let t = root * root;
+    let high = (0.530_702_7f32 * t - 0.726_576f32) * t + 0.710_706_87f32;
+    let series = (high * t - 0.142_248_37f32) * t + 0.127_414_8f32;
+    let tail = (-at_most(0.5f32 * x * x, 80.0f32)).exp() * series * t;
+    x * select(x > 0.0f32, 1.0f32 - tail, tail)
+}
+
 #[cube]
 pub fn apply(x: f32, #[comptime] curve: Curve) -> f32 {
     match curve {
         Curve::Identity => x,
         Curve::Silu => x * sigmoid(x),
         Curve::Gelu => x * sigmoid(x * (1.595_769_2f32 + 0.071_354_814f32 * x * x)),
+        Curve::ExactGelu => exact_gelu(x),
         Curve::Sigmoid => sigmoid(x),
         Curve::Softplus => softplus(x),
         Curve::Softcap(cap) => {

@@ -112,6 +112,11 @@ pub fn row_entry(table: &Table, row: usize) -> Quad {
 }
 
 #[cube]
+pub fn row_position(table: &Table, row: usize, axis: usize) -> u32 {
+    table.words[4 * (table.rows_at + ROW_QUADS * row) + 4 + axis]
+}
+
+#[cube]
 pub fn row_flags(table: &Table, row: usize) -> u32 {
     table.words[4 * (table.rows_at + ROW_QUADS * row) + 7]
 }
