@@ -91,15 +91,17 @@ def test_the_opening_outlasts_a_tool_loop_that_the_template_rewrites(tmp_path, f
     assert warm.logprobs == cold.logprobs
 
 
-def test_compiling_a_grammar_stops_at_a_checkpoint():
+@pytest.mark.parametrize("tried", [False, True])
+def test_compiling_a_grammar_stops_at_a_checkpoint(tried, monkeypatch):
     def leave():
         raise Interrupted
 
+    monkeypatch.setattr("cuca._engine.grammars._SHORT", 1 << 30)
     chain = "".join(f'r{number}: r{number + 1} "a"?\n' for number in range(11_000))
     with load() as model:
         grammars, ends = model._core._grammars, model.tokenizer.end_ids
         with pytest.raises(Interrupted), interruptible(leave):
-            grammars.compile(f'start: r0\n{chain}r11000: "b"', ends)
+            grammars.compile(f'start: r0\n{chain}r11000: "b"', ends, custom=tried)
         assert model.complete([1], regex="ab").text == "ab"
 
 
@@ -107,3 +109,9 @@ def test_an_object_with_the_most_optional_keys_compiles():
     schema = {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(1024)}}
     with load() as model:
         assert model.complete([1], schema=schema, max_tokens=1).text.startswith("{")
+
+
+def test_a_grammar_that_is_too_costly_to_compile_is_refused():
+    quadratic = f"start: <s> /{'(a?)' * 60_000}/"
+    with load() as model, pytest.raises(cuca.ConfigError, match="limit of 3 s or 256 MiB"):
+        model.complete([1], max_tokens=1, grammar=quadratic)

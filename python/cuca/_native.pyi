@@ -191,6 +191,11 @@ class Grammars:
 @final
 class Grammar: ...
 
+def try_grammar(
+    lark: str, width: int, markers: dict[int, bytes], ends: list[int], hook: Callable[[], object]
+) -> None:
+    """Compiles it over an outline of the vocabulary, and keeps neither the result nor an error."""
+
 def spell(tokenizer: Tokenizer, tokens: list[int], shown: list[int]) -> bytes: ...
 
 # devices.rs

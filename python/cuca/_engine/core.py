@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -92,7 +93,7 @@ class Core:
             raise ConfigError("ignore_eos cannot be used where a grammar decides the reply's end")
         if len(prompt.tokens) > self.context_length:  # the engine's refusal, before the costly part
             raise ContextLengthError(len(prompt.tokens), self.context_length)
-        compiled = self._grammars.compile
+        compiled = partial(self._grammars.compile, custom=options.chat.grammar is not None)
         try:
             grammar = compiled(check.text("the grammar", prompt.grammar), prompt.end_tokens)
         except ConfigError:

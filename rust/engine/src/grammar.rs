@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cuca_graph::{Error, Result};
 use llguidance::api::TopLevelGrammar;
@@ -82,34 +82,63 @@ fn compile(factory: &ParserFactory, lark: String) -> Result<Grammar> {
         return Err(refusal(warning));
     }
     matcher.compute_mask_or_eos().map_err(refusal)?;
-    Ok(Grammar(matcher.into()))
+    Ok(Grammar { matcher: matcher.into(), overrun: Overrun::default() })
 }
 
 fn refusal(cause: impl std::fmt::Display) -> Error {
+    // llguidance may quote a whole line of the grammar, and append a backtrace.
+    let cause = cause.to_string();
+    let cause = cause.split("Stack backtrace").next().unwrap_or_default().trim_end();
+    let cause: String = cause.chars().take(600).collect();
     Error::Config(format!("the constraint on the output cannot be enforced: {cause}"))
+}
+
+/// How far a grammar has run over its time. Every other request waits while it is followed, and an
+/// ambiguous one takes longer with each token.
+#[derive(Clone, Default)]
+pub(crate) struct Overrun(Duration);
+
+impl Overrun {
+    /// For each mask and each token, of which a usual one takes under a millisecond.
+    const ALLOWED: Duration = Duration::from_millis(20);
+    const MOST: Duration = Duration::from_secs(2);
+
+    pub fn add(&mut self, taken: Duration) -> Result<()> {
+        // One long pause may be the system's doing.
+        self.0 = (self.0 + taken.min(Self::MOST / 4)).saturating_sub(Self::ALLOWED);
+        let cause = "each token takes too long, as it does where a grammar is ambiguous";
+        if self.0 > Self::MOST { Err(refusal(cause)) } else { Ok(()) }
+    }
 }
 
 /// A grammar, and how far a reply has come in it. Clones share a lexer, and so its limits.
 #[derive(Clone)]
-pub struct Grammar(Box<Matcher>);
+pub struct Grammar {
+    matcher: Box<Matcher>,
+    overrun: Overrun,
+}
 
 impl Grammar {
     /// A copy that shares nothing, for another request.
     pub(crate) fn fresh(&self) -> Self {
-        Self(self.0.deep_clone().into())
+        Self { matcher: self.matcher.deep_clone().into(), overrun: self.overrun.clone() }
     }
 
     pub(crate) fn mask(&mut self) -> Result<Arc<[u32]>> {
-        let mask = self.0.compute_mask_or_eos().map_err(refusal)?;
+        let started = Instant::now();
+        let mask = self.matcher.compute_mask_or_eos().map_err(refusal)?;
+        self.overrun.add(started.elapsed())?;
         Ok(mask.as_slice()[..mask.len().div_ceil(32)].into())
     }
 
     pub(crate) fn push(&mut self, token: u32) -> Result<()> {
-        self.0.consume_token(token).map_err(refusal)
+        let started = Instant::now();
+        self.matcher.consume_token(token).map_err(refusal)?;
+        self.overrun.add(started.elapsed())
     }
 
     /// Whether nothing more can follow.
     pub(crate) fn is_complete(&self) -> bool {
-        self.0.is_stopped()
+        self.matcher.is_stopped()
     }
 }

@@ -2,10 +2,11 @@
 
 mod ticket;
 
+use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-use cuca_engine::{Client, Generation, Output, Reading, Request, Sampling, Task};
+use cuca_engine::{Client, Generation, Output, Reading, Request, Sampling, Task, Vocabulary};
 use cuca_gguf::Kind;
 use cuca_graph::{Error, Stage};
 use pyo3::prelude::*;
@@ -218,6 +219,42 @@ impl Grammars {
     }
 }
 
+/// Enough of a vocabulary to compile with: its markers, and a byte for each of its first ids.
+struct Outline(HashMap<u32, Vec<u8>>, [u8; 256]);
+
+impl Vocabulary for Outline {
+    fn size(&self) -> usize {
+        usize::MAX
+    }
+
+    fn bytes(&self, token: u32) -> &[u8] {
+        let byte = self.1.get(token as usize).map(std::slice::from_ref);
+        self.0.get(&token).map(Vec::as_slice).or(byte).unwrap_or_default()
+    }
+
+    fn is_marker(&self, token: u32) -> bool {
+        self.0.contains_key(&token)
+    }
+}
+
+/// Compiles a grammar only to see what that costs. Whether it is valid is for the real compiler.
+#[pyfunction]
+fn try_grammar(
+    py: Python<'_>,
+    lark: &str,
+    width: usize,
+    markers: HashMap<u32, Vec<u8>>,
+    ends: Vec<u32>,
+    hook: Py<PyAny>,
+) -> PyResult<()> {
+    let outline = Outline(markers, std::array::from_fn(|byte| byte as u8));
+    interruptible(py, Some(hook), |poll| {
+        let _ = cuca_engine::Grammars::new(&outline, width, &ends)
+            .and_then(|it| it.compile(lark, poll));
+        Ok(())
+    })
+}
+
 /// The bytes of `tokens`, without those of control tokens other than `shown`.
 #[pyfunction]
 fn spell(tokenizer: &Tokenizer, tokens: Vec<u32>, shown: Vec<u32>) -> Vec<u8> {
@@ -228,6 +265,7 @@ fn spell(tokenizer: &Tokenizer, tokens: Vec<u32>, shown: Vec<u32>) -> Vec<u8> {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(spell, module)?)?;
+    module.add_function(wrap_pyfunction!(try_grammar, module)?)?;
     module.add_class::<Bell>()?;
     module.add_class::<Engine>()?;
     module.add_class::<Grammar>()?;

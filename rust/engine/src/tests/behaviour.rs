@@ -3,6 +3,7 @@ use std::time::Duration;
 use cuca_graph::Error;
 
 use super::*;
+use crate::grammar::Overrun;
 use crate::speculate::{Lookup, Pace};
 use crate::ticket::MOST_UNREAD;
 use crate::{Engine, Reading, Settings};
@@ -92,6 +93,16 @@ fn drafting_rests_only_while_it_loses_time() {
     };
     assert_eq!(attempts(3, 0.4), 1000);
     assert!(attempts(0, 0.4) < 15 && attempts(3, 4.0) < 15);
+}
+
+#[test]
+fn a_grammar_fails_only_if_it_stays_slow() {
+    let lasts = |milliseconds: fn(u64) -> u64| {
+        let mut overrun = Overrun::default();
+        (0..1000).all(|token| overrun.add(Duration::from_millis(milliseconds(token))).is_ok())
+    };
+    assert!(lasts(|_| 15) && lasts(|token| if token % 100 == 0 { 60_000 } else { 1 }));
+    assert!(!lasts(|token| token / 10));
 }
 
 #[test]
