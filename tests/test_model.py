@@ -249,7 +249,7 @@ def test_awaited_calls_give_what_blocking_ones_do(model):
     options = {"max_tokens": 9, "seed": 3}
 
     async def main():
-        async with await cuca.LocalModel.load(tiny(), threads=1) as awaited:
+        async with await cuca.LocalModel.load(model.config) as awaited:
             assert await cuca.LocalModel.plan(awaited.config) == awaited.placement
             async with awaited.chat_stream("w1 w2", **options) as stream:
                 text = "".join([event.text async for event in stream])

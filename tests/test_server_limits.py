@@ -93,7 +93,7 @@ def test_a_reply_that_reaches_the_limit_on_log_probabilities_is_not_cut_silently
 
 def test_punctuation_in_strings_does_not_count():
     text = '\\"[{,' * 600_000 + "\\"
-    assert checked_size(json.dumps({"a": [text, text[:9]]}).encode()) < 6 * len(text)
+    assert checked_size(json.dumps({"a": [text, text[:9]]}).encode()) < 12 * len(text)
     with pytest.raises(ApiError, match="nesting"):
         checked_size(json.dumps({"a": [text[:9] + "\\", nested(200)]}).encode())
 

@@ -150,13 +150,20 @@ class _Choices(OpenAiGeneration):
             return f'{opening},"choices":[{to_json(choice)}]}}\n\n'
 
         sent: dict[int, int] = {}  # tokens of each choice whose log-probabilities have gone out
+        # Nearly every chunk is plain text, so what stands around that is encoded once a choice.
+        around: dict[int, list[str]] = {}
         replies: dict[int, Reply] = {}
         async with aclosing(served.events()) as events:
             async for index, stream, event in events:
                 if index not in sent:
                     sent[index] = 0
+                    sample = chunk(index, self.piece(served, index, Text("\0")) or {}, None, None)
+                    around[index] = sample.rsplit(to_json("\0"), 1)
                     if first := self.piece(served, index, None):
                         yield chunk(index, first, None, None)
+                if top is None and type(event) is Text:
+                    yield to_json(event.text).join(around[index])
+                    continue
                 if (piece := self.piece(served, index, event)) is None:
                     continue
                 odds = finish = None

@@ -151,6 +151,5 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def cancel(*tasks: asyncio.Future[Any]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    if unfinished := [task for task in tasks if task.cancel()]:
+        await asyncio.gather(*unfinished, return_exceptions=True)

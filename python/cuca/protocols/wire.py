@@ -33,8 +33,8 @@ def checked_size(data: bytes | bytearray) -> int:
         limits.DEPTH.check("the body", max(accumulate(memoryview(steps).cast("b")), default=0))
     except ConfigError as error:
         raise ApiError.of(error) from None
-    # One emoji makes Python keep a whole string in 4 bytes a character.
-    text = len(data) + 3 * max(0, len(data) - _USUAL_BYTES)
+    # One emoji makes Python keep a string in 4 bytes a character, and rendering copies it.
+    text = len(data) + 7 * max(0, len(data) - _USUAL_BYTES)
     return text + _OBJECT_BYTES * objects + _VALUE_BYTES * values
 
 
