@@ -13,7 +13,7 @@ from pydantic import BaseModel
 import chat_families
 import cuca
 from cuca._engine.detokenize import Decoder
-from tiny_models import custom, ids, load, script, tiny
+from tiny_models import custom, ids, load, script
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"

@@ -7,7 +7,7 @@ import json
 import multiprocessing
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -15,9 +15,10 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from scaling import measure
 
-from serving import CHAT, HELLO, serving, write_model
+from serving import CHAT, HELLO, TEMPLATE, serving, write_model
 
 COUNT = "/v1/messages/count_tokens"  # all of a chat's work but the model's own
+SHOWING_TOOLS = TEMPLATE.replace("tool.function.name", "tool | tojson")
 WRITING = {"messages": HELLO, "max_tokens": 100, "ignore_eos": True, "seed": 1}
 
 
@@ -26,8 +27,8 @@ def schema(count):
     return {"type": "object", "properties": properties, "required": list(properties)[::2]}
 
 
-def messages_of_400_characters(count):
-    turns = [{"role": ("user", "assistant")[i % 2], "content": "w12 " * 100} for i in range(count)]
+def messages_of_200_characters(count):
+    turns = [{"role": ("user", "assistant")[i % 2], "content": "w12 " * 50} for i in range(count)]
     return COUNT, {"messages": turns + HELLO}
 
 
@@ -57,7 +58,7 @@ def texts_to_embed(count):
 
 
 REQUESTS = {
-    messages_of_400_characters: 500,
+    messages_of_200_characters: 400,
     tools_of_10_parameters: 50,
     properties_in_a_schema: 50,
     stop_strings: 16,
@@ -65,22 +66,26 @@ REQUESTS = {
     tokens_with_20_alternatives: 500,
     texts_to_embed: 100,
 }
-_open = ExitStack()  # each measurement has a process of its own
 
 
-def asking(request, path, count):
-    server = _open.enter_context(serving(path, context_length=8192))
+def asking(request, server, count):
     server.ok(*request(1))  # imports, and what is built once
     route, body = request(count)
     data = json.dumps(body).encode()
 
     def ask():
-        response = server.send(route, data).getresponse()
-        assert response.status == 200, response.read()
-        while response.read(1 << 16):
-            pass
+        with closing(server.send(route, data)) as connection:
+            response = connection.getresponse()
+            assert response.status == 200, response.read()
+            while response.read(1 << 16):
+                pass
 
     return ask
+
+
+def cost(request, path, count):
+    with serving(path, context_length=8192, chat_template=SHOWING_TOOLS) as server:
+        return measure(partial(asking, request), server, count)
 
 
 if __name__ == "__main__":
@@ -88,8 +93,7 @@ if __name__ == "__main__":
     with fresh, tempfile.TemporaryDirectory() as name:
         path = write_model(Path(name))
         for request, usual in REQUESTS.items():
-            job = partial(asking, request)
-            figures = [fresh.apply(measure, (job, path, n)) for n in (usual, 10 * usual)]
+            figures = [fresh.apply(cost, (request, path, n)) for n in (usual, 10 * usual)]
             print(
                 f"{usual:,} {request.__name__.replace('_', ' ')}", *figures, sep=" | ", flush=True
             )

@@ -122,11 +122,11 @@ class Generation(Request):
 
 
 class OpenAiGeneration(Generation):
-    user: str | None = None
+    user: str | int | None = None
     safety_identifier: str | None = None
 
     def users(self) -> set[str]:
-        return {name for name in (self.user, self.safety_identifier) if name}
+        return {str(name) for name in (self.user, self.safety_identifier) if name not in (None, "")}
 
 
 def thinking_options(
