@@ -63,6 +63,13 @@ def test_rows_equal_the_librarys_replies(path, batch):
     assert answers([by_id["row-69"]]) == {"row-69": expected}
 
 
+def test_a_field_with_no_effect_is_named_once(batch):
+    rows = [batch_row(number) for number in range(3)]
+    lines = [json.dumps(row | {"body": row["body"] | {"wallpaper": 1}}) for row in rows]
+    _, results, notes = batch("\n".join(lines))
+    assert len(answers(results)) == 3 and notes.count("wallpaper") == 1
+
+
 def test_a_bad_row_gets_an_error_with_its_line(batch):
     def changed(number, **fields):
         return json.dumps({**batch_row(number), **fields}).encode()

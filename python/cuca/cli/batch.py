@@ -16,7 +16,7 @@ from typer import Argument, Option
 import cuca
 from cuca import sources
 from cuca.cli.flags import Json, ModelFlags, RequestFlags, files_read
-from cuca.cli.output import note, print_json, progress_bars
+from cuca.cli.output import note, print_json, progress_bars, showing_log
 from cuca.sources.cache import refuse_to_replace
 
 if TYPE_CHECKING:
@@ -125,5 +125,5 @@ def _row_progress(start: Tally) -> Iterator[Callable[[Tally], None]]:
             noted = time.monotonic()
             note(f"{tally.done} of {tally.total} rows, {tally.failed} errors")
 
-    with bar:
+    with showing_log(), bar:
         yield update

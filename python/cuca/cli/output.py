@@ -91,13 +91,18 @@ def progress_bars() -> Iterator[Callable[[cuca.Progress], None]]:
             tasks[event.stage], completed=event.done, total=event.total or None, count=count
         )
 
+    with showing_log(), bars:
+        yield update
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
     logger, handler = logging.getLogger("cuca"), _Notes()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with bars:
-            yield update
+        yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

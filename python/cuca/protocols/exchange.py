@@ -9,12 +9,13 @@ from urllib.parse import quote
 
 from cuca import _limits as limits
 from cuca._engine.workers import Work, Workers
-from cuca.protocols.errors import ApiError
+from cuca.protocols.errors import ApiError, log
 
 T = TypeVar("T")
 
 LARGE_BYTES = 1 << 20  # of a parsed body; a smaller one is read within a few milliseconds
 _NAME_LENGTH = 64
+_MOST_LOGGED = 1000  # names, which a client could invent without end
 _workers = Workers()
 
 
@@ -22,6 +23,18 @@ def listed(names: set[str]) -> str:
     """Short enough for a header, which proxies limit to a few KiB."""
     text = ", ".join(sorted(names))
     return text if len(text) <= 2000 else text[:2000].rpartition(", ")[0] + ", ..."
+
+
+class IgnoredLog:
+    """Logs each name once."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+
+    def tell(self, route: str, ignored: set[str]) -> None:
+        if (new := ignored - self._logged) and len(self._logged) < _MOST_LOGGED:
+            self._logged |= new
+            log.warning("ignored in a request to %s: %s", route, listed(new))
 
 
 @dataclass

@@ -14,8 +14,8 @@ from cuca._engine.options import adapter_number
 from cuca.chat import ChatOptions
 from cuca.protocols.bodies import Request
 from cuca.protocols.completions import ChatCompletion, Completion
-from cuca.protocols.errors import ApiError, log
-from cuca.protocols.exchange import Exchange, listed
+from cuca.protocols.errors import ApiError
+from cuca.protocols.exchange import Exchange, IgnoredLog
 from cuca.protocols.messages import Messages, TokenCount
 from cuca.protocols.responses import Responses
 from cuca.protocols.served import Served
@@ -34,7 +34,6 @@ ROUTES: dict[str, type[Request]] = {
 }
 GAUGES = ("active", "queued", "kv_tokens_used", "kv_tokens")
 COUNTERS = ("prompt_tokens", "cached_tokens", "completion_tokens", "drafted", "accepted")
-_MOST_LOGGED = 1000  # names of ignored fields, which a client could invent without end
 
 
 class Service(Protocol):
@@ -82,7 +81,7 @@ class ModelService:
             raise ConfigError(f"the model and one of its adapters are both named `{self.name}`")
         self._model, self._defaults = model, defaults or {}
         self._totals: Counter[str] = Counter()
-        self._logged: set[str] = set()
+        self._log = IgnoredLog()
 
     def _served(self, name: object, exchange: Exchange, streams: bool) -> Served:
         """With adapters a request's `model` decides the answer, so a wrong one is refused."""
@@ -102,9 +101,7 @@ class ModelService:
             return request
 
         request = await served.exchange.perform(read)
-        if (new := served.exchange.ignored - self._logged) and len(self._logged) < _MOST_LOGGED:
-            self._logged |= new
-            log.warning("a request to %s has these, with no effect: %s", route, listed(new))
+        self._log.tell(route, served.exchange.ignored)
         return request
 
     async def answer(self, route: str, body: Json, exchange: Exchange | None = None) -> Json:

@@ -12,6 +12,7 @@ from ray.exceptions import RayActorError
 
 from cuca import CucaError, LocalModelConfig
 from cuca.protocols import ApiError, Exchange
+from cuca.protocols.exchange import IgnoredLog
 from cuca.protocols.served import cancel
 from cuca.protocols.service import name_of, requests_at_once
 from cuca.protocols.wire import Json
@@ -57,6 +58,7 @@ class Pool:
             _Member(start.remote(share, name_of(config), defaults, weights), asyncio.Event())
             for _ in range(replicas)
         ]
+        self._log = IgnoredLog()  # a replica's own log does not reach the user
         self._changed = asyncio.Condition()
         self._given_up: list[CucaError] = []
 
@@ -128,5 +130,6 @@ class Pool:
             if isinstance(outcome, ApiError):
                 raise outcome
             answer: Json = outcome[0]
+            self._log.tell(route, outcome[1])
             return answer
         raise ApiError(f"its replica died {_TRIES} times", 500)
