@@ -152,6 +152,10 @@ CONVERSATION = [
     },
     {"output_config": {"effort": "low"}, "output_format": {"type": "json_schema", "schema": CITY}},
 ]
+RERANK = [
+    {"query": "a", "documents": [{"text": "b"}]},
+    {"top_n": 1, "return_documents": True, "truncate": True, "model": "m"},
+]
 # For each route, a least body, and then groups of fields that go together.
 BODIES = {
     CHAT: [
@@ -206,11 +210,12 @@ BODIES = {
         {"stop_sequences": ["a"], "metadata": {"user_id": "u"}},
     ],
     f"{MESSAGES}/count_tokens": [{"messages": HELLO, "model": "m"}, *CONVERSATION],
-    "/v1/embeddings": [{"input": ["a"], "encoding_format": "float", "dimensions": 2, "model": "m"}],
-    "/v1/rerank": [
-        {"query": "a", "documents": [{"text": "b"}]},
-        {"top_n": 1, "return_documents": True, "model": "m"},
+    "/v1/embeddings": [
+        {"input": ["a"], "encoding_format": "float", "dimensions": 2, "model": "m"},
+        {"input": "a", "prompt_name": "", "truncate": True},
     ],
+    "/v1/rerank": RERANK,
+    "/v2/rerank": RERANK,
 }
 
 
@@ -307,7 +312,7 @@ def test_the_bodies_hold_every_field(route):
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_inflated_field_gets_a_4xx_or_an_answer(capped, route):
     server, process, read, idle_mib = capped
-    for group in BODIES[route] if route != "/v1/rerank" else ():  # this model cannot rank
+    for group in BODIES[route] if "rerank" not in route else ():  # this model cannot rank
         server.ok(route, BODIES[route][0] | group)
     slowest, count = (0, ""), 0
     for case, body in cases(route):
