@@ -212,7 +212,7 @@ def test_a_prompt_is_counted_but_not_listed_past_its_bound(load):
     assert bounded.encode("a b") == tokenizer.encode("a b")
     with pytest.raises(ContextLengthError) as caught:
         bounded.encode_parts([("a " * 500, False)])
-    assert caught.value.prompt_tokens == len(tokenizer.encode("a " * 500))
+    assert caught.value.prompt_tokens == len(tokenizer.with_bos(tokenizer.encode("a " * 500)))
 
 
 def test_encoding_stops_with_its_hook(load):

@@ -50,6 +50,7 @@ impl Tokenizer {
 /// Too many ids are refused here, before each has become a Python object of ten times its size.
 fn bounded(
     py: Python<'_>,
+    tokenizer: &cuca_gguf::Tokenizer,
     bounds: Option<PromptBounds>,
     encode: impl FnOnce(Poll) -> Result<Vec<u32>> + Send,
 ) -> PyResult<Vec<u32>> {
@@ -58,7 +59,14 @@ fn bounded(
     };
     interruptible(py, Some(hook), |poll| match encode(poll)? {
         ids if ids.len() <= most_tokens => Ok(ids),
-        ids => Err(Error::ContextLength { prompt_tokens: ids.len(), context_length }),
+        ids => {
+            // The prompt would have got a BOS next.
+            let lacks_bos = tokenizer.adds_bos() && ids.first().copied() != tokenizer.bos();
+            Err(Error::ContextLength {
+                prompt_tokens: ids.len() + usize::from(lacks_bos),
+                context_length,
+            })
+        }
     })
 }
 
@@ -119,7 +127,7 @@ impl Tokenizer {
         special: bool,
         bounds: Option<PromptBounds>,
     ) -> PyResult<Vec<u32>> {
-        bounded(py, bounds, |poll| self.tokenizer.encode(text, special, poll))
+        bounded(py, &self.tokenizer, bounds, |poll| self.tokenizer.encode(text, special, poll))
     }
 
     fn encode_parts(
@@ -129,7 +137,7 @@ impl Tokenizer {
         bounds: Option<PromptBounds>,
     ) -> PyResult<Vec<u32>> {
         let parts: Vec<_> = parts.iter().map(|(text, trusted)| (&**text, *trusted)).collect();
-        bounded(py, bounds, |poll| self.tokenizer.encode_parts(&parts, poll))
+        bounded(py, &self.tokenizer, bounds, |poll| self.tokenizer.encode_parts(&parts, poll))
     }
 
     fn encode_many(
