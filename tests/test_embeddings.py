@@ -54,6 +54,19 @@ def test_a_score_is_the_chance_of_the_first_class(tmp_path):
             model.embed(["a"])
 
 
+def test_a_decoder_cuts_the_text_and_keeps_what_is_round_it(tmp_path):
+    text = "abcdefghij" * 20  # a token for each letter
+    with cuca.load(embedder(tmp_path, "last"), threads=1, context_length=64) as model:
+        np.testing.assert_array_equal(model.embed(text, truncate=True), model.embed(text[:62]))
+    with cuca.load(reranker(tmp_path), threads=1, context_length=64) as model:
+        with pytest.raises(cuca.ContextLengthError, match="text 1") as raised:
+            model.rerank("q", ["a", text])
+        fitting = text[: 64 - raised.value.prompt_tokens]
+        assert model.rerank("q", [text], truncate=True) == model.rerank("q", [fitting])
+        with pytest.raises(cuca.ContextLengthError):
+            model.rerank(text, ["a"], truncate=True)
+
+
 def test_embeddings_and_scores_match_llama_cpp(tmp_path):
     """The figures are `llama-embedding`'s, for the same files."""
     starts = {

@@ -52,7 +52,8 @@ def test_ids_match_hugging_faces_tokenizers(load, case):
         assert ids == json.loads(record()[f"{case}.ids"].item())
         many = [text * 40 for text in TEXTS + ODD] * 20  # enough for several threads
         encoded = model.tokenizer.native.encode_many([text.encode() for text in many], 9, None)
-        assert encoded == [(len(ids), ids[:9]) for ids in map(model.tokenizer.encode, many)]
+        alone = map(model.tokenizer.encode, many)
+        assert encoded == [(len(ids), np.uint32(ids[:9]).tobytes()) for ids in alone]
 
 
 def test_a_long_job_keeps_its_order_and_reports_progress(load):

@@ -57,8 +57,8 @@ class Tokenizer:
     def encode_parts(self, parts: list[tuple[str, bool]], bounds: object) -> list[int]: ...
     def encode_many(
         self, texts: list[builtins.bytes], keep: int, hook: object
-    ) -> list[tuple[int, list[int]]]:
-        """For each UTF-8 text, its number of tokens and the first `keep` of them."""
+    ) -> list[tuple[int, builtins.bytes]]:
+        """For each UTF-8 text, its number of tokens and the first `keep` of them, as uint32."""
 
     def decode(self, ids: list[int], special: bool) -> builtins.bytes: ...
 
@@ -139,7 +139,7 @@ class Engine:
     ) -> Ticket: ...
     def read(
         self,
-        tokens: list[int],
+        tokens: bytes,  # uint32
         last: int,
         output: str,
         adapter: int,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from array import array
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +18,13 @@ from cuca.tokenizer import Tokenizer
 
 class Framed(NamedTuple):
     length: int  # in tokens, with any that were cut
-    tokens: list[int]  # no more than the context holds, if the text can be cut to that
+    tokens: array[int]  # no more than the context holds, if the text can be cut to that
     second: int | None = None  # where the tokens of the second type start
+
+
+def _ids(ids: list[int] | bytes) -> array[int]:
+    """Packed, since a Python object for each token would take longer than a GPU's work on it."""
+    return array("I", ids)
 
 
 class Framing:
@@ -26,8 +32,9 @@ class Framing:
 
     def __init__(self, tokenizer: Tokenizer, metadata: Mapping[str, Any], context: int) -> None:
         self._tokenizer, self._context = tokenizer, context
-        self._start = tokenizer.with_bos([])
-        self._end = [tokenizer.eos_id] if tokenizer.add_eos and tokenizer.eos_id is not None else []
+        self._start = _ids(tokenizer.with_bos([]))
+        end = tokenizer.eos_id
+        self._end = _ids([end] if tokenizer.add_eos and end is not None else [])
         self._template = metadata.get("tokenizer.chat_template.rerank")
         architecture = architecture_of(metadata)
         keys = keys_of(metadata, architecture)
@@ -81,21 +88,22 @@ class Framing:
             if (len(tokens) if truncate else length) > self._context:
                 raise ContextLengthError(length, self._context, index)
 
-    def _encode(self, texts: list[str], keep: int) -> list[tuple[int, list[int]]]:
+    def _encode(self, texts: list[str], keep: int) -> list[tuple[int, array[int]]]:
         # As bytes, since a `str` would keep the UTF-8 that it was asked for.
         data = [(text.lower() if self._lowercase else text).encode() for text in texts]
         checkpoint()
-        return self._tokenizer.native.encode_many(data, keep, checkpoint)
+        encoded = self._tokenizer.native.encode_many(data, keep, checkpoint)
+        return [(count, _ids(ids)) for count, ids in encoded]
 
     def _filled(self, template: str, query: str, document: str) -> Framed:
         """Only the document is cut."""
         pieces = re.split(r"(\{query\}|\{document\})", template)
 
-        def encode(characters: int) -> list[int]:
+        def encode(characters: int) -> array[int]:
             checkpoint()
             given = {"{query}": query, "{document}": document[:characters]}
             parts = [(given.get(piece, piece), piece not in given) for piece in pieces]
-            return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts))
+            return _ids(self._tokenizer.with_bos(self._tokenizer.encode_parts(parts)))
 
         whole = encode(len(document))
         if len(whole) <= self._context:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -37,7 +38,9 @@ def logits(core: Core, given: Any, last: int | None, adapter: str | None) -> Ste
     tokens = core.tokens(given)
     count = len(tokens) if last is None else check.whole("last", last, 1, max(1, len(tokens)))
     number = adapter_number(adapter, core.config.adapters)
-    ticket = core.engine.read(tokens, count, _LOGITS, number, client_path(None))
+    ticket = core.engine.read(
+        array("I", tokens).tobytes(), count, _LOGITS, number, client_path(None)
+    )
     return (yield from _read(core, ticket, count, _LOGITS))
 
 
@@ -135,7 +138,7 @@ def _submit(core: Core, text: Framed, adapter: int, client: Sequence[str]) -> tu
     if not core.encoder:
         tokens = tokens[: 1 if core.pooling == "first" else None]
         count = len(tokens) if core.pooling == "mean" else 1
-    return core.engine.read(tokens, count, _POOLED, adapter, client, text.second), count
+    return core.engine.read(tokens.tobytes(), count, _POOLED, adapter, client, text.second), count
 
 
 def _read(core: Core, ticket: Ticket, count: int, output: str) -> Steps[Floats]:

@@ -54,7 +54,7 @@ fn gelu(x: f32) -> f32 {
 fn exact_gelu(x: f32) -> f32 {
     let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
     let mut series = 0.530_702_7;
-    for coefficient in [-0.726_576, 0.710_706_87, -0.142_248_37, 0.127_414_8] {
+    for coefficient in [-0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8] {
         series = series * t + coefficient;
     }
     let tail = exp(-0.5 * x * x) * series * t;

@@ -145,7 +145,7 @@ impl Engine {
     #[pyo3(signature = (tokens, last, output, adapter, client, second = None))]
     fn read(
         &self,
-        tokens: Vec<u32>,
+        tokens: &[u8],
         last: usize,
         output: &str,
         adapter: usize,
@@ -153,6 +153,7 @@ impl Engine {
         second: Option<usize>,
     ) -> PyResult<Ticket> {
         let output = Output::named(output).map_err(raise)?;
+        let tokens = tokens.as_chunks().0.iter().map(|&id| u32::from_ne_bytes(id)).collect();
         self.submit(tokens, adapter, &client, Task::Read(Reading { output, last, second }))
     }
 

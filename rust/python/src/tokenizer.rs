@@ -146,10 +146,14 @@ impl Tokenizer {
         texts: Vec<PyBackedBytes>,
         keep: usize,
         hook: Option<Py<PyAny>>,
-    ) -> PyResult<Vec<(usize, Vec<u32>)>> {
+    ) -> PyResult<Vec<(usize, Vec<u8>)>> {
         let texts: Vec<_> = texts.iter().map(|text| String::from_utf8_lossy(text)).collect();
         let texts: Vec<_> = texts.iter().map(|text| &**text).collect();
-        interruptible(py, hook, |poll| self.tokenizer.encode_many(&texts, keep, poll))
+        let packed = |ids: Vec<u32>| ids.into_iter().flat_map(u32::to_ne_bytes).collect();
+        interruptible(py, hook, |poll| {
+            let encoded = self.tokenizer.encode_many(&texts, keep, poll)?;
+            Ok(encoded.into_iter().map(|(count, ids)| (count, packed(ids))).collect())
+        })
     }
 
     fn decode(&self, py: Python<'_>, ids: Vec<u32>, special: bool) -> Vec<u8> {

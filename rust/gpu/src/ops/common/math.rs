@@ -75,7 +75,7 @@ pub fn softplus(x: f32) -> f32 {
 fn exact_gelu(x: f32) -> f32 {
     let root = (1.0f32 + 0.231_641_9f32 * x.abs()).inverse_sqrt();
     let t = root * root;
-    let high = (0.530_702_7f32 * t - 0.726_576f32) * t + 0.710_706_87f32;
+    let high = (0.530_702_7f32 * t - 0.726_576f32) * t + 0.710_706_9f32;
     let series = (high * t - 0.142_248_37f32) * t + 0.127_414_8f32;
     let tail = (-at_most(0.5f32 * x * x, 80.0f32)).exp() * series * t;
     x * select(x > 0.0f32, 1.0f32 - tail, tail)
