@@ -134,11 +134,13 @@ def _pooled(core: Core, stage: str, frame: _Frame, texts: list[str], job: Job) -
 
 def _submit(core: Core, text: Framed, adapter: int, client: Sequence[str]) -> tuple[Ticket, int]:
     """With the number of rows that will come. Only an encoder pools on its device."""
-    tokens, count = text.tokens, 1
-    if not core.encoder:
+    tokens, count, second = text.tokens, 1, None
+    if core.encoder:
+        second = len(tokens) if text.second is None else text.second
+    else:
         tokens = tokens[: 1 if core.pooling == "first" else None]
         count = len(tokens) if core.pooling == "mean" else 1
-    return core.engine.read(tokens.tobytes(), count, _POOLED, adapter, client, text.second), count
+    return core.engine.read(tokens.tobytes(), count, _POOLED, adapter, client, second), count
 
 
 def _read(core: Core, ticket: Ticket, count: int, output: str) -> Steps[Floats]:

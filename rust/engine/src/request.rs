@@ -53,7 +53,7 @@ pub struct Generation {
 pub struct Reading {
     pub output: Output,
     pub last: usize,
-    /// Where the second text of a pair starts, for an encoder that has token types.
+    /// For an encoder: where the tokens of type 1 start, which for a single text is at its end.
     pub second: Option<usize>,
 }
 

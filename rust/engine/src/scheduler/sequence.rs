@@ -184,12 +184,11 @@ impl Sequence {
         step.spans.push(self.with_rotary(span));
     }
 
-    /// Media before or within `span` may have moved its rotary positions. An encoder has each
-    /// token's type on the second axis.
+    /// Media before or within `span` may have moved its rotary positions. Where tokens have
+    /// types, those are on the second axis.
     pub fn with_rotary(&self, span: Span) -> Span {
         let positions = span.positions(Rows::Tokens);
-        let rotary = if self.layout.whole_sequences {
-            let second = self.second.unwrap_or(usize::MAX);
+        let rotary = if let Some(second) = self.second {
             positions.map(|at| [at as u32, u32::from(at >= second), 0]).collect()
         } else {
             media::rotary(self.tokens.media(), positions)
