@@ -281,19 +281,20 @@ def cases(route):
 
 @pytest.fixture(scope="module")
 def capped(path):
-    """The server, and a reading of its peak memory in MiB and its processor time in seconds."""
+    """The server, and a reading of its peak MiB since the last one, and its processor seconds."""
     import resource
 
     def read():
         folder = Path(f"/proc/{process.pid}")
         peak = int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1]) >> 10
+        (folder / "clear_refs").write_text("5")  # forgets the peak
         ticks = (folder / "stat").read_text().rpartition(")")[2].split()[11:13]
         return peak, sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
     with command(path, "-c", 1024) as (server, process):
         os.set_blocking(process.stderr.fileno(), False)
         resource.prlimit(process.pid, resource.RLIMIT_AS, (4 << 30, 4 << 30))
-        yield server, process, read, read()[0]
+        yield server, process, read
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="its server reads /proc")
@@ -311,18 +312,20 @@ def test_the_bodies_hold_every_field(route):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_inflated_field_gets_a_4xx_or_an_answer(capped, route):
-    server, process, read, idle_mib = capped
+    server, process, read = capped
     for group in BODIES[route] if "rerank" not in route else ():  # this model cannot rank
         server.ok(route, BODIES[route][0] | group)
-    slowest, count = (0, ""), 0
+    slowest, most_mib, count = (0, ""), 0, 0
     for case, body in cases(route):
         if len(body) > MOST_BYTES:
             continue
-        _, before = read()
+        read()
+        idle_mib, before = read()
         status, answer = server.ask(route, body)
         peak_mib, after = read()
         assert status == 200 or (400 <= status < 500 and len(str(answer)) < 2000), (case, answer)
         assert peak_mib - idle_mib < MOST_MIB and after - before < MOST_PROCESSOR_S, case
         assert b"Traceback" not in (process.stderr.buffer.read() or b""), case
+        most_mib = max(most_mib, peak_mib - idle_mib)
         slowest, count = max(slowest, (after - before, case)), count + 1
-    print(f"{count} bodies, {peak_mib - idle_mib} MiB so far; the slowest: {slowest}")
+    print(f"{count} bodies, at most {most_mib} MiB; the slowest: {slowest}")
