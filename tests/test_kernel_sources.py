@@ -23,10 +23,10 @@ CARDS = {
     "sm_86": ("cu", "__global__"),
     "sm_90": ("cu", "__global__"),
 }
-CUDA_ONLY = {"MmaPipelined", "MmaSmallBatch", "Wgmma"}
+CUDA_ONLY = {"MmaPipelined", "MmaSmallBatch", "Wgmma", "FlashMma", "FlashWgmma", "DecodeMma"}
 UNUSED = {
-    "sm_86": {"Dp4ASmallBatch", "RoundRows", "Gemm", "Wgmma"},
-    "sm_90": {"Dp4ASmallBatch", "RoundRows", "Gemm", "MmaPipelined"},
+    "sm_86": {"Dp4ASmallBatch", "RoundRows", "Gemm", "Wgmma", "FlashWgmma"},
+    "sm_90": {"Dp4ASmallBatch", "RoundRows", "Gemm", "MmaPipelined", "FlashMma"},
 }
 NEVER_RECORDED = {"Mask", "Adjust", "BlockMax", "Choose", "Repack", "CopyWithin"}
 

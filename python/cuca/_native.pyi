@@ -211,6 +211,7 @@ class Card(TypedDict):
     free_memory: int | None
     shared_memory: bool  # Whether that memory is the host's.
     bandwidth: int | None  # In bytes a second, on CUDA.
+    matrix_rate: int | None  # In FLOP a second, on CUDA.
     compute_capability: list[int] | None  # [major, minor], on CUDA.
     problem: str | None  # Why this card cannot be used.
 

@@ -36,6 +36,7 @@ class DeviceInfo:
     shared_memory: bool  # whether that memory is the host's
     bandwidth: int | None = None  # of that memory, in bytes a second; only CUDA tells
     problem: str | None = None  # why it cannot be used
+    matrix_rate: int | None = None  # in FLOP a second, at the highest clock; only CUDA tells
 
 
 @dataclass(frozen=True)

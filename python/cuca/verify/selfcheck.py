@@ -32,6 +32,8 @@ _CASE_OF_KIND = {
     "route": "route-groups",
 }
 _STEPS = ([(0, 70, 1)], [(0, 1, 1)], [(0, 3, 3)])  # the kernels for a prompt, a token and a few
+# CUDA has an attention kernel of its own for decoding past 512 tokens.
+_DEEP_STEPS = (*_STEPS, *_STEPS[:1] * 7, *_STEPS[1:])
 
 _passed: set[tuple[str, str]] = set()  # in this process, which serves where no cache is writable
 
@@ -62,7 +64,8 @@ def ensure(
     alone = replace(config, device=device, tensor_split=None)
     comparison = Comparison(native, alone)
     cases = {name: CASES[name] for name in names if name in CASES}
-    checks = comparison.operations(cases, _STEPS) if cases else []
+    steps = _DEEP_STEPS if device.backend == "cuda" else _STEPS
+    checks = comparison.operations(cases, steps) if cases else []
     checks += [comparison.sampler()] if "sampler" in names else []
     for check in checks:
         if not check.passed:

@@ -24,6 +24,7 @@ fn cpu() -> Value {
         "free_memory": host.free_memory,
         "shared_memory": true,
         "bandwidth": null,
+        "matrix_rate": null,
         "compute_capability": null,
         "problem": null,
     });

@@ -22,7 +22,7 @@ static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
 
 pub type Server = <CudaRuntime as Runtime>::Server;
 
-/// Whether a real card is behind it, and not a stand-in.
+/// Whether a real card is behind it, and not a mock.
 pub fn is_cuda(client: &Client) -> bool {
     client.service_id().service == TypeId::of::<Server>()
 }
@@ -66,6 +66,19 @@ fn explain(error: DriverError) -> String {
     )
 }
 
+/// What one multiprocessor's matrix units do with halves and f32 sums. A GeForce does half as much
+/// as other cards with its chip.
+fn flops_per_cycle(capability: (i32, i32), name: &str) -> Option<u64> {
+    match capability {
+        (7, 5) | (8, 6 | 9) | (12, 0) => Some(if name.contains("GeForce") { 512 } else { 1024 }),
+        (7, 0) => Some(1024),
+        (8, 0) => Some(2048),
+        (9, 0) => Some(4096),
+        (10, _) => Some(8192),
+        _ => None,
+    }
+}
+
 fn card(index: i32) -> Result<Card, DriverError> {
     let handle = device::get(index)?;
     // SAFETY: `handle` comes from the driver, here and below.
@@ -78,9 +91,16 @@ fn card(index: i32) -> Result<Card, DriverError> {
     let kilohertz = amount(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
     let bus_bits = amount(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
     let id = uuid(bytemuck::cast(device::get_uuid(handle)?.bytes));
+    let name = device::get_name(handle)?;
+    let core_cycles = 1000
+        * amount(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)
+        * amount(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     Ok(Card {
+        matrix_rate: flops_per_cycle((major, minor), &name)
+            .map(|flops| flops * core_cycles)
+            .filter(|&rate| rate > 0),
         device: format!("cuda:{index}"),
-        name: device::get_name(handle)?,
+        name,
         kind: if integrated { Kind::Integrated } else { Kind::Discrete },
         index: index as usize,
         total_memory: Some(total as u64),

@@ -1,9 +1,12 @@
 //! What a device offers. Every size that the kernels run at is derived from this.
 
+use std::sync::Arc;
+
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::Client;
 use cuca_graph::{Error, Result};
 
+use super::tiles::Tiles;
 use crate::ops::common::math::BlockShape;
 use crate::ops::matmul::gemm::MatrixUnit;
 use crate::weights::layout::TILE;
@@ -38,7 +41,7 @@ impl Level {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Hardware {
     /// Lanes that are surely in one plane, at most 32.
     pub lanes: usize,
@@ -53,6 +56,7 @@ pub struct Hardware {
     pub fits_registers: bool,
     /// A CPU that plays a GPU: compiling is slow there, and large cubes gain nothing.
     pub software: bool,
+    pub tiles: Arc<Tiles>,
 }
 
 impl Hardware {
@@ -105,6 +109,7 @@ impl Hardware {
             level: level.min(allowed),
             fits_registers: card.compute_capability.is_some(),
             software,
+            tiles: Arc::new(Tiles::load()?),
         })
     }
 

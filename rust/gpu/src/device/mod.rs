@@ -9,6 +9,7 @@ mod hip;
 pub mod memory;
 pub mod mock;
 pub mod session;
+pub mod tiles;
 
 use std::sync::{OnceLock, RwLock};
 
@@ -53,6 +54,8 @@ pub struct Card {
     pub shared_memory: bool,
     /// The peak of that memory in bytes a second, on CUDA.
     pub bandwidth: Option<u64>,
+    /// The peak of its matrix units in FLOP a second, on CUDA.
+    pub matrix_rate: Option<u64>,
     /// (major, minor), on CUDA.
     pub compute_capability: Option<(i32, i32)>,
     /// Multiprocessors, where Vulkan tells.

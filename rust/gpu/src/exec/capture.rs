@@ -1,4 +1,4 @@
-//! Compiles every kernel at load, and records the small steps as graphs to replay.
+//! Compiles every kernel at load, and captures the small steps as graphs.
 
 use std::cell::RefCell;
 use std::sync::PoisonError;
@@ -78,7 +78,7 @@ impl CapturedGraph {
     }
 }
 
-/// The shapes that get a replay, with the one to prefer first.
+/// The shapes that get a captured graph, with the one to prefer first.
 fn captured_shapes(limits: &Limits) -> Vec<StepShape> {
     let mut shapes = vec![];
     let buckets = BUCKETS.into_iter().filter(|&tokens| tokens <= limits.output_rows);
@@ -153,11 +153,11 @@ pub fn warm_up(model: &Resident, monitor: Monitor, ready: impl Fn() -> bool) -> 
 /// Call after [`warm_up`].
 pub fn record_all(model: &Resident) -> Result<Vec<CapturedGraph>> {
     model.memory.client.memory_cleanup().map_err(failed)?;
-    let replays =
+    let captured =
         captured_shapes(&model.limits).into_iter().map(|shape| CapturedGraph::record(model, shape));
-    let replays = replays.collect::<Result<_>>()?;
+    let captured = captured.collect::<Result<_>>()?;
     add_spare_scalars(model)?;
-    Ok(replays)
+    Ok(captured)
 }
 
 /// Times each kind of launch by replaying it alone, through all layers. `shape` is in the table.
@@ -174,7 +174,7 @@ pub fn profile(model: &Resident, shape: StepShape) -> Result<Vec<KernelTime>> {
         times[known].bytes += launch.bytes as u64;
     }
     for time in &mut times {
-        let replay = CapturedGraph::of(
+        let captured = CapturedGraph::of(
             model,
             shape,
             vec![Some(capture(model, shape, Purpose::Only(&time.name), &nodes)?)],
@@ -182,9 +182,9 @@ pub fn profile(model: &Resident, shape: StepShape) -> Result<Vec<KernelTime>> {
         add_spare_scalars(model)?;
         let seconds = |repeats: usize| {
             run(model, shape, Purpose::Run, &nodes)?;
-            settle(model)?;
+            block_on(model.memory.client.sync()).map_err(failed)?;
             let start = std::time::Instant::now();
-            (0..repeats).try_for_each(|_| replay.run(0))?;
+            (0..repeats).try_for_each(|_| captured.run(0))?;
             block_on(model.memory.client.sync()).map_err(failed)?;
             Ok(start.elapsed().as_secs_f64() / repeats as f64)
         };

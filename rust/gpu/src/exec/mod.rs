@@ -27,7 +27,7 @@ use resident::Resident;
 use table::StepShape;
 
 pub struct Tuned {
-    replays: Vec<CapturedGraph>,
+    captured: Vec<CapturedGraph>,
     sampler: Sampler,
     offload: Option<Offload>,
     model: Resident,
@@ -46,13 +46,14 @@ fn load_and_compile(
 ) -> Result<Resident> {
     let load = |graph, ready: &dyn Fn() -> bool| {
         let upload = |weights: Uploader| weights.upload(monitor);
-        let model = Resident::load(graph, placements, limits, hardware, memory.clone(), upload)?;
+        let model =
+            Resident::load(graph, placements, limits, hardware.clone(), memory.clone(), upload)?;
         capture::warm_up(&model, monitor, ready)?;
         Ok(model)
     };
     #[cfg(feature = "cuda")]
     if crate::device::cuda::is_cuda(&memory.client) {
-        let description = (graph.clone(), placements, limits, hardware);
+        let description = (graph.clone(), placements, limits, hardware.clone());
         return precompile::compiling(&memory.client, description, |ready| load(graph, ready));
     }
     load(graph, &|| true)
@@ -77,12 +78,12 @@ impl Tuned {
         let graph =
             if cpu.is_some() { own_state(&graph, &placements, Placement::Device) } else { graph };
         let model = load_and_compile(graph, &placements, limits, hardware, memory, monitor)?;
-        let (replays, empty) = (capture::record_all(&model)?, StepShape::of(&Step::default()));
+        let (captured, empty) = (capture::record_all(&model)?, StepShape::of(&Step::default()));
         let offload = cpu.map(|cpu| Offload::new(&model, cpu, monitor)).transpose()?;
         let mut sampler = Sampler::new(waiter);
         sampler.warm_up(&model)?;
         let whole_sequences = model.graph.whole_sequences();
-        Ok(Self { replays, sampler, offload, model, whole_sequences, latest: (empty, empty) })
+        Ok(Self { captured, sampler, offload, model, whole_sequences, latest: (empty, empty) })
     }
 
     /// Looks up and sends the rows of the embedding tables that stay in the file.
@@ -129,13 +130,15 @@ impl Backend for Tuned {
             model.write_value(port.value, rows);
         }
         let own = StepShape::of(step);
-        let replay = self.replays.iter().find(|replay| replay.holds(&own));
-        let shape = replay.map_or(own, |replay| replay.shape);
+        let captured = self.captured.iter().find(|captured| captured.holds(&own));
+        let shape = captured.map_or(own, |captured| captured.shape);
         self.latest = (own, shape);
         model.memory.write(&model.table, 0, shape.encode(step));
-        match (&mut self.offload, replay) {
-            (Some(offload), _) => offload.forward(model, step, self.latest, replay),
-            (None, Some(replay)) => (0..model.stretches.len()).try_for_each(|all| replay.run(all)),
+        match (&mut self.offload, captured) {
+            (Some(offload), _) => offload.forward(model, step, self.latest, captured),
+            (None, Some(captured)) => {
+                (0..model.stretches.len()).try_for_each(|all| captured.run(all))
+            }
             (None, None) => crate::ops::run(model, shape, Purpose::Run, &model.placed(|_| true)),
         }
     }

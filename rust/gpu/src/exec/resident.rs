@@ -77,7 +77,7 @@ pub struct Resident {
     pub hosted: HashMap<usize, (WeightId, Handle)>,
     /// The operand of each value that is a plain pick and that only other nodes read.
     pub picks: HashMap<ValueId, View>,
-    /// Each grows as the warm-up needs it to. A replay may hold an earlier, smaller buffer.
+    /// Each grows as the warm-up needs it to. A captured graph may hold an earlier, smaller buffer.
     pub scratch: RefCell<HashMap<Scratch, Handle>>,
 }
 

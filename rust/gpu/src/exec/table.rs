@@ -6,7 +6,7 @@ use crate::ops::common::rows::{BOTH_WAYS, GIVEN, LATER, LONG_ROPE, NONE, ROW_QUA
 
 const ROW_WORDS: usize = 4 * ROW_QUADS;
 
-/// All about a step that decides its launches. Steps of one shape can share a replay.
+/// All about a step that decides its launches. Steps of one shape can share a captured graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StepShape {
     /// Rows, spans and the longest span, padding included.

@@ -242,10 +242,10 @@ impl Offload {
         model: &Resident,
         step: &Step,
         shapes: (StepShape, StepShape),
-        replay: Option<&CapturedGraph>,
+        captured: Option<&CapturedGraph>,
     ) -> Result<()> {
-        let mut work = || self.alternate(model, step, shapes, replay);
-        if replay.is_none() {
+        let mut work = || self.alternate(model, step, shapes, captured);
+        if captured.is_none() {
             return work();
         }
         // A short step changes sides every 100 us or so, and to wake a thread takes up to half that.
@@ -258,7 +258,7 @@ impl Offload {
         model: &Resident,
         step: &Step,
         shapes: (StepShape, StepShape),
-        replay: Option<&CapturedGraph>,
+        captured: Option<&CapturedGraph>,
     ) -> Result<()> {
         self.begin(model, step)?;
         for (number, stretch) in model.stretches.iter().enumerate() {
@@ -270,8 +270,8 @@ impl Offload {
                 Placement::Either | Placement::Host => Home::Host,
             };
             self.fetch(model, &stretch.reads, shapes, side)?;
-            match replay.filter(|_| stretch.placement == Placement::Device) {
-                Some(replay) => replay.run(number)?,
+            match captured.filter(|_| stretch.placement == Placement::Device) {
+                Some(captured) => captured.run(number)?,
                 None => self.run(model, stretch, shapes.1, side)?,
             }
         }

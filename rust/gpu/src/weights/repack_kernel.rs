@@ -1,4 +1,5 @@
 //! Re-lays a file's rows into tiles on the device, by the same moves as `Repack` makes on the host.
+//! Weights that are streamed travel as the file has them, since the host could not re-lay them in time.
 
 use cubecl::prelude::*;
 use cuca_graph::format::CHUNK;

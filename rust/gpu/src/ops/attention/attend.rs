@@ -1,7 +1,8 @@
 //! Attention for a few rows, on plain lanes, split along the context.
 //!
-//! A cube serves several query heads of one K/V head. A *squad* of lanes shares each key, 8 columns
-//! to a lane, and keeps a running softmax of its own; squads, teams and splits are merged after.
+//! A cube of 256 or 512 units serves up to 4 query heads of one K/V head. A *squad* of lanes shares each
+//! key, 8 columns to a lane, and loads its next 4 keys and values while it weighs these. It keeps a running
+//! softmax of its own, so the loop has no barrier; squads, teams and splits are merged after.
 
 use cubecl::prelude::*;
 use cuca_graph::PAGE;
@@ -14,7 +15,7 @@ use super::heads::{
 use crate::ops::common::math::{
     BlockShape, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum, unrolls,
 };
-use crate::ops::common::overlap::{await_previous, overlaps};
+use crate::ops::common::overlap::{await_previous, overlaps, prefetch_constants};
 use crate::ops::common::rows::{NONE, Sink, Table, put, row_entry};
 use crate::ops::common::{Floats, Quad};
 
@@ -201,7 +202,7 @@ fn load_rows(
 
 /// Merges `count` softmaxes in shared memory, for one column: their peak, total and sum.
 #[cube]
-fn merge(
+pub fn merge(
     states: &[f32],
     sums: &[f32],
     first: usize,
@@ -250,6 +251,33 @@ pub fn split_slot(
 ) -> usize {
     ((row * comptime![shape.heads()] + number) * splits + split)
         * comptime![shape.values().padded() + 2]
+}
+
+/// Writes one column of what [`merge`] gave for a head: the result, or with several splits along the
+/// grid's second axis, this cube's part of it.
+#[cube]
+pub fn deliver(
+    merged: (f32, f32, f32),
+    row: usize,
+    number: usize,
+    column: usize,
+    constants: &[f32],
+    partial: &mut [f32],
+    sink: &mut Sink,
+    #[comptime] shape: Shape,
+) {
+    let (peak, total, sum) = merged;
+    if CUBE_COUNT_Y == 1 {
+        let total = with_sink(total, peak, constants, number, shape);
+        put(sink, row, number * shape.value_size + column, sum / total);
+    } else {
+        let slot = split_slot(row, number, CUBE_POS_Y as usize, CUBE_COUNT_Y as usize, shape);
+        partial[slot + 2 + column] = sum;
+        if column == 0 {
+            partial[slot] = peak;
+            partial[slot + 1] = total;
+        }
+    }
 }
 
 /// Has one team each prepare the cube's queries and, if `fresh`, the row's own key and value.
@@ -325,6 +353,7 @@ pub fn attend(
     let (unit, split, row) = (UNIT_POS as usize, CUBE_POS_Y as usize, CUBE_POS_Z as usize);
     let kv_head = CUBE_POS_X as usize / comptime![spec.cubes_per_kv_head()];
     let first_head = CUBE_POS_X as usize % comptime![spec.cubes_per_kv_head()] * spec.heads;
+    prefetch_constants::<f32>(&heads.constants, comptime![shape.head_constant_bytes()]);
     let entry = row_entry(table, row);
     // Without `writes`, the kernel ahead may be storing keys. With it, all that is read is older.
     let overlapping = overlaps();
@@ -456,22 +485,8 @@ pub fn attend(
         let (h, column) = (at / shape.value_size, at % shape.value_size);
         if first_head + h < shape.group {
             let number = kv_head * shape.group + first_head + h;
-            let (peak, total, sum) = merge(&states, &sums, h * teams, column, teams, value_padded);
-            if CUBE_COUNT_Y == 1 {
-                put(
-                    sink,
-                    row,
-                    number * shape.value_size + column,
-                    sum / with_sink(total, peak, &heads.constants, number, shape),
-                );
-            } else {
-                let slot = split_slot(row, number, split, CUBE_COUNT_Y as usize, shape);
-                partial[slot + 2 + column] = sum;
-                if column == 0 {
-                    partial[slot] = peak;
-                    partial[slot + 1] = total;
-                }
-            }
+            let merged = merge(&states, &sums, h * teams, column, teams, value_padded);
+            deliver(merged, row, number, column, &heads.constants, partial, sink, shape);
         }
     }
 }

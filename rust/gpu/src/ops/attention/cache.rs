@@ -38,7 +38,7 @@ pub fn cache_row(page: u32, kv_head: usize, position: usize, #[comptime] shape: 
 
 /// The words at which a quantized row's codes and its scales start.
 #[cube]
-fn quantized_row(row: usize, #[comptime] shape: Shape) -> (usize, usize) {
+pub fn quantized_row(row: usize, #[comptime] shape: Shape) -> (usize, usize) {
     let (codes, all) = comptime![(shape.padded() / 4, head_words(shape.size, true))];
     let block = row / PAGE * comptime![PAGE * all];
     (

@@ -1,9 +1,10 @@
-//! Attention for many rows, on the matrix units, in memory that does not grow with the context.
+//! Attention for many rows, on any device's matrix units, in memory that does not grow with the context.
 //!
-//! The queries of one K/V head are listed token by token, head by head, so a tile of keys serves
-//! the whole group. Portable fragments cannot be scaled row by row, so scores are taken against a
-//! reference that may lag the row's peak by [`SLACK`], and the sums pass through shared memory only
-//! on the rare tile that outgrows it.
+//! A cube has 2 to 8 planes of up to 16 queries, and tiles of 16 or 32 keys (`tiles.json`); the next tile
+//! loads into registers while this one is multiplied. The queries of one K/V head are listed token by token,
+//! head by head, so a tile of keys serves the whole group. Portable fragments cannot be scaled row by row, so
+//! scores pass through shared memory. They are taken against a reference that may lag the row's peak by
+//! [`SLACK`], and the sums follow them only on the rare tile that outgrows it.
 
 use cubecl::prelude::*;
 use cuca_graph::PAGE;

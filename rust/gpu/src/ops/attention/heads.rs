@@ -1,4 +1,7 @@
 //! Norms and rotates attention heads, and writes keys and values into their pages.
+//!
+//! A team of up to 32 lanes holds one head in its registers, so that a norm is a few shuffles. The
+//! kernels for decoding call [`head`] themselves, which saves a launch; the others follow [`place_heads`].
 
 use cubecl::prelude::*;
 use cuca_graph::{Mask, PAGE, Pairs};
@@ -74,6 +77,11 @@ impl Shape {
         } else {
             which * self.widest()
         }
+    }
+
+    /// The bytes of the gains and the frequencies, which [`head`] reads.
+    pub fn head_constant_bytes(&self) -> usize {
+        self.rotation.map_or(0, |rotation| 4 * (self.constant_at(FREQUENCIES) + rotation.count))
     }
 
     pub fn heads(&self) -> usize {

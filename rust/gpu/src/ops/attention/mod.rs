@@ -1,9 +1,11 @@
 //! Launches an attention node: `attend` for a few rows, `flash` for more or for a span far along.
+//! NVIDIA's cards have faster kernels for both, in `nvidia`.
 
 mod attend;
 pub mod cache;
 mod flash;
 mod heads;
+mod nvidia;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
@@ -11,6 +13,7 @@ use cuca_graph::{Attention, Error, Graph, Mask, Norm, Result};
 
 use super::common::Real;
 use super::{Pass, Target, buffer, units};
+use crate::device::tiles::for_head;
 use crate::exec::resident::Scratch;
 use attend::{MAX_SPLITS, MERGE_COLUMNS, merge_splits};
 use cache::{CacheLaunch, StoreLaunch, head_words};
@@ -102,6 +105,11 @@ impl Pass<'_> {
         CacheLaunch::new(keys, values)
     }
 
+    /// The most rows that one sequence has in this step.
+    fn span_rows(&self) -> usize {
+        self.shape.longest.min(self.count)
+    }
+
     /// The most keys that a query of this step sees.
     fn seen(&self, op: &Attention) -> usize {
         let ahead = if op.mask == Mask::Causal { 0 } else { self.shape.longest };
@@ -111,12 +119,18 @@ impl Pass<'_> {
 
     pub fn attention(&self, op: &Attention, out: &Target) -> Result<()> {
         let shape = shape_of(&self.model.graph, op);
+        if let Some(spec) = self.decode_spec(shape).filter(|_| !self.is_slight(op, shape)) {
+            return self.decode(op, spec, out);
+        }
         // `attend` reads the context again for each row.
         let shares_context = self.shape.longest > 1 && self.seen(op) > SHORT_KEYS;
-        if let Some(spec) =
-            self.flash_spec(shape).filter(|_| self.count > FEW_ROWS || shares_context)
-        {
-            return self.flash(op, spec, out);
+        if self.count > FEW_ROWS || shares_context {
+            if let Some(spec) = self.prefill_spec(shape) {
+                return self.prefill(op, spec, out);
+            }
+            if let Some(spec) = self.flash_spec(shape) {
+                return self.flash(op, spec, out);
+            }
         }
         let writes =
             op.write.is_some() && self.shape.longest == 1 && attend::Spec::can_write(shape);
@@ -126,21 +140,46 @@ impl Pass<'_> {
         self.attend(op, shape, writes, out)
     }
 
+    /// Over a short context a cube for each head is the quickest: it needs no second kernel.
+    fn is_slight(&self, op: &Attention, shape: Shape) -> bool {
+        4 * self.seen(op) * shape.padded() <= SHORT_BYTES
+            && self.count * shape.heads() <= 2 * self.hardware.cores
+    }
+
+    /// The keys and values that a step of single tokens reads.
+    fn cache_bytes(&self, op: &Attention, shape: Shape) -> usize {
+        let words = shape.kv_heads * head_words(shape.size, shape.quantized);
+        8 * self.shape.spans * self.seen(op) * words
+    }
+
+    /// Into how many parts a kernel with tiles of so many queries and keys splits the context.
+    fn flash_splits(
+        &self,
+        op: &Attention,
+        shape: Shape,
+        queries: usize,
+        keys: usize,
+        slices: usize,
+    ) -> usize {
+        let tiles = (self.count * shape.group).div_ceil(queries);
+        let (across, seen) = (shape.kv_heads * slices, self.seen(op));
+        // Most of a captured graph's spans are empty.
+        let spans = self.shape.spans.min(self.count.div_ceil(TYPICAL_SPAN));
+        let idle = self.hardware.cores / (across * tiles.max(spans));
+        // Merging costs as much for a row as a few keys do.
+        let worthwhile = if seen > SHORT_KEYS { seen / (2 * self.count).max(keys) } else { 1 };
+        idle.min(worthwhile).clamp(1, MAX_SPLITS)
+    }
+
     fn flash(&self, op: &Attention, spec: flash::Spec, out: &Target) -> Result<()> {
-        let (shape, seen) = (spec.shape, self.seen(op));
+        let shape = spec.shape;
         let rows = shape.heads() * self.count + spec.queries();
         let queries = self.model.scratch(Scratch::Halves, 2 * rows * shape.padded())?;
         self.place_heads(op, shape, Some(&queries));
-        let tiles = |rows: usize| (rows * shape.group).div_ceil(spec.queries());
-        let across = shape.kv_heads * spec.slices();
-        // Most of a replay's spans are empty.
-        let spans = self.shape.spans.min(self.count.div_ceil(TYPICAL_SPAN));
-        let idle = self.hardware.cores / (across * tiles(self.count).max(spans));
-        // Merging costs as much for a row as a few keys do.
-        let worthwhile = if seen > SHORT_KEYS { seen / (2 * self.count).max(spec.keys) } else { 1 };
-        let splits = idle.min(worthwhile).clamp(1, MAX_SPLITS);
+        let splits = self.flash_splits(op, shape, spec.queries(), spec.keys, spec.slices());
+        let tiles = (self.span_rows() * shape.group).div_ceil(spec.queries());
+        let cubes = [splits * shape.kv_heads * spec.slices(), tiles, self.shape.spans];
         let partial = self.partial(shape, splits)?;
-        let cubes = [splits * across, tiles(self.shape.longest.min(self.count)), self.shape.spans];
         // SAFETY: see the note in `ops`.
         self.launch("flash", 0, cubes, |grid| unsafe {
             flash::flash::launch_unchecked(
@@ -177,14 +216,8 @@ impl Pass<'_> {
                 lockstep,
             });
         }
-        let sizes = [(8, 32), (4, 32), (8, 16), (4, 16), (2, 16)];
-        let mut specs = sizes.into_iter().map(|(planes, keys)| flash::Spec {
-            shape,
-            unit,
-            lanes,
-            planes,
-            keys,
-            lockstep,
+        let mut specs = for_head(&self.hardware.tiles.flash, shape.padded()).map(|tile| {
+            flash::Spec { shape, unit, lanes, planes: tile.planes, keys: tile.keys, lockstep }
         });
         specs.find(|spec| {
             spec.shared_bytes() + 256 <= self.hardware.shared_bytes
@@ -237,10 +270,8 @@ impl Pass<'_> {
             };
             specs.find(|spec| spec.shared_bytes() <= hardware.shared_bytes).ok_or_else(too_wide)
         };
-        // Over a short context a cube for each head is the quickest: it needs no second kernel.
-        let short = 4 * seen * shape.padded() <= SHORT_BYTES;
-        let alone = spec(1, CORE_UNITS)?;
-        let (spec, splits) = if short && self.count * shape.heads() <= 2 * hardware.cores {
+        let alone = spec(1, hardware.tiles.attend_units)?;
+        let (spec, splits) = if self.is_slight(op, shape) {
             (alone, 1)
         } else {
             let units = if hardware.fits_registers { CORE_UNITS } else { CORE_UNITS / 2 };
@@ -255,8 +286,7 @@ impl Pass<'_> {
             )
         };
         let partial = self.partial(shape, splits)?;
-        let bytes =
-            8 * self.shape.spans * seen * shape.kv_heads * head_words(shape.size, shape.quantized);
+        let bytes = self.cache_bytes(op, shape);
         // SAFETY: see the note in `ops`.
         self.launch(
             "attend",

@@ -2,6 +2,7 @@
 
 pub mod math;
 pub mod overlap;
+pub mod ptx;
 pub mod rows;
 
 use cubecl::prelude::*;

@@ -1,4 +1,5 @@
-//! Lets a kernel of a replay start before the one ahead of it has ended: see `cubecl_ext::dependent_launch`.
+//! Lets a kernel of a captured graph start before the one ahead of it has ended: see
+//! `cubecl_ext::dependent_launch`.
 
 use cubecl::frontend::comptime::device_properties;
 use cubecl::prelude::*;
@@ -24,5 +25,21 @@ pub fn await_previous() {
             terminate!();
         }
         gpu_asm!("griddepcontrol.launch_dependents;", options(nomem));
+    }
+}
+
+/// Asks the L2 cache for a node's first `bytes` bytes of constants, 64 for each unit. The weights have
+/// evicted them since the last step, and after [`await_previous`] every unit would wait for memory.
+#[cube]
+pub fn prefetch_constants<T: CubePrimitive>(constants: &[T], #[comptime] bytes: usize) {
+    let overlapping = overlaps();
+    if comptime![overlapping && bytes > 0] {
+        let at = 64 * UNIT_POS as usize;
+        if at < bytes {
+            gpu_asm!(
+                "{{ .reg .b64 line; mad.wide.u32 line, {at}, 1, {start}; prefetch.global.L2 [line]; }}",
+                at = in(_) at as u32, start = mem_in(_) constants.as_ptr(), options(explicit_mem),
+            );
+        }
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! A *pair* is a token and one of its choices, numbered `token * used + choice`. The routes buffer
 //! has two words for each: the expert, and its share as a float.
+//!
+//! [`choose`] has a cube rank a token's experts by counting, four lanes to an expert, which needs two
+//! barriers however many are used. [`sort`] is a counting sort in one cube.
 
 use cubecl::prelude::*;
 

@@ -1,7 +1,7 @@
 //! A product of quantized weights and a few tokens, in integer dot products on plain lanes.
 //!
-//! [`round_rows`] rounds the tokens to 8 bits. Then the teams of a cube share two tiles and take
-//! turns along them. A lane unpacks a chunk of one row of each tile, and uses it for every token.
+//! [`round_rows`] rounds the tokens to 8 bits. Then the 2 to 16 teams of a cube share 16 rows and 2 or 4
+//! tokens, and take turns along them. A lane unpacks a chunk of two rows, and uses it for every token.
 //! The rounded input comes from the cache, so nothing waits on a barrier until the sums meet.
 
 use cubecl::prelude::*;

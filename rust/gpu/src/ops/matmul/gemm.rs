@@ -1,6 +1,9 @@
-//! A product for many tokens. Weights are unpacked to halves in shared memory, a few chunks at a
-//! time, while the next ones load. The matrix units multiply them, or plain lanes where a device
-//! has none.
+//! A product for many tokens, on any device.
+//!
+//! A cube makes a tile of 16 to 128 tokens by 32 to 256 rows (`tiles.json`), in stages of 32 or 64
+//! columns. A stage loads into registers while the one before is multiplied, and its weights are then
+//! unpacked to halves in shared memory, since portable matrix fragments load only from there. The matrix
+//! units multiply them, or plain lanes where a device has none.
 
 use cubecl::prelude::*;
 use half::f16;
@@ -25,7 +28,8 @@ pub struct MatrixUnit {
 }
 
 /// What one cube computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Tiling {
     pub tokens: usize,
     pub rows: usize,

@@ -3,7 +3,7 @@
 mod dp4a_small_batch;
 pub mod gemm;
 pub mod matvec;
-mod nvidia;
+pub mod nvidia;
 mod prepare;
 mod rounded;
 mod splits;

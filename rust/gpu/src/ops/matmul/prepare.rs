@@ -1,6 +1,7 @@
 //! Turns rows into the halves that the matrix units multiply.
 //!
-//! Each row is scaled to peak at 1024, so that no activation overflows, and its scale (with the
+//! A cube of up to 512 units holds a row in its registers, so that the row is read once.
+//! It is scaled to peak at 1024, so that no activation overflows, and its scale (with the
 //! norm's divisor) is applied to the f32 sums. Each four columns are stored in the order 0 2 1 3,
 //! as weights unpack.
 

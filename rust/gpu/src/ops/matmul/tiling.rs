@@ -4,11 +4,12 @@
 //! load meets every kernel that a request can.
 
 use super::dp4a_small_batch;
-use super::gemm::{self, Tiling};
+use super::gemm;
 use super::nvidia::{mma_pipelined, mma_small_batch, wgmma};
 use super::prepare::Arrangement;
 use super::splits::PRODUCT_SPLITS;
 use crate::device::hardware::{Hardware, Level};
+use crate::device::tiles::{PlaneTile, WarpgroupTile};
 use crate::weights::layout::TILE;
 use crate::weights::{Piece, Product};
 
@@ -31,15 +32,6 @@ pub fn is_slight(hardware: &Hardware, product: &Product, tokens: usize) -> bool 
     product.pieces.iter().all(|piece| piece.layout.passes() > 1)
         && tokens <= 32
         && tokens * bytes <= hardware.cores << 18
-}
-
-const fn tiling(
-    [tokens, rows]: [usize; 2],
-    [plane_tokens, plane_rows]: [usize; 2],
-    depth: usize,
-    stages: usize,
-) -> Tiling {
-    Tiling { tokens, rows, plane_tokens, plane_rows, depth, stages, ahead: 1 }
 }
 
 /// A kernel for many tokens.
@@ -111,7 +103,8 @@ impl Tiled {
         rows: usize,
         groups: usize,
     ) -> Self {
-        let (choices, tokens) = (choices(hardware), tokens.next_power_of_two());
+        let tokens = tokens.next_power_of_two();
+        let choices = choices(hardware, tokens);
         if hardware.level >= Level::Mma && tokens <= mma_small_batch::TOKENS {
             return Self::MmaSmallBatch(mma_small_batch::Spec { planes: 2, pairs: 1, gate: None });
         }
@@ -147,37 +140,31 @@ pub fn split_span(hardware: &Hardware, product: &Product, tokens: usize, rows: u
     chunks.div_ceil(splits).max(16).next_multiple_of(4)
 }
 
-/// From the largest tile to the smallest.
-fn choices(hardware: &Hardware) -> Vec<Tiled> {
+/// The table's tiles that fit this device, from the largest to the smallest.
+fn choices(hardware: &Hardware, tokens: usize) -> Vec<Tiled> {
+    let (tiles, unit, gate) = (&hardware.tiles, hardware.matrix_unit, None);
+    let fits = |bytes: usize| bytes <= hardware.shared_bytes;
     if hardware.level == Level::Wgmma {
-        let spec = |(tokens, groups, stages)| {
-            Tiled::Wgmma(wgmma::Spec { tokens, groups, stages, gate: None })
+        let spec = |&WarpgroupTile { tokens, groups, stages, .. }: &WarpgroupTile| {
+            Tiled::Wgmma(wgmma::Spec { tokens, groups, stages, gate })
         };
-        return [(128, 4, 4), (128, 2, 3), (64, 2, 4), (32, 2, 4)].map(spec).into();
+        return tiles.wgmma.iter().filter(|tile| tokens >= tile.from).map(spec).collect();
     }
     if hardware.level == Level::Mma {
-        let specs = [(128, 8), (64, 8), (32, 4)].map(|(tokens, planes)| mma_pipelined::Spec {
+        let spec = |&PlaneTile { tokens, planes }: &PlaneTile| mma_pipelined::Spec {
             tokens,
             planes,
-            gate: None,
-        });
-        let fitting = specs.into_iter().filter(|spec| spec.shared_bytes() <= hardware.shared_bytes);
-        return fitting.map(Tiled::MmaPipelined).collect();
+            gate,
+        };
+        let specs = tiles.mma_pipelined.iter().map(spec);
+        return specs.filter(|spec| fits(spec.shared_bytes())).map(Tiled::MmaPipelined).collect();
     }
-    let unit = hardware.matrix_unit;
-    let tilings: &[Tiling] = match unit {
-        None => &[tiling([64, 64], [64, 64], 1, 1)],
-        Some(_) if hardware.software => &[Tiling { ahead: 2, ..tiling([16, 32], [8, 16], 1, 2) }],
-        Some(unit) if unit.m < 16 || hardware.shared_bytes < 48 << 10 => {
-            &[tiling([64, 64], [32, 32], 2, 1), tiling([16, 64], [16, 16], 2, 1)]
-        }
-        Some(_) => &[
-            Tiling { ahead: 4, ..tiling([128, 256], [64, 64], 1, 1) },
-            tiling([128, 128], [32, 64], 2, 1),
-            tiling([64, 64], [32, 32], 2, 1),
-            tiling([32, 64], [32, 16], 2, 1),
-        ],
+    let tilings = match unit {
+        None => &tiles.gemm_lanes,
+        Some(_) if hardware.software => &tiles.gemm_software,
+        Some(unit) if unit.m < 16 || !fits(48 << 10) => &tiles.gemm_small_card,
+        Some(_) => &tiles.gemm,
     };
-    let specs = tilings.iter().map(|&tiling| gemm::Spec { tiling, unit, gate: None });
-    specs.filter(|spec| spec.shared_bytes() <= hardware.shared_bytes).map(Tiled::Gemm).collect()
+    let specs = tilings.iter().map(|&tiling| gemm::Spec { tiling, unit, gate });
+    specs.filter(|spec| fits(spec.shared_bytes())).map(Tiled::Gemm).collect()
 }

@@ -1,9 +1,10 @@
 //! A product for one token, at the speed of memory.
 //!
-//! Each cube takes a run of tiles. It starts loading them, rounds the input to 8 bits in shared
-//! memory while they arrive, and applies the norm's divisor only to the sums. So a layer needs no
-//! kernel for norms or rounding. A *team* of lanes covers 8 rows and some chunks of them, an
-//! *item*; the items' sums meet in shared memory, where one unit finishes each output.
+//! A core runs one cube of up to 1,024 units, which takes an equal run of the 8-row tiles. It starts
+//! loading them, rounds the input to 8 bits in shared memory while they arrive, and applies the norm's
+//! divisor only to the sums. So a layer needs no kernel for norms or rounding. A *team* of lanes covers
+//! 8 rows and 1 to 4 chunks a lane, an *item*; the items' sums meet in shared memory, where one unit
+//! finishes each output.
 
 mod folded;
 mod folding;
@@ -16,7 +17,7 @@ use cubecl::prelude::*;
 
 use super::nvidia::prefetch::Prefetch;
 use crate::ops::common::math::{BlockShape, Join};
-use crate::ops::common::overlap::await_previous;
+use crate::ops::common::overlap::{await_previous, prefetch_constants};
 use crate::ops::common::rows::{Input, Sink};
 use crate::ops::common::{Floats, Quad, Real};
 use crate::ops::experts::route::{Router, Routing, choose};
@@ -84,6 +85,10 @@ impl Spec {
         if self.rounds { self.chunks * self.inputs() } else { 1 }
     }
 
+    fn gain_bytes(&self) -> usize {
+        self.norm.filter(|norm| norm.gain).map_or(0, |norm| 4 * norm.width)
+    }
+
     fn routing(&self) -> Routing {
         match self.mode {
             Mode::Route(routing) => routing,
@@ -146,6 +151,7 @@ pub fn matvec(
         keys: Shared::<[u32]>::new_slice(routing.experts),
         chosen: Shared::<[u32]>::new_slice(routing.used),
     };
+    prefetch_constants::<Floats>(&x.gain, comptime![spec.gain_bytes()]);
     // Which expert to load depends on the kernel ahead. A dense product waits in `multiply`.
     if comptime![spec.mode != Mode::Dense] {
         await_previous();

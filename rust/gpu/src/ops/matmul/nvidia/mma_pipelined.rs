@@ -1,12 +1,16 @@
-//! A product for many tokens. Asynchronous copies bring the input into shared memory a step
-//! ahead, and every plane multiplies all of it by rows of its own.
+//! A product for many tokens, on Ampere and later cards.
+//!
+//! A cube makes a tile of 32 to 128 tokens by 64 or 128 rows (`tiles.json`). Asynchronous copies bring the
+//! input into shared memory, a step of 128 columns ahead, and every plane multiplies all of it by 16 rows
+//! of its own. So a step needs one barrier, and each weight is unpacked once.
 
 use cubecl::prelude::*;
 
-use super::{load_rows, multiply, share_tokens, shared_address, unpack_rows, write_out};
+use super::{load_rows, multiply, share_tokens, unpack_rows, write_out};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
 use crate::ops::common::overlap::await_previous;
+use crate::ops::common::ptx::{load_matrices, shared_address, zeroed};
 use crate::ops::common::rows::Sink;
 use crate::ops::matmul::gemm::{Batch, expert_of, own_steps};
 use crate::weights::reader::Matrix;
@@ -56,14 +60,6 @@ fn refill(batch: &Batch, stages: u32, step: usize, #[comptime] spec: Spec) {
     }
 }
 
-/// Four 8 x 8 matrices, each from the rows whose addresses eight lanes give.
-#[cube]
-fn load_matrices(address: u32) -> Quad {
-    let quad: Quad;
-    gpu_asm!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, [{}];", out(_) quad, in(_) address);
-    quad
-}
-
 /// The grid is [tiles of tokens, tiles of rows, splits].
 #[cube(launch_unchecked)]
 pub fn mma_pipelined(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
@@ -81,11 +77,7 @@ pub fn mma_pipelined(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime
     let stages = (shared_address(&mut memory) + 127) / 128 * 128;
     refill(batch, stages, first, spec);
     let tokens = share_tokens(batch, spec.tokens, comptime![spec.units()]);
-    let mut sums = Array::<f32>::new(comptime![spec.tokens / 2]);
-    #[unroll]
-    for i in 0..comptime![spec.tokens / 2] {
-        sums[i] = 0.0f32;
-    }
+    let mut sums = zeroed(comptime![spec.tokens / 2]);
 
     for step in first..end {
         let weights = unpack_rows(matrix, batch, step, &raw);
@@ -102,7 +94,7 @@ pub fn mma_pipelined(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime
             let address = stages + 16 * (half * half_quads + unit % 8 * 8 + quad) as u32;
             #[unroll]
             for eight in 0..comptime![spec.tokens / 8] {
-                let input = load_matrices(address + comptime![1024 * eight as u32]);
+                let input = load_matrices(address + comptime![1024 * eight as u32], false);
                 multiply(&weights, input, &mut sums, quarter, comptime![4 * eight]);
             }
         }

@@ -1,7 +1,8 @@
-//! A product for a few tokens, at the speed of memory.
+//! A product for up to 8 tokens, at the speed of memory.
 //!
-//! The planes of a cube share 16 rows and take turns along them. Each reads its part of the
-//! input from the cache, so nothing waits on a barrier until their sums meet at the end.
+//! The 2 to 16 planes of a cube share 16 or 32 rows and take turns along them, 128 columns at a time,
+//! with the next turn's weights on their way. Each reads its part of the input from the cache, so nothing
+//! waits on a barrier until their sums meet at the end.
 
 use cubecl::prelude::*;
 
@@ -9,6 +10,7 @@ use super::{load_rows, multiply, share_tokens, unpack_rows, write_out};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
 use crate::ops::common::overlap::await_previous;
+use crate::ops::common::ptx::zeroed;
 use crate::ops::common::rows::{NONE, Sink};
 use crate::ops::matmul::gemm::{Batch, destination, expert_of, own_steps};
 use crate::weights::reader::Matrix;
@@ -64,11 +66,7 @@ pub fn mma_small_batch(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[compti
     let mut inputs = Array::<Quad>::new(4usize);
     load_inputs(batch, start, min(plane, steps - 1), &mut inputs);
     let tokens = share_tokens(batch, TOKENS, comptime![spec.units()]);
-    let mut sums = Array::<f32>::new(comptime![4 * spec.pairs]);
-    #[unroll]
-    for i in 0..comptime![4 * spec.pairs] {
-        sums[i] = 0.0f32;
-    }
+    let mut sums = zeroed(comptime![4 * spec.pairs]);
 
     for step in range_stepped(plane, steps, spec.planes) {
         let more = step + spec.planes < steps;

@@ -13,9 +13,10 @@ pub mod wgmma;
 use cubecl::prelude::*;
 
 use super::gemm::{Batch, destination, own_bias, weight_chunk};
+use crate::ops::common::Quad;
 use crate::ops::common::math::{Join, join};
+use crate::ops::common::ptx::{mma, quad_of};
 use crate::ops::common::rows::{NONE, Sink, finish, operands};
-use crate::ops::common::{Floats, Quad};
 use crate::weights::layout::TILE;
 use crate::weights::reader::{self, Matrix};
 
@@ -69,33 +70,16 @@ fn multiply(
     #[unroll]
     for slice in 0..2usize {
         let word = comptime![4 * quarter + 2 * slice];
-        let next: Floats;
-        gpu_asm!(
-            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {}, {{{}, {}, {}, {}}}, {{{}, {}}}, {{{}, {}, {}, {}}};",
-            out(_) next,
-            in(_) weights[word], in(_) weights[comptime![word + 16]],
-            in(_) weights[comptime![word + 1]], in(_) weights[comptime![word + 17]],
-            in(_) input.extract(comptime![2 * slice]), in(_) input.extract(comptime![2 * slice + 1]),
-            in(_) sums[at], in(_) sums[comptime![at + 1]],
-            in(_) sums[comptime![at + 2]], in(_) sums[comptime![at + 3]],
-            options(nomem),
+        let left = quad_of(
+            weights[word],
+            weights[comptime![word + 16]],
+            weights[comptime![word + 1]],
+            weights[comptime![word + 17]],
         );
-        #[unroll]
-        for i in 0..4usize {
-            sums[comptime![at + i]] = next.extract(i);
-        }
+        let (low, high) =
+            (input.extract(comptime![2 * slice]), input.extract(comptime![2 * slice + 1]));
+        mma(left, low, high, sums, at);
     }
-}
-
-/// The address that PTX knows shared memory by.
-#[cube]
-fn shared_address(memory: &mut [Quad]) -> u32 {
-    let address: u32;
-    gpu_asm!(
-        "{{ .reg .b64 wide; cvta.to.shared.u64 wide, {pointer}; cvt.u32.u64 {address}, wide; }}",
-        address = out(_) address, pointer = mem_inout(_) memory.as_mut_ptr(), options(explicit_mem),
-    );
-    address
 }
 
 /// Where each of a cube's tokens goes, and its scale.

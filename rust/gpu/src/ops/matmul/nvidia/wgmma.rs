@@ -1,15 +1,17 @@
 //! A product for many tokens, on Hopper's asynchronous matrix units.
 //!
-//! Four planes, a *warpgroup*, multiply 64 rows by the cube's tokens. The copy engine brings the
-//! input in stages of one step. Warpgroups run freely, so one unpacks while another multiplies,
-//! and the last plane to leave a stage refills it.
+//! A cube makes a tile of 32 to 256 tokens by 128 or 256 rows (`tiles.json`). Four planes, a *warpgroup*,
+//! multiply 64 rows by all its tokens, so a wider tile unpacks each weight less often. The copy engine
+//! brings the input in 3 or 4 stages of 128 columns. Warpgroups run freely, so one unpacks while another
+//! multiplies, and the last plane to leave a stage refills it.
 
 use cubecl::prelude::*;
 
-use super::{load_rows, share_tokens, shared_address, unpack_rows, write_out};
+use super::{load_rows, share_tokens, unpack_rows, write_out};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
 use crate::ops::common::overlap::await_previous;
+use crate::ops::common::ptx::{read_named, register_list, set_named, shared_address};
 use crate::ops::common::rows::Sink;
 use crate::ops::matmul::gemm::{Batch, expert_of, own_steps};
 use crate::weights::reader::Matrix;
@@ -38,7 +40,7 @@ impl Spec {
 
     /// The eight products of a stage, on the registers that [`wgmma`] declares.
     fn products(&self) -> String {
-        let sums: Vec<_> = (0..self.tokens / 2).map(|i| format!("sum{i}")).collect();
+        let sums = register_list("sum", 0..self.tokens / 2);
         let product = |slice: u32| {
             let (word, quads) = (2 * slice, (slice / 4 * self.half_bytes() + slice % 4 * 32) / 16);
             // The high word says: 1024 bytes from 8 tokens to the next, swizzled by 128 bytes.
@@ -47,7 +49,7 @@ impl Spec {
                  wgmma.mma_async.sync.aligned.m64n{}k16.f32.f16.f16 {{{}}}, \
                  {{weight{word}, weight{}, weight{}, weight{}}}, tile, 1, 1, 1, 0;\n",
                 self.tokens,
-                sums.join(","),
+                sums,
                 word + 16,
                 word + 1,
                 word + 17,
@@ -76,13 +78,6 @@ fn refill(batch: &Batch, stages: u32, first: usize, step: usize, #[comptime] spe
             in(_) to, mem_in(_) from, in(_) barrier, options(explicit_mem),
         );
     }
-}
-
-#[cube]
-fn sum_register(#[comptime] index: usize) -> f32 {
-    let sum: f32;
-    gpu_asm!("mov.f32 {}, sum{index};", out(_) sum, options(nomem));
-    sum
 }
 
 /// The grid is [tiles of tokens, tiles of rows, splits].
@@ -124,11 +119,7 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
     sync_cube();
 
     for step in 0..steps {
-        let weights = unpack_rows(matrix, batch, first + step, &raw);
-        #[unroll]
-        for register in 0..32usize {
-            gpu_asm!("mov.b32 weight{register}, {};", in(_) weights[register], options(nomem));
-        }
+        set_named("weight", &unpack_rows(matrix, batch, first + step, &raw), 32usize);
         load_rows(matrix, batch, expert, pair, min(first + step + 1, end - 1), &mut raw);
         let stage = (step % spec.stages) as u32;
         let (barrier, products) = (barriers + 16 * stage, comptime![spec.products()]);
@@ -147,10 +138,6 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
         }
         sync_plane();
     }
-    let mut sums = Array::<f32>::new(count);
-    #[unroll]
-    for i in 0..count {
-        sums[i] = sum_register(i);
-    }
+    let sums = read_named("sum", count);
     write_out(matrix, batch, expert, pair, &sums, &tokens, sink, spec.tokens, spec.gate);
 }

@@ -1,0 +1,100 @@
+//! The tile sizes that kernels may run at. `tiles.json` holds them, each kernel's in order of
+//! preference, and a launch takes the first that suits its shape and fits the device.
+//!
+//! `tests/benchmarks/sweep.py` times other entries, by way of [`OVERRIDE`].
+
+use cuca_graph::{Error, Result};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::ops::matmul::gemm::Tiling;
+
+/// JSON whose lists replace those of `tiles.json`. It is for developers: kernels trust these sizes as
+/// they do their own source.
+const OVERRIDE: &str = "CUCA_GPU_TILES";
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tiles {
+    /// Products, from the largest tile to the smallest. No tile has over 256 tokens.
+    pub wgmma: Vec<WarpgroupTile>,
+    pub mma_pipelined: Vec<PlaneTile>,
+    pub gemm: Vec<Tiling>,
+    /// With matrix units of 8 rows, or under 48 KiB of shared memory.
+    pub gemm_small_card: Vec<Tiling>,
+    /// Without matrix units.
+    pub gemm_lanes: Vec<Tiling>,
+    pub gemm_software: Vec<Tiling>,
+    /// Of a cube of `attend` that has one head and a short context to itself.
+    pub attend_units: usize,
+    pub flash: Vec<AttentionTile>,
+    /// These have 8 planes.
+    pub flash_wgmma: Vec<AttentionTile>,
+    pub flash_mma: Vec<AttentionTile>,
+    pub decode_mma: Vec<AttentionTile>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WarpgroupTile {
+    pub tokens: usize,
+    /// Warpgroups, of 64 rows each.
+    pub groups: usize,
+    /// Steps of the input in shared memory.
+    pub stages: usize,
+    /// The fewest tokens that it is for: a wide tile is partly empty, which costs a short step more.
+    #[serde(default)]
+    pub from: usize,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PlaneTile {
+    pub tokens: usize,
+    /// Of 16 rows each.
+    pub planes: usize,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AttentionTile {
+    /// The widest head that it is for, if any.
+    head: Option<usize>,
+    pub planes: usize,
+    pub keys: usize,
+    /// For `decode_mma`: only with a quantized cache and up to 8 queries, which take fewer registers.
+    #[serde(default)]
+    pub light: bool,
+}
+
+/// The entries for heads of `columns` columns.
+pub fn for_head(tiles: &[AttentionTile], columns: usize) -> impl Iterator<Item = &AttentionTile> {
+    tiles.iter().filter(move |tile| tile.head.is_none_or(|widest| columns <= widest))
+}
+
+impl Tiles {
+    pub fn load() -> Result<Self> {
+        Self::with(&std::env::var(OVERRIDE).unwrap_or_else(|_| "{}".into()))
+            .map_err(|error| Error::Config(format!("{OVERRIDE} is no table of tiles: {error}")))
+    }
+
+    fn with(replaced: &str) -> serde_json::Result<Self> {
+        let mut lists: Map<String, Value> = serde_json::from_str(include_str!("tiles.json"))?;
+        lists.extend(serde_json::from_str::<Map<_, _>>(replaced)?);
+        serde_json::from_value(lists.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_override_replaces_only_the_lists_that_it_names() {
+        let tiles = Tiles::with(r#"{"flash": [{"head": 64, "planes": 2, "keys": 16}]}"#).unwrap();
+        assert_eq!(for_head(&tiles.flash, 64).map(|tile| tile.planes).collect::<Vec<_>>(), [2]);
+        assert_eq!(for_head(&tiles.flash, 80).count(), 0);
+        assert_eq!(tiles.gemm, Tiles::with("{}").unwrap().gemm);
+        assert!(Tiles::with(r#"{"flesh": []}"#).unwrap_err().to_string().contains("flesh"));
+    }
+}

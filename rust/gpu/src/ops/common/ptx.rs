@@ -1,0 +1,121 @@
+//! Single instructions of NVIDIA's Ampere and later cards, which only PTX reaches.
+
+use cubecl::prelude::*;
+
+use super::{Floats, Quad};
+
+/// The address that PTX knows shared memory by.
+#[cube]
+pub fn shared_address(memory: &mut [Quad]) -> u32 {
+    let address: u32;
+    gpu_asm!(
+        "{{ .reg .b64 wide; cvta.to.shared.u64 wide, {pointer}; cvt.u32.u64 {address}, wide; }}",
+        address = out(_) address, pointer = mem_inout(_) memory.as_mut_ptr(), options(explicit_mem),
+    );
+    address
+}
+
+/// Four 8 x 8 matrices of halves, each from the shared rows whose addresses eight lanes give.
+#[cube]
+pub fn load_matrices(address: u32, #[comptime] transposed: bool) -> Quad {
+    let order = comptime![if transposed { ".trans" } else { "" }];
+    let quad: Quad;
+    gpu_asm!("ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 {}, [{}];", out(_) quad, in(_) address);
+    quad
+}
+
+#[cube]
+pub fn quad_of(first: u32, second: u32, third: u32, fourth: u32) -> Quad {
+    let mut quad = Quad::new(first);
+    quad.insert(1usize, second);
+    quad.insert(2usize, third);
+    quad.insert(3usize, fourth);
+    quad
+}
+
+/// Adds the product of halves [16, 16] x [16, 8] to the four sums from `at` on.
+///
+/// With lane `4g + c` and `k` for columns `2c` and `2c + 1`: `left` is rows `g` and `g + 8` at `k`,
+/// then both at `k + 8`. `low` and `high` are the right side's column `g` at `k` and `k + 8`. The
+/// sums are row `g` at `k`, then row `g + 8`.
+#[cube]
+pub fn mma(left: Quad, low: u32, high: u32, sums: &mut Array<f32>, #[comptime] at: usize) {
+    let next: Floats;
+    gpu_asm!(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {}, {{{}, {}, {}, {}}}, {{{}, {}}}, {{{}, {}, {}, {}}};",
+        out(_) next,
+        in(_) left.extract(0usize), in(_) left.extract(1usize),
+        in(_) left.extract(2usize), in(_) left.extract(3usize),
+        in(_) low, in(_) high,
+        in(_) sums[at], in(_) sums[comptime![at + 1]],
+        in(_) sums[comptime![at + 2]], in(_) sums[comptime![at + 3]],
+        options(nomem),
+    );
+    #[unroll]
+    for i in 0..4usize {
+        sums[comptime![at + i]] = next.extract(i);
+    }
+}
+
+/// Two to the power of `x`, in one instruction.
+#[cube]
+pub fn exp2(x: f32) -> f32 {
+    let power: f32;
+    gpu_asm!("ex2.approx.ftz.f32 {}, {};", out(_) power, in(_) x, options(nomem));
+    power
+}
+
+/// Whether this holds in any lane of the plane, all of which must call it.
+#[cube]
+pub fn in_any_lane(holds: bool) -> bool {
+    let lanes: u32;
+    gpu_asm!(
+        "{{ .reg .pred own; setp.ne.u32 own, {holds}, 0; vote.sync.ballot.b32 {lanes}, own, -1; }}",
+        lanes = out(_) lanes, holds = in(_) u32::cast_from(holds), options(nomem),
+    );
+    lanes != 0
+}
+
+#[cube]
+pub fn zeroed(#[comptime] count: usize) -> Array<f32> {
+    let mut floats = Array::<f32>::new(count);
+    #[unroll]
+    for i in 0..count {
+        floats[i] = 0.0f32;
+    }
+    floats
+}
+
+/// Reads register `index` of an array that the kernel has declared by name. An asynchronous product
+/// needs such registers, since it must find its operands where they were.
+#[cube]
+fn named_float(#[comptime] name: &'static str, #[comptime] index: usize) -> f32 {
+    let value: f32;
+    gpu_asm!("mov.f32 {}, {name}{index};", out(_) value, options(nomem));
+    value
+}
+
+/// The first `count` registers of a named array.
+#[cube]
+pub fn read_named(#[comptime] name: &'static str, #[comptime] count: usize) -> Array<f32> {
+    let mut floats = Array::<f32>::new(count);
+    #[unroll]
+    for i in 0..count {
+        floats[i] = named_float(name, i);
+    }
+    floats
+}
+
+/// Sets the first `count` registers of a named array.
+#[cube]
+pub fn set_named(#[comptime] name: &'static str, words: &Array<u32>, #[comptime] count: usize) {
+    #[unroll]
+    for index in 0..count {
+        gpu_asm!("mov.b32 {name}{index}, {};", in(_) words[index], options(nomem));
+    }
+}
+
+/// `name0,name1,...`, for a range of a named array.
+pub fn register_list(name: &str, indexes: std::ops::Range<usize>) -> String {
+    indexes.map(|index| format!("{name}{index}")).collect::<Vec<_>>().join(",")
+}
