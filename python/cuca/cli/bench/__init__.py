@@ -15,6 +15,7 @@ from cuca import ConfigError
 from cuca.cli.bench import report
 from cuca.cli.bench.measure import Test
 from cuca.cli.bench.process import measure_apart
+from cuca.cli.bench.roofline import Work
 from cuca.cli.flags import Json, ModelFlags, SamplingFlags, files_read
 from cuca.cli.output import print_json
 from cuca.sources.cache import refuse_to_replace
@@ -54,7 +55,11 @@ def command(
     ] = False,
     bandwidth: Annotated[
         float | None,
-        Option(min=1, metavar="GB/S", help="The card's, for --profile, if its driver gives none."),
+        Option(min=1, metavar="GB/S", help="The card's peak, if its driver gives none."),
+    ] = None,
+    tflops: Annotated[
+        float | None,
+        Option(min=0.01, metavar="TFLOP/S", help="Likewise, of its matrix units in f16."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -83,15 +88,12 @@ def command(
         raise ConfigError("--profile needs a GPU and its tuned kernels")
     if profile and any(config.adapters or config.drafter for _, config in settings):
         raise ConfigError("--profile times the model alone: leave out --adapters and --drafter")
-    if bandwidth and not profile:
-        raise ConfigError("--bandwidth is for --profile")
 
     results = []
     try:
         for swept, config in settings:
             results.append({"sweep": swept, **measure_apart(config, tests, runs, profile)})
-            if bandwidth:
-                results[-1]["devices"][0]["bandwidth"] = int(bandwidth * 1e9)
+            _add_limits(results[-1], bandwidth, tflops)
             if not as_json:
                 report.show(results[-1], first=len(results) == 1)
     finally:  # A setting that fails does not lose those before it.
@@ -99,6 +101,19 @@ def command(
             print_json({"format": _FORMAT, "version": cuca.__version__, "results": results})
         if results and plot:
             report.draw(results, plot)
+
+
+def _add_limits(result: report.Result, bandwidth: float | None, tflops: float | None) -> None:
+    """One device's limit says nothing of a model that is split, or that drafts."""
+    card = result["devices"][0]
+    if bandwidth:
+        card["bandwidth"] = int(bandwidth * 1e9)
+    if tflops:
+        card["matrix_rate"] = int(tflops * 1e12)
+    plain = len(result["devices"]) == 1 and not result["settings"]["drafter"]
+    for row in result["tests"]:
+        limit = Work(**row["work"]).limit(card["bandwidth"], card["matrix_rate"])
+        row["limit_tokens_per_s"] = limit if plain else None
 
 
 def _counts(flag: str, text: str, least: int) -> list[int]:

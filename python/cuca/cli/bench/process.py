@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import cuca
+from cuca import _lower, sources
 from cuca._runtime import native_for
 from cuca._runtime.hardware import find_card
+from cuca.cli.bench import roofline
 from cuca.cli.bench.measure import Test, random_tokens, spread
 from cuca.cli.output import progress_bars
 
 _POLL_S = 0.25
 _MEASURED = "measured"
 _UNREPORTED = ("hf_token", "on_progress", "cache_dir")
+_PEAKS = ("bandwidth", "matrix_rate")
 _STATUS_KEYS = ("VmHWM", "RssAnon")
 
 
@@ -78,6 +81,9 @@ def _child(
             await model.complete(random_tokens(model, 1), max_tokens=1, ignore_eos=True)
             start_up = {"load_s": load_s, "first_token_s": time.perf_counter() - start}
             rows = [await spread(model, test, runs) for test in tests]
+            graph = _lower.trace_for(native_for().Gguf(sources.resolve(config)), config).graph
+            for row, test in zip(rows, tests, strict=True):
+                row["work"] = vars(roofline.work(graph, test))
             result = {**start_up, "tests": rows, "host": _host_memory()}
             result = {**_describe(model, config), **result}
             pipe.send(_MEASURED)
@@ -99,14 +105,14 @@ def _describe(model: cuca.LocalModel, config: cuca.LocalModelConfig) -> dict[str
     settings = {name: value for name, value in vars(config).items() if name not in _UNREPORTED}
     settings.update(sampling=vars(model.sampling), context_length=model.context_length)
     cards = [find_card(native_for(part.device), part.device) for part in model.placement.parts]
-    # CUDA knows the bandwidth of a card that Vulkan runs, too.
+    # CUDA knows the peaks of a card that Vulkan runs, too.
     known = cuca.devices("cuda") if model.device.required_feature else []
-    bandwidths = {info.id: info.bandwidth for info in known}
+    peaks = {info.id: {name: getattr(info, name) for name in _PEAKS} for info in known}
     return {
         "settings": settings,
         "devices": [
             {name: card[name] for name in ("device", "name", "driver")}
-            | {"bandwidth": bandwidths.get(card["id"])}
+            | peaks.get(card["id"], dict.fromkeys(_PEAKS))
             for card in cards
         ],
         "placement": [vars(part) for part in model.placement.parts],

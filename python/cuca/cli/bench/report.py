@@ -25,13 +25,14 @@ def show(result: Result, first: bool) -> None:
     print(f"  host memory: peak {size(host['peak_bytes'])}, private {size(host['private_bytes'])}")
     print(f"  loaded in {result['load_s']:.2f} s, first token at {result['first_token_s']:.2f} s\n")
     print_table(
-        ["TEST", "TOKENS/S", "STDEV", "MIN", "MAX"],
+        ["TEST", "TOKENS/S", "STDEV", "MIN", "MAX", "TFLOP/S", "GB/S", "OF LIMIT"],
         [
             [row["name"]]
             + [
                 "-" if rate is None else f"{rate:.1f}"
                 for rate in (row["tokens_per_s"], row["stdev"], *_range(row))
             ]
+            + _usage(row)
             for row in result["tests"]
         ],
     )
@@ -39,6 +40,12 @@ def show(result: Result, first: bool) -> None:
         if "profile" in row:
             print(f"\nOne step of {row['name']}")
             _show_profile(row["profile"], result["devices"][0]["bandwidth"])
+
+
+def _usage(row: Result) -> list[str]:
+    rate, work, limit = row["tokens_per_s"], row["work"], row["limit_tokens_per_s"]
+    share = f"{rate / limit:.0%}" if limit else "-"
+    return [f"{rate * work['flops'] / 1e12:.2f}", f"{rate * work['bytes'] / 1e9:.1f}", share]
 
 
 def _show_profile(kernels: list[Result], bandwidth: int | None) -> None:
