@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Time cuca from outside, through its public interface, as a multiple of llama.cpp's speed.
 
-    speed.py --device cuda llama-8b llama-1b                 # against the H100 in docs/speed.md
-    speed.py --tests batch4,batch8,batch32 llama-8b          # batches run only when named
+    speed.py --device cuda llama-8b llama-1b                 # against the H100 in peer.json
+    speed.py --tests tg128@32k,pp32k,batch32 llama-8b        # these run only when named
     speed.py --device cpu --peer bin/llama-bench llama-1b    # against a run beside it
 
 Each figure is a median over fresh random prompts, so no cache helps. Decoding is the time for 129
 tokens less that for 1, with the default sampling; the peer's figures include no sampling.
+Decoding at depth repeats one prompt, which the prefix cache holds.
 "drift" guards against fast and wrong: see parity.py. Synthetic files are kept in --folder.
 """
 
@@ -36,20 +37,18 @@ TESTS = {
     "tg128@8k": (8192, 128, 1),
     "pp512": (512, 0, 1),
     "pp4096": (4096, 0, 1),
-    "batch4": (128, 128, 4),
-    "batch8": (128, 128, 8),
-    "batch32": (128, 128, 32),
+    "tg128@32k": (32768, 128, 1),
+    "pp32k": (32768, 0, 1),
+    **{f"batch{count}": (128, 128, count) for count in (2, 4, 8, 16, 32, 64, 128)},
 }
 MOST_DRIFT = 0.25
+# Its random weights amplify a flipped routing choice: two of the CPU's own paths differ by 0.56.
+CHAOTIC_DRIFT = {"gpt-oss-20b": 1.5}
 
 
 def recorded(model: str, device: str) -> dict[str, float]:
-    page = Path(__file__).parents[2] / "docs" / "speed.md"
-    for line in page.read_text("utf-8").partition("## llama.cpp's rates")[2].splitlines():
-        cells = [cell.strip().replace(",", "").lower() for cell in line.strip("|").split("|")]
-        if cells[:2] == [model, device.split(":")[0]]:
-            return {test: float(cell) for test, cell in zip(TESTS, cells[2:], strict=True) if cell}
-    return {}
+    rates = json.loads(Path(__file__).with_name("peer.json").read_text())
+    return rates.get(device.split(":")[0], {}).get(model, {})
 
 
 def beside(bench: Path, path: Path, threads: int) -> dict[str, float]:
@@ -72,10 +71,7 @@ def beside(bench: Path, path: Path, threads: int) -> dict[str, float]:
     return {"tg128" if row["n_gen"] else "pp512": row["avg_ts"] for row in rows}
 
 
-async def seconds(
-    model: cuca.LocalModel, vocab: int, length: int, count: int, sequences: int
-) -> float:
-    prompts = [random.choices(range(3, vocab), k=length) for _ in range(sequences)]
+async def seconds(model: cuca.LocalModel, prompts: list[list[int]], count: int) -> float:
     start = time.perf_counter()
     replies = await asyncio.gather(
         *(model.complete(p, max_tokens=count, ignore_eos=True) for p in prompts)
@@ -87,14 +83,15 @@ async def seconds(
 
 async def rate(model: cuca.LocalModel, vocab: int, test: str, runs: int) -> float:
     length, decoded, sequences = TESTS[test]
+    deep = random.choices(range(3, vocab), k=length) if decoded and length > 1024 else None
+
+    def prompts() -> list[list[int]]:
+        return [deep or random.choices(range(3, vocab), k=length) for _ in range(sequences)]
+
     samples = []
     for _ in range(runs + 1):  # the first run warms up
-        first = await seconds(model, vocab, length, 1, sequences)
-        rest = (
-            await seconds(model, vocab, length, decoded + 1, sequences) - first
-            if decoded
-            else first
-        )
+        first = await seconds(model, prompts(), 1)
+        rest = await seconds(model, prompts(), decoded + 1) - first if decoded else first
         samples.append(sequences * (decoded or length) / rest)
     return statistics.median(samples[1:])
 
@@ -102,29 +99,33 @@ async def rate(model: cuca.LocalModel, vocab: int, test: str, runs: int) -> floa
 async def measure(name: str, path: Path, args: argparse.Namespace) -> dict[str, object]:
     on_cpu, vocab = args.device == "cpu", synthetic.SHAPES[name].vocab
     peer = beside(args.peer, path, args.threads) if args.peer else recorded(name, args.device)
+    tests = args.tests or (["tg128", "pp512"] if on_cpu else list(TESTS)[:4])
+    longest, most = (max(TESTS[test][at] for test in tests) for at in (0, 2))
     fields = (
-        {"context_length": 1024, "threads": args.threads} if on_cpu else {"context_length": 16384}
+        {"context_length": 1024, "threads": args.threads}
+        if on_cpu
+        else {"context_length": max(16384, longest + 1024), "max_sequences": max(32, most)}
     )
     start = time.perf_counter()
     config = cuca.LocalModelConfig(source=path, device=args.device, **{**fields, **args.config})
     async with await cuca.LocalModel.load(config) as model:
-        await seconds(model, vocab, 16, 1, 1)
+        await seconds(model, [list(range(3, 19))], 1)
         row = {
             "model": name,
             "device": args.device,
             "start_s": round(time.perf_counter() - start, 2),
             "drift": 0.0,
         }
-        for test in args.tests or (["tg128", "pp512"] if on_cpu else list(TESTS)[:4]):
+        for test in tests:
             length, _, sequences = TESTS[test]
             drifts = await asyncio.gather(
                 *(
-                    parity.drift(model, random.choices(range(3, vocab), k=length), 12)
+                    parity.drift(model, random.choices(range(3, vocab), k=min(length, 8192)), 12)
                     for _ in range(sequences)
                 )
             )
             row["drift"] = round(float(np.max([row["drift"], *drifts])), 3)
-            ours = await rate(model, vocab, test, 3 if on_cpu else 5)
+            ours = await rate(model, vocab, test, 1 if test == "pp32k" else 3)
             row[test] = {
                 "rate": round(ours, 1),
                 "ratio": round(ours / peer[test], 2) if test in peer else None,
@@ -150,7 +151,7 @@ def main() -> int:
         if not path.exists():
             synthetic.write(synthetic.SHAPES[name], path.with_suffix(".part")).rename(path)
         row = asyncio.run(measure(name, path, args))
-        sound &= row["drift"] <= MOST_DRIFT
+        sound &= row["drift"] <= CHAOTIC_DRIFT.get(name, MOST_DRIFT)
         print(json.dumps(row), flush=True)
     return 0 if sound else 1
 

@@ -1,4 +1,4 @@
-"""The sizes and metadata of synthetic models: five real ones, and a tiny one for each family."""
+"""The sizes and metadata of synthetic models: seven real ones, and a tiny one for each family."""
 
 from __future__ import annotations
 
@@ -145,6 +145,52 @@ SHAPES = {
         experts=128,
         type="Q4_K_M",
         keys={"expert_used_count": 8, "rope.freq_base": 1e6},
+    ),
+    "gpt-oss-20b": Shape(
+        "gpt-oss",
+        2880,
+        2880,
+        24,
+        64,
+        8,
+        64,
+        201088,
+        131072,
+        experts=32,
+        type="MXFP4_MOE",
+        keys={
+            "expert_used_count": 4,
+            "attention.sliding_window": 128,
+            "rope.freq_base": 1.5e5,
+            **YARN,
+            "rope.scaling.factor": 32.0,
+            "rope.scaling.original_context_length": 4096,
+        },
+    ),
+    "qwen35-35b-a3b": Shape(
+        "qwen35moe",
+        2048,
+        512,
+        40,
+        16,
+        2,
+        256,
+        248320,
+        262144,
+        experts=256,
+        type="Q4_K_M",
+        keys={
+            "expert_used_count": 8,
+            "expert_shared_feed_forward_length": 512,
+            **DELTA_NET,
+            "rope.dimension_count": 64,
+            "rope.dimension_sections": [11, 11, 10, 0],
+            "rope.freq_base": 1e7,
+            "ssm.state_size": 128,
+            "ssm.group_count": 16,
+            "ssm.time_step_rank": 32,
+            "ssm.inner_size": 4096,
+        },
     ),
     # Tiny shapes set each quirk so that ignoring it moves the logits far past the tolerance.
     "tiny-llama": Shape("llama", tied=True, keys={"rope.freq_base": 5e5}),

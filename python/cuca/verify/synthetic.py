@@ -174,7 +174,9 @@ def tensors(s: Shape) -> Iterator[Tensor]:
 
 
 def matrix_type(s: Shape, name: str) -> Type:
-    """The type of one matrix; Q4_K_M and Q4_0 are mixes, as in published files."""
+    """The type of one matrix; Q4_K_M, Q4_0 and MXFP4_MOE are mixes, as in published files."""
+    if s.type == "MXFP4_MOE":
+        return Type.MXFP4 if "_exps" in name else Type.Q8_0
     if s.type not in ("Q4_K_M", "Q4_0"):
         return Type[s.type]
     if name == ("token_embd.weight" if s.tied else "output.weight"):
