@@ -59,12 +59,12 @@ def run_after_fork():
     return [*results, json.loads(os.read(reader, 4096)), run()]
 
 
-def survey():
+def list_devices():
     return module_with(backend).devices(backend)
 
 
-def survey_mock():
-    found, library = survey(), ctypes.CDLL("libcuda.so")
+def list_mock_devices():
+    found, library = list_devices(), ctypes.CDLL("libcuda.so")
     return [found, *(ctypes.c_int.in_dll(library, name).value for name in ("retained", "pushed"))]
 
 
@@ -73,7 +73,7 @@ def taken():
     if device.endswith("software"):
         ctypes.CDLL(None).malloc_trim(0)
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    found = survey()
+    found = list_devices()
     card = next(card for card in found["devices"] if card["device"] in (device, found["default"]))
     return card["total_memory"] - card["free_memory"]
 

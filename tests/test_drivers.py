@@ -1,4 +1,4 @@
-"""Surveying drivers, opening a GPU, its kernel cache, and giving its memory back."""
+"""Listing devices, opening a GPU, its kernel cache, and giving its memory back."""
 
 import json
 import os
@@ -58,8 +58,8 @@ def test_the_cpu_has_a_name_a_simd_level_and_memory():
 
 @pytest.mark.parametrize("backend", ["cuda", "rocm", "metal", "vulkan"])
 def test_a_backend_has_a_usable_device_or_says_why_not(backend):
-    survey = _runtime.native_for().devices(backend)
-    assert any(not card["problem"] for card in survey["devices"]) != bool(survey["problem"])
+    listing = _runtime.native_for().devices(backend)
+    assert any(not card["problem"] for card in listing["devices"]) != bool(listing["problem"])
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +75,9 @@ def mock_cuda(tmp_path_factory):
 @linux
 @needs("cuda")
 def test_cuda_cards_are_described_and_no_context_stays(process, mock_cuda):
-    survey, retained, pushed = process("survey_mock", "cuda", **mock_cuda)
-    new, old = survey["devices"]
-    assert (survey["cuda_version"], survey["default"], survey["problem"]) == (
+    listing, retained, pushed = process("list_mock_devices", "cuda", **mock_cuda)
+    new, old = listing["devices"]
+    assert (listing["cuda_version"], listing["default"], listing["problem"]) == (
         [12, 8],
         "cuda:0",
         None,

@@ -34,9 +34,9 @@ def install(monkeypatch):
     def add(backend, *cards, problem=None, **changes):
         package, native = ModuleType(f"cuca_{backend}"), ModuleType("_native")
         package.__spec__ = ModuleSpec(package.__name__, None)
-        survey = {"devices": cards, "cuda_version": None, "problem": problem}
+        listing = {"devices": cards, "cuda_version": None, "problem": problem}
         facts = {"VERSION": cuca.__version__, "GRAPH_SCHEMA": _runtime.GRAPH_SCHEMA}
-        vars(native).update(facts | changes, FEATURES=[backend], devices=lambda _: survey)
+        vars(native).update(facts | changes, FEATURES=[backend], devices=lambda _: listing)
         monkeypatch.setitem(sys.modules, f"cuca_{backend}", package)
         monkeypatch.setitem(sys.modules, f"cuca_{backend}._native", native)
         return native

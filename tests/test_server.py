@@ -194,7 +194,7 @@ def test_a_large_body_is_refused_before_its_end(server, chunked):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_is_429(server, stream):
     body = {**ENDLESS, "stream": stream}
-    with contextlib.closing(server.send(CHAT, ENDLESS)):  # an unread stream would give up its seat
+    with contextlib.closing(server.send(CHAT, ENDLESS)):  # an unread stream would give up its place
         eventually(lambda: busy(server) == (1, 0))
         with contextlib.closing(server.send("/v1/messages", body)):
             eventually(lambda: busy(server) == (1, 1))

@@ -216,10 +216,10 @@ class Card(TypedDict):
     problem: str | None  # Why this card cannot be used.
 
 @type_check_only
-class Survey(TypedDict):
+class DeviceList(TypedDict):
     devices: list[Card]
     default: str | None  # The device that the backend's bare name stands for.
     cuda_version: list[int] | None  # The driver's [major, minor]. Asking does not load NVRTC.
     problem: str | None  # Why none of the devices can be used.
 
-def devices(backend: str) -> Survey: ...
+def devices(backend: str) -> DeviceList: ...

@@ -50,12 +50,14 @@ def devices(backend: str | None = None) -> list[DeviceInfo]:
     """The CPU, then every device that an installed backend sees; or those of one backend."""
     if backend not in (None, *_BACKENDS):
         raise ConfigError(f"backend must be one of {_BACKENDS}, not {backend!r}")
-    return [info for name in ([backend] if backend else _BACKENDS) for info in _survey(name)[1]]
+    return [
+        info for name in ([backend] if backend else _BACKENDS) for info in _list_devices(name)[1]
+    ]
 
 
 def backends() -> list[BackendInfo]:
     """Every backend, installed or not."""
-    return [_survey(name)[0] for name in _BACKENDS]
+    return [_list_devices(name)[0] for name in _BACKENDS]
 
 
 def best_device(backends: Sequence[str] = GPU_BACKENDS) -> LocalDevice:
@@ -65,8 +67,8 @@ def best_device(backends: Sequence[str] = GPU_BACKENDS) -> LocalDevice:
     """
     if isinstance(backends, str) or not set(backends) <= set(GPU_BACKENDS):
         raise ConfigError(f"backends must be a list among {GPU_BACKENDS}, not {backends!r}")
-    surveys = [_survey(name) for name in backends]
-    gpus = [info for _, found in surveys for info in found if info.kind != "software"]
+    listings = [_list_devices(name) for name in backends]
+    gpus = [info for _, found in listings for info in found if info.kind != "software"]
     best = min(
         (gpu for gpu in gpus if gpu.problem is None),
         key=lambda gpu: (
@@ -79,7 +81,7 @@ def best_device(backends: Sequence[str] = GPU_BACKENDS) -> LocalDevice:
     for gpu in gpus:
         if gpu.problem:
             _log.warning("passed over `%s` (%s): %s", gpu.device, gpu.name, gpu.problem)
-    for backend, found in surveys:
+    for backend, found in listings:
         if not found and (backend.installed or best is None) and _seems_present(backend.name):
             _log.warning("passed over a GPU that %s may run: %s", backend.name, backend.problem)
     if best is None:
@@ -98,34 +100,34 @@ def find_card(native: Any, device: LocalDevice) -> dict[str, Any]:
         raise ConfigError(
             f"`{device}` is in another wheel than the main device: list GPUs of one backend"
         )
-    survey = native.devices(device.backend)
-    name = survey["default"] if str(device) == device.backend else str(device)
-    cards: dict[str, dict[str, Any]] = {card["device"]: card for card in survey["devices"]}
+    listing = native.devices(device.backend)
+    name = listing["default"] if str(device) == device.backend else str(device)
+    cards: dict[str, dict[str, Any]] = {card["device"]: card for card in listing["devices"]}
     card = cards.get(name)
     if card and not card["problem"]:
         return card
     seen = f"there is no such device (found: {', '.join(cards) or 'none'}); see `cuca devices`"
-    problem = card["problem"] if card else survey["problem"] or seen
+    problem = card["problem"] if card else listing["problem"] or seen
     raise DeviceError(f"device `{device}` cannot be used: {problem}")
 
 
-def _survey(backend: str) -> tuple[BackendInfo, list[DeviceInfo]]:
+def _list_devices(backend: str) -> tuple[BackendInfo, list[DeviceInfo]]:
     installed = backend == "cpu" or is_installed(backend)
     try:
-        survey = module_with(backend).devices(backend)
+        listing = module_with(backend).devices(backend)
     except DeviceError as error:
         return BackendInfo(backend, installed, str(error)), []
     found = []
-    for card in survey["devices"]:
+    for card in listing["devices"]:
         facts = {field.name: card.get(field.name) for field in fields(DeviceInfo)}
         facts["device"] = LocalDevice.parse(card["device"])
         try:
-            prepare_compiler(survey, card)
+            prepare_compiler(listing, card)
         except DeviceError as error:
             facts["problem"] = str(error)
         found.append(DeviceInfo(**facts))
     hopeless = found and all(info.problem for info in found)
-    problem = survey["problem"] or (found[0].problem if hopeless else None)
+    problem = listing["problem"] or (found[0].problem if hopeless else None)
     return BackendInfo(backend, installed, problem), found
 
 

@@ -18,7 +18,7 @@ from cuca.device import LocalDevice
 from cuca.errors import CucaError, DeviceError
 
 if TYPE_CHECKING:
-    from cuca._native import Card, Survey
+    from cuca._native import Card, DeviceList
 
 # Both are tested against the Rust side. The schema counts changes to the graph's JSON.
 VERSION = "0.1.0"
@@ -31,10 +31,10 @@ def native_for(device: LocalDevice | None = None) -> ModuleType:
     try:
         module = module_with(device.backend)
         if device.backend == "cuda":
-            survey = module.devices("cuda")
-            for card in survey["devices"]:
+            listing = module.devices("cuda")
+            for card in listing["devices"]:
                 if card["device"] == str(device):
-                    prepare_compiler(survey, card)
+                    prepare_compiler(listing, card)
     except DeviceError as error:
         raise DeviceError(f"device `{device}` cannot be used: {error}") from error.__cause__
     return module
@@ -57,13 +57,13 @@ def is_installed(backend: str) -> bool:
     return built_in or importlib.util.find_spec(f"cuca_{backend}") is not None
 
 
-def prepare_compiler(survey: Survey, card: Card) -> None:
+def prepare_compiler(listing: DeviceList, card: Card) -> None:
     """Loads the NVRTC that a usable CUDA card needs. Other cards need nothing."""
-    driver, capability = survey["cuda_version"], card["compute_capability"]
+    driver, capability = listing["cuda_version"], card["compute_capability"]
     if driver and capability and not card["problem"]:
         from cuca._runtime.nvrtc import prepare  # only CUDA pays for its imports
 
-        usable = (each["compute_capability"] for each in survey["devices"] if not each["problem"])
+        usable = (each["compute_capability"] for each in listing["devices"] if not each["problem"])
         beside = tuple((each[0], each[1]) for each in usable if each)
         prepare((driver[0], driver[1]), (capability[0], capability[1]), beside)
 

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 /// A backend's devices, or why it has none that work. It never raises for a missing driver.
 #[pyfunction]
 fn devices<'py>(py: Python<'py>, backend: &str) -> PyResult<Bound<'py, PyAny>> {
-    let survey = py.detach(|| if backend == "cpu" { cpu() } else { gpu(backend) });
-    py.import("json")?.call_method1("loads", (survey.to_string(),))
+    let listing = py.detach(|| if backend == "cpu" { cpu() } else { gpu(backend) });
+    py.import("json")?.call_method1("loads", (listing.to_string(),))
 }
 
 fn cpu() -> Value {

@@ -8,6 +8,7 @@
 //! | `dependent_launch` | A captured graph orders its kernels strictly |
 //! | `idle` | It cannot list a program's kernels without a device |
 //! | `queue` | A read waits for the newest submission, not for its own |
+//! | `reading` | A read cannot be queued without waiting for it |
 //! | `scalars` | Its cache of launch arguments overwrites entries that are in use |
 //! | `shuffle` | Its shuffle on CUDA branches first |
 //! | `startup` | A device's thread hides its panic; some drivers get invalid SPIR-V |
@@ -22,6 +23,7 @@ pub mod dependent_launch;
 pub mod idle;
 #[cfg(any(feature = "vulkan", feature = "metal"))]
 pub mod queue;
+pub mod reading;
 pub mod scalars;
 pub mod shuffle;
 pub mod startup;

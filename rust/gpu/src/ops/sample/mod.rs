@@ -2,25 +2,18 @@
 
 mod kernels;
 
-use std::future::{Future, poll_fn};
-use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
-
-use cubecl::bytes::Bytes;
-use cubecl::prelude::Client;
-use cubecl::server::{Handle, ServerError};
+use cubecl::server::Handle;
 use cuca_graph::sampling::Adjustment;
 use cuca_graph::{Draw, Error, Result, Rows, Sampled};
 
 use super::common::rows::NONE;
 use super::{buffer, grid, units};
+use crate::cubecl_ext::reading::{Reading, start_reading};
 use crate::cubecl_ext::waiting::block_on;
 use crate::device::Waiter;
 use crate::device::memory::{failed, part, stride};
 use crate::exec::resident::{Resident, Scratch};
 use kernels::{DRAW_WORDS, GROUPS, Spec};
-
-type Reading = Pin<Box<dyn Future<Output = std::result::Result<Vec<Bytes>, ServerError>> + Send>>;
 
 struct Pending {
     reading: Reading,
@@ -64,21 +57,6 @@ fn encode(draws: &[Draw], stride: usize) -> (Vec<u32>, usize) {
         }
     }
     (words, adjustments_at)
-}
-
-/// Queues the copies now, and leaves the wait to whoever polls next. The future that CubeCL gives
-/// borrows its client, and on CUDA blocks at its first poll.
-fn start_reading(client: Client, handles: Vec<Handle>) -> Reading {
-    let mut reading: Reading = Box::pin(async move {
-        let (copies, mut paused) = (client.read_async(handles), false);
-        poll_fn(
-            |_| if std::mem::replace(&mut paused, true) { Poll::Ready(()) } else { Poll::Pending },
-        )
-        .await;
-        copies.await
-    });
-    let _ = reading.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-    reading
 }
 
 fn logits(model: &Resident) -> (&Handle, usize) {
