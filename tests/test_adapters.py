@@ -107,7 +107,7 @@ def test_every_placement_hands_the_mask_on(tmp_path, family, split):
     files = {name: _native.Gguf(path, adapter=True) for name, path in pair(tmp_path, shape).items()}
     source = Bundle(synthetic.in_memory(shape), files)
     config = cuca.LocalModelConfig(**{"device": "cuda", **SPLITS[split]})
-    runs = _lower.planner_for(machine(GIB, GIB), source, config).plan().layout.runs
+    runs = _lower.planner_for(machine(GIB, GIB), source, config).plan().layout.partitions
     whole = trace(source).graph
     (spans,) = steps([[(0, 4, 2), (1, 2, 1)]], whole, range(512))
     live = masks = [np.array(source.adapters.masks())[[1, 1, 1, 1, 2, 2]]]
