@@ -25,8 +25,8 @@ CARDS = {
 }
 CUDA_ONLY = {"MmaPipelined", "MmaSmallBatch", "Wgmma", "FlashMma", "FlashWgmma", "DecodeMma"}
 UNUSED = {
-    "sm_86": {"Dp4ASmallBatch", "RoundRows", "Gemm", "Wgmma", "FlashWgmma"},
-    "sm_90": {"Dp4ASmallBatch", "RoundRows", "Gemm", "MmaPipelined", "FlashMma"},
+    "sm_86": {"Dp4aSmallBatch", "RoundRows", "Gemm", "Wgmma", "FlashWgmma"},
+    "sm_90": {"Dp4aSmallBatch", "RoundRows", "Gemm", "MmaPipelined", "FlashMma"},
 }
 NEVER_RECORDED = {"Mask", "Adjust", "BlockMax", "Choose", "Repack", "CopyWithin"}
 
@@ -36,7 +36,7 @@ def kernel_names():
     files = (Path(__file__).parents[1] / "rust/gpu/src").rglob("*.rs")
     text = "".join(file.read_text() for file in files)
     names = re.findall(r"#\[cube\(launch.*?\bfn (\w+)", text, re.DOTALL)
-    return {name.title().replace("_", "") for name in names}
+    return {"".join(word.capitalize() for word in name.split("_")) for name in names}
 
 
 @pytest.fixture(scope="module")
