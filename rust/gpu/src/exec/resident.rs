@@ -107,7 +107,10 @@ fn stacks(graph: &Graph, node: &Node) -> Vec<Stack> {
 fn node_constants(graph: &Graph, node: &Node) -> Vec<Vec<f32>> {
     let ids = node.op.needs().constants.into_iter();
     let constants = ids.map(|id| id.map_or(vec![], |id| graph.constants[id].clone()));
-    if let Op::Attention(op) = &node.op {
+    // Attention that stays on the host has no heads here: see `offload::own_state`.
+    if let Op::Attention(op) = &node.op
+        && graph.kv(op).heads > 0
+    {
         return vec![packed_constants(graph, op, constants)];
     }
     constants.collect()

@@ -131,8 +131,12 @@ impl Reference {
             Op::LayerNorm { x, norm, bias } => {
                 let x = self.operand(*x);
                 let groups = x.reshape([1, x.len() / norm.group, norm.group]);
-                let mean = groups.sum() * (1.0 / norm.group as f32);
-                let y = self.norm(groups - &mean, Some(*norm));
+                let centred = |rows: Tensor| {
+                    let mean = rows.sum() * (1.0 / norm.group as f32);
+                    rows - &mean
+                };
+                // The second pass takes off what rounding left of a large mean.
+                let y = self.norm(centred(centred(groups)), Some(*norm));
                 bias.iter().fold(y, |y, &bias| y + &self.constants[bias]).reshape(x.shape())
             }
             Op::Matmul(op) => self.matmul(op),
