@@ -23,6 +23,7 @@ from cuca.sources.hub import cached_repositories
 from cuca.sources.names import HubName, choose
 from gguf_files import some_tensors, write_gguf
 from mock_hub import TOKEN, MockHub
+from other_programs import empty_home
 
 PRESET = "qwen3-0.6b-q8_0"
 
@@ -57,6 +58,7 @@ def repositories(tmp_path_factory):
 def hub(repositories, tmp_path, monkeypatch):
     hub = MockHub()
     hub.repositories = {name: dict(files) for name, files in repositories.items()}
+    empty_home(monkeypatch, tmp_path)
     settings = {
         "ENDPOINT": hub.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -69,7 +71,6 @@ def hub(repositories, tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("CUCA_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     yield hub
     hub.stop()

@@ -21,7 +21,7 @@ def cache_dir(config: LocalModelConfig) -> Path:
     """
     if chosen := config.cache_dir or os.environ.get("CUCA_CACHE_DIR"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
-    usual = _platform_cache() / "cuca"
+    usual = platform_cache() / "cuca"
     nearest = next(path for path in (usual, *usual.parents) if os.path.exists(path))
     if usual.is_absolute() and nearest.is_dir() and os.access(nearest, os.W_OK):
         return usual
@@ -30,7 +30,7 @@ def cache_dir(config: LocalModelConfig) -> Path:
     return private
 
 
-def _platform_cache() -> Path:
+def platform_cache() -> Path:
     variable, usual = {
         "win32": ("LOCALAPPDATA", "~/AppData/Local"),
         "darwin": ("XDG_CACHE_HOME", "~/Library/Caches"),

@@ -123,7 +123,7 @@ class LocalModelConfig:
                 object.__setattr__(self, each.name, _CONFIG_CHECKS[each.name](each.name, value))
         if self.device == LocalDevice.cpu():
             asked = {"gpu_layers": self.gpu_layers, "tensor_split": self.tensor_split}
-            for name, value in {**asked, "memory_limit": self.memory_limit}.items():
+            for name, value in asked.items():
                 if value:
                     raise ConfigError(f"{name}={value!r} needs a GPU, but the device is `cpu`")
         if self.gpu_layers == -1:

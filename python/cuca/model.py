@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import inspect
 import queue
 from collections.abc import AsyncIterable, Iterable, Mapping
@@ -73,6 +74,11 @@ class _Model:
     def capabilities(self) -> Capabilities:
         embeds = self._core.pooling not in (None, "rank")
         return replace(self._core.format.capabilities, embeddings=embeds)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """A copy of the file's keys, without the vocabulary's arrays."""
+        return copy.deepcopy(self._core.metadata)
 
     @property
     def prompts(self) -> Mapping[str, str]:

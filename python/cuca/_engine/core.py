@@ -50,7 +50,7 @@ class Core:
         self.native, self.engine, self.config = native, engine, config
         self.name = Path(os.fspath(config.source)).name.removesuffix(".gguf")
         self.placement, self.pooling = prepared.placement, prepared.pooling
-        self.encoder = prepared.encoder
+        self.encoder, self.metadata, self.tensors = prepared.encoder, metadata, prepared.tensors
         self.context_length, self.vocabulary = (
             prepared.model.limits.context,
             prepared.model.vocabulary,

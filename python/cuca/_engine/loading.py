@@ -24,6 +24,7 @@ from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ClosedError, ModelFileError
 from cuca.graph import Bundle, Source
 from cuca.placement import Placement
+from cuca.placement.budget import Freed
 from cuca.tokenizer import Tokenizer
 from cuca.verify import selfcheck
 
@@ -53,14 +54,15 @@ def _close_engines() -> None:
         engine.join(max(0.0, deadline - time.monotonic()))
 
 
-def plan_for(config: LocalModelConfig) -> Placement:
+def plan_for(config: LocalModelConfig, freed: Freed | None = None) -> Placement:
     config = _settled(config)
     header, source = sources.header(config), drafters.source(config)
     drafter = sources.header(source) if source else None
     bundle = Bundle(header, _adapters(native_for(), config), drafters.mtp(config, drafter))
-    main = _lower.plan(bundle, config)
+    main = _lower.plan(bundle, config, freed)
     if drafter and not bundle.mtp:
-        return drafters.together(main, _lower.plan(drafter, drafters.draft_config(config, main)))
+        draft = _lower.plan(drafter, drafters.draft_config(config, main), freed)
+        return drafters.together(main, draft)
     return main
 
 
@@ -73,7 +75,7 @@ def _settled(config: LocalModelConfig) -> LocalModelConfig:
     if config.device != "auto":
         return config
     device = best_device()
-    if device.required_feature is None:  # without a GPU, these two hold by themselves
+    if device.required_feature is None:  # these two were meant for a GPU
         layers = None if config.gpu_layers == "fit" else config.gpu_layers
         return replace(config, device=device, gpu_layers=layers, memory_limit=None)
     return replace(config, device=device)
@@ -109,7 +111,7 @@ class Load:
 
     def _run(self, config: LocalModelConfig) -> None:
         try:
-            self._tell(self._load(_settled(config)))
+            self._tell(self._load(_settled(sources.with_modelfile(config))))
         except BaseException as error:
             self.cancel()
             self._tell(error)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,11 +17,11 @@ from cuca.errors import ConfigError
 from cuca.graph import Graph, Source
 from cuca.graph.ops import Cache
 from cuca.models import Pooling, Traced, trace
-from cuca.placement.budget import gpu_budget, host_budget
+from cuca.placement.budget import Budget, Freed, gpu_budget, host_budget
 from cuca.placement.planner import Planner
 from cuca.placement.report import Placement
 
-__all__ = ["Prepared", "plan", "planner_for", "prepare", "target", "trace_for"]
+__all__ = ["Prepared", "budgets_for", "plan", "planner_for", "prepare", "target", "trace_for"]
 
 _log = logging.getLogger("cuca")
 
@@ -36,11 +36,12 @@ class Prepared:
     pooling: Pooling | None
     encoder: bool
     graphs: list[tuple[LocalDevice, Graph]]  # what each device runs, for its self-check
+    tensors: Mapping[str, tuple[str, Sequence[int]]]  # the file's formats and shapes
 
 
-def plan(header: Source, config: LocalModelConfig) -> Placement:
+def plan(header: Source, config: LocalModelConfig, freed: Freed | None = None) -> Placement:
     """What `prepare` would choose, from the file's header alone."""
-    planner = planner_for(native_for(config.devices[0]), header, config)
+    planner = planner_for(native_for(config.devices[0]), header, config, freed)
     return planner.placement(planner.plan())
 
 
@@ -66,7 +67,7 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
         graphs.append((device, graph))
     proposer = partitions.pop() if mtp else None
     spec = ModelSpec(partitions, chosen.limits, model.vocabulary)
-    return Prepared(spec, proposer, placement, model.pooling, model.encoder, graphs)
+    return Prepared(spec, proposer, placement, model.pooling, model.encoder, graphs, gguf.tensors())
 
 
 def _as_text(folder: os.PathLike[str]) -> str | None:
@@ -84,15 +85,23 @@ def target(device: LocalDevice, config: LocalModelConfig, host_nodes: Sequence[i
     return Target(str(device), kernels, config.threads, _as_text(cache_dir(config)), host_nodes)
 
 
-def planner_for(native: Any, gguf: Source, config: LocalModelConfig) -> Planner:
+def planner_for(
+    native: Any, gguf: Source, config: LocalModelConfig, freed: Freed | None = None
+) -> Planner:
+    budgets = budgets_for(native, config, freed)
+    return Planner(trace_for(gguf, config), config, budgets, native)
+
+
+def budgets_for(native: Any, config: LocalModelConfig, freed: Freed | None = None) -> list[Budget]:
+    """Those of the GPUs, then the host's. `memory_limit` binds the host only if there is no GPU."""
     gpus = [device for device in config.devices if device != LocalDevice.cpu()]
     if config.split_mode == "none":
         if len(gpus) > 1 and config.tensor_split:
             raise ConfigError('tensor_split has no meaning with split_mode="none"')
         gpus = gpus[:1]
     limit = config.memory_limit if isinstance(config.memory_limit, int) else None
-    budgets = [*(gpu_budget(native, gpu, limit) for gpu in gpus), host_budget(native)]
-    return Planner(trace_for(gguf, config), config, budgets, native)
+    host = host_budget(native, None if gpus else limit, freed)
+    return [*(gpu_budget(native, gpu, limit, freed) for gpu in gpus), host]
 
 
 def trace_for(gguf: Source, config: LocalModelConfig) -> Traced:

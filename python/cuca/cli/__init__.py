@@ -26,6 +26,7 @@ COMMANDS: tuple[str, ...] = (
     "verify",
     "pull",
     "list",
+    "show",
     "rm",
     "convert",
     "bench",

@@ -96,7 +96,7 @@ class ModelFlags:
     ] = None
     memory_limit: Annotated[
         str | None,
-        _flag("--memory-limit", metavar="SIZE", help="Most to take on each GPU, such as 10GiB."),
+        _flag("--memory-limit", metavar="SIZE", help="Most to take on each device: 10GiB."),
     ] = None
     kv_type: Annotated[
         str | None, _flag("--kv-type", metavar="TYPE", help="The K/V cache: f16 or q8_0.")

@@ -17,7 +17,7 @@ def command(
     cache_dir: CacheDirFlag = None,
     as_json: Json = False,
 ) -> None:
-    """List the models that are downloaded or converted."""
+    """List the models on this machine: cuca's, Ollama's, LM Studio's and llama.cpp's."""
     if presets and as_json:
         print_json([{"name": n, "repository": r, "file": f} for n, (r, f) in PRESETS.items()])
     elif presets:

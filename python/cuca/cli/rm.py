@@ -23,7 +23,7 @@ def command(
     cache_dir: CacheDirFlag = None,
     as_json: Json = False,
 ) -> None:
-    """Delete downloaded or converted models. Your own files and folders are never touched."""
+    """Delete downloaded or converted models. Your files and other programs' are never touched."""
     from cuca.sources import stored
 
     configs = [LocalModelConfig(name, quantize=quantize, cache_dir=cache_dir) for name in names]

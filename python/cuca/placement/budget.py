@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,9 @@ from cuca.device import LocalDevice
 
 HEADROOM = 768 * 2**20
 """Left free on a GPU: for the driver's own allocations, compiled kernels and a desktop."""
+HOST_CARD = "host"
+Freed = Mapping[str, int]
+"""Bytes to count as free, by `Budget.card`: those of models that would be unloaded first."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,13 @@ class Budget:
         return 2**27 if self.software else 2**30
 
 
-def gpu_budget(native: Any, device: LocalDevice, memory_limit: int | None) -> Budget:
+def gpu_budget(
+    native: Any, device: LocalDevice, memory_limit: int | None, freed: Freed | None = None
+) -> Budget:
     card = find_card(native, device)
-    free = card["total_memory"] if card["free_memory"] is None else card["free_memory"]
+    free = card["total_memory"]
+    if card["free_memory"] is not None:
+        free = card["free_memory"] + (freed or {}).get(card["id"], 0)
     usable = None if free is None else max(free - HEADROOM, free // 2)
     if memory_limit and memory_limit > 2**30:  # a smaller one cannot be meant to cover the driver
         memory_limit -= min(HEADROOM, (memory_limit - 2**30) // 8)
@@ -39,7 +47,12 @@ def gpu_budget(native: Any, device: LocalDevice, memory_limit: int | None) -> Bu
     return Budget(device, card["id"], most, most, card["shared_memory"], card["kind"] == "software")
 
 
-def host_budget(native: Any) -> Budget:
+def host_budget(native: Any, memory_limit: int | None = None, freed: Freed | None = None) -> Budget:
     """The system can page out other programs and the mapped file, so all of its memory counts."""
     card = find_card(native, LocalDevice.cpu())
-    return Budget(LocalDevice.cpu(), "host", card["total_memory"], card["free_memory"])
+    most, free = card["total_memory"], card["free_memory"]
+    if free is not None:
+        free = min(free + (freed or {}).get(HOST_CARD, 0), most or free)
+    if memory_limit:
+        most, free = (min(size or memory_limit, memory_limit) for size in (most, free))
+    return Budget(LocalDevice.cpu(), HOST_CARD, most, free)

@@ -5,8 +5,10 @@ What is slow to import (`gguf`, `huggingface_hub`) is imported only for a source
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,13 +19,25 @@ from cuca.errors import ConfigError
 from cuca.sources.cache import refuse_to_replace
 from cuca.sources.digest import of_files
 from cuca.sources.files import Folder, Outline, Watch
-from cuca.sources.names import HubName, parse, shards
+from cuca.sources.gguf_names import shards
+from cuca.sources.names import HubName, foreign_model, parse
+from cuca.sources.ollama import Modelfile
 
 if TYPE_CHECKING:
     from cuca._native import Gguf
     from cuca.sources.hub import Selection
 
-__all__ = ["confirm_identity", "convert", "header", "identity", "resolve"]
+__all__ = [
+    "confirm_identity",
+    "convert",
+    "header",
+    "identity",
+    "modelfile_of",
+    "resolve",
+    "with_modelfile",
+]
+
+log = logging.getLogger(__name__)
 
 OnProgress = Callable[[Progress], object] | None
 Cancelled = Callable[[], bool] | None
@@ -40,6 +54,25 @@ def resolve(
     watch = Watch(progress, cancelled)
     path, origin = _fetch(config, watch)
     return _cached_conversion(config, path, origin, watch) if path.is_dir() else path
+
+
+def modelfile_of(source: str | os.PathLike[str]) -> Modelfile:
+    """The settings that Ollama keeps with a model. They are empty for any other source."""
+    found = foreign_model(source)
+    return (found and found.modelfile) or Modelfile()
+
+
+def with_modelfile(config: LocalModelConfig) -> LocalModelConfig:
+    """`config`, over those of Ollama's settings for its source that a config can hold."""
+    modelfile, name = modelfile_of(config.source), os.fspath(config.source)
+    if modelfile.adapters and not config.adapters:
+        raise ConfigError(
+            f"Ollama's `{name}` is a model with a LoRA adapter: use `cuca serve`, or put "
+            f"{modelfile.adapters[0]} in `adapters` and name it in each request"
+        )
+    if modelfile.system or modelfile.messages:
+        log.warning("only `cuca serve` sends the system prompt that Ollama keeps for `%s`", name)
+    return replace(config, sampling=config.sampling.over(modelfile.sampling()))
 
 
 def convert(config: LocalModelConfig, out: Path | None, progress: OnProgress = None) -> Path:

@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from cuca.errors import ClosedError, CucaError, DownloadError, ModelFileError
-from cuca.sources import names
+from cuca.sources import gguf_names, names
 from cuca.sources.checkpoint import is_checkpoint, needed_files, recipe
 from cuca.sources.files import Watch
 from cuca.sources.names import HubName
@@ -39,11 +39,11 @@ def find(name: HubName, token: str | None, watch: Watch) -> Selection | Path:
     repository = Repository(name, token, watch)
     try:
         if name.file:
-            files = names.shards(name.file)
+            files = gguf_names.shards(name.file)
         elif not name.quant and _offers_checkpoint(repository):
             return Selection(repository, needed_files(repository.names), is_checkpoint=True)
         else:
-            files = names.shards(names.choose(name, repository.names))
+            files = gguf_names.shards(names.choose(name, repository.names))
         for file in files:
             repository.size(file)
         return Selection(repository, files)
@@ -61,7 +61,7 @@ def _offers_checkpoint(repository: Repository) -> bool:
     try:
         recipe(repository)
     except ModelFileError:
-        if not names.gguf_sets(repository.names):
+        if not gguf_names.gguf_sets(repository.names):
             raise
         return False
     return True
@@ -325,7 +325,7 @@ def _cached(name: HubName) -> Path | None:
         if not name.file and not name.quant and is_checkpoint(files, whole=True):
             return snapshot
         with suppress(DownloadError):
-            shards = names.shards(name.file or names.choose(name, files))
+            shards = gguf_names.shards(name.file or names.choose(name, files))
             if set(shards) <= set(files):
                 return snapshot / shards[0]
     return None

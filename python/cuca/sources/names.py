@@ -10,20 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from cuca.errors import ConfigError, DownloadError, ModelFileError
+from cuca.sources import foreign
+from cuca.sources.gguf_names import gguf_sets, is_companion, stem
 from cuca.sources.presets import PRESETS
 
 FORMS = (
     "a GGUF file, a checkpoint folder, a preset (`cuca list --presets`), `owner/name`, "
-    "`owner/name:QUANT` or `owner/name:revision:file`"
+    "`owner/name:QUANT`, `owner/name:revision:file` or a name in `cuca list`"
 )
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_NAME = re.compile(
     rf"(?P<repository>{_PART}/{_PART})(?::(?P<quant>[\w.-]+)|:(?P<revision>[^:\s]+):(?P<file>.+))?",
     re.ASCII,
 )
-_SHARD = re.compile(r"-[0-9]{5}-of-([0-9]{5})(?=\.gguf$)")
-# Files that are published beside a model, and are not it.
-_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|(^|/)mtp[-/]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ def parse(source: str | os.PathLike[str]) -> Path | HubName:
     path = Path(os.path.expanduser(text))
     if os.path.exists(path):
         return _in_folder(path) if path.is_dir() else path
+    if found := foreign_model(source):
+        return found.files[0]
     if isinstance(source, str) and (name := hub_name(text)):
         return name
     if "://" in text:
@@ -50,8 +51,23 @@ def parse(source: str | os.PathLike[str]) -> Path | HubName:
     if not isinstance(source, str) or re.search(r"[/\\]|\.gguf$", text, re.IGNORECASE):
         beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
         raise ModelFileError(f"{path} does not exist{suggest(path.name, beside)}")
-    hint = suggest(text, PRESETS) or f"; a source is {FORMS}"
-    raise ConfigError(f"unknown model `{text}`{hint}")
+    hint = suggest(text, [*PRESETS, *(model.name for model in foreign.models())])
+    raise ConfigError(f"unknown model `{text}`{hint or f'; a source is {FORMS}'}")
+
+
+def foreign_model(source: str | os.PathLike[str]) -> foreign.Foreign | None:
+    """Another program's model. A path, a preset and a downloaded repository win over it."""
+    if not isinstance(source, str) or os.path.exists(os.path.expanduser(source)):
+        return None
+    found, name = foreign.in_ollama(source), hub_name(source)
+    if name is None:
+        return found or foreign.in_folders(source)
+    if found is None or source.lower() in PRESETS:
+        return None
+    from huggingface_hub import constants
+
+    downloaded = Path(constants.HF_HUB_CACHE, "models--" + name.repository.replace("/", "--"))
+    return None if downloaded.exists() else found
 
 
 def hub_name(text: str) -> HubName | None:
@@ -82,19 +98,6 @@ def suggest(text: str, known: Iterable[str]) -> str:
     return f"; did you mean {shown}?" if near else ""
 
 
-def shards(file: str) -> list[str]:
-    """All files of the set that `file` belongs to, the first one first."""
-    match = _SHARD.search(file)
-    count = int(match[1]) if match else 0
-    return [_SHARD.sub(f"-{i + 1:05}-of-{count:05}", file) for i in range(count)] or [file]
-
-
-def gguf_sets(files: Iterable[str]) -> list[str]:
-    """The first file of each GGUF file or shard set."""
-    ggufs = (file for file in files if file.lower().endswith(".gguf"))
-    return sorted({_SHARD.sub(r"-00001-of-\1", file) for file in ggufs})
-
-
 def choose(name: HubName, files: Collection[str]) -> str:
     """The one model among a repository's GGUF files that `name` can mean."""
     models = matches = _models(files)
@@ -102,7 +105,7 @@ def choose(name: HubName, files: Collection[str]) -> str:
         matches = [file for file in gguf_sets(files) if PurePosixPath(file).name == name.quant]
     elif name.quant:
         pattern = re.compile(rf"(^|[-._/]){re.escape(name.quant)}(?![a-z0-9_])", re.IGNORECASE)
-        matches = [file for file in models if pattern.search(_SHARD.sub("", file))]
+        matches = [file for file in models if pattern.search(stem(file))]
         # `Q4_K_M` means `x-Q4_K_M`, where `x-UD-Q4_K_M` is there too.
         plain = [file for file in matches if "-ud-" not in file.lower()]
         matches = plain or matches
@@ -120,7 +123,7 @@ def choose(name: HubName, files: Collection[str]) -> str:
             f"`{name}` could mean any of {', '.join(matches)}; name one, as in "
             f"`{name.repository}:QUANT` or `{name.repository}:main:{matches[0]}`"
         )
-    quants = [re.split(r"[-.]", _SHARD.sub("", file))[-2] for file in models]
+    quants = [re.split(r"[-.]", stem(file))[-1] for file in models]
     raise DownloadError(
         f"{name.repository} has no file for `{name.quant}`, only {', '.join(models)}"
         + suggest(name.quant or "", quants)
@@ -129,7 +132,7 @@ def choose(name: HubName, files: Collection[str]) -> str:
 
 def _models(files: Iterable[str]) -> list[str]:
     sets = gguf_sets(files)
-    return [file for file in sets if not _COMPANION.search(file)] or sets
+    return [file for file in sets if not is_companion(file)] or sets
 
 
 def _in_folder(folder: Path) -> Path:

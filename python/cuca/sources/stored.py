@@ -1,11 +1,11 @@
-"""The models in the Hub's cache and in cuca's own, and their removal."""
+"""The models in the Hub's cache, in cuca's own and in other programs' stores, and their removal."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from huggingface_hub import constants, scan_cache_dir
 from cuca._paths import cache_dir
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, CucaError, DownloadError
-from cuca.sources import converted, hub, names
+from cuca.sources import converted, foreign, gguf_names, hub, names
 from cuca.sources.checkpoint import is_checkpoint, needed_files, recipe
 from cuca.sources.files import Folder
+from cuca.sources.ollama import Modelfile
 from cuca.sources.presets import PRESETS
 
 CHECKPOINT = "checkpoint"
@@ -25,18 +26,21 @@ CHECKPOINT = "checkpoint"
 @dataclass(frozen=True)
 class Stored:
     name: str  # a source that loads it
-    kind: str  # `gguf`, `checkpoint`, `incomplete`, or `converted` and the format
+    kind: str  # `gguf`, `checkpoint`, `incomplete`, `converted` and the format, or a program
     path: Path
     size: int
     # For a download: its repository, its name there, and its files in every cached commit.
     repository: str = ""
     file: str = ""
     links: tuple[Path, ...] = ()
+    foreign: bool = False  # whether another program keeps it
+    modelfile: Modelfile | None = None
 
     def summary(self) -> dict[str, Any]:
         return {"name": self.name, "kind": self.kind, "size": self.size, "path": str(self.path)}
 
     def remove(self) -> None:
+        assert not self.foreign
         if self.repository:
             _remove_download(self.links)
         else:
@@ -44,27 +48,42 @@ class Stored:
 
 
 def models(config: LocalModelConfig) -> list[Stored]:
+    found = _own(config)
+    own_paths = {model.path for model in found}  # llama.cpp may share the Hub's cache
+    for model in foreign.models():
+        with suppress(OSError):  # its program has just deleted it
+            size = sum(file.stat().st_size for file in model.files)
+            other = Stored(model.name, model.program, model.files[0], size)
+            if other.path not in own_paths:
+                found.append(replace(other, foreign=True, modelfile=model.modelfile))
+    return sorted(found, key=lambda model: (model.name.lower(), model.kind))
+
+
+def _own(config: LocalModelConfig) -> list[Stored]:
     found = [
         Stored(record.source, f"converted {record.format}", path, path.stat().st_size)
         for path, record in converted.entries(cache_dir(config))
     ]
     for repository, folder in hub.cached_repositories().items():
         found += _downloads(repository, folder)
-    return sorted(found, key=lambda model: (model.name.lower(), model.kind))
+    return found
 
 
 def matching(config: LocalModelConfig, checkpoint: bool) -> list[Stored]:
     """What `config.source` names. A checkpoint, which others may need, counts only if asked."""
-    text, everything = os.fspath(config.source), models(config)
+    text, everything = os.fspath(config.source), _own(config)
     own_names = (text, os.path.abspath(os.path.expanduser(text)))
     found = [model for model in everything if model.name in own_names]
     if not found and (name := names.hub_name(text)):
         files = {m.file: m for m in everything if m.repository == name.repository}
         with suppress(DownloadError):
-            file = names.gguf_sets([name.file])[0] if name.file else names.choose(name, files)
+            file = gguf_names.gguf_sets([name.file])[0] if name.file else names.choose(name, files)
             found = [files[file]] if file in files else []
     if config.quantize:
         found = [m for m in found if m.kind in (f"converted {config.quantize}", CHECKPOINT)]
+    if not found and (other := names.foreign_model(text)):
+        how = f"`ollama rm {other.name}`" if other.modelfile else "that program"
+        raise ConfigError(f"`{text}` belongs to {other.program}, so remove it with {how}")
     if not found:
         hint = names.suggest(text, {model.name for model in everything} - {text})
         raise ConfigError(f"`{text}` is not among the models that `cuca list` shows{hint}")
@@ -84,8 +103,8 @@ def _downloads(repository: str, folder: Path) -> Iterator[Stored]:
         size = sum(blob.stat().st_size for blob in {link.resolve() for link in links})
         return Stored(name, kind, path, size, repository, file, tuple(links))
 
-    for first in names.gguf_sets(file for _, files in commits for file in files):
-        shards = names.shards(first)
+    for first in gguf_names.gguf_sets(file for _, files in commits for file in files):
+        shards = gguf_names.shards(first)
         links = [commit / shard for commit, files in commits for shard in shards if shard in files]
         whole = next((commit for commit, files in commits if set(shards) <= set(files)), None)
         name = presets.get((repository, first), f"{repository}:main:{first}")
