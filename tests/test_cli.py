@@ -89,6 +89,7 @@ def test_llama_cpps_spellings_mean_the_same(config_of):
         gpu_layers=7,
         tensor_split=[3, 1],
     )
+    assert config_of("-hf owner/name:Q4_0").source == "owner/name:Q4_0"
     assert config_of("a.gguf --device cuda --main-gpu 2").device == LocalDevice.cuda(2)
 
 

@@ -70,7 +70,8 @@ class ModelFlags:
         ),
     ] = None
     model: Annotated[
-        str | None, _flag("--model", "-m", metavar="MODEL", help="MODEL, as a flag.")
+        str | None,
+        _flag("--model", "-m", "--hf-repo", "-hf", metavar="MODEL", help="MODEL, as a flag."),
     ] = None
     device: DeviceFlag = None
     context_length: Annotated[

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import importlib
 import sys
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
-from typer import Argument, Exit, Option, style
+from typer import Argument, Exit, Option
 
 import cuca
+from cuca._paths import cache_dir
+from cuca.cli.chat import Chat, read_image, user_message
 from cuca.cli.flags import Json, ModelFlags, RequestFlags
-from cuca.cli.output import note, print_error, print_json, printable, progress_bars
+from cuca.cli.output import print_json, progress_bars
 from cuca.cli.piped import read_piped
-from cuca.stream import BlockingStream
-
-_HELP = "Ctrl-C ends a reply, /clear forgets the chat, /exit or Ctrl-D leaves. \\ continues a line."
+from cuca.cli.replies import show_reply
 
 
 def command(
@@ -28,11 +27,18 @@ def command(
     system: Annotated[
         str | None, Option("--system", metavar="TEXT", help="The system message.")
     ] = None,
+    image_files: Annotated[
+        list[Path] | None,
+        Option("--image", metavar="FILE", help="A picture for the first message. Repeatable."),
+    ] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt, with no chat template.")
     ] = False,
     wait: Annotated[
         bool, Option("--stdin", help="Wait for input even from the program that started cuca.")
+    ] = False,
+    no_history: Annotated[
+        bool, Option("--no-history", help="Do not keep what is typed for later chats.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -43,10 +49,13 @@ def command(
     flags.config(sampling=request.sampling())  # Checks them before any wait for input or a model.
     if raw and system is not None:
         raise cuca.ConfigError("--raw has no system message")
+    if raw and image_files:
+        raise cuca.ConfigError("--raw takes no --image: the chat template gives an image its place")
+    images = [read_image(path) for path in image_files or ()]
     if sys.stdin is not None and not sys.stdin.isatty():
         piped = read_piped(required=wait or prompt is None)
         prompt = "\n\n".join(part for part in (prompt, piped) if part)
-    if prompt == "" or (prompt is None and (raw or as_json)):
+    if (prompt == "" and not images) or (prompt is None and (raw or as_json)):
         raise cuca.ConfigError("give a prompt, as an argument or as piped input")
 
     with progress_bars() as on_progress:
@@ -54,12 +63,13 @@ def command(
     with model:
         history = [] if system is None else [{"role": "system", "content": system}]
         if prompt is None:
-            return _chat(model, history, options)
+            typed = None if no_history else cache_dir(model.config) / "chat-history"
+            return Chat(model, history, options, images).run(typed)
         if raw:
             stream = model.complete_stream(prompt, **options)
         else:
-            stream = model.chat_stream([*history, {"role": "user", "content": prompt}], **options)
-        reply = _show(stream, quiet=as_json)
+            stream = model.chat_stream([*history, user_message(prompt, images)], **options)
+        reply = show_reply(stream, quiet=as_json)
     if as_json:
         print_json(
             {
@@ -74,75 +84,3 @@ def command(
         raise Exit(130)
     if "schema" in options:
         _ = reply.parsed  # Raises where the JSON was cut short.
-
-
-def _chat(model: cuca.BlockingModel, start: list[Any], options: dict[str, Any]) -> None:
-    with contextlib.suppress(ImportError):
-        importlib.import_module("readline")  # Gives `input` editing keys and history.
-    model.chat_tokens([*start, {"role": "user", "content": "Hi"}], **options)  # Checks the flags.
-    note(_HELP)
-    history = list(start)
-    while (line := _read_turn()) not in (None, "/exit"):
-        if line == "/clear":
-            history = list(start)
-            note("The chat is forgotten.")
-        elif line in ("/help", "/?"):
-            note(_HELP)
-        elif line:
-            asked = [*history, {"role": "user", "content": line}]
-            try:
-                history = [*asked, _show(model.chat_stream(asked, **options)).message]
-            except cuca.ContextLengthError as error:
-                print_error(f"{error}: /clear starts afresh")
-            except (cuca.ConfigError, cuca.TemplateError, cuca.OutputError) as error:
-                print_error(error)
-
-
-def _read_turn() -> str | None:
-    """`None` at the end of input. Ctrl-C drops what was typed."""
-    try:
-        lines = [input(">>> ")]
-        while lines[-1].endswith("\\"):
-            lines[-1:] = [lines[-1][:-1], input("... ")]
-    except (KeyboardInterrupt, EOFError) as ending:
-        note("")
-        return None if isinstance(ending, EOFError) else ""
-    return "\n".join(lines).strip()
-
-
-def _show(stream: BlockingStream, quiet: bool = False) -> cuca.Reply:
-    """Prints a reply as it comes, with its thinking on stderr. Ctrl-C ends it."""
-    open_line = None
-    with contextlib.suppress(KeyboardInterrupt), stream:
-        for event in stream:
-            if quiet or not event.text:
-                continue
-            target = sys.stderr if isinstance(event, cuca.Thinking) else sys.stdout
-            if open_line not in (None, target):
-                print(file=open_line, flush=True)
-            text = printable(event.text) if target.isatty() else event.text
-            dim = target is sys.stderr and target.isatty()
-            print(style(text, dim=True) if dim else text, end="", file=target, flush=True)
-            open_line = None if text.endswith("\n") else target
-    if open_line:
-        print(file=open_line, flush=True)
-    reply = stream.reply
-    note(_summary(reply))
-    return reply
-
-
-def _summary(reply: cuca.Reply) -> str:
-    usage, timings = reply.usage, reply.timings
-
-    def speed(tokens: int, seconds: float) -> str:
-        return f" at {tokens / seconds:.1f}/s" if tokens > 0 and seconds > 0 else ""
-
-    cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
-    ending = {"length": ", cut at the length limit", "cancelled": ", interrupted"}
-    return (
-        f"[prompt: {usage.prompt_tokens} tokens{cached}"
-        f"{speed(usage.prompt_tokens - usage.cached_tokens, timings.prompt_s)}; "
-        f"reply: {usage.completion_tokens} tokens"
-        f"{speed(usage.completion_tokens - 1, timings.decode_s)}"
-        f"{ending.get(reply.finish_reason or '', '')}]"
-    )
