@@ -21,6 +21,7 @@ from cuca.protocols import ROUTES, ApiError, ModelService, Service
 from cuca.protocols.wire import Json, to_json
 from cuca.server.access import Access
 from cuca.server.metrics import Metrics
+from cuca.server.page import page_routes
 from cuca.server.post import IGNORED_HEADER, Post, Posts, refusal
 
 MAX_BODY_BYTES = 16 << 20
@@ -56,6 +57,7 @@ def application(
     }
     routes = [Route(route, Post(posts, route), methods=["POST"]) for route in ROUTES]
     routes += [Route(path, partial(pages.get, page)) for path, page in gets.items()]
+    routes += page_routes(access)
     cors = Middleware(
         CORSMiddleware,
         allow_origins=list(access.origins),
