@@ -298,14 +298,14 @@ def test_html_stays_text_and_nothing_is_fetched(page, prompter):
             elsewhere.accept()
 
 
-def test_markdown_too_deep_to_parse_is_shown_as_text(page):
-    text = ">" * 30_000 + " deep"
+def test_markdown_too_costly_to_parse_is_shown_as_text(page):
     render = """async text => {
         const view = new (await import("/page/markdown.js")).Markdown();
         view.show(text);
         return view.node.textContent;
     }"""
-    assert page.evaluate(render, text) == text
+    for text in (">" * 30_000 + " deep", "*a " * 30_000 + "*b*"):
+        assert page.evaluate(render, text).strip() == text
 
 
 def test_edit_and_retry_keep_the_other_versions(page, prompter):

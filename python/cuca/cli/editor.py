@@ -13,6 +13,7 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
@@ -32,6 +33,7 @@ def turn_reader(commands: Collection[str], history: Path | None) -> Callable[[],
             _PROMPT,
             multiline=True,
             prompt_continuation=_MORE,
+            input_processors=[TabsProcessor(4, " ", " ")],  # or pasted tabs would show as ^I
             key_bindings=_keys(),
             history=_history(history),
             completer=_Commands(commands),

@@ -7,6 +7,7 @@ import { copyButton, element, setChildren } from "./dom.js";
 const LINK = /^(?:https?:\/\/|mailto:)/i;
 const TEX = /^(?:\$\$[^]{1,2000}?\$\$|\\\[[^]{1,2000}?\\\]|\\\(.{1,500}?\\\))/;
 const MAX_HIGHLIGHTED = 20_000; // characters of a block; Prism's patterns can take quadratic time
+const MAX_SEARCHED = 4_000_000; // characters of a reply searched for closing marks, about 0.2 s
 const PROSE = {
   ALLOWED_TAGS:
     "p br hr h1 h2 h3 h4 h5 h6 strong em del code pre blockquote ul ol li a table thead tbody tr th td".split(" "),
@@ -20,11 +21,19 @@ const PROSE = {
 
 /** The fenced blocks' languages, in the order rendered. A class would have to pass the sanitiser. */
 let languages = [];
+let searched = 0;
+
+/** Each `*`, `_` or `~` searches the rest of its paragraph for a mate, so a model that loops on them
+ * could freeze the page. Past the limit they stay as written; before it, `false` lets Marked look. */
+function emphasis(source) {
+  if ("*_~".includes(source[0])) searched += source.length;
+  return searched > MAX_SEARCHED ? undefined : false;
+}
 
 const parser = new marked.Marked({
   breaks: true,
   // With no token for it, HTML is ordinary text and is escaped.
-  tokenizer: { html() {}, tag() {} },
+  tokenizer: { html() {}, tag() {}, emStrong: emphasis, del: emphasis },
   // TeX is shown as written. Markdown would eat its backslashes and underscores.
   extensions: [
     {
@@ -65,6 +74,7 @@ export class Markdown {
   show(text) {
     if (text === this.#text) return;
     this.#text = text;
+    searched = 0;
     try {
       const tokens = parser.lexer(text).filter(({ type }) => type !== "space" && type !== "def");
       this.#blocks = tokens.map((token, index) => {
