@@ -60,6 +60,8 @@ def answer_on(connection):
         text = response.read().decode()
     if "event-stream" in response.headers["content-type"]:
         body = [json.loads(data) for data in re.findall(r"(?m)^data: (\{.*)$", text)]
+    elif "ndjson" in response.headers["content-type"]:
+        body = [json.loads(line) for line in text.splitlines()]
     else:
         body = json.loads(text)
     ignored = response.headers.get("x-cuca-ignored")
@@ -97,7 +99,8 @@ class Server:
         with contextlib.closing(self.send(path, body, **headers)) as connection:
             response = connection.getresponse()
             text = response.read().decode()
-        return response.status, json.loads(text) if text.startswith("{") else text
+        is_json = response.headers["content-type"] == "application/json"
+        return response.status, json.loads(text) if is_json else text
 
 
 @contextlib.contextmanager
@@ -135,7 +138,8 @@ def serving(path, wrap=lambda app: app, app_options=None, **fields):
 @contextlib.contextmanager
 def command(path, *flags, **popen):
     """`cuca serve` in a process of its own, whose stderr is left for the test to read."""
-    line = [sys.executable, "-m", "cuca", "serve", str(path), "--port", "0", "--device", "cpu"]
+    line = [sys.executable, "-m", "cuca", "serve", *map(str, [path] if path else [])]
+    line += ["--port", "0", "--device", "cpu"]
     line += ["--api-key", KEY, "--chat-template", TEMPLATE, "-t", "1", *map(str, flags)]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, **popen) as process:
         try:

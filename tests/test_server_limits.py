@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 from cuca import _limits as limits
-from cuca.protocols import ROUTES, ApiError
+from cuca.protocols import ApiError
+from cuca.protocols.service import SERVER_ROUTES as ROUTES
 from cuca.protocols.wire import checked_size
 from serving import (
     CHAT,
@@ -156,6 +157,13 @@ RERANK = [
     {"query": "a", "documents": [{"text": "b"}]},
     {"top_n": 1, "return_documents": True, "truncate": True, "model": "m"},
 ]
+LOADING = {"model": "m", "keep_alive": "1h", "options": {"num_ctx": 9, "num_predict": 1}}
+OLLAMA = [
+    LOADING,
+    {"stream": False, "format": CITY, "think": True, "logprobs": True, "top_logprobs": 1},
+    {"truncate": True, "shift": True, "user": "u", "cache_salt": "s", "cache_prompt": True},
+    {"options": {"stop": ["a"], "seed": 1, "num_predict": 1}},
+]
 # For each route, a least body, and then groups of fields that go together.
 BODIES = {
     CHAT: [
@@ -216,6 +224,37 @@ BODIES = {
     ],
     "/v1/rerank": RERANK,
     "/v2/rerank": RERANK,
+    "/api/chat": [
+        {"messages": HELLO, "options": {"num_predict": 1}},
+        *OLLAMA,
+        {
+            "tools": [{"type": "function", "function": FUNCTION}],
+            "messages": [
+                {"role": "user", "content": "a"},
+                {
+                    "role": "assistant",
+                    "thinking": "Hm",
+                    "tool_calls": [{"function": {"name": "f"}}],
+                },
+                {"role": "tool", "tool_name": "f", "content": "ok"},
+            ],
+        },
+    ],
+    "/api/generate": [
+        {"prompt": "a", "options": {"num_predict": 1}},
+        *OLLAMA,
+        {"system": "a", "context": [5], "raw": False, "suffix": "", "images": []},
+    ],
+    "/api/embed": [
+        {"input": ["a"], "truncate": True, "dimensions": 2, "prompt_name": None},
+        LOADING,
+    ],
+    "/api/embeddings": [{"prompt": "a"}, LOADING],
+    "/tokenize": [
+        {"content": "a", "model": "m"},
+        {"add_special": True, "parse_special": False, "with_pieces": True},
+    ],
+    "/detokenize": [{"tokens": [5], "model": "m"}],
 }
 
 

@@ -54,6 +54,7 @@ BODY_OBJECTS = Limit(500_000, "strings, keys, arrays and objects")
 BODY_VALUES = Limit(2_000_000, "JSON values")  # numbers too, which cost less
 IGNORED = Limit(128, "fields and tools that have no effect")
 INPUTS = Limit(2048, "texts")  # to embed or to rank
+TOKENS = Limit(1 << 20, "tokens")  # to tokenize or detokenize, or in Ollama's `context`
 CHOICES = Limit(128, "choices")  # `n` times the number of prompts
 # What each choice needs a copy of, summed over a request's choices
 CHOICE_TOKENS = Limit(1 << 22, "prompt tokens in all choices")

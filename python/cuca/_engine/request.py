@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +56,16 @@ class Request:
             quick = brief and not self._chat and not options.chat.constrains_answer
             self._prepared = work() if quick else (yield work)
         return self._prepared
+
+    def put_first(self, tokens: Sequence[int]) -> Prompt:
+        """Makes the prepared prompt go on from `tokens`, which then hold the only BOS."""
+        assert self._prepared is not None
+        prompt, grammar = self._prepared
+        start = self.core.tokenizer.with_bos([])
+        own = prompt.tokens[len(start) :]
+        prompt = replace(prompt, tokens=self.core.tokens(tokens) + own, checkpoints=())
+        self._prepared = prompt, grammar
+        return prompt
 
     def choice(self, number: int) -> Request:
         """Another request that shares what `prepare` made. Its seed is `number` higher."""

@@ -1,4 +1,4 @@
-"""`cuca serve`: the model behind OpenAI's and Anthropic's HTTP APIs."""
+"""`cuca serve`: models behind OpenAI's, Anthropic's and Ollama's HTTP APIs."""
 
 from __future__ import annotations
 
@@ -6,22 +6,38 @@ import asyncio
 import logging
 import os
 import socket
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
-from typer import Option
+from typer import Argument, Option
 
 import cuca
 from cuca._extras import require
 from cuca.cli.flags import ModelFlags, RequestFlags, decoded
 from cuca.cli.output import note, progress_bars
 
-MAX_QUEUE = 256
-
 
 def command(
     flags: ModelFlags,
     request: RequestFlags,
+    more: Annotated[
+        list[str] | None,
+        Argument(metavar="[MODEL]...", help="Several, or none for all that `cuca list` shows."),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        Option("--config", metavar="FILE", help="TOML: models' names and their own settings."),
+    ] = None,
+    idle_timeout: Annotated[
+        str | None,
+        Option(
+            "--idle-timeout",
+            metavar="TIME",
+            help="Unload a model after this, such as 90s or 1h; -1 is never. "
+            "By default 5m, or never for a single model.",
+        ),
+    ] = None,
     host: Annotated[str, Option("--host", metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
     port: Annotated[
         int, Option("--port", metavar="N", min=0, max=65535, help="0 takes a free one.")
@@ -56,31 +72,36 @@ def command(
         int, Option("--drain-seconds", metavar="N", min=0, help="How long to finish, on SIGTERM.")
     ] = 120,
 ) -> None:
-    """Serve a model to OpenAI and Anthropic clients."""
+    """Serve models to OpenAI, Anthropic and Ollama clients."""
     require("server", "uvicorn", "httptools")
-    from cuca.protocols.service import ModelService, checked_defaults
+    from cuca.cli.serve_settings import read_settings
     from cuca.server.access import Access, address_of
     from cuca.server.app import application
+    from cuca.server.catalog import Catalog, on_this_machine
+    from cuca.server.models import Models
     from cuca.server.running import Server
 
-    defaults = {"context_length": "fit", "max_queue": MAX_QUEUE}
     # A wrong flag is reported before the port is taken.
-    options = checked_defaults(request.options(), flags.config(**defaults))
+    settings = read_settings(flags, request, more or (), file, name, idle_timeout)
     access = Access.of(
         _keys(api_keys or [], key_files or []), [host, *(hosts or ())], origins or ()
     )
 
-    async def serve(listener: socket.socket) -> None:
-        with progress_bars() as on_progress:
-            model = await cuca.LocalModel.load(flags.config(on_progress=on_progress, **defaults))
-        async with model:
-            service = ModelService(model, name, options)
+    async def serve(listener: socket.socket, catalog: Catalog) -> None:
+        models = Models(catalog, cast(int | None, settings.common.config.memory_limit))
+        try:
+            with progress_bars() as on_progress:
+                context = await models.start(on_progress)
             logging.getLogger("cuca").addHandler(logging.StreamHandler())
             bound, bound_port = listener.getsockname()[:2]
             url = f"http://{f'[{bound}]' if ':' in bound else bound}:{bound_port}"
-            ready = f"Serving {service.name} at {url}/v1, with a context of {model.context_length}"
-            server = Server(application(service, access, max_body_bytes), drain_seconds)
+            names = ", ".join(entry.name for entry in catalog.entries)
+            ready = f"Serving {names or 'no model yet (see `cuca pull`)'} at {url}/v1"
+            ready += f", with a context of {context}" * bool(context) + f". Chat at {url}/"
+            server = Server(application(models, access, max_body_bytes), drain_seconds)
             await server.serve_on(listener, lambda: note(ready))
+        finally:
+            await models.pool.close()
 
     with _bind(host, port) as listener:
         address = address_of(listener.getsockname()[0])
@@ -88,7 +109,12 @@ def command(
             note(
                 f"warning: anyone who can reach {host} can use the model, as there is no --api-key"
             )
-        asyncio.run(serve(listener))
+        with progress_bars() as on_progress:
+            named = [entry.fetched(on_progress) for entry in settings.named]
+        for entry in named if len(named) > 1 else ():
+            if entry.problem:
+                note(f"warning: `{entry.name}` cannot be loaded: {entry.problem}")
+        asyncio.run(serve(listener, Catalog(named or partial(on_this_machine, settings.common))))
 
 
 def _keys(given: list[str], files: list[Path]) -> list[str] | None:

@@ -1,4 +1,4 @@
-"""OpenAI's and Anthropic's request bodies, answered by a model, for the server and batch jobs."""
+"""OpenAI's, Anthropic's and Ollama's request bodies, answered by a model."""
 
 from cuca.protocols.errors import ApiError
 from cuca.protocols.exchange import Exchange

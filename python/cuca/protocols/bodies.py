@@ -114,6 +114,7 @@ class Request(Body):
 
     only: ClassVar[dict[str, tuple[Any, ...]]] = {"stream": (False,)}
     lookalikes: ClassVar[tuple[str, ...]] = ("models", "speed")
+    streams_unasked: ClassVar[bool] = False  # where the body has no `stream`
 
     model: Any = None  # the service reads it
 

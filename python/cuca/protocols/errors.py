@@ -1,4 +1,4 @@
-"""An error with an HTTP status, in the shape of either API."""
+"""An error with an HTTP status, in the shape of each API."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import pydantic
 from cuca import errors
 
 log = logging.getLogger("cuca.server")
+
+OLLAMA_PREFIX = "/api/"  # of its routes
 
 _STATUSES: tuple[tuple[type[Exception], int, str | None], ...] = (
     (errors.ContextLengthError, 400, "context_length_exceeded"),
@@ -40,9 +42,15 @@ def _short(text: str) -> str:
 
 class ApiError(Exception):
     def __init__(
-        self, message: str, status: int = 400, code: str | None = None, param: str | None = None
+        self,
+        message: str,
+        status: int = 400,
+        code: str | None = None,
+        param: str | None = None,
+        whole: bool = False,
     ) -> None:
-        super().__init__(_short(message))
+        """A long message is shortened, unless it is to stay `whole`."""
+        super().__init__(message if whole else _short(message))
         self.status, self.code, self.param = status, code, param and _short(param)
 
     @classmethod
@@ -66,6 +74,8 @@ class ApiError(Exception):
         return self
 
     def body(self, route: str) -> dict[str, Any]:
+        if route.startswith(OLLAMA_PREFIX):
+            return {"error": str(self)}
         if "/v1/messages" in route:
             other = "api_error" if self.status >= 500 else "invalid_request_error"
             kind = _ANTHROPIC_TYPES.get(self.status, other)

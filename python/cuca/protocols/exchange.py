@@ -42,6 +42,7 @@ class Exchange:
     key: str = ""  # a digest of the API key that was sent, if the server has any
     address: str = ""  # of the peer
     size: int = 0  # of the body in memory, in bytes
+    load_s: float = 0.0  # that it waited for its model
     ignored: set[str] = field(default_factory=set)
     """What had no effect. The service fills it, with names that are safe in a header or a log."""
 

@@ -210,7 +210,8 @@ class TokenCount(_Conversation):
 
     def read(self, served: Served) -> None:
         options = served.defaults | self.chat_options(served)
-        self._count = partial(served.model.chat_tokens, self.history(served), **options)
+        history = served.preamble.before(self.history(served))
+        self._count = partial(served.model.chat_tokens, history, **options)
 
     async def answer(self, served: Served) -> Json:
         return {"input_tokens": len(await served.exchange.offload(self._count))}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import itertools
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
 from contextlib import AsyncExitStack
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 from cuca import LocalModel, Reply, Stream
 from cuca import _limits as limits
 from cuca._engine.request import Request
-from cuca.chat import Event
+from cuca.chat import Event, Message
 from cuca.protocols.errors import ApiError
 from cuca.protocols.exchange import Exchange
 from cuca.protocols.wire import Json, to_json
@@ -25,6 +26,21 @@ ENDLESS = 2**31 - 1  # as `max_tokens`
 _request_numbers = itertools.count()
 
 
+@dataclass(frozen=True)
+class Preamble:
+    """What opens each conversation with a model."""
+
+    system: str = ""  # unless the conversation has its own
+    messages: tuple[Message, ...] = ()
+
+    def before(self, history: list[Message]) -> list[Message]:
+        if not history or not (self.system or self.messages):
+            return history
+        own = history[0].get("role") in ("system", "developer")
+        system = [{"role": "system", "content": self.system}] * bool(self.system)
+        return [*(history[:1] if own else system), *self.messages, *history[own:]]
+
+
 @dataclass
 class Served:
     model: LocalModel
@@ -33,6 +49,11 @@ class Served:
     totals: Counter[str]  # of the service
     exchange: Exchange
     streams: bool
+    preamble: Preamble = field(default_factory=Preamble)
+    unloads: bool = False  # whether the server decides how long the model stays loaded
+    began: float = field(default_factory=time.monotonic)
+    earlier: Sequence[int] = ()  # tokens to put before the prompt
+    prompt_tokens: Sequence[int] = ()  # of the last prompt, once it is prepared
     _prompts: list[Request] = field(default_factory=list)
     _choices: int = 1  # of each prompt
     _cap: int | None = None  # tokens of a reply whose log-probabilities reach their limit
@@ -60,6 +81,8 @@ class Served:
         limits.CHOICE_BIASES.check("the request", choices * len(options.get("logit_bias", ())))
         if "logprobs" in options:
             self._cap_replies(options, choices)
+        if chat:
+            prompts = list(map(self.preamble.before, prompts))
         core = self.model._core
         checked = core.options(options)
         self._prompts = [Request(core, prompt, checked, chat, self.streams) for prompt in prompts]
@@ -78,6 +101,9 @@ class Served:
         tokens, characters, requests = 0, 0, []
         for request in self._prompts:
             prompt, _ = await request.core.perform(request.prepare())
+            if self.earlier:
+                prompt = request.put_first(self.earlier)
+            self.prompt_tokens = prompt.tokens
             tokens += self._choices * len(prompt.tokens)
             if len(prompt.tokens) <= self.model.context_length:  # or the engine says that instead
                 limits.CHOICE_TOKENS.check("the request", tokens)

@@ -21,7 +21,7 @@ from cuca.protocols.wire import Json, Lazy, new_id
 _PROMPTS = dict.fromkeys(("input_type", "task", "instruction"), ("",))
 
 
-async def _usage(served: Served, texts: Iterable[str]) -> Json:
+async def usage_of(served: Served, texts: Iterable[str]) -> Json:
     def count(texts: list[str]) -> int:
         total = 0
         for text in texts:
@@ -34,8 +34,18 @@ async def _usage(served: Served, texts: Iterable[str]) -> Json:
     return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
-def _settings(served: Served) -> Json:
+def job_settings(served: Served) -> Json:
     return {"adapter": served.defaults.get("adapter"), "client": served.client()}
+
+
+def shortened(vectors: Any, dimensions: int | None) -> Any:
+    """The first columns of `vectors`, with each row of length 1 again."""
+    if dimensions is None or dimensions == vectors.shape[1]:
+        return vectors
+    if dimensions > vectors.shape[1]:
+        raise ApiError(f"the model has {vectors.shape[1]} dimensions", param="dimensions")
+    vectors = vectors[:, :dimensions]
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
 
 class Embeddings(Request):
@@ -64,15 +74,14 @@ class Embeddings(Request):
     async def answer(self, served: Served) -> Json:
         texts = self._texts
         vectors = await served.model.embed(
-            texts, prompt_name=self.prompt_name or None, truncate=self.truncate, **_settings(served)
+            texts,
+            prompt_name=self.prompt_name or None,
+            truncate=self.truncate,
+            **job_settings(served),
         )
-        if self.dimensions is not None and self.dimensions != vectors.shape[1]:
-            if self.dimensions > vectors.shape[1]:
-                raise ApiError(f"the model has {vectors.shape[1]} dimensions", param="dimensions")
-            vectors = vectors[:, : self.dimensions]
-            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        vectors = shortened(vectors, self.dimensions)
         data = Lazy(partial(self._entry, vectors), range(len(vectors)))
-        usage = await _usage(served, texts)
+        usage = await usage_of(served, texts)
         return {"object": "list", "data": data, "model": served.name, "usage": usage}
 
     def _entry(self, vectors: Any, index: int) -> Json:
@@ -105,12 +114,12 @@ class Rerank(Request):
         characters = len(self.query) * len(texts) + sum(map(len, texts))
         limits.TEXT.check("`documents`, each with the `query`,", characters)
         scores = await served.model.rerank(
-            self.query, texts, truncate=self.truncate, **_settings(served)
+            self.query, texts, truncate=self.truncate, **job_settings(served)
         )
         results = [
             {"index": index, "relevance_score": float(scores[index])}
             | ({"document": {"text": texts[index]}} if self.return_documents else {})
             for index in np.argsort(-scores, kind="stable")[: self.top_n].tolist()
         ]
-        usage = await _usage(served, (self.query + text for text in texts))
+        usage = await usage_of(served, (self.query + text for text in texts))
         return {"id": new_id("rerank-"), "model": served.name, "results": results, "usage": usage}

@@ -1,4 +1,4 @@
-"""JSON and server-sent events, in and out, at a bounded cost."""
+"""JSON, JSON lines and server-sent events, in and out, at a bounded cost."""
 
 from __future__ import annotations
 
@@ -88,6 +88,10 @@ def json_pieces(value: Any) -> Iterator[str]:
         for index, item in enumerate(lazy):
             yield "," * (index > 0) + to_json(item)
         yield "]" + after
+
+
+def json_line(value: Json) -> str:
+    return to_json(value) + "\n"
 
 
 def data_frame(value: Json) -> str:

@@ -8,6 +8,7 @@ from contextlib import aclosing
 
 from cuca import CucaError, LocalModel, sources
 from cuca.protocols import ApiError, Exchange, ModelService
+from cuca.protocols.cards import Card
 from cuca.protocols.wire import Json
 from cuca.ray.cluster import Share
 
@@ -58,6 +59,9 @@ class Replica:
                     yield frame or exchange.ignored
         except ApiError as error:
             yield error
+
+    async def cards(self, loaded: bool) -> list[Card]:
+        return await (await self._service()).cards(loaded)
 
     async def stats(self) -> dict[str, int]:
         return await (await self._service()).stats()

@@ -6,14 +6,15 @@ import asyncio
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from cuca import LocalModelConfig
 from cuca._extras import require
 from cuca.protocols import ApiError, Exchange
-from cuca.protocols.service import checked_defaults, name_of, requests_at_once
+from cuca.protocols.cards import Card, card_named
+from cuca.protocols.service import COUNTERS, GAUGES, checked_defaults, name_of, requests_at_once
 from cuca.protocols.wire import Frames, Json
 from cuca.ray.cluster import Share
 from cuca.ray.replica import Replica
@@ -92,7 +93,6 @@ class Router:
 
     def __init__(self, name: str, handles: Collection[Any], config: LocalModelConfig) -> None:
         self.name, self._handles = name, list(handles)
-        self.adapters: Collection[str] = tuple(config.adapters)
         self._running = [0] * len(handles)
         self._by_client: Counter[tuple[str, str]] = Counter()  # of the running ones
         self._full = config.max_sequences
@@ -176,14 +176,26 @@ class Router:
                 call.cancel()
 
     async def stats(self) -> dict[str, int]:
-        """Sums over the replicas that answer."""
+        each = await self._from_all(lambda handle: handle.stats.remote())
+        return {key: sum(stats[key] for stats in each) for key in (*GAUGES, *COUNTERS)}
+
+    async def cards(self, loaded: bool = False) -> list[Card]:
+        """Those of the replica with the shortest context."""
+        each = await self._from_all(lambda handle: handle.cards.remote(loaded))
+        cards: list[Card] = min(each, key=lambda cards: cards[0].context_length)
+        return cards
+
+    async def card(self, name: object) -> Card:
+        return card_named(await self.cards(), name)
+
+    async def _from_all(self, call: Callable[[Any], Any]) -> list[Any]:
+        """What each replica answers, if it does so in time."""
 
         async def one(handle: Any) -> Any:
-            return await handle.stats.remote()
+            return await call(handle)
 
         asked = [asyncio.wait_for(one(handle), _STATS_PATIENCE_S) for handle in self._handles]
         results = await asyncio.gather(*asked, return_exceptions=True)
-        if not (each := [result for result in results if isinstance(result, dict)]):
+        if not (each := [result for result in results if not isinstance(result, BaseException)]):
             raise ApiError("no replica is running", 503)
-        sums = {key: sum(stats[key] for stats in each) for key in each[0]}
-        return {**sums, "context_length": min(stats["context_length"] for stats in each)}
+        return each

@@ -1,4 +1,4 @@
-"""An HTTP server that OpenAI's and Anthropic's clients can use. It needs the extra `server`."""
+"""An HTTP server for OpenAI's, Anthropic's and Ollama's clients. It needs the extra `server`."""
 
 from cuca._extras import require
 

@@ -1,4 +1,4 @@
-"""Sends server-sent events, with keep-alives while there is nothing to say."""
+"""Sends server-sent events, with keep-alives while there is nothing to say; or Ollama's lines."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from contextlib import aclosing
 from starlette.types import Send
 
 from cuca.protocols import ApiError
+from cuca.protocols.errors import OLLAMA_PREFIX
 from cuca.protocols.served import cancel
-from cuca.protocols.wire import Frames, data_frame, named_frame
+from cuca.protocols.wire import Frames, data_frame, json_line, named_frame
 
 # The status line waits this long for the first event, so that a refusal can still be a 4xx.
 FIRST_WAIT_S = 2.0
@@ -19,16 +20,13 @@ KEEP_ALIVE_S = 5.0
 WRITE_GAP_S = 0.02
 MAX_PENDING = 512  # events; beyond that a slow client holds its own generation back
 
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class EventStream:
     def __init__(self, route: str, send: Send) -> None:
         self._route, self._send = route, send
+        self._lines = route.startswith(OLLAMA_PREFIX)  # JSON lines, which have no keep-alive
         self._pending: list[str] = []
         self._written = 0  # events
         self._ready, self._drained = asyncio.Event(), asyncio.Event()
@@ -42,15 +40,17 @@ class EventStream:
         collector = asyncio.create_task(self._collect(frames, on_first))
         collector.add_done_callback(lambda _: self._ready.set())
         try:
-            await self._wait(FIRST_WAIT_S)
+            await (self._ready.wait() if self._lines else self._wait(FIRST_WAIT_S))
             if collector.done() and not self._pending:
                 collector.result()
-            self.begun, headers = True, _HEADERS + headers
+            kind = b"application/x-ndjson" if self._lines else b"text/event-stream; charset=utf-8"
+            self.begun, headers = True, [(b"content-type", kind), *_HEADERS, *headers]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             while not collector.done():
                 self._ready.clear()
                 self._drained.set()
-                await self._write(": keep-alive\n\n" * (not self._pending), more=True)
+                is_silent = not (self._pending or self._lines)
+                await self._write(": keep-alive\n\n" * is_silent, more=True)
                 await asyncio.sleep(WRITE_GAP_S)
                 await self._wait(KEEP_ALIVE_S)
             collector.result()
@@ -93,4 +93,4 @@ class EventStream:
             details = {"code": error.code, "message": str(error), "param": error.param}
             number = self._written + len(self._pending)
             return named_frame("error", sequence_number=number, **details, **body)
-        return data_frame(body)
+        return json_line(body) if self._lines else data_frame(body)

@@ -15,6 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from cuca.protocols import ApiError, Exchange, Service, parse_body
 from cuca.protocols.exchange import listed
+from cuca.protocols.ollama.models import SHOW, show
+from cuca.protocols.service import SERVER_ROUTES
 from cuca.protocols.wire import Json, checked_size, json_pieces, to_json
 from cuca.server.access import Access
 from cuca.server.admission import CLIENT_BYTES, Admission
@@ -124,7 +126,11 @@ class _Call:
         posts, exchange = self._posts, self.exchange
         exchange.key = posts.access.check(self._asgi[0], needs_key=True)
         body = await self._read()
-        if body.get("stream") is not True:
+        if self._route == SHOW:
+            self._answer = await show(posts.service.card, body, exchange)
+            return
+        streams = body.get("stream")
+        if not (SERVER_ROUTES[self._route].streams_unasked if streams is None else streams is True):
             self._answer = await posts.service.answer(self._route, body, exchange)
             return
         async with aclosing(posts.service.frames(self._route, body, exchange)) as frames:

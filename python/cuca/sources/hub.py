@@ -48,7 +48,7 @@ def find(name: HubName, token: str | None, watch: Watch) -> Selection | Path:
             repository.size(file)
         return Selection(repository, files)
     except _Unavailable as error:
-        if (path := _cached(name)) is None:
+        if (path := cached(name)) is None:
             raise DownloadError(*error.args) from error.__cause__
         log.info("using the downloaded copy of %s, without a check for a newer one", name)
         return path
@@ -312,7 +312,7 @@ def snapshots(folder: Path, revision: str | None = None) -> Iterator[tuple[Path,
             yield snapshot, sorted(path.relative_to(snapshot).as_posix() for path in files)
 
 
-def _cached(name: HubName) -> Path | None:
+def cached(name: HubName) -> Path | None:
     folder = cached_repositories().get(name.repository)
     if folder is None:
         return None

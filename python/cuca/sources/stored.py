@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,11 +16,11 @@ from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, CucaError, DownloadError
 from cuca.sources import converted, foreign, gguf_names, hub, names
 from cuca.sources.checkpoint import is_checkpoint, needed_files, recipe
-from cuca.sources.files import Folder
+from cuca.sources.files import Folder, Watch
 from cuca.sources.ollama import Modelfile
 from cuca.sources.presets import PRESETS
 
-CHECKPOINT = "checkpoint"
+CHECKPOINT, CONVERTED = "checkpoint", "converted "
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,18 @@ class Stored:
 
     def summary(self) -> dict[str, Any]:
         return {"name": self.name, "kind": self.kind, "size": self.size, "path": str(self.path)}
+
+    def file_to_run(self, config: LocalModelConfig, cancelled: Callable[[], bool]) -> Path:
+        """It converts where a conversion is missing or outdated, but never asks the Hub."""
+        folder, format = None, self.kind.removeprefix(CONVERTED)
+        if self.kind == CHECKPOINT:
+            folder, format = self.path, config.quantize or "q8_0"
+        elif self.kind.startswith(CONVERTED):
+            folder = _checkpoint_of(self.name)
+        if folder is None:
+            return self.path
+        watch = Watch(None, cancelled)
+        return converted.obtain(Folder(folder), self.name, format, cache_dir(config), watch)
 
     def remove(self) -> None:
         assert not self.foreign
@@ -59,9 +71,35 @@ def models(config: LocalModelConfig) -> list[Stored]:
     return sorted(found, key=lambda model: (model.name.lower(), model.kind))
 
 
+def runnable(config: LocalModelConfig) -> Iterator[tuple[str, Stored]]:
+    """Each whole model, with a name that has no folders. Further conversions get their format."""
+    found, usual = models(config), CONVERTED + (config.quantize or "q8_0")
+    named: set[str] = set()  # checkpoints
+    for model in sorted(found, key=lambda model: (model.kind == CHECKPOINT, model.kind != usual)):
+        name = Path(model.name).name if os.path.isabs(model.name) else model.name
+        if model.kind.startswith(CONVERTED):
+            yield (
+                f"{name}:{model.kind.removeprefix(CONVERTED)}" if model.name in named else name,
+                model,
+            )
+            named.add(model.name)
+        elif model.kind == CHECKPOINT:
+            if model.name not in named and _checkpoint_of(model.name) == model.path:
+                yield name, model
+        elif model.kind != "incomplete" and not gguf_names.is_companion(model.file):
+            yield name, model
+
+
+def _checkpoint_of(source: str) -> Path | None:
+    """The folder of a conversion's source, if that is still on this machine."""
+    name = None if os.path.isabs(source) else names.hub_name(source)
+    folder = hub.cached(name) if name else Path(source)
+    return folder if folder and folder.is_absolute() and any(folder.glob("*.safetensors")) else None
+
+
 def _own(config: LocalModelConfig) -> list[Stored]:
     found = [
-        Stored(record.source, f"converted {record.format}", path, path.stat().st_size)
+        Stored(record.source, CONVERTED + record.format, path, path.stat().st_size)
         for path, record in converted.entries(cache_dir(config))
     ]
     for repository, folder in hub.cached_repositories().items():
@@ -80,7 +118,7 @@ def matching(config: LocalModelConfig, checkpoint: bool) -> list[Stored]:
             file = gguf_names.gguf_sets([name.file])[0] if name.file else names.choose(name, files)
             found = [files[file]] if file in files else []
     if config.quantize:
-        found = [m for m in found if m.kind in (f"converted {config.quantize}", CHECKPOINT)]
+        found = [m for m in found if m.kind in (CONVERTED + config.quantize, CHECKPOINT)]
     if not found and (other := names.foreign_model(text)):
         how = f"`ollama rm {other.name}`" if other.modelfile else "that program"
         raise ConfigError(f"`{text}` belongs to {other.program}, so remove it with {how}")
