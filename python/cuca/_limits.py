@@ -48,6 +48,8 @@ STOP_LENGTH = Limit(1024, "characters")
 BIASES = Limit(65_536, "tokens")
 NAME = Limit(1024, "characters")  # of a tool, a role, an id, a user or a cache scope
 
+COLUMNS = Limit(16_384, "columns")  # of a batch job's table, as of an Excel sheet
+
 # The server's requests alone have these, and `DEPTH`.
 HEAD = Limit(65_536, "bytes of URL and headers")
 BODY_OBJECTS = Limit(500_000, "strings, keys, arrays and objects")

@@ -1,4 +1,4 @@
-"""Jobs in OpenAI's batch file format, which resume where they stopped."""
+"""Jobs that resume where they stopped: in OpenAI's batch file format, or on `tables`."""
 
 from cuca.batch.job import Job, Tally
 from cuca.batch.rows import check_has_valid_row

@@ -48,7 +48,7 @@ class Job:
 
     def __init__(self, source: Path, output: Path, settings: Settings) -> None:
         refuse_to_replace(output, [source])
-        self._source, self._settings = source, settings
+        self._source, self._settings, self._results_path = source, settings, output
         self.tally = Tally()
         with ExitStack() as stack:
             # With no name it is a temporary file that even a kill does not leave behind.
@@ -56,11 +56,14 @@ class Job:
             self._index.executescript(f"PRAGMA cache_size = -512; {_TABLE}")
             self._list_rows()
             self._results = stack.enter_context(closing(Results(output)))
-            self._resume(output)
+            self._resume()
             self.close = stack.pop_all().close
 
+    def _rows(self) -> Iterator[Row]:
+        return read_rows(self._source, self._settings)
+
     def _list_rows(self) -> None:
-        for row in read_rows(self._source, self._settings):
+        for row in self._rows():
             name = row.custom_id and row.custom_id.encode(errors="surrogatepass")
             try:
                 facts = (
@@ -81,22 +84,25 @@ class Job:
                 ) from None
             self.tally.total += 1
 
-    def _resume(self, output: Path) -> None:
+    def _resume(self) -> None:
         """Errors for rows that were since corrected, and faults of the engine's, are done again."""
         stale = False
         for result, _ in self._results.earlier():
             error, known = result["error"], self._state(result["id"])
             if known is None and error is None:
-                raise ConfigError(
-                    f"{output} has an answer to {result.get('custom_id')!r} from another request, "
-                    "model or set of flags: choose another --output, or remove that line"
-                )
+                raise self._foreign(result)
             if known is None or (error and error["code"] == "server_error"):
                 stale = True
             elif not known:
                 self._mark_done(result)
         self._results.drop_cut_row()
         self._settle(stale)
+
+    def _foreign(self, result: Json) -> ConfigError:
+        return ConfigError(
+            f"{self._results_path} has an answer to {result.get('custom_id')!r} from another "
+            "request, model or set of flags: choose another --output, or remove that line"
+        )
 
     def _mark_done(self, result: Json) -> None:
         (ceiling,) = self._ask(f"SELECT ceiling FROM rows WHERE {_EITHER_ID}", id=result["id"])
@@ -128,13 +134,12 @@ class Job:
         query = "SELECT 1 FROM rows WHERE NOT done OR limited_at < :context"
         return bool(self._ask(query, context=context_length or math.inf))
 
-    def _remaining(self) -> Iterator[Row]:
+    def _unchanged_rows(self) -> Iterator[Row]:
         count = 0
-        for count, row in enumerate(read_rows(self._source, self._settings), 1):  # noqa: B007
-            if (done := self._state(row.id)) is None:
+        for count, row in enumerate(self._rows(), 1):  # noqa: B007
+            if self._state(row.id) is None:
                 raise ConfigError(f"line {row.line} of {self._source} changed during the job")
-            if not done:
-                yield row
+            yield row
         if count != self.tally.total:
             raise ConfigError(f"{self._source} changed during the job")
 
@@ -148,7 +153,7 @@ class Job:
         """Only this process writes, and only once a row is answered, so none is written twice."""
         again = "UPDATE rows SET done = 0 WHERE limited_at < ?"
         self._settle(stale=self._index.execute(again, (context_length,)).rowcount > 0)
-        rows, faults = self._remaining(), 0
+        rows, faults = (row for row in self._unchanged_rows() if not self._state(row.id)), 0
 
         async def work() -> None:
             nonlocal faults

@@ -1,4 +1,7 @@
-"""The output file, which is also the record of what is done: there is no other state."""
+"""The file of results, which is also the record of what is done: there is no other state.
+
+For a job on a table it is the journal, and also notes the digest of each table written from it.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,11 @@ def _open_alone(path: Path) -> BinaryIO:
     return file
 
 
+def _table_line(digest: str) -> bytes:
+    note = {"id": "batch_req_table", "error": None, "cuca_format": FORMAT, "cuca_table": digest}
+    return to_json(note).encode() + b"\n"
+
+
 class Results:
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
@@ -39,6 +47,8 @@ class Results:
         clear_partials(self._path.parent, glob.escape(self._path.name))
         self._synced = time.monotonic()
         self._whole_bytes = 0  # up to the end of the last whole row
+        self.tables: set[str] = set()  # as far as `earlier` has read
+        self.is_finished = False  # no result has come since the last of those
 
     def earlier(self) -> Iterator[tuple[Json, bytes]]:
         """The rows of earlier runs, but for a last one that was cut."""
@@ -49,8 +59,28 @@ class Results:
             if not line.endswith(b"\n") and _ROW_START.startswith(start):
                 return
             self._whole_bytes += len(line)
-            if line.strip():
-                yield self._parsed(line, number), line
+            if not line.strip():
+                continue
+            row = self._parsed(line, number)
+            self.is_finished = "cuca_table" in row
+            if self.is_finished:
+                self.tables.add(row["cuca_table"])
+            else:
+                yield row, line
+
+    def places(self) -> Iterator[tuple[str, int]]:
+        """Each result's id, and the byte at which its line starts."""
+        return ((row["id"], self._whole_bytes - len(line)) for row, line in self.earlier())
+
+    def line_at(self, start: int) -> bytes:
+        self._file.seek(start)
+        return self._file.readline()
+
+    def note_table(self, digest: str) -> None:
+        """After `earlier` has been read to its end."""
+        if not self.is_finished or digest not in self.tables:
+            self._file.write(_table_line(digest))
+            self._sync()
 
     def _parsed(self, line: bytes, number: int) -> Json:
         try:
@@ -72,6 +102,7 @@ class Results:
     def keep_only(self, wanted: Callable[[Json], bool]) -> None:
         with replacing(self._path) as draft:
             with draft.open("wb") as file:
+                file.writelines(map(_table_line, self.tables))
                 file.writelines(line for row, line in self.earlier() if wanted(row))
             shutil.copymode(self._path, draft)
             self._file.close()
@@ -95,10 +126,13 @@ class Results:
         self._file.write(to_json(result).encode() + b"\n")
         self._file.flush()
         if time.monotonic() > self._synced + _SYNC_S:
-            os.fsync(self._file.fileno())
-            self._synced = time.monotonic()
+            self._sync()
+
+    def _sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
 
     def close(self) -> None:
         with self._file:
-            self._file.flush()
-            os.fsync(self._file.fileno())
+            self._sync()

@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from cuca.batch.settings import Settings
 from cuca.protocols import ROUTES, ApiError, parse_body
 from cuca.protocols.wire import Json
 
-_PADDING = " \t\n\ufeff\xa0\u200b\x1a\x00"  # joined files have marks inside; DOS ends on ^Z
-_UNREADABLE = "cuca.unreadable"
-codecs.register_error(_UNREADABLE, lambda error: ("\udcff", getattr(error, "end", 0)))
+PADDING = " \t\n\ufeff\xa0\u200b\x1a\x00"  # joined files have marks inside; DOS ends on ^Z
+UNREADABLE = "\udcff"  # in the place of bytes that are not text
+_MARKING = "cuca.unreadable"
+codecs.register_error(_MARKING, lambda error: (UNREADABLE, getattr(error, "end", 0)))
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,32 @@ class Row:
     problem: ApiError | None
 
 
-def read_rows(path: Path, settings: Settings) -> Iterator[Row]:
+def row_id(identity: object) -> str:
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return f"batch_req_{digest[:32]}"
+
+
+def check_is_file(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise ConfigError(
             f"{path} is not a file; a job reads its input twice, so a pipe will not do"
         )
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[io.TextIOWrapper]:
     with path.open("rb") as file:
-        encoding = json.detect_encoding(file.peek(4)[:4])
+        encoding = encoding or json.detect_encoding(file.peek(4)[:4])
+        with io.TextIOWrapper(file, encoding, _MARKING) as text:
+            yield text
+
+
+def read_rows(path: Path, settings: Settings) -> Iterator[Row]:
+    check_is_file(path)
+    with open_text(path) as file:
         first = True
-        for number, line in enumerate(io.TextIOWrapper(file, encoding, _UNREADABLE), 1):
-            if text := line.strip(_PADDING):
+        for number, line in enumerate(file, 1):
+            if text := line.strip(PADDING):
                 if first and (text == "{" or text.startswith("[")):
                     raise ConfigError(f"{path} must have one whole JSON object on each line")
                 first = False
@@ -58,7 +76,8 @@ def check_has_valid_row(path: Path) -> None:
         raise ConfigError(f"{path} has no rows")
     raise ConfigError(
         f"{path} has no valid row (line {first.line}: {first.problem}). A row is one line such as "
-        '{"custom_id": "a", "body": {"messages": [{"role": "user", "content": "Hi"}]}}'
+        '{"custom_id": "a", "body": {"messages": [{"role": "user", "content": "Hi"}]}}. '
+        'For a table, give a prompt, as in --prompt "Translate: {column}"'
     )
 
 
@@ -66,7 +85,7 @@ def _row(number: int, text: str, settings: Settings) -> Row:
     body: Json = {}
     custom_id, route, problem = None, "", None
     try:
-        if "\udcff" in text:
+        if UNREADABLE in text:
             raise ApiError("not valid Unicode; save the file as UTF-8", code="invalid_encoding")
         given = parse_body(text)
         custom_id = given.get("custom_id")
@@ -78,9 +97,7 @@ def _row(number: int, text: str, settings: Settings) -> Row:
         problem = error
 
     def id_under(decides: str) -> str:
-        identity = [custom_id, number, text] if problem else [custom_id, route, body, decides]
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-        return f"batch_req_{digest[:32]}"
+        return row_id([custom_id, number, text] if problem else [custom_id, route, body, decides])
 
     ids = id_under(settings.text), id_under(settings.text_of_0_1)
     return Row(number, *ids, custom_id, route, body, problem)

@@ -1,4 +1,4 @@
-"""`cuca batch`: a file of requests to a file of answers."""
+"""`cuca batch`: a table or a file of requests in, and a file of answers out."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ import cuca
 from cuca import sources
 from cuca.cli.flags import Json, ModelFlags, RequestFlags, files_read
 from cuca.cli.output import note, print_json, progress_bars, showing_log
+from cuca.cli.table_flags import TableFlags
 from cuca.sources.cache import refuse_to_replace
 
 if TYPE_CHECKING:
@@ -28,11 +29,13 @@ _NOTE_EVERY_S = 10  # where stderr is not a terminal
 def command(
     flags: ModelFlags,
     request: RequestFlags,
+    table: TableFlags,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="OUT.jsonl", help="If it exists, the job resumes.")
+        Path, Option("--output", "-o", metavar="OUT", help="The same command resumes its job.")
     ],
     requests: Annotated[
-        Path | None, Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")
+        Path | None,
+        Argument(metavar="IN", help="A table, with --prompt, or OpenAI's batch format."),
     ] = None,
     ray: Annotated[
         str | None, Option("--ray", metavar="ADDRESS", help="A Ray cluster, or local to start one.")
@@ -42,26 +45,41 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Answer a file of requests, on this machine or on a Ray cluster."""
+    """Answer each row of a table or a file of requests, here or on a Ray cluster."""
     from cuca.batch import Job, Settings, check_has_valid_row
+    from cuca.batch.tables import TableJob, journal_of
     from cuca.protocols.service import checked_defaults
 
     if flags.model is not None and requests is None and flags.source is not None:
         requests, flags = Path(flags.source), replace(flags, source=None)
     if requests is None:
-        raise cuca.ConfigError("name a model and a file of requests")
+        raise cuca.ConfigError("name a model and an input file")
     if replicas is not None and ray is None:
         raise cuca.ConfigError("--replicas needs --ray")
     config = flags.config()
     options = checked_defaults(request.options(), config)
-    refuse_to_replace(output, [requests, *files_read(flags, request)])
-    check_has_valid_row(requests)
+    inputs = [str(requests), *files_read(flags, request), *table.files()]
+    refuse_to_replace(output, inputs)
+    if table.prompt is None:
+        table.check_unused(requests, output)
+        check_has_valid_row(requests)
+        prompt, results = None, output
+    else:
+        with showing_log():
+            prompt, results = table.read(requests, output), journal_of(output)
+        refuse_to_replace(results, inputs)
     with progress_bars() as on_progress:
-        settings = Settings.of(config, options, on_progress)
-    with closing(Job(requests, output, settings)) as job:
+        if prompt is None:
+            settings = Settings.of(config, options, on_progress)
+            job = Job(requests, output, settings)
+        else:
+            task = table.task(config, options, on_progress)
+            settings = Settings.of(config, options | task.options, on_progress)
+            job = TableJob(prompt, task, output, settings)
+    with closing(job):
         tally = job.tally
         if tally.resumed:
-            note(f"Resuming: {tally.resumed} of {tally.total} rows are already in {output}")
+            note(f"Resuming: {tally.resumed} of {tally.total} rows are already in {results}")
         context = config.context_length if isinstance(config.context_length, int) else None
         if job.has_work(context) and ray is None:
             asyncio.run(_run_here(job, config, settings))
@@ -70,6 +88,9 @@ def command(
 
             with connected(ray):
                 asyncio.run(_run_on_ray(job, config, settings, replicas or 1))
+        if isinstance(job, TableJob):
+            with showing_log():
+                job.write(table.text_options().delimiter)
     note(f"{tally.done} rows are in {output}, {tally.failed} of them errors")
     if as_json:
         print_json(asdict(tally))
