@@ -1,6 +1,7 @@
 """Conversations to prompts: equal to transformers', sandboxed, and with text kept as text."""
 
 import json
+import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
@@ -274,6 +275,31 @@ def test_a_typed_function_is_a_tool():
     }
     for family in WITH_TOOLS:
         assert "on land" in rendered(family, tools=[forecast])
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "Args:\n    city (str): Where to look,\n        on land.\n    days: How far.\n\n"
+        "Returns:\n    Text.",
+        "Parameters\n----------\ncity : str\n    Where to look,\n    on land.\n"
+        "days : int, optional\n    How far.\n\nReturns\n-------\nstr\n    Text.",
+        ":param str city: Where to look,\n    on land.\n:param days: How far.\n:type days: int\n"
+        ":returns: Text.",
+    ],
+    ids=["Google", "NumPy", "Sphinx"],
+)
+def test_a_docstring_in_each_usual_style_describes_a_tool(section):
+    def forecast(city: str, days: int = 1):
+        pass
+
+    body = f"It may be wrong.\n\n{section}\n"
+    forecast.__doc__ = "Looks ahead.\n\n" + textwrap.indent(body, "    ")
+    (tool,) = Toolbox.of(ChatOptions(tools=[forecast])).tools
+    function = tool.definition["function"]
+    assert function["description"] == "Looks ahead.\n\nIt may be wrong."
+    described = {k: v["description"] for k, v in function["parameters"]["properties"].items()}
+    assert described == {"city": "Where to look, on land.", "days": "How far."}
 
 
 def untyped(city):
