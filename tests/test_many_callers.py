@@ -199,3 +199,40 @@ def gpu_matches_cpu_batched_cached_and_drafted(gpu_device, family, fields):
         assert ours.usage.cached_tokens >= 70
         chosen = [[step[300] for step in reply.logprobs] for reply in (ours, theirs)]
         assert np.median(np.abs(np.subtract(*chosen))) < 0.1
+
+
+class LoopAsOnWindows(asyncio.SelectorEventLoop):
+    def add_reader(self, *arguments):
+        raise NotImplementedError
+
+
+def test_calls_outlive_the_cancelling_of_all_other_tasks_on_windows_loop():
+    async def cancel_the_others():
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        await asyncio.sleep(0)
+
+    async def main():
+        loop, own = asyncio.get_running_loop(), asyncio.current_task()
+        async with await cuca.LocalModel.load(tiny("llama"), threads=1) as model:
+            first = await model.complete(ids(40), max_tokens=100, **SEEDED)
+            await cancel_the_others()
+            later = await model.complete(ids(40), max_tokens=100, **SEEDED)
+
+            def cancel_again():
+                for task in asyncio.all_tasks(loop) - {own}:
+                    task.cancel()
+                loop.call_later(0.001, cancel_again)
+
+            cancel_again()
+            meanwhile = await model.complete(ids(40), max_tokens=100, **SEEDED)
+            assert result(first) == result(later) == result(meanwhile)
+
+    loop = LoopAsOnWindows()
+    try:
+        task = loop.create_task(main())
+        loop.call_later(60, task.cancel)  # only so that a fault cannot hang the suite
+        loop.run_until_complete(task)
+        loop.run_until_complete(cancel_the_others())
+    finally:
+        loop.close()

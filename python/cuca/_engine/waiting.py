@@ -91,27 +91,31 @@ class _Waker:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, native: ModuleType) -> None:
         self._loop = loop
-        self._waiters: dict[int, asyncio.Future[None]] = {}
+        self._waiters: dict[int, asyncio.Future[bool]] = {}  # True for news, False to watch again
         self._socket, theirs = socket.socketpair()
         weakref.finalize(self, self._socket.close).atexit = False
         self._socket.setblocking(False)
         self._bell = native.Bell(theirs)
         self._listener: asyncio.Task[None] | None = None
+        self._needs_listener = False
         try:
             loop.add_reader(self._socket, self._on_readable)
         except NotImplementedError:  # Windows' default loop
-            self._listener = loop.create_task(self._listen())
+            self._needs_listener = True
 
     async def wait(self, tickets: list[Ticket]) -> None:
         key = next(self._keys)
-        if any(ticket.watch(self._bell, key) for ticket in tickets):
-            await asyncio.sleep(0)  # or a stream that always has news would starve the loop
-            return
-        future = self._waiters[key] = self._loop.create_future()
-        try:
-            await future
-        finally:
-            del self._waiters[key]
+        while not any(ticket.watch(self._bell, key) for ticket in tickets):
+            if self._needs_listener and self._listener is None:
+                self._listener = self._loop.create_task(self._listen())
+                self._listener.add_done_callback(self._on_listener_end)
+            future = self._waiters[key] = self._loop.create_future()
+            try:
+                if await future:
+                    return
+            finally:
+                del self._waiters[key]
+        await asyncio.sleep(0)  # or a stream that always has news would starve the loop
 
     def _on_readable(self) -> None:
         with suppress(BlockingIOError):
@@ -119,11 +123,26 @@ class _Waker:
         self._wake()
 
     async def _listen(self) -> None:
-        while await self._loop.sock_recv(self._socket, 4096):
-            self._wake()
+        while True:
+            self._wake()  # first, as a cancelled listener may have taken the bell's only byte
+            if not await self._loop.sock_recv(self._socket, 4096):
+                raise ConnectionError("the socket that wakes the event loop was closed")
+
+    def _on_listener_end(self, listener: asyncio.Task[None]) -> None:
+        """A program may cancel all tasks. Only a call that still waits then starts another
+        listener, so a loop that is closing is left with none."""
+        self._listener = None
+        error = None if listener.cancelled() else listener.exception()
+        for future in self._waiters.values():
+            if future.done():
+                continue
+            if error is None:
+                future.set_result(False)
+            else:
+                future.set_exception(error)
 
     def _wake(self) -> None:
         for key in self._bell.take():
             future = self._waiters.get(key)
             if future is not None and not future.done():
-                future.set_result(None)
+                future.set_result(True)
