@@ -17,6 +17,7 @@ from cuca.cli.flags import ModelFlags, RequestFlags, SamplingFlags
 from cuca.cli.output import printable
 from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
+from encoders import write_encoder
 
 COMMAND = [sys.executable, "-m", "cuca"]
 GREEDY = ["--temperature", "0", "-n", "6", "--ignore-eos"]
@@ -261,6 +262,18 @@ def test_bench_keeps_the_results_before_a_setting_that_fails(cli, path):
     flags = "-p 0 -n 2 -r 1 --sweep device=cpu,rocm:99"
     status, out, err = cli("bench", path, *flags.split())
     assert status == 1 and "device=cpu" in out and "tg2 " in out and "`rocm:99`" in err
+
+
+@pytest.mark.parametrize(
+    ("case", "flags", "advice"),
+    [("bert", "-p 9000", "cuca embed"), ("bert-rank", "-p 4 -n 0", "rerank")],
+)
+def test_bench_tells_what_to_use_for_an_encoder(cli, tmp_path, case, flags, advice):
+    model = write_encoder(tmp_path / case, case)
+    status, _, err = cli(
+        "bench", str(model), *flags.split(), "--cache-dir", str(tmp_path / "cache")
+    )
+    assert status == 1 and "is an encoder" in err and advice in err
 
 
 def test_bench_profiles_the_weights_that_a_step_reads(cli, path, gpu_device):

@@ -19,6 +19,7 @@ from cuca._runtime.hardware import find_card
 from cuca.cli.bench import roofline
 from cuca.cli.bench.measure import Test, random_tokens, spread
 from cuca.cli.output import progress_bars
+from cuca.models import trace
 
 _POLL_S = 0.25
 _MEASURED = "measured"
@@ -96,9 +97,26 @@ def _child(
         pipe.send(result)
 
     try:
-        asyncio.run(work())
+        try:
+            asyncio.run(work())
+        except cuca.ConfigError:
+            _refuse_encoder(config)  # Only now, since a look at the file would warm the timed load.
+            raise
     except (cuca.CucaError, OSError) as error:
         pipe.send(error)
+
+
+def _refuse_encoder(config: cuca.LocalModelConfig) -> None:
+    if (model := trace(native_for().Gguf(sources.resolve(config)))).encoder:
+        timed = (
+            "`cuca batch` on requests to /v1/rerank"
+            if model.pooling == "rank"
+            else "`cuca embed MODEL --file texts.txt -o rows.npy`"
+        )
+        raise cuca.ConfigError(
+            f"`cuca bench` measures models that write text, and `{config.source}` is an encoder. "
+            f"For its speed, time {timed}"
+        )
 
 
 def _describe(model: cuca.LocalModel, config: cuca.LocalModelConfig) -> dict[str, Any]:
