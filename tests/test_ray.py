@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +14,7 @@ import pytest
 import cuca
 from cuca import sources
 from cuca.batch import Job, Settings
+from cuca.cli import main
 from cuca.protocols import ApiError, Exchange, ModelService
 from serving import HELLO, KEY, Server, answers, batch_file, eventually, read_results, write_model
 
@@ -75,6 +76,18 @@ def test_a_job_survives_a_killed_replica_and_equals_a_local_one(cluster, config,
     results = read_results(tmp_path / "on_ray")
     assert len(results) == 80 and answers(results) == answers(read_results(tmp_path / "here"))
     assert set(notes) == {"warning: a replica died; its rows are done again"}
+
+
+def test_a_table_on_ray_equals_a_local_one(cluster, config, tmp_path, monkeypatch):
+    monkeypatch.setattr("cuca.ray.cluster.connected", nullcontext)  # `cluster` is joined already
+    (tmp_path / "in.csv").write_text("id,text\n007,One\n008,\n009,Three\n")
+    command = ["batch", str(config.source), str(tmp_path / "in.csv"), "--prompt", "{text}"]
+    command += ["--embed", "--device", "cpu", "-t", "1", "-c", "64"]
+    for name, flags in (("here.csv", []), ("ray.csv", ["--ray", "local"])):
+        with pytest.raises(SystemExit, match="0"):
+            main([*command, "-o", str(tmp_path / name), *flags])
+    assert (tmp_path / "ray.csv").read_text() == (tmp_path / "here.csv").read_text()
+    assert (tmp_path / "ray.csv").read_text().count('"[') == 2
 
 
 def test_a_replica_with_other_weights_than_the_jobs_answers_nothing(config):

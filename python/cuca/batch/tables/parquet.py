@@ -16,7 +16,7 @@ from cuca import _limits as limits
 from cuca.batch.tables.table import Column, Record, Table, as_text
 
 _ROWS = 1024  # read at a time
-_GROUP_BYTES = 4 << 20  # of a row group that is written, before compression
+_GROUP_BYTES = 1 << 20  # of a row group that is written, before compression
 _TYPES = {
     "integer": pa.int64(),
     "number": pa.float64(),

@@ -63,10 +63,13 @@ class Chat:
         named = named if isinstance(named, dict) and root.get("type", "object") == "object" else {}
         self._fields = [Column(name, _kind(field)) for name, field in named.items()]
         # `reply` holds what the fields' columns might not.
-        self._keeps_reply = (
+        self._keeps_reply = bool(
             not named
             or any(root.get(key, False) is not False for key in (*_MORE_FIELDS, *_COMBINED))
-            or (isinstance(required := root.get("required"), list) and not {*required} <= {*named})
+            or (
+                isinstance(required := root.get("required"), list)
+                and {*map(str, required)} - {*named}
+            )
         )
         reply = Column("reply", _kind(root) if self._is_typed else "string")
         self.columns = self._fields + [reply] * self._keeps_reply
