@@ -3,11 +3,9 @@
 import json
 import os
 import shutil
-import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -137,7 +135,7 @@ def test_memory_goes_back_to_the_driver(process, gpu_device, kernels):
 
 
 def cache_bytes(cache):
-    return sum(file.stat().st_size for file in cache.glob("kernels/*.db*"))
+    return sum(file.stat().st_size for file in cache.glob("kernels/*/*"))
 
 
 def test_kernels_are_cached_and_the_working_folder_is_left_alone(
@@ -160,33 +158,23 @@ def test_kernels_are_cached_and_the_working_folder_is_left_alone(
     assert sorted(os.listdir(project)) == sorted(files)
 
 
-def stored_kernels(database, change=None):
-    """Each kernel's code, after `change`. Closing folds the log into the main file."""
-    Path(f"{database}-tshm").unlink(missing_ok=True)
-    with closing(sqlite3.connect(database)) as connection, connection:
-        if change:
-            connection.create_function("change", 1, change)
-            connection.execute(
-                "UPDATE entries SET value = change(value) WHERE length(value) > 1000"
-            )
-        rows = connection.execute("SELECT value FROM entries WHERE length(value) > 1000")
-        return {code for (code,) in rows}
+def stored_kernels(cache):
+    return {file: file.read_bytes() for file in cache.glob("kernels/*/*")}
 
 
-@pytest.mark.parametrize("damage", ["noise", "cut", "flips"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda code: code[: len(code) // 2], lambda code: code[:-30] + code[-30:][::-1]],
+    ids=["cut", "changed"],
+)
 def test_a_damaged_cache_is_repaired(process, gpu_device, cache, damage):
     assert process("run", gpu_device) is True
-    (database,) = cache.glob("kernels/*.db")
-    sound, spoilt = stored_kernels(database), set()
-    size = database.stat().st_size
-    if damage == "noise":
-        database.write_bytes(np.random.default_rng(0).bytes(size))
-    elif damage == "cut":
-        os.truncate(database, size // 2)
-    else:  # Within the code, where SQLite has no checksum.
-        spoilt = stored_kernels(database, lambda code: code[:300] + code[300:].replace(b"1", b"2"))
+    sound = stored_kernels(cache)
+    for file, code in sound.items():
+        file.write_bytes(damage(code))
+    spoilt = set(stored_kernels(cache).values())
     assert process("run", gpu_device) is True
-    repaired = stored_kernels(database)
+    repaired = set(stored_kernels(cache).values())
     assert len(repaired) == len(sound) > 0 and not repaired & spoilt
 
 
@@ -198,4 +186,6 @@ def test_a_cache_that_cannot_be_written_is_done_without(process, gpu_device, cac
 def test_processes_share_a_new_cache(process, gpu_device, cache):
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(lambda _: process("run", gpu_device), range(3))) == [True] * 3
-    assert len(list(cache.glob("kernels/*.db"))) == 1
+    (folder,) = cache.glob("kernels/*")
+    assert folder.name.endswith(_runtime.native_for(gpu_device).BUILD)
+    assert not list(folder.glob("*.*")), "no half-written file is left"

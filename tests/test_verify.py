@@ -117,7 +117,7 @@ def test_the_self_check_remembers_what_passed(self_check, monkeypatch):
         1,
         0,
     ]
-    monkeypatch.setattr(selfcheck, "VERSION", "99")
+    monkeypatch.setattr(cuca._runtime.native_for(DEVICE), "BUILD", "another")
     assert self_check("tiny-llama") == 2
 
 

@@ -12,6 +12,7 @@ from cuca.errors import CucaError
 
 VERSION: str
 GRAPH_SCHEMA: int
+BUILD: str  # differs between builds whose GPU kernels may; empty without a GPU feature
 FEATURES: list[str]
 
 # gguf.rs, tokenizer.rs

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from cuca._paths import cache_dir
-from cuca._runtime import VERSION
 from cuca._runtime.hardware import find_card
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
@@ -48,7 +47,7 @@ def ensure(
         wanted |= {f"format-{weight.format}" for weight in partition.uses(Weight)}
         wanted |= {"attention-q8_0-128" for cache in partition.uses(Cache) if cache.quantized}
     card = find_card(native, device)
-    identity = json.dumps([device.backend, card["id"], card["name"], card["driver"], VERSION])
+    identity = json.dumps([device.backend, card["id"], card["name"], card["driver"], native.BUILD])
     key = hashlib.sha256(identity.encode()).hexdigest()[:24]
     folder = cache_dir(config) / "self-checks-1" / key  # an empty file for each check that passed
     names = [n for n in sorted(wanted) if (key, n) not in _passed and not _exists(folder / n)]

@@ -29,6 +29,9 @@ use device::session::Session;
 pub use device::{Card, DeviceList, Kind, list_devices};
 use exec::Tuned;
 
+/// Differs between builds whose kernels may differ.
+pub const BUILD: &str = env!("CUCA_BUILD");
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// As `str(LocalDevice)`: `cuda:0`, `vulkan`, `metal:integrated:1`.

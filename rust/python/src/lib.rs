@@ -31,6 +31,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("GRAPH_SCHEMA", GRAPH_SCHEMA)?;
     module.add("FEATURES", features)?;
+    #[cfg(feature = "gpu")]
+    module.add("BUILD", cuca_gpu::BUILD)?;
+    #[cfg(not(feature = "gpu"))]
+    module.add("BUILD", "")?;
     devices::register(module)?;
     engine::register(module)?;
     footprint::register(module)?;

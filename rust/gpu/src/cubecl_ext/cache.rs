@@ -1,72 +1,38 @@
-//! CubeCL's configuration, and its database of compiled kernels.
+//! CubeCL's configuration, and the files that keep its compiled kernels.
 //!
-//! CubeCL keys each kernel by the linker's build id, so one build never gets another's code. It
-//! keeps no checksums, and damaged code can crash a driver. So we store a checksum beside each
-//! entry, and drop whatever has no checksum before a database is used.
+//! CubeCL's own database is left out of the build (`rust/no-turso`), so it holds kernels in memory. We
+//! fill that from a folder, and write back what is new. Each entry is a file named by its hash, since
+//! damaged code can crash a driver. Files appear whole, by a rename, so processes need no lock.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs::{self, DirEntry};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, Once, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Mutex, Once, PoisonError};
 use std::time::SystemTime;
 
+use cubecl::bytes::Bytes;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use cubecl::hash::StableHasher;
 use cubecl::records::RecordLevel;
-use cubecl_environment::persistence::{Access, Database, Insertion, Origin};
+use cubecl_environment::persistence::{self, MemoryStorage, Origin};
 
+use crate::BUILD;
 use crate::device::Choice;
 
-/// The namespace whose keys are the hashes of sound entries.
-const CHECKSUMS: &str = "cuca/checksums/1";
-/// Databases kept in the folder: there is one for each backend and build.
+/// Folders that are kept: there is one for each backend and build.
 const KEPT: usize = 12;
-/// A database that has grown past this many bytes is started afresh.
-const LARGEST: u64 = 256 << 20;
+/// Bytes of a folder's newest entries that are kept. A process holds them all in memory.
+const LARGEST: u64 = 64 << 20;
 
-/// The database, or none, that the latest load asked for, whether or not it could be used.
-type Selection = Option<Option<PathBuf>>;
-
-static SELECTED: RwLock<Selection> = RwLock::new(None);
-/// The database in use, and when its files had last changed at the latest checksums.
-static IN_USE: Mutex<Option<(PathBuf, Option<SystemTime>)>> = Mutex::new(None);
-
-/// Points CubeCL, which has one database a process, at the one for this device under `folder`.
-/// A switch makes it forget its kernels, so none happens while the guard lives.
-pub fn select(folder: Option<&Path>, choice: &Choice) -> RwLockReadGuard<'static, Selection> {
-    configure();
-    let wanted = Some(folder.and_then(|folder| database_path(folder, choice)));
-    loop {
-        let selected = SELECTED.read().unwrap_or_else(PoisonError::into_inner);
-        if *selected == wanted {
-            return selected;
-        }
-        drop(selected);
-        let mut selected = SELECTED.write().unwrap_or_else(PoisonError::into_inner);
-        if *selected != wanted {
-            switch(wanted.clone().flatten());
-            selected.clone_from(&wanted);
-        }
-    }
+/// One backend's folder of kernels.
+pub struct Cache {
+    folder: PathBuf,
+    /// How the names of that backend's stores begin.
+    prefix: &'static str,
 }
 
-/// Stores checksums of the kernels that were compiled since the last call.
-pub fn store_checksums() {
-    let mut in_use = IN_USE.lock().unwrap_or_else(PoisonError::into_inner);
-    let Some((path, changed)) = in_use.as_mut() else { return };
-    if last_change(path) != *changed {
-        with_database(path, |database| {
-            let checksums = unverified(database)?.into_iter().map(|entry| entry.checksum);
-            checksums.for_each(|checksum| {
-                drop(database.insert(CHECKSUMS, &checksum, &[], Origin::Local))
-            });
-            Some(())
-        });
-        *changed = last_change(path);
-    }
-}
-
-/// Set in code, so that CubeCL reads no `cubecl.toml` and writes no log.
+/// Set in code, so that CubeCL reads no `cubecl.toml` and writes no file.
 pub fn configure() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
@@ -74,101 +40,100 @@ pub fn configure() {
         config.compilation.cache = true;
         config.environment.records.level = RecordLevel::Off;
         CubeClRuntimeConfig::try_set(config);
+        cubecl::environment::load(":memory:");
     });
 }
 
-fn database_path(folder: &Path, choice: &Choice) -> Option<PathBuf> {
-    // Without a build id, CubeCL would take any build's kernels for this one's.
-    let build = StableHasher::hash_one(&buildid::build_id()?) as u64;
-    // On CUDA, CubeCL also finds a kernel by its generated source, so builds can share a database.
-    let key = choice.compiler.clone().unwrap_or_else(|| format!("{build:016x}"));
-    std::path::absolute(folder.join("kernels").join(format!("{}-{key}.db", choice.backend))).ok()
-}
-
-fn switch(path: Option<PathBuf>) {
-    store_checksums();
-    let path = path.filter(|path| prepare(path).is_some());
-    cubecl::environment::load(path.as_deref().unwrap_or(Path::new(":memory:")));
-    *IN_USE.lock().unwrap_or_else(PoisonError::into_inner) = path.map(|path| {
-        let changed = last_change(&path);
-        (path, changed)
-    });
-}
-
-/// Leaves a sound database at `path`, unless its folder cannot be written.
-fn prepare(path: &Path) -> Option<()> {
-    let folder = path.parent()?;
-    fs::create_dir_all(folder).ok()?;
-    // Another process must not take a database that is being made for a damaged one.
-    let lock = File::create(folder.join("lock")).ok()?;
-    lock.lock().ok()?;
-    remove_oldest(folder, path);
-    let bytes: u64 = files(path).filter_map(|file| Some(file.metadata().ok()?.len())).sum();
-    if bytes > LARGEST || with_database(path, drop_unverified).is_none() {
-        remove(path);
-        with_database(path, drop_unverified)?;
+impl Cache {
+    /// Hands CubeCL the kernels that are kept under `root` for this device, once in a process.
+    pub fn open(root: &Path, Choice { backend, compiler, .. }: &Choice) -> Option<Self> {
+        static OPENED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+        let prefix = match backend.as_str() {
+            "cuda" => "cuda",
+            "vulkan" => "vulkan",
+            "rocm" => "hip",
+            _ => return None,
+        };
+        let name = format!("{}-{BUILD}", compiler.as_ref().unwrap_or(backend));
+        let folder = std::path::absolute(root.join("kernels").join(name)).ok()?;
+        let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+        if !opened.contains(&folder) {
+            read_entries(&folder);
+            remove_oldest(&folder);
+            opened.push(folder.clone());
+        }
+        Some(Self { folder, prefix })
     }
-    Some(())
-}
 
-/// `None` where the database does not open, or is so damaged that its reader panics.
-fn with_database(path: &Path, work: fn(&Database) -> Option<()>) -> Option<()> {
-    std::panic::catch_unwind(|| work(&Database::open_at(path, Access::ReadWrite).ok()?)).ok()?
-}
-
-fn drop_unverified(database: &Database) -> Option<()> {
-    // `Database` hides its errors. This write shows them, and dates the file for `remove_oldest`.
-    let now = format!("{:?}", SystemTime::now());
-    (database.replace(CHECKSUMS, b"used", now.as_bytes(), Origin::Local) == Insertion::Stored)
-        .then_some(())?;
-    unverified(database)?.iter().try_for_each(|entry| {
-        database.purge_key(&entry.namespace, &entry.key);
-        database.get(&entry.namespace, &entry.key).is_none().then_some(())
-    })
-}
-
-struct Entry {
-    namespace: String,
-    key: Vec<u8>,
-    checksum: Vec<u8>,
-}
-
-/// `None` where some entries cannot be read.
-fn unverified(database: &Database) -> Option<Vec<Entry>> {
-    let mut checksums = HashSet::new();
-    database.scan(CHECKSUMS, &mut |key, _| checksums.extend([key.to_vec()]));
-    let (mut entries, summaries) = (Vec::new(), database.summary());
-    for summary in summaries.iter().filter(|summary| summary.namespace != CHECKSUMS) {
-        let (namespace, mut read) = (&summary.namespace, 0);
-        database.scan(namespace, &mut |key, value| {
-            read += 1;
-            let checksum = StableHasher::hash_one(&(namespace, key, value)).to_le_bytes().to_vec();
-            if !checksums.contains(&checksum) {
-                entries.push(Entry { namespace: namespace.clone(), key: key.to_vec(), checksum });
-            }
-        });
-        (read >= summary.entries).then_some(())?;
+    /// Writes the kernels that the folder lacks. Where it cannot, they are compiled in each process.
+    pub fn save(&self) {
+        let known: HashSet<_> = newest_first(&self.folder).iter().map(DirEntry::path).collect();
+        let namespaces = MemoryStorage::namespaces().into_iter().map(|summary| summary.namespace);
+        for namespace in namespaces.filter(|name| name.starts_with(self.prefix)) {
+            persistence::open(&namespace).scan(&mut |key, value| {
+                let bytes = encode([namespace.as_bytes(), key], value);
+                let path = self.folder.join(name_of(&bytes));
+                if !known.contains(&path) {
+                    drop(self.write(&path, &bytes));
+                }
+            });
+        }
     }
-    (!summaries.is_empty()).then_some(entries)
+
+    fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let partial = path.with_extension(std::process::id().to_string());
+        fs::create_dir_all(&self.folder)?;
+        fs::write(&partial, bytes)?;
+        fs::rename(partial, path)
+    }
 }
 
-/// A database, its write-ahead log and that log's index.
-fn files(path: &Path) -> impl Iterator<Item = PathBuf> {
-    ["db", "db-wal", "db-tshm"].into_iter().map(|extension| path.with_extension(extension))
+/// The namespace and the key, each after its length in 4 bytes, and then the value.
+fn encode(names: [&[u8]; 2], value: &[u8]) -> Vec<u8> {
+    let [namespace, key] = names.map(|name| [&(name.len() as u32).to_le_bytes(), name].concat());
+    [&namespace, &key, value].concat()
 }
 
-fn last_change(path: &Path) -> Option<SystemTime> {
-    files(path).take(2).filter_map(|file| file.metadata().ok()?.modified().ok()).max()
+fn split_name(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    rest.split_at_checked(u32::from_le_bytes(*len) as usize)
 }
 
-fn remove(path: &Path) {
-    files(path).for_each(|file| drop(fs::remove_file(file)));
+fn name_of(bytes: &[u8]) -> String {
+    format!("{:032x}", StableHasher::hash_one(&bytes))
 }
 
-fn remove_oldest(folder: &Path, spared: &Path) {
-    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let is_other = |path: &PathBuf| path != spared && path.extension().is_some_and(|e| e == "db");
-    let mut others: Vec<_> = paths.filter(is_other).collect();
-    others.sort_by_cached_key(|path| last_change(path));
-    others.iter().rev().skip(KEPT - 1).for_each(|path| remove(path));
+fn read_entry(file: &DirEntry) -> Option<u64> {
+    let bytes = fs::read(file.path()).ok().filter(|bytes| file.file_name() == *name_of(bytes))?;
+    let (namespace, rest) = split_name(&bytes)?;
+    let (key, value) = split_name(rest)?;
+    let value = Bytes::from_bytes_vec(value.to_vec());
+    persistence::open(str::from_utf8(namespace).ok()?).insert(key, value, Origin::Local);
+    Some(bytes.len() as u64)
+}
+
+/// It removes those that are damaged, and the oldest past [`LARGEST`].
+fn read_entries(folder: &Path) {
+    let mut total = 0;
+    for file in newest_first(folder) {
+        match (total < LARGEST).then(|| read_entry(&file)).flatten() {
+            Some(bytes) => total += bytes,
+            None => drop(fs::remove_file(file.path())),
+        }
+    }
+}
+
+fn newest_first(folder: &Path) -> Vec<DirEntry> {
+    let changed = |entry: &DirEntry| entry.metadata().and_then(|facts| facts.modified());
+    let mut entries: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().collect();
+    entries.sort_by_cached_key(|it| std::cmp::Reverse(changed(it).unwrap_or(SystemTime::now())));
+    entries
+}
+
+/// Of the folders beside `spared`.
+fn remove_oldest(spared: &Path) {
+    let all = spared.parent().map(newest_first).unwrap_or_default();
+    for path in all.iter().map(DirEntry::path).filter(|path| path != spared).skip(KEPT - 1) {
+        drop(fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path)));
+    }
 }

@@ -1,7 +1,7 @@
 //! Compiles CUDA kernels on many cores.
 //!
 //! A CubeCL server compiles one kernel at a time. So each worker has a server of its own, and what
-//! it compiles reaches the real one through CubeCL's database and the driver's cache.
+//! it compiles reaches the real one through CubeCL's store of kernels and the driver's cache.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -24,7 +24,7 @@ const WORKERS: usize = 12;
 /// here fails again when it is launched, which reports it.
 pub fn compile(client: &Client, mut kernels: Vec<Box<dyn CubeKernel>>, stop: &AtomicBool) {
     let card = &client.properties().identity.fingerprint;
-    let Some(mut known) = compilation_store::<KernelCacheKey, bool>("cuca-compiled", card) else {
+    let Some(mut known) = compilation_store::<KernelCacheKey, bool>("cuda-compiled", card) else {
         return;
     };
     let key = |kernel: &dyn CubeKernel| KernelCacheKey::new(&kernel.id(), build_id_hash());

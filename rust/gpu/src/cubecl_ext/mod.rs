@@ -3,7 +3,7 @@
 //!
 //! | File | What CubeCL lacks or gets wrong |
 //! |---|---|
-//! | `cache` | Its database of kernels has no checksums and no bound |
+//! | `cache` | Its database of kernels has no checksums and no bound, and opens only on some systems |
 //! | `compilers` | A server compiles one kernel at a time |
 //! | `dependent_launch` | A captured graph orders its kernels strictly |
 //! | `idle` | It cannot list a program's kernels without a device |

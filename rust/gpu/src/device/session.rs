@@ -7,7 +7,7 @@ use cubecl::prelude::Client;
 use cubecl_environment::stream::StreamId;
 use cuca_graph::{Backend, Draw, Error, KernelTime, Pool, Result, Sampled, Step};
 
-use crate::cubecl_ext::cache;
+use crate::cubecl_ext::cache::{self, Cache};
 use crate::cubecl_ext::streams::idle_streams;
 use crate::cubecl_ext::waiting::block_on;
 use crate::{Card, Options, device};
@@ -22,6 +22,7 @@ struct Tenancy {
     name: String,
     client: Client,
     stream: StreamId,
+    cache: Option<Cache>,
 }
 
 impl Session {
@@ -31,9 +32,10 @@ impl Session {
     ) -> Result<Box<dyn Backend>> {
         let name = &options.device;
         let choice = device::choose(name)?;
-        let _selected = cache::select(options.cache_dir.as_deref(), &choice);
+        cache::configure();
+        let cache = options.cache_dir.as_ref().and_then(|root| Cache::open(root, &choice));
         let (client, waiter) = choice.connect()?;
-        let tenancy = Tenancy::new(name, client);
+        let tenancy = Tenancy::new(name, client, cache);
         let backend = tenancy.run(|| build(&choice.device, &choice.card, waiter)).map_err(
             |error| match error {
                 Error::OutOfMemory { message, needed, available: None } => {
@@ -42,15 +44,15 @@ impl Session {
                 error => error,
             },
         )?;
-        cache::store_checksums();
+        tenancy.cache.iter().for_each(Cache::save);
         Ok(Box::new(Self { backend, tenancy }))
     }
 }
 
 impl Tenancy {
-    fn new(name: &str, client: Client) -> Self {
+    fn new(name: &str, client: Client, cache: Option<Cache>) -> Self {
         let stream = idle_streams().pop().unwrap_or_else(StreamId::allocate);
-        Self { name: name.into(), client, stream }
+        Self { name: name.into(), client, stream, cache }
     }
 
     /// Works on this backend's stream. CubeCL reports some of a driver's failures by panicking.
@@ -76,7 +78,7 @@ impl Drop for Tenancy {
         if sound == Ok(true) {
             idle_streams().push(self.stream);
         }
-        cache::store_checksums();
+        self.cache.iter().for_each(Cache::save);
     }
 }
 
