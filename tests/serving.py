@@ -136,11 +136,12 @@ def serving(path, wrap=lambda app: app, app_options=None, **fields):
 
 
 @contextlib.contextmanager
-def command(path, *flags, **popen):
+def command(path, *flags, template=TEMPLATE, **popen):
     """`cuca serve` in a process of its own, whose stderr is left for the test to read."""
     line = [sys.executable, "-m", "cuca", "serve", *map(str, [path] if path else [])]
     line += ["--port", "0", "--device", "cpu"]
-    line += ["--api-key", KEY, "--chat-template", TEMPLATE, "-t", "1", *map(str, flags)]
+    line += ["--api-key", KEY, "-t", "1", *map(str, flags)]
+    line += ["--chat-template", template] if template else []
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, **popen) as process:
         try:
             ready = next(line for line in process.stderr if line.startswith("Serving"))

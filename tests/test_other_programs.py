@@ -6,6 +6,7 @@ import pytest
 
 import cuca
 import serving
+from checkpoints import write_checkpoint
 from cuca.cli import main
 from other_programs import empty_home, in_ollama, put
 
@@ -109,6 +110,14 @@ def test_show(home, run, path):
     assert "F32" in run("show", path)
     assert run("show", path, "--template").strip() == shown["template"].strip()
     assert "error:" in run("show", put(home / "cut.gguf", b"GGUF"), status=1)
+
+
+def test_show_finds_the_template_of_a_checkpoint_without_converting_it(home, run):
+    folder = write_checkpoint(home / "mine")
+    (folder / "chat_template.jinja").write_text(serving.TEMPLATE)
+    shown = json.loads(run("show", folder, "--json"))
+    assert shown["template"] == serving.TEMPLATE and "tools" in shown["capabilities"]
+    assert not (home / "cache").exists()
 
 
 def test_memory_limit_binds_the_host_where_there_is_no_gpu(path):

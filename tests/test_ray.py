@@ -140,6 +140,10 @@ def test_the_openai_client_streams_from_serve(cluster, config):
         cached = [each.body["usage"]["prompt_tokens_details"]["cached_tokens"] for each in answers]
         assert cached[0] >= 64 and cached[1] == 0 and answers[0].ignored == ["wallpaper"]
         assert server.ask("/v1/models", Authorization=None)[0] == 401
+        assert [model["name"] for model in server.ask("/api/tags")[1]["models"]] == ["tiny"]
+        assert server.ok("/api/generate", {"prompt": "x", "options": {"num_predict": 1}})[-1][
+            "done"
+        ]
         assert server.ask("/v1/completions", {"prompt": "x" * 300, "stream": True})[0] == 400
         eventually(lambda: "cuca_requests_active 0.0" in server.ask("/metrics")[1])
     finally:

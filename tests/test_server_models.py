@@ -262,6 +262,7 @@ def test_a_models_table_wins_over_a_flag_and_a_flag_over_the_file(folder, encodi
         ("idle_timeout = 'long'", {}, "idle_timeout"),
         ("", {"source": "a", "more": ["b"], "name": "n"}, "--name"),
         ("", {"adapters": ["a=b"]}, "--adapters is for one model"),
+        ("drafter = 'me/draft'", {}, "a draft model suits one model"),
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, text, given, named):

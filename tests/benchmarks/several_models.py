@@ -43,15 +43,14 @@ def main():
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--pause", type=float, default=5, help="a client's mean, in seconds")
     args = parser.parse_args()
-    # A large vocabulary makes the weights show in the process's memory, and costs little to run.
-    shape = replace(SHAPE, width=256, heads=8, vocab=32768, context=CONTEXT)
+    # Nearly all of such a model is weights that each token reads, so all of it is resident.
+    shape = replace(SHAPE, width=1024, ffn=4096, layers=4, context=CONTEXT, type="Q8_0")
     with tempfile.TemporaryDirectory() as folder:
         paths = [synthetic.write(shape, Path(folder, f"{n}.gguf"), ord(n)) for n in "abc"]
         each = cuca.plan(paths[0], context_length=CONTEXT).parts[0].total_bytes
         limit = int(2.5 * each)
         flags = [*paths[1:], "-c", CONTEXT, "--memory-limit", limit]
         with command(paths[0], *flags) as (server, process):
-            server.ask("/api/tags")
             idle = mebibytes(process.pid, "VmRSS")
             outcomes, longest, planned = load(server, args)
             peak = mebibytes(process.pid, "VmHWM")

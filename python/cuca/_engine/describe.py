@@ -76,11 +76,16 @@ def describe(config: LocalModelConfig) -> Description:
     """Reads only the header. Raises if there is none; what else is wrong is the `problem`."""
     header = sources.header(config)
     metadata, tensors = header.metadata(), header.tensors()
+    tokens = []
+    if "tokenizer.ggml.model" not in metadata and "token_embd.weight" in tensors:
+        words = sources.vocabulary(config, tensors["token_embd.weight"][1][0])
+        tokens = words.get("tokenizer.ggml.tokens", [])
+        metadata = metadata | {k: v for k, v in words.items() if not isinstance(v, (list, bytes))}
     template = _template(config, metadata)
     try:
-        traced = _lower.trace_for(header, LocalModelConfig())
+        traced = _lower.trace_for(Outline.of(header), LocalModelConfig())
         if isinstance(header, Outline):
-            tokenizer = cast(Tokenizer, _EndTokens(metadata))
+            tokenizer = cast(Tokenizer, _EndTokens(metadata, tokens))
         else:
             tokenizer = Tokenizer(native_for(), header)
         able = ChatFormat.of(tokenizer, metadata, config.chat_template).capabilities
@@ -113,13 +118,12 @@ def _words(able: Capabilities, encoder: bool, pooling: str | None) -> tuple[str,
 class _EndTokens:
     """All that `ChatFormat.capabilities` asks of a tokenizer, for a model that has no file yet."""
 
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self._tokens = metadata.get("tokenizer.ggml.tokens", ())
+    def __init__(self, metadata: Mapping[str, Any], tokens: Sequence[str]) -> None:
+        self._tokens = tokens
         self.bos_id, *ends = (
             metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "eot", "eom")
         )
         self.eos_id, self.end_ids = ends[0], frozenset(ends) - {None}
 
     def token_bytes(self, token: int) -> bytes:
-        name = self._tokens[token] if 0 <= token < len(self._tokens) else ""
-        return name.encode() if isinstance(name, str) else bytes(name)
+        return self._tokens[token].encode() if 0 <= token < len(self._tokens) else b""

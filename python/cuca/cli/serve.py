@@ -23,7 +23,7 @@ def command(
     request: RequestFlags,
     more: Annotated[
         list[str] | None,
-        Argument(metavar="[MODEL]...", help="Several, or none for all that `cuca list` shows."),
+        Argument(metavar="MODEL", help="Several, or none for all that `cuca list` shows."),
     ] = None,
     file: Annotated[
         Path | None,

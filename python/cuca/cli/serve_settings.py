@@ -12,6 +12,7 @@ from typing import Any
 
 from cuca import ConfigError, LocalModelConfig
 from cuca import _checks as check
+from cuca._engine import drafters
 from cuca._engine.options import Options, default_sampling
 from cuca._runtime.hardware import best_device
 from cuca.cli.flags import ModelFlags, RequestFlags, decoded, parse_devices
@@ -67,6 +68,8 @@ def read_settings(
     usual = {"context_length": "fit"} if sole else {"idle_timeout": IDLE_S}
     shared = {"max_queue": MAX_QUEUE, **usual, **shared, **given}
     common = _entry("", {k: v for k, v in shared.items() if k not in _FOR_ONE_MODEL}, sole)
+    if not sole and drafters.source(common.config):
+        raise ConfigError("a draft model suits one model; set it in that model's table in --config")
     named = []
     for model, table in models:
         try:

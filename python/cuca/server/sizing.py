@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from cuca._runtime import native_for
 from cuca.placement import Placement
 from cuca.placement.budget import HOST_CARD, Budget, host_budget
 from cuca.placement.planner import DEFAULT_CONTEXT, POOL_CONTEXTS
+from cuca.sources.files import Outline
 
 USUAL_CONTEXT = POOL_CONTEXTS * DEFAULT_CONTEXT
 """Where memory allows, the most that `Sizer` gives unasked."""
@@ -44,7 +46,7 @@ class Sizer:
 
     def size(self, config: LocalModelConfig, least_context: int, held: Counter[str]) -> Sized:
         """`held` is what the loaded models take. This blocks."""
-        usual = plan_for(config := _suited(config), held)
+        usual = _plan(config := _suited(config), held)
         config, placement = _fixed(config, usual, least_context, held)
         native = native_for(config.devices[0])
         if not held:  # later, the system would count the models' mapped files as free
@@ -61,9 +63,15 @@ def is_open(config: LocalModelConfig) -> bool:
     return config.context_length is None and config.kv_tokens is None
 
 
+def _plan(config: LocalModelConfig, held: Counter[str]) -> Placement:
+    placement = plan_for(config, held)
+    gc.collect()  # its trace would keep a mapping of the file, which counts as memory
+    return placement
+
+
 def _suited(config: LocalModelConfig) -> LocalModelConfig:
     """Flags are shared by all models, and an encoder would refuse those meant for the others."""
-    model = _lower.trace_for(sources.header(config), LocalModelConfig())
+    model = _lower.trace_for(Outline.of(sources.header(config)), LocalModelConfig())
     if not model.encoder:
         return config
     context = config.context_length
@@ -73,7 +81,10 @@ def _suited(config: LocalModelConfig) -> LocalModelConfig:
 
 
 def _fixed(
-    config: LocalModelConfig, usual: Placement, least_context: int, held: Counter[str]
+    config: LocalModelConfig,
+    usual: Placement,
+    least_context: int,
+    held: Counter[str],
 ) -> tuple[LocalModelConfig, Placement]:
     """An open context is as long as the K/V pool, which costs no more memory."""
     if is_open(config) or config.context_length == "fit":
@@ -82,6 +93,6 @@ def _fixed(
             # Both are fixed, as the load will see less free memory than this plan did.
             pool = max(context, usual.kv_tokens) if usual.fits else context
             fixed = replace(config, context_length=context, kv_tokens=pool)
-            if (placement := plan_for(fixed, held)).fits:
+            if (placement := _plan(fixed, held)).fits:
                 return fixed, placement
     return config, usual

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cuca._paths import cache_dir
 from cuca._runtime import native_for
@@ -34,6 +34,7 @@ __all__ = [
     "identity",
     "modelfile_of",
     "resolve",
+    "vocabulary",
     "with_modelfile",
 ]
 
@@ -114,6 +115,16 @@ def identity(config: LocalModelConfig, progress: OnProgress = None) -> str:
     files = [*_files_of(path), *(Path(os.path.expanduser(file)) for _, file in adapters)]
     facts = [_format(config) if path.is_dir() else "gguf", *(name for name, _ in adapters)]
     return of_files(facts, files, cache_dir(config), watch)
+
+
+def vocabulary(config: LocalModelConfig, rows: int) -> dict[str, Any]:
+    """A checkpoint's `rows` tokens and its templates, which `header` leaves out."""
+    from cuca.sources.checkpoint.vocabulary import vocabulary_keys
+
+    found, _ = _locate(config, Watch())
+    if isinstance(found, Path):
+        return vocabulary_keys(Folder(found), rows) if found.is_dir() else {}
+    return vocabulary_keys(found.repository, rows) if found.is_checkpoint else {}
 
 
 def confirm_identity(config: LocalModelConfig, expected: str) -> None:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from cuca._runtime import native_for
 from cuca.config import Progress
 from cuca.errors import ClosedError, ModelFileError
+
+if TYPE_CHECKING:
+    from cuca._native import Gguf
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,11 @@ class Outline:
             outline.keys = outline.keys or found[0]
             outline.table |= found[1]
         return outline
+
+    @classmethod
+    def of(cls, header: Gguf | Outline) -> Outline:
+        """A trace of the file itself keeps it mapped until the next collection of cycles."""
+        return cls(header.metadata(), header.tensors())
 
     def metadata(self) -> dict[str, Any]:
         return self.keys
