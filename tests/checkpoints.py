@@ -56,6 +56,14 @@ QWEN_VL = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 90.0, "mrope_section": [4, 2, 2]},
     "head_dim": 16,
 }
+LATENT = ROUTED | {"n_routed_experts": 8, "num_experts": 8, "n_group": 4, "topk_group": 2}
+LATENT |= {"kv_lora_rank": 48, "q_lora_rank": 32, "num_key_value_heads": 4, "v_head_dim": 24}
+LATENT |= {"qk_rope_head_dim": 8, "head_dim": 8, "qk_nope_head_dim": 16, "first_k_dense_replace": 1}
+NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8}
+NEMOTRON |= {"num_hidden_layers": 3}
+GRANITE = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 8}
+GRANITE |= {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "residual_multiplier": 0.7}
+GRANITE |= {"logits_scaling": 2.0, "shared_intermediate_size": 48, "head_dim": 16}
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 3, "query_pre_attn_scalar": 12}
 GEMMA |= {"sliding_window": 8}
 # Each sets its family's quirks so that getting one wrong moves the logits.
@@ -96,6 +104,18 @@ CONFIGS = {
     "glm4_moe": ROUTED
     | {"num_experts": 8, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}
     | {"use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2},
+    "glm4_moe_lite": LATENT,
+    "deepseek_v2": LATENT
+    | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}
+    | {"rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "deepseek_v3": LATENT | {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M*-", "mlp_bias": True},
+    "nemotron_h-experts": NEMOTRON
+    | ROUTED
+    | {"hybrid_override_pattern": "M*E", "n_routed_experts": 4, "moe_latent_size": 32}
+    | {"moe_shared_expert_intermediate_size": 48},
+    "granitemoehybrid": GRANITE | {"num_local_experts": 4, "mamba_n_groups": 2},
+    "granitemoehybrid-dense": GRANITE | {"num_local_experts": 0, "position_embedding_type": "rope"},
     "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 16},
     "afmoe": EXPERTS | ALTERNATING | {"route_scale": 2.5},
     "laguna": SHARED

@@ -1,16 +1,23 @@
 """Fixtures that all tests share.
 
 `CUCA_LOCAL_DEVICE` names the GPU to test. With `CUCA_REQUIRE_GPU=1`, a test that needs one fails
-instead of skipping. `pytest -m gpu` selects those tests.
+instead of skipping. `pytest -m gpu` selects those tests. On a software driver, those in `SLOW` run
+only with `CUCA_TEST_SLOW=1`.
 """
 
 import os
+import re
 
 import pytest
 
 from cuca import LocalDevice
 
 NO_GPU = "SKIP: set CUCA_LOCAL_DEVICE to a GPU device"
+# Each compiles kernels of its own for seconds.
+SLOW = re.compile(
+    r"Q[12]_0|\[NVFP4|resident.*NVFP4|matmul-scaled|head_matmul-odd|experts-ungated"
+    r"|deepseek2|nemotron_h|granitehybrid"
+)
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +32,12 @@ def gpu_device() -> LocalDevice:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    software = os.environ.get("CUCA_LOCAL_DEVICE", "").endswith("software")
     for item in items:
         if "gpu_device" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.gpu)
+        slow = item.get_closest_marker("gpu") and SLOW.search(item.name)
+        if slow and software and os.environ.get("CUCA_TEST_SLOW") != "1":
+            item.add_marker(
+                pytest.mark.skip("SKIP: slow on a software driver; set CUCA_TEST_SLOW=1")
+            )

@@ -1,5 +1,6 @@
 """Each family's graph: against llama.cpp's logits, and against itself run another way."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -94,10 +95,35 @@ def test_stepwise_equals_the_whole_prompt_on_the_cpu(name):
     np.testing.assert_array_equal(in_steps, logits(source, tokens, device=CPU))
 
 
+@pytest.mark.parametrize("name", ["deepseek2", "nemotron_h_moe", "granitehybrid"])
+def test_a_batch_and_the_prefix_cache_give_the_tokens_of_a_lone_request(tmp_path, name):
+    path = synthetic.write(replace(SHAPES[f"tiny-{name}"], type="Q4_K_M"), tmp_path / "m.gguf")
+    prompts = [parity.prompt(seed)[:length] for seed, length in ((1, 90), (2, 33), (3, 70))]
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    with cuca.load(path, device=CPU, threads=1) as model:
+        alone = [model.complete(prompt, **options).tokens for prompt in prompts]
+    longer = [*prompts[0], *alone[0], 7, 8]
+    with cuca.load(path, device=CPU, threads=1) as model:
+        continued = model.complete(longer, **options).tokens
+    with cuca.load(path, device=CPU, threads=1, batch_tokens=32) as model:
+        with ThreadPoolExecutor(3) as pool:
+            together = pool.map(lambda prompt: model.complete(prompt, **options).tokens, prompts)
+        assert list(together) == alone
+        reply = model.complete(longer, **options)
+    assert (reply.tokens, reply.usage.cached_tokens >= 64) == (continued, True)
+
+
+def test_a_latent_cache_holds_each_latent_once(tmp_path):
+    path = synthetic.write(SHAPES["tiny-deepseek2"], tmp_path / "m.gguf")
+    plan = cuca.plan(path, device=CPU, context_length=1024, kv_tokens=1024)
+    assert plan.parts[0].kv_bytes == 2 * 1024 * (64 + 16) * 2  # layers, tokens, columns, f16
+
+
 @pytest.mark.parametrize(
     ("name", "nodes"),
     [("llama", 5), ("qwen2", 5), ("qwen3", 5), ("phi3", 5), ("granite", 5), ("qwen3moe", 5),
-     ("gpt-oss", 5), ("gemma3", 7), ("gemma4", 10), ("qwen35", 7), ("qwen35moe", 9)],
+     ("gpt-oss", 5), ("gemma3", 7), ("gemma4", 10), ("qwen35", 7), ("qwen35moe", 9),
+     ("deepseek2", 12), ("nemotron_h_moe", 4)],  # two of deepseek2's are its last layer's picks
 )  # fmt: skip
 def test_nodes_in_a_layer(name, nodes):
     assert sum(node.layer == 1 for node in trace(tiny(name)).graph.nodes) == nodes

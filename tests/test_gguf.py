@@ -9,11 +9,12 @@ import pytest
 
 from cuca import ModelFileError
 from cuca._native import Gguf
+from cuca.verify.tensors import block_of, dequantize, kind_of
 from gguf_files import some_tensors, write_gguf
 
 FORMATS = (  # noqa: SIM905
     "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 "
-    "IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ1_S IQ1_M"
+    "IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ1_S IQ1_M NVFP4 Q1_0 Q2_0 TQ1_0 TQ2_0"
 ).split()
 
 
@@ -49,15 +50,17 @@ def test_metadata_and_tensors_come_back_as_written(tmp_path):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_format_dequantizes_as_the_gguf_package_does(tmp_path, name):
-    kind = gguf.GGMLQuantizationType[name]
-    block, size = gguf.GGML_QUANT_SIZES[kind]
+    kind = kind_of(name)
+    block, size = block_of(kind)
     rows = np.random.default_rng(0).integers(0, 256, (96, 512 // block * size), dtype=np.uint8)
     with np.errstate(all="ignore"):
-        expected = gguf.dequantize(rows, kind)
+        expected = dequantize(rows, kind)
     grid = getattr(getattr(gguf.quants, name, None), "grid", None)
     codebook = None if grid is None else grid.astype(np.int8).tobytes()
 
-    file = Gguf(write_gguf(tmp_path / "f.gguf", tensors={"t": (rows, kind)}))
+    header = raw(tensors=[tensor(shape=(512, 96), kind=kind)])[:96]  # padded to its alignment
+    (tmp_path / "f.gguf").write_bytes(header + rows.tobytes())
+    file = Gguf(tmp_path / "f.gguf")
     assert file.tensors() == {"t": (name, (96, 512))}
     found = np.frombuffer(file.floats("t", codebook), np.float32).reshape(expected.shape)
     # Random bytes make some scales infinite or NaN, which no model has.
@@ -70,8 +73,8 @@ def test_format_dequantizes_as_the_gguf_package_does(tmp_path, name):
 
 
 def test_an_unknown_format_is_named_with_the_supported_ones(tmp_path):
-    (path := tmp_path / "f.gguf").write_bytes(raw(tensors=[tensor(shape=(256,), kind=34)]))
-    with pytest.raises(ModelFileError, match=r"`t`.*TQ1_0, type 34") as caught:
+    (path := tmp_path / "f.gguf").write_bytes(raw(tensors=[tensor(shape=(256,), kind=15)]))
+    with pytest.raises(ModelFileError, match=r"`t`.*Q8_K, type 15") as caught:
         Gguf(path)
     assert set(str(caught.value).split("formats are ")[1].split(", ")) == set(FORMATS)
 

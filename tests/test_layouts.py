@@ -105,6 +105,35 @@ def test_an_early_file_of_qwen3_next_matches_transformers(tmp_path):
     assert checkpoints.matches(found[-2:], "qwen3_next")
 
 
+def test_an_early_file_of_deepseek_matches_transformers(tmp_path):
+    file = converted(tmp_path, "deepseek_v2")
+    tensors, stored = unpacked(file), checkpoints.weights(checkpoints.config_of("deepseek_v2"))
+    for layer in (0, 1):
+        del tensors[f"blk.{layer}.attn_k_b.weight"], tensors[f"blk.{layer}.attn_v_b.weight"]
+        both = stored[f"model.layers.{layer}.self_attn.kv_b_proj.weight"]
+        tensors[f"blk.{layer}.attn_kv_b.weight"] = both
+    sizes = {"key_length": 24, "value_length": 24, "head_count_kv": 4}
+    keys = file.metadata() | {f"deepseek2.attention.{key}": size for key, size in sizes.items()}
+    newer = "attention.key_length_mla", "attention.value_length_mla", "expert_gating_func"
+    found = logits(without(packed(keys, tensors), *newer), checkpoints.PROMPT)
+    assert checkpoints.matches(found[-2:], "deepseek_v2")
+
+
+@pytest.mark.parametrize("name", ["deepseek2", "nemotron_h_moe", "gpt-oss"])
+def test_a_scale_beside_a_matrix_multiplies_it(name):
+    """Powers of two, so that the matrices divided by them are exact."""
+    source = tiny(name)
+    tensors = unpacked(source)
+    for tensor, shape, role in synthetic.tensors(SHAPES[f"tiny-{name}"]):
+        if role == "matrix":
+            count = shape[0] if len(shape) == 3 else 1
+            scales = np.float32(2.0 ** (1 + (np.arange(count) + len(tensor)) % 3))
+            tensors[tensor] = (tensors[tensor].reshape(count, -1) / scales[:, None]).reshape(shape)
+            tensors[tensor.replace(".weight", ".scale")] = scales
+    found = logits(packed(source.keys, tensors), TOKENS)
+    np.testing.assert_allclose(found, logits(source, TOKENS), atol=2e-3)
+
+
 def test_longrope_without_its_magnitude_matches_transformers(tmp_path):
     file = converted(tmp_path, "phi3-short")
     source = without(packed(file.metadata(), unpacked(file)), "rope.scaling.attn_factor")

@@ -192,7 +192,9 @@ SPLITS = {
 
 
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.parametrize("name", ["phi3", "gemma4", "gemma4moe", "qwen35moe", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", ["phi3", "gemma4", "gemma4moe", "qwen35moe", "gpt-oss", "nemotron_h_moe"]
+)
 def test_runs_in_a_chain_equal_the_whole_graph(name, split):
     source = synthetic.in_memory(SHAPES[f"tiny-{name}"])
     config = LocalModelConfig(**{"device": "cuda", **SPLITS[split]})
@@ -235,6 +237,7 @@ def test_a_backend_runs_the_pieces_of_a_split_by_row(name, kind):
         *(("qwen35moe", {"gpu_layers": count}) for count in (1, 2, 3)),
         ("gemma4", {"gpu_layers": 5}),
         ("qwen35moe", {"cpu_experts": True}),
+        ("deepseek2", {"gpu_layers": 1}),
         ("gemma4", {"split_mode": "layer"}),
         ("llama", {"split_mode": "row"}),
         ("gpt-oss", {"split_mode": "row", "tensor_split": [1, 3]}),

@@ -78,7 +78,7 @@ class Adapters:
             self._reduced[tensor, x] = reduced * self._masks[self._shares[tensor]]
         b = Weight(tensor + _B, self._format(tensor + _B), y.width, width)
         if x:
-            b = replace(weight, tensor=b.tensor, format=b.format, cols=width)
+            b = replace(weight, tensor=b.tensor, format=b.format, cols=width, scales=None)
         return y + emit(name + _B, Matmul(self._reduced[tensor, x], (b,)), y.width, layer)
 
     def refuse_unapplied(self, ignored: Iterable[str]) -> None:

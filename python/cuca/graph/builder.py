@@ -96,10 +96,15 @@ class Scope:
         return self.constant(name, size) if self.has(name, "") else None
 
     def weight(self, name: str) -> Weight:
-        name, format_name, shape = self.tensor(f"{name}.weight")
+        """A matrix, or a stack of them, with the factor that the file has for each as `.scale`."""
+        tensor, format_name, shape = self.tensor(f"{name}.weight")
         if not shape or 0 in shape:
-            raise ModelFileError(f"tensor `{name}` is empty")
-        return Weight(name, format_name, math.prod(shape[:-1]), shape[-1])
+            raise ModelFileError(f"tensor `{tensor}` is empty")
+        scales = None
+        if self.has(name, ".scale") and name != "ffn_gate_inp":  # a router's scales its input
+            count = math.prod(self.tensor(f"{name}.scale")[2])
+            scales = self.constant(f"{name}.scale", 1 if count == 1 else math.prod(shape[:-2]))
+        return Weight(tensor, format_name, math.prod(shape[:-1]), shape[-1], scales=scales)
 
     def projection(self, name: str, rows: int | None = None) -> Projection:
         """A matrix, with its bias if the file has one."""

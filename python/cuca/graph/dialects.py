@@ -42,6 +42,8 @@ def _left_out(architecture: str, keys: Mapping[str, Any]) -> dict[str, Any]:
         yarn = keys.get("rope.scaling.factor"), keys.get("rope.scaling.original_context_length")
         if yarn == (32, 4096):
             return {"rope.scaling.type": "yarn", "rope.scaling.yarn_truncate": False}
+    if architecture.startswith("nemotron_h") and "attention.layer_norm_epsilon" in keys:
+        return {_EPSILON: keys["attention.layer_norm_epsilon"]}
     if architecture == "qwen2moe":
         width, used = keys.get("feed_forward_length"), keys.get("expert_used_count")
         if isinstance(width, int) and isinstance(used, int) and used:

@@ -106,7 +106,7 @@ def _drop_dead(graph: Graph) -> None:
 
 
 def _absorb_routes(graph: Graph) -> None:
-    """Experts take a plain softmax themselves, in their first product's kernel."""
+    """Experts take a plain softmax, or sigmoids with a bias, in their first product's kernel."""
     for node in graph.nodes:
         op = node.op
         if not (isinstance(op, Experts) and op.routed and op.logits.is_whole):
@@ -116,6 +116,14 @@ def _absorb_routes(graph: Graph) -> None:
             logits, renormalise = route.logits, route.renormalise
             if route == Route(logits, op.used, "softmax", renormalise):
                 node.op = replace(op, logits=logits, renormalise=renormalise, routed=False)
+            elif route.bias and route == Route(logits, op.used, "sigmoid", renormalise, route.bias):
+                node.op = replace(
+                    op,
+                    logits=logits,
+                    renormalise=renormalise,
+                    routed=False,
+                    selection_bias=route.bias,
+                )
 
 
 def _before_norm(x: Value, group: int) -> tuple[Value, Norm | None]:
@@ -124,6 +132,7 @@ def _before_norm(x: Value, group: int) -> tuple[Value, Norm | None]:
     if (
         isinstance(op, Normalize)
         and op.norm.group == group
+        and (op.norm.gain is None or op.norm.gain.size == group)
         and x.is_whole
         and x.node.epilogue == NO_EPILOGUE
     ):

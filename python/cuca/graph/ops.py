@@ -14,7 +14,9 @@ from cuca.errors import ModelFileError
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
-Activation = Literal["silu", "gelu", "exact_gelu", "sigmoid", "softplus"] | dict[str, float]
+Activation = (
+    Literal["silu", "gelu", "exact_gelu", "sigmoid", "softplus", "squared_relu"] | dict[str, float]
+)
 Gate = Literal["silu", "gelu"] | dict[str, dict[str, float]]
 Pairs = Literal["adjacent", "halves"]
 Mask = Literal["causal", "both_ways", "by_span"]
@@ -46,6 +48,10 @@ class Weight:
     start: int = 0
     run: int = 1
     stride: int = 1
+    # Factors on the tensor's values: one, or one for each expert.
+    scales: Constant | None = field(default=None, compare=False)
+    # The F32 values of a tensor that no file holds.
+    computed: Constant | None = field(default=None, compare=False)
 
     def tensor_rows(self) -> NDArray[np.intp]:
         row = np.arange(self.rows)
@@ -59,6 +65,7 @@ class _Heads:
     window: int | None = None
     quantized: bool = False  # 8-bit codes with an f16 scale for every 32 columns of a head
     value_size: int = 0  # by default, the head size
+    latent: bool = False  # only keys are stored, and a value is its key's leading columns
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "value_size", self.value_size or self.head_size)
@@ -119,7 +126,7 @@ class Projection(Record):
 @dataclass(frozen=True)
 class Norm(Record):
     group: int
-    gain: Constant | None
+    gain: Constant | None  # for a group; in a `Normalize` it may be for every column
     epsilon: float
 
 
@@ -269,6 +276,16 @@ class Matmul(Op):
 
 
 @dataclass(frozen=True)
+class HeadMatmul(Op):
+    """Each head's leading columns by a matrix of its own. `weight` stacks those along its rows."""
+
+    kind = "head_matmul"
+    x: Value
+    weight: Weight
+    heads: int
+
+
+@dataclass(frozen=True)
 class Attention(Op):
     kind = "attention"
     q: Value
@@ -281,6 +298,7 @@ class Attention(Op):
     softcap: float | None = None
     sinks: Constant | None = None
     mask: Mask = "causal"
+    q_tail: Value | None = None  # with a latent cache: each head ends with its turned columns
 
 
 @dataclass(frozen=True)
@@ -311,7 +329,7 @@ class Experts(Op):
     x: Value
     logits: Value
     used: int
-    gate: Projection
+    gate: Projection | None  # without one, an expert is `down(max(up(x), 0)²)`
     up: Projection
     down: Projection
     join: Gate = "silu"
@@ -319,6 +337,7 @@ class Experts(Op):
     norm: Norm | None = None
     scales: Constant | None = None
     routed: bool = False  # `logits` are a `Route`'s shares; else the node takes their softmax
+    selection_bias: Constant | None = None  # or with this their sigmoids, as a `Route` does
 
 
 @dataclass(frozen=True)
@@ -328,6 +347,7 @@ class Conv(Op):
     kernel: Constant
     taps: int
     state: Recurrence
+    bias: Constant | None = None
 
 
 @dataclass(frozen=True)
@@ -341,6 +361,21 @@ class Delta(Op):
     key_heads: int
     head_size: int
     epsilon: float
+    state: Recurrence
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Mamba-2's. `xbc` has the heads of x, then the groups of B, then those of C."""
+
+    kind = "scan"
+    xbc: Value
+    step: Value
+    step_bias: Constant
+    decay: Constant
+    skip: Constant
+    groups: int
+    state_size: int
     state: Recurrence
 
 

@@ -84,7 +84,10 @@ class Graph:
         description = encoder.description(on_host)
         books = {weight.format: _codebook(weight.format) for weight in encoder.weights}
         codebooks = {name: book.tolist() for name, book in books.items() if book is not None}
-        return native.Graph(source, description, list(encoder.constants), codebooks)
+        computed = {weight.tensor: weight.computed for weight in encoder.weights if weight.computed}
+        return native.Graph(
+            _WithComputed(source, computed), description, list(encoder.constants), codebooks
+        )
 
     def footprint(self, native: Any, host_nodes: Collection[int] = ()) -> Footprint:
         """Its sizes, from shapes alone. A GPU leaves the nodes at `host_nodes` to the CPU."""
@@ -107,6 +110,18 @@ class Footprint:
     host_nodes: list[int]
 
 
+@dataclass(frozen=True)
+class _WithComputed:
+    """Where `_native.Graph` finds each tensor."""
+
+    source: Source
+    computed: Mapping[str, Constant]
+
+    def raw(self, name: str) -> bytes | tuple[Source, str]:
+        own = self.computed.get(name)
+        return own.values().tobytes() if own else (self.source, name)
+
+
 def _copy(value: Value) -> Node:
     return emit(value.node.name, Map(value), value.width).node
 
@@ -115,7 +130,7 @@ def _shape(heads: Cache | Uncached) -> dict[str, Any]:
     return vars(heads) | {"window": heads.window or None}
 
 
-def _describe(weight: Weight, on_host: bool) -> dict[str, Any]:
+def _describe(weight: Weight, on_host: bool, read: bool) -> dict[str, Any]:
     contiguous = weight.run == weight.stride
     run, stride = (weight.rows, weight.rows) if contiguous else (weight.run, weight.stride)
     return {
@@ -124,6 +139,7 @@ def _describe(weight: Weight, on_host: bool) -> dict[str, Any]:
         "rows": weight.rows,
         "cols": weight.cols,
         "selection": {"start": weight.start, "run": run, "stride": stride},
+        "scales": (weight.scales.values().tolist() if read else [1.0]) if weight.scales else [],
         "on_host": on_host,
     }
 
@@ -170,7 +186,7 @@ class _Encoder:
                 {"rows": "outputs" if node.output_rows else "tokens", "width": node.width}
                 for node in self.values
             ],
-            "weights": [_describe(weight, weight in on_host) for weight in self.weights],
+            "weights": [_describe(each, each in on_host, self._read) for each in self.weights],
             "caches": [_shape(cache) for cache in self.caches],
             "recurrences": [state.size for state in self.recurrences],
             "nodes": nodes,

@@ -3,6 +3,7 @@
 from cuca.models import (  # noqa: F401  (each registers itself)
     afmoe,
     bert,
+    deepseek2,
     gemma2,
     gemma3,
     gemma4,
@@ -16,6 +17,7 @@ from cuca.models import (  # noqa: F401  (each registers itself)
     minimax,
     mistral3,
     muse_glimmer,
+    nemotron_h,
     olmo2,
     olmoe,
     qwen2,

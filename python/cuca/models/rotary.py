@@ -39,7 +39,8 @@ def rope(
     scaled: bool = True,
 ) -> Rope:
     """The rotation that the file describes. Not `scaled`, it leaves out all context scaling."""
-    size = head_size(m.layers[0])
+    latent = "attention.kv_lora_rank" in m.keys  # its heads have a part for RoPE alone
+    size = m.integer("rope.dimension_count") if latent else head_size(m.layers[0])
     columns = columns or m.integer("rope.dimension_count", 0) or size
     base = m.number("rope.freq_base", 1e4) if base is None else base
     if columns % 2 or columns > 1 << 16 or base <= 1:

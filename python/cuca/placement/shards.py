@@ -116,9 +116,9 @@ def _pieces(block: list[Node], gpus: int, formats: Formats) -> list[list[Node]]:
         if isinstance(op, Experts):
             gate, up = (
                 Projection(_rows(p.weight, inner, part), _biases(p.bias, inner, part))
-                for p in (op.gate, op.up)
+                for p in (op.gate or op.up, op.up)
             )
-            own.op = replace(op, gate=gate, up=up, down=Projection(columns, bias))
+            own.op = replace(op, gate=op.gate and gate, up=up, down=Projection(columns, bias))
             pieces.append([own])
         else:
             assert isinstance(gated, Matmul)

@@ -32,6 +32,8 @@ def _activate(x: Array, activation: ops.Activation | None) -> Any:
             return _sigmoid(x)
         case "softplus":
             return np.logaddexp(x, 0)
+        case "squared_relu":
+            return np.maximum(x, 0) ** 2
         case {"softcap": cap}:
             return cap * np.tanh(x / cap)
     return x
@@ -54,7 +56,8 @@ def _norm(x: Array, norm: ops.Norm | None) -> Any:
         return x
     groups = x.reshape(-1, norm.group)
     size = np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + norm.epsilon)
-    return (groups / size * _values(norm.gain, 1.0)).reshape(x.shape)
+    gain = np.atleast_1d(_values(norm.gain, 1.0))
+    return ((groups / size).reshape(-1, len(gain)) * gain).reshape(x.shape)
 
 
 def _rotate(x: Array, places: Sequence[tuple[Span, int]], rope: ops.Rope | None) -> Array:
@@ -149,7 +152,9 @@ class Interpreter:
 
     def _matrix(self, weight: ops.Weight) -> Array:
         if weight not in self._matrices:
-            tensor = floats(self._source, weight.tensor, weight.format)
+            own, scales = weight.computed, np.reshape(_values(weight.scales, 1.0), (-1, 1))
+            tensor = own.values() if own else floats(self._source, weight.tensor, weight.format)
+            tensor = tensor.reshape(len(scales), -1) * scales
             rows = tensor.reshape(-1, weight.cols)[weight.tensor_rows()]
             self._matrices[weight] = rows.astype(np.float64)
         return self._matrices[weight]
@@ -203,6 +208,11 @@ class Interpreter:
                 x = _norm(self._read(op.x), op.norm)
                 y = np.hstack([x @ self._matrix(w).T for w in op.weights]) + _values(op.bias, 0.0)
                 return _join(y[:, : node.width], y[:, node.width :], op.gate) if op.gate else y
+            case ops.HeadMatmul():
+                x, cols = self._read(op.x), op.weight.cols
+                heads = x.reshape(len(x), op.heads, -1)[..., :cols]
+                matrices = self._matrix(op.weight).reshape(op.heads, -1, cols)
+                return np.einsum("thc,hrc->thr", heads, matrices).reshape(len(x), -1)
             case ops.Attention():
                 return self._attention(op, node.output_rows)
             case ops.Route():
@@ -213,6 +223,8 @@ class Interpreter:
                 return self._conv(op)
             case ops.Delta():
                 return self._delta(op)
+            case ops.Scan():
+                return self._scan(op, node.width)
         raise NotImplementedError(op.kind)
 
     def _page(self, cache: ops.Cache, span: Span, position: int) -> Array:
@@ -237,11 +249,20 @@ class Interpreter:
             x = _rotate(heads(value, norm, cache.head_size), places, op.rope)
             return x * _values(gain, 1.0)
 
-        q = turned(op.q, op.q_norm)
+        def latent(leading: ops.Value, norm: ops.Norm | None, tails: ops.Value) -> Any:
+            x = heads(leading, norm, cache.value_size)
+            ends = self._read(tails).reshape(*x.shape[:2], -1)
+            ends = _rotate(ends[..., cache.value_size - cache.head_size :], places, op.rope)
+            return np.concatenate([x, ends], axis=2)
+
+        q = latent(op.q, None, op.q_tail) if op.q_tail else turned(op.q, op.q_norm)
         if growth := op.position_scale:
             q = q * (1 + growth.beta * np.log1p(positions // growth.period))[:, None, None]
         new: Array = np.zeros(len(positions))
-        if write := op.write:
+        if (write := op.write) and cache.latent:
+            k = _stored(latent(write.v, write.k_norm, write.k), cache.quantized)
+            new = np.concatenate([k, k[..., : cache.value_size]], axis=2)
+        elif write:
             k = turned(write.k, write.k_norm)
             v = heads(write.v, write.v_norm, cache.value_size)
             new = np.concatenate([_stored(x, cache.quantized) for x in (k, v)], axis=2)
@@ -276,9 +297,11 @@ class Interpreter:
     def _experts(self, op: ops.Experts) -> Array:
         x, logits = _norm(self._read(op.x), op.norm), self._read(op.logits)
         count = logits.shape[1]
-        chosen = _ranks(logits) < op.used
-        plain = ops.Route(op.logits, op.used, "softmax", op.renormalise)
-        shares = logits if op.routed else _route(plain, logits)
+        fused = ops.Route(op.logits, op.used, "softmax", op.renormalise)
+        if op.selection_bias:
+            fused = replace(fused, score="sigmoid", bias=op.selection_bias)
+        shares = logits if op.routed else _route(fused, logits)
+        chosen = _ranks(shares) < op.used
         shares = shares * _values(op.scales, 1.0)
 
         def project(projection: ops.Projection, expert: int, x: Array) -> Any:
@@ -289,8 +312,11 @@ class Interpreter:
         out = np.zeros((len(x), op.down.weight.rows // count))
         for expert in range(count):
             rows = chosen[:, expert]
-            gate, up = project(op.gate, expert, x[rows]), project(op.up, expert, x[rows])
-            inner = _join(gate, up, op.join)
+            up = project(op.up, expert, x[rows])
+            if op.gate:
+                inner = _join(project(op.gate, expert, x[rows]), up, op.join)
+            else:
+                inner = _activate(up, "squared_relu")
             out[rows] += shares[rows, expert, None] * project(op.down, expert, inner)
         return out
 
@@ -299,13 +325,29 @@ class Interpreter:
             np.zeros(state.size) if span.slot_from is None else self._slots[state, span.slot_from]
         )
 
-    def _conv(self, op: ops.Conv) -> Array:
+    def _conv(self, op: ops.Conv) -> Any:
         kernel, out = op.kernel.values().reshape(-1, op.taps), []
         for span, x in self._by_span(self._read(op.x)):
             rows = np.concatenate([self._state(op.state, span).reshape(op.taps - 1, -1), x])
             out.append(sum(kernel[:, tap] * rows[tap : tap + len(x)] for tap in range(op.taps)))
             self._slots[op.state, span.slot_to] = rows[len(x) :]
-        return np.concatenate(out)
+        return np.concatenate(out) + _values(op.bias, 0.0)
+
+    def _scan(self, op: ops.Scan, width: int) -> Array:
+        xbc, count = self._read(op.xbc), op.step.width
+        x = xbc[:, :width].reshape(len(xbc), count, -1)
+        groups = xbc[:, width:].reshape(len(xbc), 2, op.groups, op.state_size)
+        b, c = groups.repeat(count // op.groups, axis=2).swapaxes(0, 1)
+        step = np.logaddexp(0, self._read(op.step) + op.step_bias.values())
+        kept, out = np.exp(op.decay.values() * step), x * op.skip.values()[:, None]
+        for span, rows in self._by_span(np.arange(len(x))):
+            state = self._state(op.state, span).reshape(count, -1, op.state_size)
+            for t in rows:
+                added = np.einsum("h,hp,hn->hpn", step[t], x[t], b[t])
+                state = state * kept[t, :, None, None] + added
+                out[t] += np.einsum("hpn,hn->hp", state, c[t])
+            self._slots[op.state, span.slot_to] = state
+        return np.reshape(out, (len(x), -1))
 
     def _delta(self, op: ops.Delta) -> Array:
         count, size = op.beta.width, op.head_size

@@ -8,13 +8,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Type
 
 from cuca.graph import Graph, Value, ops
 from cuca.graph.ops import Constant, Epilogue, Factor, Node, Projection, Weight
 from cuca.verify.steps import Rows, Schedule, Span, steps
-from cuca.verify.tensors import FORMATS, InMemory
+from cuca.verify.tensors import FORMATS, InMemory, block_of, kind_of
 
 VOCABULARY = 301
 
@@ -75,9 +73,11 @@ class Kit:
         return node.value[offset : offset + width]
 
     def weight(self, format_name: str, rows: int, cols: int) -> Weight:
+        """As in published files, NVFP4 has scales: here one for each third of the rows."""
         name = f"{format_name}.{len(self.source.table)}"
-        self.source.add(name, (rows, cols), "matrix", Type[format_name])
-        return Weight(name, format_name, rows, cols)
+        self.source.add(name, (rows, cols), "matrix", kind_of(format_name))
+        scales = self.constant(1 if rows % 3 else 3, 0.5, 2.0) if format_name == "NVFP4" else None
+        return Weight(name, format_name, rows, cols, scales=scales)
 
     def constant(self, size: int, low: float = -0.5, high: float = 0.5) -> Constant:
         values = self._random.uniform(low, high, size)
@@ -128,7 +128,7 @@ def _huge(x: Rows) -> Rows:
 
 
 def _embed(kit: Kit, format_name: str, on_host: bool = False) -> Value:
-    table = kit.weight(format_name, VOCABULARY, 512 if "K" in format_name else 96)
+    table = kit.weight(format_name, VOCABULARY, {"Q4_K": 512, "NVFP4": 320}.get(format_name, 96))
     kit.on_host += [table] * on_host
     return _emit(ops.Embed(table), table.cols, Epilogue(scale=12.0))
 
@@ -178,6 +178,10 @@ def _norm(kit: Kit, width: int, group: int, gain: bool = True, **given: Any) -> 
     return _emit(op, width, kit.epilogue(width) if gain else ops.NO_EPILOGUE)
 
 
+def _norm_by_column(kit: Kit, width: int, group: int) -> Value:
+    return _emit(ops.Normalize(kit.input(width, 4), replace(kit.norm(width), group=group)), width)
+
+
 def _layer_norm(kit: Kit, width: int, group: int, learned: bool = True) -> Value:
     """The mean is so large that a variance from the sum of squares would be wrong in f32."""
     x, bias = kit.input(width, 3, lambda x: x + 100), kit.constant(group) if learned else None
@@ -209,6 +213,30 @@ def _matmul(
 def _selection(kit: Kit) -> Value:
     first, second = Projection(kit.weight("Q4_K", 120, 256)).halves(3)
     return _emit(ops.Matmul(kit.input(256), (second.weight, first.weight)), 120)
+
+
+def _head_matmul(kit: Kit, name: str, heads: int, rows: int, cols: int, offset: int = 0) -> Value:
+    """Heads have 8 columns that are left out. With an `offset` there is an epilogue too."""
+    x, weight = kit.input(heads * (cols + 8), offset), kit.weight(name, heads * rows, cols)
+    epilogue = kit.epilogue(weight.rows) if offset else Epilogue(scale=2.0)
+    return _emit(ops.HeadMatmul(x, weight, heads), weight.rows, epilogue)
+
+
+def _latent(kit: Kit, heads: int, rank: int, turned: int, quantized: bool = False) -> Value:
+    cache = ops.Cache(1, rank + turned, None, quantized, rank, latent=True)
+    q, tails, k = (
+        kit.input(heads * rank),
+        kit.input(heads * (turned + 6), 1),
+        kit.input(cache.head_size, 3),
+    )
+    frequencies = Constant(turned // 2, lambda: 1e4 ** -(np.arange(0, turned, 2) / turned))
+    write, rope = (
+        ops.CacheWrite(k, k[:rank], kit.norm(rank)),
+        ops.Rope(frequencies, "adjacent", 1.2),
+    )
+    growth = ops.PositionScale(0.1, 50)
+    op = ops.Attention(q, cache, write, k.width**-0.5, rope, position_scale=growth, q_tail=tails)
+    return _emit(op, q.width)
 
 
 def _attention(
@@ -288,6 +316,14 @@ def _routed(kit: Kit) -> Value:
     return _emit(replace(op, logits=shares, routed=True, scales=kit.constant(12, 1.0, 3.0)), 256)
 
 
+def _ungated(kit: Kit, *args: Any) -> Value:
+    """As in Nemotron 3, with sigmoids and a selection bias."""
+    op = _experts(kit, *args).node.op
+    assert isinstance(op, ops.Experts)
+    bias, scales = kit.constant(op.logits.width), kit.constant(op.logits.width, 1.0, 3.0)
+    return _emit(replace(op, gate=None, selection_bias=bias, scales=scales), op.x.width)
+
+
 def _experts(
     kit: Kit,
     formats: tuple[str, str],
@@ -316,10 +352,18 @@ def _experts(
     return _emit(op, width, Epilogue(scale=2.0, residual=kit.input(width) * 0.1))
 
 
-def _conv(kit: Kit, width: int, taps: int) -> Value:
+def _conv(kit: Kit, width: int, taps: int, biased: bool = False) -> Value:
     state = ops.Recurrence((taps - 1) * width)
     op = ops.Conv(kit.input(width, 3), kit.constant(width * taps), taps, state)
-    return _emit(op, width, Epilogue("silu"))
+    return _emit(replace(op, bias=kit.constant(width) if biased else None), width, Epilogue("silu"))
+
+
+def _scan(kit: Kit, heads: int, head_size: int, groups: int, size: int) -> Value:
+    width = heads * head_size
+    xbc, step = kit.input(width + 2 * groups * size, 3), kit.input(heads, 1)
+    bias, decay, skip = kit.constant(heads), kit.constant(heads, -2.0, -0.01), kit.constant(heads)
+    op = ops.Scan(xbc, step, bias, decay, skip, groups, size, ops.Recurrence(width * size))
+    return _emit(op, width, Epilogue(factor=Factor(kit.input(width, 2), "silu")))
 
 
 def _delta(kit: Kit, key_heads: int, heads: int, size: int, epsilon: float) -> Value:
@@ -350,14 +394,15 @@ def _uncached_case(*args: Any, **given: Any) -> Case:
 
 
 def _format_case(name: str) -> Case:
-    block = GGML_QUANT_SIZES[Type[name]][0]
+    block = block_of(kind_of(name))[0]
     tolerance = {"F32": F16, "F16": F16, "BF16": BF16}.get(name, INT8)
-    return _case(tolerance, _matmul, [(name, 75)], 768 if block == 256 else 608)
+    return _case(tolerance, _matmul, [(name, 75)], {256: 768, 128: 640, 64: 576}.get(block, 608))
 
 
 CASES: dict[str, Case] = {
     "embed-F16": _case(F32, _embed, "F16"),
     "embed-Q4_K": _case(F32, _embed, "Q4_K"),
+    "embed-NVFP4": _case(F32, _embed, "NVFP4"),
     "embed-Q8_0-host": _case(F32, _embed, "Q8_0", on_host=True),
     "embed-tied": Case(_tied, INT8),
     "given": _case(F32, _given),
@@ -367,6 +412,7 @@ CASES: dict[str, Case] = {
     "map-exact_gelu": _case(F32, _map, "exact_gelu"),
     "map-sigmoid": _case(F32, _map, "sigmoid"),
     "map-softplus": _case(F32, _map, "softplus"),
+    "map-squared_relu": _case(F32, _map, "squared_relu"),
     "gather": _case(F32, _gather, 77, 9001),
     "map-softcap": _case(F32, _map, {"softcap": 2.5}),
     "map-tail": Case(lambda kit: kit.input(577).map(kit.epilogue(577)), F32),
@@ -377,6 +423,7 @@ CASES: dict[str, Case] = {
     "pool-first": _case(F32, _pool, 64, False),
     "norm-row": _case(F32, _norm, 2880, 2880),
     "norm-groups": _case(F32, _norm, 7 * 80, 80),
+    "norm-gain-by-column": _case(F32, _norm_by_column, 90 * 96, 96),
     "norm-huge": _case(F32, _norm, 576, 576, gain=False, shape=_huge),
     "layer_norm": _case(F32, _layer_norm, 1152, 1152),
     "layer_norm-groups": _case(F32, _layer_norm, 5 * 70, 70, learned=False),
@@ -386,6 +433,7 @@ CASES: dict[str, Case] = {
         INT8, _matmul, [("Q4_K", 132), ("Q6_K", 36), ("F32", 5)], 512, extras=True
     ),
     "matmul-silu": _case(INT8, _matmul, [("Q4_K", 164)] * 2, 256, "silu"),
+    "matmul-scaled": _case(INT8, _matmul, [("NVFP4", 36)] * 2, 128, "silu", extras=True),
     "matmul-gelu": _case(INT8, _matmul, [("Q4_0", 100), ("Q8_0", 100)], 96, "gelu", extras=True),
     "matmul-clamped": _case(F16, _matmul, [("F16", 68)] * 2, 160, CLAMPED, offset=4),
     "matmul-odd": _case(F16, _matmul, [("F32", 61)], 90, extras=True, offset=3),
@@ -394,6 +442,8 @@ CASES: dict[str, Case] = {
     "matmul-selection": Case(_selection, INT8),
     "matmul-huge-Q4_K": _case(INT8, _matmul, [("Q4_K", 75)], 768, shape=_huge),
     "matmul-huge-F16": _case(F16, _matmul, [("F16", 75)], 608, shape=_huge),
+    "head_matmul": _case(INT8, _head_matmul, "Q8_0", 5, 36, 96),
+    "head_matmul-odd": _case(F16, _head_matmul, "F16", 3, 21, 22, offset=3),
     "attention-32-options": _case(F16, _attention, 6, 2, 32, window=70, extras=True),
     "attention-gains-last": _case(F16, _attention, 4, 2, 64, extras=True, before_gains=True),
     "attention-64": _case(F16, _attention, 9, 3, 64, "adjacent"),
@@ -421,9 +471,9 @@ CASES: dict[str, Case] = {
     "attention-values-32-16": _case(F16, _attention, 6, 2, 32, value_size=16, extras=True),
     "attention-values-12-28": _case(F16, _attention, 4, 2, 12, value_size=28),
     "attention-values-192-128": _case(F16, _attention, 4, 4, 192, turned=64, value_size=128),
-    "attention-values-576-512": Case(
-        partial(_attention, heads=5, kv_heads=1, size=576, turned=64, value_size=512), F16, LONG
-    ),
+    "attention-latent-512": Case(partial(_latent, heads=5, rank=512, turned=64), F16, LONG),
+    "attention-latent-32": _case(F16, _latent, 3, 16, 12),
+    "attention-q8_0-latent": _case(F16, _latent, 4, 48, 32, quantized=True),
     "attention-long": Case(partial(_attention, heads=8, kv_heads=2, size=128), F16, LONG),
     "attention-long-window": Case(
         partial(_attention, heads=4, kv_heads=2, size=64, window=700), F16, LONG
@@ -448,10 +498,13 @@ CASES: dict[str, Case] = {
     "experts-options": _case(
         1.5 * INT8, _experts, ("MXFP4", "MXFP4"), (5, 2, 160, 96), CLAMPED, True
     ),
+    "experts-ungated": _case(2 * INT8, _ungated, ("NVFP4", "NVFP4"), (6, 2, 128, 192)),
     "experts-256-picked": _case(F16, _experts, ("F16", "F32"), (256, 8, 64, 32), output_rows=True),
     "experts-huge": _case(2 * INT8, _experts, ("Q4_0", "Q8_0"), (4, 2, 96, 160), shape=_huge),
     "conv-4": _case(F32, _conv, 333, 4),
-    "conv-2": _case(F32, _conv, 64, 2),
+    "conv-2": _case(F32, _conv, 300, 2, biased=True),
     "delta-128": _case(F16, _delta, 2, 4, 128, 1e-6),
     "delta-48": _case(F16, _delta, 1, 3, 48, 5.0),
+    "scan": _case(F32, _scan, 4, 64, 2, 128),
+    "scan-odd": _case(F32, _scan, 3, 21, 1, 20),
 }

@@ -17,7 +17,7 @@ from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import DeviceError
 from cuca.graph import Graph
-from cuca.graph.ops import Cache, Weight
+from cuca.graph.ops import Cache, Experts, Weight
 
 # Products are checked by format. Each further case costs a first load seconds of compiling.
 _UNCHECKED = {"embed", "map", "matmul", "pick"}
@@ -45,6 +45,8 @@ def ensure(
     for partition in partitions:
         wanted |= _cases_of(node.op.kind for node in partition.nodes)
         wanted |= {f"format-{weight.format}" for weight in partition.uses(Weight)}
+        wanted |= {"experts-ungated" for op in partition.uses(Experts) if op.selection_bias}
+        wanted |= {"attention-latent-512" for cache in partition.uses(Cache) if cache.latent}
         wanted |= {"attention-q8_0-128" for cache in partition.uses(Cache) if cache.quantized}
     card = find_card(native, device)
     identity = json.dumps([device.backend, card["id"], card["name"], card["driver"], native.BUILD])

@@ -1,4 +1,4 @@
-"""The sizes and metadata of synthetic models: seven real ones, and a tiny one for each family."""
+"""The sizes and metadata of synthetic models: some real ones, and a tiny one for each family."""
 
 from __future__ import annotations
 
@@ -74,6 +74,36 @@ M_ROPE = {"rope.dimension_sections": [12, 10, 10, 0]}
 
 def with_experts(arch: str, keys: dict[str, Any], layers: int = 2) -> Shape:
     return Shape(arch, ffn=256, layers=layers, experts=8, keys=keys)
+
+
+def latent(q_rank: int, rank: int, turned: int, key: int, value: int) -> dict[str, Any]:
+    return {
+        "attention.q_lora_rank": q_rank,
+        "attention.kv_lora_rank": rank,
+        "attention.key_length": rank + turned,
+        "attention.value_length": rank,
+        "attention.key_length_mla": key,
+        "attention.value_length_mla": value,
+        "rope.dimension_count": turned,
+    }
+
+
+def mamba(heads: int, head: int, groups: int, state: int) -> dict[str, Any]:
+    return {
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": heads * head,
+        "ssm.time_step_rank": heads,
+        "ssm.group_count": groups,
+        "ssm.state_size": state,
+    }
+
+
+def nemotron(pattern: str, ffn: int) -> dict[str, Any]:
+    """In the pattern `M` is Mamba-2, `*` attention, and `E` or `-` a feed-forward block."""
+    return {
+        "attention.head_count_kv": [2 * (kind == "*") for kind in pattern],
+        "feed_forward_length": [ffn * (kind in "E-") for kind in pattern],
+    }
 
 
 SHAPES = {
@@ -192,6 +222,48 @@ SHAPES = {
             "ssm.inner_size": 4096,
         },
     ),
+    "glm-4.7-flash": Shape(
+        "deepseek2",
+        2048,
+        1536,
+        47,
+        20,
+        1,
+        vocab=154880,
+        context=202752,
+        experts=64,
+        type="Q4_K_M",
+        keys={
+            **DENSE_FIRST,
+            **latent(768, 512, 64, 256, 256),
+            "feed_forward_length": 10240,
+            "expert_used_count": 4,
+            "expert_shared_feed_forward_length": 1536,
+            "expert_weights_norm": True,
+            "expert_weights_scale": 1.8,
+            "rope.freq_base": 1e6,
+        },
+    ),
+    "nemotron-3-nano": Shape(
+        "nemotron_h_moe",
+        2688,
+        1856,
+        52,
+        32,
+        2,
+        128,
+        131072,
+        262144,
+        experts=128,
+        type="Q4_K_M",
+        keys={
+            **SIGMOID,
+            **mamba(64, 64, 8, 128),
+            **nemotron("MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME", 1856),
+            "expert_used_count": 6,
+            "expert_shared_feed_forward_length": 3712,
+        },
+    ),
     # Tiny shapes set each quirk so that ignoring it moves the logits far past the tolerance.
     "tiny-llama": Shape("llama", tied=True, keys={"rope.freq_base": 5e5}),
     "tiny-mixtral": Shape("llama", ffn=256, experts=8, keys={"expert_used_count": 2}),
@@ -286,6 +358,22 @@ SHAPES = {
             "attention.sliding_window_pattern": [False, False, True],
             "rope.freq_base_swa": 100.0,
         },
+    ),
+    "tiny-deepseek2": with_experts(
+        "deepseek2",
+        {**DENSE_FIRST, **SHARED, **YARN, **latent(256, 64, 16, 48, 64)}
+        | {"attention.head_count_kv": [1, 1], "rope.scaling.yarn_log_multiplier": 0.1},
+    ),
+    "tiny-nemotron_h": Shape(
+        "nemotron_h", layers=3, keys=mamba(8, 32, 2, 32) | nemotron("M*-", 512)
+    ),
+    "tiny-nemotron_h_moe": with_experts(
+        "nemotron_h_moe", SIGMOID | SHARED | mamba(8, 32, 2, 32) | nemotron("ME*", 256), layers=3
+    ),
+    "tiny-granitehybrid": with_experts(
+        "granitehybrid",
+        {**ROUTED, **SHARED, **GRANITE, **mamba(8, 32, 1, 32)}
+        | {"attention.head_count_kv": [0, 2], "rope.scaling.finetuned": False},
     ),
     "tiny-hunyuan-dense": Shape("hunyuan-dense", layers=2, tied=True),
     "tiny-glm4moe": with_experts("glm4moe", DENSE_FIRST | SHARED | HALF_ROPE),

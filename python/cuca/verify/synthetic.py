@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from cuca.verify.shapes import Shape
-from cuca.verify.tensors import InMemory, fill
+from cuca.verify.tensors import InMemory, Kind, block_of, byte_count, dequantize, fill, kind_of
 
 # A tensor is (name, numpy shape, role); the role says how it is filled.
 Tensor = tuple[str, tuple[int, ...], str]
@@ -29,6 +28,8 @@ def shares_kv(s: Shape, layer: int) -> bool:
 
 def ffn_width(s: Shape, layer: int) -> int:
     """Gemma 4 doubles the feed-forward width in the layers that share a K/V cache."""
+    if layer < s.keys.get("leading_dense_block_count", 0):
+        return int(s.keys.get("feed_forward_length", s.ffn))
     return s.ffn * (2 if shares_kv(s, layer) else 1)
 
 
@@ -55,6 +56,35 @@ def short_conv_tensors(s: Shape) -> Iterator[Tensor]:
     yield "shortconv.out_proj.weight", (s.width, s.width), "matrix"
 
 
+def mamba_tensors(s: Shape) -> Iterator[Tensor]:
+    inner, heads, groups = (
+        s.keys[f"ssm.{k}"] for k in ("inner_size", "time_step_rank", "group_count")
+    )
+    mixed = inner + 2 * groups * s.keys["ssm.state_size"]
+    yield "ssm_in.weight", (inner + mixed + heads, s.width), "matrix"
+    yield "ssm_conv1d.weight", (mixed, s.keys["ssm.conv_kernel"]), "f32-matrix"
+    yield "ssm_conv1d.bias", (mixed,), "bias"
+    yield "ssm_dt.bias", (heads,), "bias"
+    yield "ssm_a", (heads, 1), "decay"
+    yield "ssm_d", (heads, 1), "gain"
+    yield "ssm_norm.weight", (groups, inner // groups), "gain"
+    yield "ssm_out.weight", (s.width, inner), "matrix"
+
+
+def latent_tensors(s: Shape) -> Iterator[Tensor]:
+    q_rank, rank = s.keys["attention.q_lora_rank"], s.keys["attention.kv_lora_rank"]
+    key, value = s.keys["attention.key_length_mla"], s.keys["attention.value_length_mla"]
+    turned = s.keys["rope.dimension_count"]
+    yield "attn_q_a.weight", (q_rank, s.width), "matrix"
+    yield "attn_q_a_norm.weight", (q_rank,), "gain"
+    yield "attn_q_b.weight", (s.heads * key, q_rank), "matrix"
+    yield "attn_kv_a_mqa.weight", (rank + turned, s.width), "matrix"
+    yield "attn_kv_a_norm.weight", (rank,), "gain"
+    yield "attn_k_b.weight", (s.heads, rank, key - turned), "matrix"
+    yield "attn_v_b.weight", (s.heads, value, rank), "matrix"
+    yield "attn_output.weight", (s.width, s.heads * value), "matrix"
+
+
 def kv_heads(s: Shape, layer: int) -> int:
     return int(s.keys.get("attention.head_count_kv", [s.kv_heads] * s.layers)[layer])
 
@@ -64,7 +94,7 @@ def attention_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
     head = s.keys["attention.key_length_swa"] if sliding else s.head
     q = s.heads * head
     kv = kv_heads(s, layer) * head
-    parts = {"q": 2 * q if "ssm.state_size" in s.keys else q, "k": kv, "v": kv}
+    parts = {"q": 2 * q if "full_attention_interval" in s.keys else q, "k": kv, "v": kv}
     if s.arch == "phi3":
         parts = {"qkv": q + 2 * kv}
     elif shares_kv(s, layer) and s.type != "Q8_0":  # published Q8_0 files keep the unused K and V
@@ -116,6 +146,21 @@ def expert_tensors(s: Shape) -> Iterator[Tensor]:
         yield "ffn_down_shexp.weight", (s.width, shared), "matrix"
 
 
+def nemotron_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
+    """A layer is one block, and nothing has a gate."""
+    yield "attn_norm.weight", (s.width,), "gain"
+    if kv_heads(s, layer):
+        yield from attention_tensors(s, layer)
+    elif not s.keys["feed_forward_length"][layer]:
+        yield from mamba_tensors(s)
+    elif s.experts:
+        gates = ("ffn_gate_exps", "ffn_gate_shexp")
+        yield from (tensor for tensor in expert_tensors(s) if not tensor[0].startswith(gates))
+    else:
+        yield "ffn_up.weight", (s.ffn, s.width), "matrix"
+        yield "ffn_down.weight", (s.width, s.ffn), "matrix"
+
+
 def layer_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
     sandwich = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
     norms = sandwich if s.arch.startswith(_SANDWICHED) else sandwich[::2]
@@ -128,7 +173,9 @@ def layer_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
     if (layer + 1) % s.keys.get("full_attention_interval", 1):
         yield from delta_net_tensors(s)
     elif not kv_heads(s, layer):
-        yield from short_conv_tensors(s)
+        yield from mamba_tensors(s) if "ssm.state_size" in s.keys else short_conv_tensors(s)
+    elif "attention.kv_lora_rank" in s.keys:
+        yield from latent_tensors(s)
     else:
         yield from attention_tensors(s, layer)
     ffn = ffn_width(s, layer)
@@ -168,17 +215,18 @@ def tensors(s: Shape) -> Iterator[Tensor]:
         yield "per_layer_token_embd.weight", (s.vocab, per_layer * s.layers), "matrix"
         yield "per_layer_model_proj.weight", (per_layer * s.layers, s.width), "matrix"
         yield "per_layer_proj_norm.weight", (per_layer,), "gain"
+    of_layer = nemotron_tensors if s.arch.startswith("nemotron") else layer_tensors
     for layer in range(s.layers):
-        for name, shape, role in layer_tensors(s, layer):
+        for name, shape, role in of_layer(s, layer):
             yield f"blk.{layer}.{name}", shape, role
 
 
-def matrix_type(s: Shape, name: str) -> Type:
+def matrix_type(s: Shape, name: str) -> Kind:
     """The type of one matrix; Q4_K_M, Q4_0 and MXFP4_MOE are mixes, as in published files."""
     if s.type == "MXFP4_MOE":
         return Type.MXFP4 if "_exps" in name else Type.Q8_0
     if s.type not in ("Q4_K_M", "Q4_0"):
-        return Type[s.type]
+        return kind_of(s.type)
     if name == ("token_embd.weight" if s.tied else "output.weight"):
         return Type.Q8_0 if (s.arch, s.type) == ("gemma4", "Q4_0") else Type.Q6_K
     if name == "per_layer_model_proj.weight":
@@ -239,9 +287,14 @@ def add_metadata(out: gguf.GGUFWriter, s: Shape) -> None:
     )
 
 
-def typed_tensors(s: Shape) -> Iterator[tuple[str, tuple[int, ...], str, Type]]:
+def typed_tensors(s: Shape) -> Iterator[tuple[str, tuple[int, ...], str, Kind]]:
     for name, shape, role in tensors(s):
-        yield name, shape, role, matrix_type(s, name) if role == "matrix" else Type.F32
+        kind = matrix_type(s, name) if role == "matrix" else Type.F32
+        if shape[-1] % block_of(kind)[0]:  # as llama.cpp's mixes fall back to blocks of 32
+            kind = Type.Q5_0 if kind == Type.Q4_K else Type.Q8_0
+        yield name, shape, role, kind
+        if kind == Type.NVFP4 and name.startswith("blk.") and s.arch != "gemma4":
+            yield name.replace(".weight", ".scale"), shape[:-2] or (1,), "gain", Type.F32
 
 
 def in_memory(s: Shape, seed: int = 0) -> InMemory:
@@ -257,15 +310,15 @@ def write(s: Shape, path: Path, seed: int = 0, dequantized: bool = False) -> Pat
     out = gguf.GGUFWriter(path, s.arch)
     add_metadata(out, s)
     for name, shape, _, kind in plan:
-        stored = Type.F32 if dequantized else kind
-        row = gguf.quant_shape_to_byte_shape(shape, stored)
-        out.add_tensor_info(name, row, np.dtype(np.uint8), prod(row), raw_dtype=stored)
+        stored: Any = Type.F32 if dequantized else kind
+        # Any dtype but bytes says that the shape counts weights.
+        out.add_tensor_info(name, shape, np.dtype(np.float32), byte_count(shape, stored), stored)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_ti_data_to_file()
     for name, shape, role, kind in plan:
         data = fill(name, shape, role, kind, seed)
-        out.write_tensor_data(gguf.dequantize(data, kind) if dequantized else data)
+        out.write_tensor_data(dequantize(data, kind) if dequantized else data)
     out.close()
     return path
 
@@ -277,5 +330,5 @@ def bytes_per_token(s: Shape) -> int:
         if name == "per_layer_token_embd.weight" or (name == "token_embd.weight" and not s.tied):
             continue
         used = s.keys["expert_used_count"] / s.experts if "_exps" in name else 1
-        total += used * prod(gguf.quant_shape_to_byte_shape(shape, kind))
+        total += used * byte_count(shape, kind)
     return int(total)

@@ -120,6 +120,7 @@ fn attend(threads: usize, quantized: bool) {
             value_size: head_size,
             window: None,
             quantized,
+            latent: false,
         });
         b.node(Op::Attention(attention(0, views)), Epilogue::default(), q);
         print!("{heads} x {group} heads of {head_size}:");

@@ -96,6 +96,7 @@ pub fn activate(activation: Option<Activation>, values: &mut [f32]) {
         Some(Activation::ExactGelu) => update!(x in values => exact_gelu(x)),
         Some(Activation::Sigmoid) => update!(x in values => sigmoid(x)),
         Some(Activation::Softplus) => update!(x in values => softplus(x)),
+        Some(Activation::SquaredRelu) => update!(x in values => if x < 0.0 { 0.0 } else { x * x }),
         Some(Activation::Softcap(cap)) => update!(x in values => cap * tanh(x * cap.recip())),
     }
 }

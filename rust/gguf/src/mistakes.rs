@@ -72,10 +72,6 @@ pub fn unsupported_format(id: u32) -> Option<&'static str> {
         31 => "Q4_0_4_4",
         32 => "Q4_0_4_8",
         33 => "Q4_0_8_8",
-        34 => "TQ1_0",
-        35 => "TQ2_0",
-        40 => "NVFP4",
-        41 => "Q1_0",
         _ => return None,
     })
 }

@@ -54,6 +54,8 @@ impl Weight {
     fn check_contents(&self) -> Verdict {
         let last = self.selection.tensor_row(self.rows - 1);
         require!(last < self.bytes.len() / self.row_bytes(), "it has no row {last}");
+        let scales = self.scales.len().max(1);
+        require!(self.bytes.len().is_multiple_of(scales), "{scales} scales do not divide it");
         equal("its codebook's length", self.codebook.len(), self.format.codebook_len())
     }
 }
@@ -101,7 +103,13 @@ fn blame(place: &str, why: String) -> Error {
 
 impl Cache {
     pub(crate) fn check(&self) -> Verdict {
-        sizes("a cache", &[self.heads, self.head_size, self.value_size, self.window.unwrap_or(1)])
+        sizes("a cache", &[self.heads, self.head_size, self.value_size, self.window.unwrap_or(1)])?;
+        let Self { heads, head_size, value_size, .. } = *self;
+        require!(
+            !self.latent || (heads == 1 && value_size < head_size && value_size % 16 == 0),
+            "a latent of {value_size} columns must be a multiple of 16, and lead a single, wider key"
+        );
+        Ok(())
     }
 }
 

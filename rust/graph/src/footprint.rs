@@ -45,7 +45,10 @@ fn product(factors: &[usize]) -> u128 {
 }
 
 fn weight_bytes(graph: &Graph, weight: WeightId) -> u128 {
-    product(&[graph.weights[weight].rows, graph.weights[weight].row_bytes()])
+    let weight = &graph.weights[weight];
+    // A GPU keeps a scaled row's factor beside its bias.
+    let row = weight.format.repacked_row_bytes(weight.cols) + 8 * usize::from(weight.is_scaled());
+    product(&[weight.rows, row])
 }
 
 fn kv_bytes(cache: &Cache, pages: usize) -> u128 {

@@ -80,6 +80,9 @@ pub struct Cache {
     /// may be shorter. A block's scale is `peak / 127` as f16, and a code is `round(x * 127 / peak)`.
     #[serde(default)]
     pub quantized: bool,
+    /// Only keys are stored, and a value is its key's leading columns: see [`Attention::q_tail`].
+    #[serde(default)]
+    pub latent: bool,
 }
 
 impl Cache {
@@ -87,6 +90,11 @@ impl Cache {
 
     pub fn pool(&self) -> Pool {
         if self.window.is_some() { Pool::Windowed } else { Pool::Full }
+    }
+
+    /// Those of a key that its norm covers: in a latent cache its value, and else all.
+    pub fn leading_columns(&self) -> usize {
+        if self.latent { self.value_size } else { self.head_size }
     }
 
     /// The 4-byte words that a key or a value of `size` columns takes. Columns are padded to 16,
@@ -99,7 +107,8 @@ impl Cache {
     /// Of a page's keys, and of its values.
     pub fn page_bytes(&self) -> [usize; 2] {
         let bytes = |size| 4 * PAGE * Self::head_words(size, self.quantized);
-        [self.head_size, self.value_size].map(|size| bytes(size).saturating_mul(self.heads))
+        let values = if self.latent { 0 } else { self.value_size };
+        [self.head_size, values].map(|size| bytes(size).saturating_mul(self.heads))
     }
 }
 

@@ -35,6 +35,14 @@ fn has_nan(logits: &[f32]) -> bool {
 impl Experts {
     /// Fills `chosen`, which has room for `used`, from one row of the logits.
     pub fn choose(&self, graph: &Graph, logits: &[f32], chosen: &mut [Choice]) {
+        if let bias @ Some(_) = self.selection_bias {
+            let Self { used, renormalise, .. } = *self;
+            let (score, mut shares) = (Score::Sigmoid, vec![0.0; logits.len()]);
+            let route = Route { logits: self.logits, used, score, renormalise, bias, groups: None };
+            route.shares(graph, logits, &mut shares);
+            let routed = Self { routed: true, selection_bias: None, ..self.clone() };
+            return routed.choose(graph, &shares, chosen);
+        }
         largest(logits, chosen);
         // A NaN among the logits must show, whether or not it was chosen.
         let peak = if has_nan(logits) { f32::NAN } else { chosen[0].share };

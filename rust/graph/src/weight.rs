@@ -54,6 +54,9 @@ pub struct Weight {
     pub selection: RowSelection,
     /// [`Format::codebook_len`] values.
     pub codebook: Arc<[i8]>,
+    /// Factors on the tensor's values, each for an equal share of its bytes: none, one, or one for
+    /// each expert. NVFP4 needs them, since its own scales have little range.
+    pub scales: Arc<[f32]>,
     /// An embedding table that a GPU leaves in the file; the host gathers its rows.
     pub on_host: bool,
 }
@@ -68,7 +71,25 @@ impl Weight {
         &self.bytes[self.selection.tensor_row(row) * size..][..size]
     }
 
+    pub fn is_scaled(&self) -> bool {
+        !self.scales.is_empty()
+    }
+
+    /// The factor on a row.
+    pub fn scale(&self, row: usize) -> f32 {
+        let Some(share) = self.bytes.len().checked_div(self.scales.len()) else { return 1.0 };
+        self.scales[self.selection.tensor_row(row) * self.row_bytes() / share]
+    }
+
+    /// Fills `out` from a row's `column` on, which starts a block.
+    pub fn dequantize_from(&self, row: usize, column: usize, out: &mut [f32]) {
+        let bytes = &self.row(row)[self.format.row_bytes(column)..];
+        self.format.dequantize(bytes, &self.codebook, out);
+        let scale = self.scale(row);
+        out.iter_mut().for_each(|value| *value *= scale);
+    }
+
     pub fn dequantize_row(&self, row: usize, out: &mut [f32]) {
-        self.format.dequantize(self.row(row), &self.codebook, out);
+        self.dequantize_from(row, 0, out);
     }
 }

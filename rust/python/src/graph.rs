@@ -32,6 +32,8 @@ struct WeightDescription {
     rows: usize,
     cols: usize,
     selection: RowSelection,
+    #[serde(default)]
+    scales: Vec<f32>,
     on_host: bool,
 }
 
@@ -48,6 +50,7 @@ impl Description {
                 rows: weight.rows,
                 cols: weight.cols,
                 selection: weight.selection,
+                scales: weight.scales.into(),
                 on_host: weight.on_host,
             })
         });

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuca.graph import Layer, Value
-from cuca.graph.ops import Conv, Delta, Recurrence
+from cuca.graph.ops import Conv, Delta, Recurrence, Scan
 
 
 def short_conv(layer: Layer, x: Value) -> Value:
@@ -59,6 +59,22 @@ def delta_net(layer: Layer, x: Value, grouped: bool = False) -> Value:
     return layer.linear("ssm_out", out * gate.activate("silu"))
 
 
+def mamba2(layer: Layer, x: Value) -> Value:
+    """A short convolution, the selective scan, and a gated norm over each group of heads."""
+    inner, heads = layer.integer("ssm.inner_size"), layer.integer("ssm.time_step_rank")
+    size, groups = layer.integer("ssm.state_size"), layer.integer("ssm.group_count")
+    if inner % heads or heads % groups:
+        raise layer.disagrees("ssm.time_step_rank", f"{inner} columns are in {groups} groups")
+    widths = [inner, inner + 2 * groups * size, heads]
+    gate, xbc, step = layer.linear(layer.projection("ssm_in", sum(widths)), x).split(widths)
+    xbc = _conv(layer, "ssm_conv1d", layer.integer("ssm.conv_kernel"), xbc).activate("silu")
+    bias, decay, skip = (layer.constant(name, heads) for name in ("ssm_dt.bias", "ssm_a", "ssm_d"))
+    scan = Scan(xbc, step, bias, decay, skip, groups, size, Recurrence(inner * size))
+    gated = layer.emit("scan", scan, inner) * gate.activate("silu")
+    normed = layer.norm(layer.constant("ssm_norm.weight", inner), gated, inner // groups)
+    return layer.linear("ssm_out", normed)
+
+
 def _by_key_head(layer: Layer, x: Value, size: int, key_heads: int, count: int) -> list[Value]:
     """A delta net's Q, K and V, and its gate, from Qwen3-Next's early files."""
     both = layer.linear(layer.projection("ssm_in", 2 * (key_heads + count) * size), x)
@@ -74,4 +90,5 @@ def delta_inputs(size: int, key_heads: int, heads: int) -> list[NDArray[np.intp]
 
 def _conv(layer: Layer, name: str, taps: int, x: Value) -> Value:
     kernel = layer.constant(f"{name}.weight", x.width * taps)
-    return layer.emit("conv", Conv(x, kernel, taps, Recurrence((taps - 1) * x.width)), x.width)
+    state, bias = Recurrence((taps - 1) * x.width), layer.optional_constant(f"{name}.bias", x.width)
+    return layer.emit("conv", Conv(x, kernel, taps, state, bias), x.width)

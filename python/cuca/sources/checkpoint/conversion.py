@@ -27,7 +27,7 @@ from cuca.sources.files import Files, Outline, Watch
 _CHUNK = 2**20  # weights converted at once
 # Small, and a routing choice or a state would magnify their rounding. An encoder's tables of
 # positions are f32 on every device, and its score is one small head's.
-_EXACT = re.compile(r"ffn_gate_inp|conv|^position_embd|^token_types|^cls\.")
+_EXACT = re.compile(r"ffn_gate_inp|conv|ssm_(a$|d$|norm)|^position_embd|^token_types|^cls\.")
 
 
 @dataclass(frozen=True)

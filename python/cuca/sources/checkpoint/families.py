@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from cuca.errors import ModelFileError
-from cuca.sources.checkpoint import lfm, qwen, routed
+from cuca.sources.checkpoint import deepseek, lfm, mamba, qwen, routed
 from cuca.sources.checkpoint.encoders import ENCODERS
 from cuca.sources.checkpoint.modules import add_modules
 from cuca.sources.checkpoint.reader import read_json
@@ -196,6 +196,11 @@ FAMILIES: dict[str, Family] = {
     "hunyuan_v1_dense": _hunyuan,
     "muse_glimmer": _text_model(_muse_glimmer),
     "glm4_moe": routed.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "deepseek_v2": deepseek.deepseek_v2,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "nemotron_h": mamba.nemotron_h,
+    "granitemoehybrid": mamba.granite_hybrid,
     "minimax_m2": routed.minimax_m2,
     "afmoe": routed.afmoe,
     "laguna": routed.laguna,

@@ -48,8 +48,8 @@ _PRE_TOKENIZERS = {
     (_cased(f"{_SUFFIX}?", r"\p{N}{1,3}"),): "gpt-4o",
     (_cased("", r"\p{N}"),): "tekken",
 }
-# Families whose cuts are none of those, and which GGUF names their pre-tokenizer after.
-_OWN_PRE_TOKENIZERS = ("afmoe", "laguna")
+# Families whose cuts are none of those, and GGUF's name for theirs.
+_OWN_PRE_TOKENIZERS = {"afmoe": "afmoe", "laguna": "laguna", "deepseek_v2": "deepseek-llm"}
 _CUTTERS = {"WordPiece": wordpiece, "Unigram": unigram}
 
 
@@ -154,7 +154,7 @@ def _pre_tokenizer(label: str, steps: list[Any], whole_words: bool, family: Any)
             cuts.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
         elif step["type"] != "ByteLevel" or step.get("use_regex", True):
             cuts.append(step["type"])
-    name = _PRE_TOKENIZERS.get(tuple(cuts), family if family in _OWN_PRE_TOKENIZERS else None)
+    name = _PRE_TOKENIZERS.get(tuple(cuts), _OWN_PRE_TOKENIZERS.get(family))
     if name is None:
         raise ModelFileError(
             f"{label} has the unknown pre-tokenizer {cuts!r:.400}; those of llama-bpe, "

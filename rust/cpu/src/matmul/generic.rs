@@ -97,10 +97,20 @@ impl<S: Simd, const ROW: usize> Block<'_, S, ROW> {
         let (simd, mut quads) = (self.simd, [self.simd.ints(0); 4]);
         for_pieces!(CODES, |width, at, left| {
             let (bit, mask) = (at(first), simd.ints((((1 << width) - 1) * ONES) << left));
-            if at(1) == at(0) + 1 {
-                let bits = self.bits(bit, RUN as u32);
+            let spacing = Spacing::of(at, width as usize, const { Row::<ROW>::LAYOUT.weights });
+            if spacing == Spacing::Packed {
+                let bits = self.bits(bit, width * RUN as u32);
                 for (index, quad) in quads.iter_mut().enumerate() {
-                    *quad = *quad | (simd.spread(bits >> (4 * index as u32)) & mask);
+                    let own = bits >> (4 * width * index as u32);
+                    let spread =
+                        if width == 1 { simd.spread(own) } else { spread_pairs(simd, own) << left };
+                    *quad = *quad | (spread & mask);
+                }
+            } else if spacing == Spacing::Quads {
+                for (index, quad) in quads.iter_mut().enumerate() {
+                    let bit = at(first + 4 * index);
+                    let word = self.words[(self.before + bit) / 32];
+                    *quad = *quad | (word >> (bit as u32 % 8) << left & mask);
                 }
             } else {
                 let words = &self.words[(self.before + bit) / 32..][..4];
@@ -155,10 +165,11 @@ impl<S: Simd, const ROW: usize> Block<'_, S, ROW> {
             let signed =
                 if const { Row::<ROW>::SHAPE.bits == 8 && !S::UNSIGNED } { 0x80 } else { 0 };
             let mut quads = [a, b, c, d, e, f, g, h];
-            for quad in &mut quads {
+            for (index, quad) in quads.iter_mut().enumerate() {
                 *quad = match const { Row::<ROW>::LAYOUT.coding } {
                     Coding::Lookup(table) => simd.lookup(&table, *quad) ^ simd.ints(signed * ONES),
                     Coding::Direct(flip) => *quad ^ simd.ints((flip ^ signed) * ONES),
+                    Coding::Ternary(power) => digits(simd, *quad, power(first + 4 * index)),
                     Coding::Flip | Coding::Nudge => unreachable!("these have signs"),
                 };
             }
@@ -170,6 +181,9 @@ impl<S: Simd, const ROW: usize> Block<'_, S, ROW> {
     fn block_scale<const FIELD: usize>(&self) -> S::Floats {
         let (simd, item) = (self.simd, self.item::<FIELD>(0));
         let factor = simd.floats(const { Row::<ROW>::LAYOUT.fields[FIELD].factor });
+        if const { Row::<ROW>::LAYOUT.fields[FIELD].width == 0 } {
+            return factor;
+        }
         if const { Row::<ROW>::LAYOUT.fields[FIELD].width != 8 } {
             return simd.halves(item)[0] * factor;
         }
@@ -186,12 +200,40 @@ impl<S: Simd, const ROW: usize> Block<'_, S, ROW> {
             let Flat { flip, times, plus, .. } = const { Row::<ROW>::LAYOUT.fields[FIELD] };
             for (half, scale) in scales.iter_mut().enumerate() {
                 let item = self.item::<FIELD>(first + half * CHUNK / 2) ^ simd.ints(flip);
-                *scale =
-                    whole * simd.convert(item * simd.ints(times as u32) + simd.ints(plus as u32));
+                *scale = if const { Row::<ROW>::LAYOUT.fields[FIELD].e4m3 } {
+                    whole * e4m3(simd, item)
+                } else {
+                    whole * simd.convert(item * simd.ints(times as u32) + simd.ints(plus as u32))
+                };
             }
         }
         scales
     }
+}
+
+/// Moves each 2 bits of the lowest byte to the bottom of a byte, with anything above them.
+#[inline(always)]
+fn spread_pairs<S: Simd>(simd: S, bits: S::Ints) -> S::Ints {
+    let byte = bits & simd.ints(0xff);
+    let twice = byte | byte << 12;
+    twice | twice << 6
+}
+
+/// As [`cuca_graph::format::ternary_digits`].
+#[inline(always)]
+fn digits<S: Simd>(simd: S, bytes: S::Ints, power: u32) -> S::Ints {
+    let (every_other, power) = (simd.ints(0x00ff_00ff), simd.ints(power));
+    let even = ((bytes & every_other) * power) & every_other;
+    let odd = ((bytes >> 8 & every_other) * power) & every_other;
+    ((even + (even << 1)) >> 8 & simd.ints(0x0003_0003))
+        | ((odd + (odd << 1)) & simd.ints(0x0300_0300))
+}
+
+/// As [`cuca_graph::format::Integer::E4m3`]. With its bits in an f16's places, it is 2^17 times smaller.
+#[inline(always)]
+fn e4m3<S: Simd>(simd: S, item: S::Ints) -> S::Floats {
+    let unless_nan = (simd.ints(0) - (item ^ simd.ints(0x7f))) >> 8;
+    simd.halves(item << 7 & simd.ints(0x3f80) & unless_nan)[0] * simd.floats(131_072.0)
 }
 
 /// Turns `64 + magnitude` into `64 - magnitude` in each byte whose bit, of the lowest four, is set.

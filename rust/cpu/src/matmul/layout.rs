@@ -12,8 +12,33 @@ pub const SCALE_GROUP: usize = 3;
 pub const OFFSET: usize = 4;
 pub const OFFSET_GROUP: usize = 5;
 
-/// Codes that are read together: they lie a byte apart, or a bit apart.
+/// Codes that are read together.
 pub const RUN: usize = 16;
+
+/// How a piece of the codes lies in a [`RUN`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Spacing {
+    /// Each 1 or 2 bits follow the last.
+    Packed,
+    /// A byte apart.
+    Bytes,
+    /// A byte apart within each four.
+    Quads,
+}
+
+impl Spacing {
+    /// As the last run of `count` codes has it. For a constant piece this folds into a constant.
+    #[inline(always)]
+    pub fn of(at: fn(usize) -> usize, width: usize, count: usize) -> Self {
+        if width <= 2 && at(1) == at(0) + width {
+            Self::Packed
+        } else if at(count - 1) == at(count - RUN) + 8 * (RUN - 1) {
+            Self::Bytes
+        } else {
+            Self::Quads
+        }
+    }
+}
 
 /// A [`Field`] by value. Pieces that it lacks have no width; a field that is absent has no items.
 #[derive(Clone, Copy)]
@@ -26,6 +51,8 @@ pub struct Flat {
     pub times: i32,
     pub plus: i32,
     pub factor: f32,
+    /// Or else an item is an [`Integer::E4m3`].
+    pub e4m3: bool,
 }
 
 /// How items become `code + zero`.
@@ -34,6 +61,7 @@ pub enum Coding {
     /// Some bits of each are flipped, or none.
     Direct(u32),
     Lookup([u8; 16]),
+    Ternary(fn(usize) -> u32),
     Flip,
     Nudge,
 }
@@ -55,6 +83,7 @@ const ABSENT: Flat = Flat {
     times: 1,
     plus: 0,
     factor: 1.0,
+    e4m3: false,
 };
 
 const fn flat(field: &Field) -> Flat {
@@ -74,6 +103,7 @@ const fn scale_fields(scale: &Scale) -> [Flat; 2] {
             Flat { times: *times, plus: *plus, ..flat(field) }
         }
         Some((field, Integer::Signed)) => Flat { flip: 128, plus: -128, ..flat(field) },
+        Some((field, Integer::E4m3)) => Flat { e4m3: true, ..flat(field) },
         Some((_, Integer::Lookup(_))) => panic!("the CPU reader has no lookup for scales"),
     };
     [Flat { factor: scale.factor, ..flat(&scale.block) }, group]
@@ -85,7 +115,7 @@ const fn direct(width: usize, integer: Integer) -> (Coding, i32, u32) {
         Integer::Affine { times: 1, plus } if width < 8 && plus <= 0 => {
             (Coding::Direct(0), -plus, width as u32)
         }
-        Integer::Affine { .. } => {
+        Integer::Affine { .. } | Integer::E4m3 => {
             panic!("the CPU reader wants codes of `item - zero`, under 8 bits")
         }
         Integer::Signed => (Coding::Direct(0x80), 128, 8),
@@ -117,6 +147,9 @@ impl Layout {
         let (codes, signs, (coding, zero, bits)) = match &parts.codes {
             Codes::Direct(field, integer) => {
                 (flat(field), ABSENT, direct(flat(field).width, *integer))
+            }
+            Codes::Ternary { bytes, power } => {
+                (flat(bytes), ABSENT, (Coding::Ternary(*power), 1, 2))
             }
             Codes::Grid { index, signs: Signs::Flip(field) } => {
                 (flat(index), flat(field), (Coding::Flip, 64, 7))
@@ -152,11 +185,15 @@ impl Layout {
         let Flat { pieces, count, .. } = self.fields[CODES];
         let skew = (pieces[0].at)(0) / 8 % 4;
         let in_runs = |&Bits { width, at }: &Bits| {
-            let step = if at(1) == at(0) + 1 { 1 } else { 8 };
-            (0..count).step_by(RUN).all(|first| {
+            let (run, step) = match Spacing::of(at, width, count) {
+                Spacing::Packed => (RUN, width),
+                Spacing::Bytes => (RUN, 8),
+                Spacing::Quads => (4, 8),
+            };
+            (0..count).step_by(run).all(|first| {
                 let in_words = at(first) / 8 % 4 == skew && at(first) % 8 + width <= 8;
-                (0..RUN).all(|item| at(first + item) == at(first) + item * step)
-                    && (step == 1 || in_words)
+                (0..run).all(|item| at(first + item) == at(first) + item * step)
+                    && (step < 8 || in_words)
             })
         };
         count != self.weights || pieces.iter().filter(|piece| piece.width > 0).all(in_runs)

@@ -175,6 +175,15 @@ impl<'a> Preparation<'a> {
             stride,
             scratch,
         );
+        if side.matrix.weight.is_scaled() {
+            let scales = &mut [0.0; TASK_ROWS][..rows.len()];
+            for (scale, row) in scales.iter_mut().zip(rows.clone()) {
+                *scale = side.matrix.weight.scale(first + row);
+            }
+            for sums in sums.chunks_mut(stride) {
+                update!(sum, scale in sums, scales => sum * scale);
+            }
+        }
         if let Some(bias) = side.bias {
             for sums in sums.chunks_mut(stride) {
                 update!(sum, bias in sums, bias[rows.clone()] => sum + bias);

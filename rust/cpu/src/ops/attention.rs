@@ -9,7 +9,7 @@ use bytemuck::cast_slice;
 use cuca_graph::{Activation, Attention, PAGE, Result, Span};
 use half::f16;
 
-use super::cache::Cache;
+use super::cache::{Cache, values_of};
 use super::codes;
 use super::rope::Heads;
 use super::{Context, State};
@@ -60,16 +60,21 @@ impl<S: Simd> Context<'_, S> {
         let heads = |view, norm, rope: Option<_>| {
             let mut norm = self.norm(norm);
             let gain = norm.as_mut().filter(|_| gains_last && rope.is_some());
-            Heads { x: self.table(view), gain: gain.and_then(|norm| norm.gain.take()), norm, rope }
+            let gain = gain.and_then(|norm| norm.gain.take());
+            Heads { x: self.table(view), gain, norm, rope, tail: None }
         };
         let cache = caches.get_mut(&op.cache).expect("the load made every store");
+        let (shape, count) = (cache.shape, op.heads(&cache.shape));
         if let Some(new) = op.write {
-            let (keys, values) = (heads(new.k, new.k_norm, rope), heads(new.v, new.v_norm, None));
+            let tail = shape.latent.then(|| (self.table(new.k), shape.head_size));
+            let keys = Heads { tail, ..heads(new.k, new.k_norm, rope) };
+            let values = heads(new.v, new.v_norm, None);
             cache.write(self.simd, self.step, keys, values, pool);
         }
 
-        let (shape, queries) = (cache.shape, heads(op.q, op.q_norm, rope));
-        let group = op.q.width / shape.head_size / shape.heads;
+        let tail = op.q_tail.map(|tail| (self.table(tail), tail.width / count));
+        let (queries, group) =
+            (Heads { tail, ..heads(op.q, op.q_norm, rope) }, count / shape.heads);
         let mut tiles = vec![];
         for head in 0..shape.heads {
             let mut first_row = 0;
@@ -225,10 +230,12 @@ impl<S: Simd> Pass<'_, S> {
         let (seen, rows) =
             (self.seen_in(tile.span, &tile.positions, page), RowList::Run(0..self.queries(tile)));
         // A quantized page passes through `floats`: first its keys, then its values.
-        let (quantized, count) = (self.cache.shape.quantized, self.queries(tile) * PAGE);
-        let (scores, floats) = scores
-            .room(count + usize::from(quantized) * PAGE * padded.max(size))
-            .split_at_mut(count);
+        // A latent one's values follow them there.
+        let cuca_graph::Cache { quantized, latent, .. } = self.cache.shape;
+        let (count, widened) =
+            (self.queries(tile) * PAGE, usize::from(quantized) * PAGE * padded.max(size));
+        let (scores, floats) =
+            scores.room(count + widened + usize::from(latent) * PAGE * padded).split_at_mut(count);
 
         let first = seen.start - seen.start % S::LANES;
         let columns = (seen.end - first).next_multiple_of(S::LANES);
@@ -256,7 +263,15 @@ impl<S: Simd> Pass<'_, S> {
         // Only positions that this sequence wrote: what an earlier one left may be NaN.
         let table = Table { data: &scores[seen.start..], stride: PAGE, width: seen.len() };
         let (x, first) = (Inputs { table, rows }, seen.start * padded);
-        if quantized {
+        if latent {
+            let (wide_keys, values) = floats.split_at_mut(widened);
+            if quantized {
+                vectorized!(simd, values_of::<S, f32>(simd, wide_keys, padded, values));
+            } else {
+                vectorized!(simd, values_of::<S, f16>(simd, cast_slice(keys), padded, values));
+            }
+            product(simd, x, part_of(values, first, padded, padded), partials, self.stride);
+        } else if quantized {
             let floats = &mut floats[..seen.end * padded];
             let sizes = [self.cache.shape.value_size, padded];
             vectorized!(simd, codes::read_values(simd, values, sizes, floats));

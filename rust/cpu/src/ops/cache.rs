@@ -1,6 +1,6 @@
 //! Paged keys and values.
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use cuca_graph::{PAGE, Result, Step};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -14,7 +14,7 @@ use crate::simd::{Simd, WIDEST, vectorized};
 
 /// [heads, pages, block]. A block has the keys as [head size, positions], so that scores need no
 /// horizontal sum, and then the values as [positions, padded value size]. Both are f16, or else
-/// [`codes`], which have no padding.
+/// [`codes`], which have no padding. A latent cache has only the keys.
 pub struct Cache {
     pub shape: cuca_graph::Cache,
     /// The value size, in whole vectors.
@@ -33,7 +33,7 @@ impl Cache {
             true => [shape.head_size, shape.value_size].map(codes::bytes),
             false => [shape.head_size, padded].map(|width| PAGE * width * size_of::<f16>()),
         };
-        let block = keys + values;
+        let block = keys + if shape.latent { 0 } else { values };
         let data = Buffer::new(&[shape.heads, pages, block], "the K/V cache")?;
         Ok(Self { shape, padded, pages, block, keys, data })
     }
@@ -71,7 +71,7 @@ impl Cache {
         places.sort_unstable();
         let runs: Vec<_> = places.chunk_by(|a, b| a.0 == b.0).collect();
 
-        let cuca_graph::Cache { head_size, value_size, .. } = self.shape;
+        let cuca_graph::Cache { head_size, value_size, latent, .. } = self.shape;
         let (padded, pages, block) = (self.padded, self.pages, self.block);
         let blocks = Parts::new(&mut self.data, block);
         pool.each(self.shape.heads * runs.len(), |task, scratch| {
@@ -86,8 +86,10 @@ impl Cache {
                     for &(_, row, at) in run {
                         keys.read(simd, row, head, key);
                         codes::store(key, at, (at, PAGE), key_block);
-                        values.read(simd, row, head, value);
-                        codes::store(value, at, (at * value_size, 1), value_block);
+                        if !latent {
+                            values.read(simd, row, head, value);
+                            codes::store(value, at, (at * value_size, 1), value_block);
+                        }
                     }
                 });
             }
@@ -96,15 +98,35 @@ impl Cache {
             for &(_, row, at) in run {
                 narrow(simd, &keys, (row, head), key, halves);
                 key_block.chunks_mut(PAGE).zip(&*halves).for_each(|(keys, &key)| keys[at] = key);
-                narrow(
-                    simd,
-                    &values,
-                    (row, head),
-                    value,
-                    &mut value_block[at * padded..][..value_size],
-                );
+                if !latent {
+                    let halves = &mut value_block[at * padded..][..value_size];
+                    narrow(simd, &values, (row, head), value, halves);
+                }
             }
         });
+    }
+}
+
+/// A latent cache's values [positions, size], from a page of its keys: f16, or f32 if `E` is.
+#[inline(always)]
+pub fn values_of<S: Simd, E: Pod>(simd: S, keys: &[E], size: usize, out: &mut [f32]) {
+    // One load has this many positions of each of a vector's columns.
+    let together = 16 / size_of::<E>();
+    let (bytes, column_bytes) = (cast_slice::<E, u8>(&keys[..size * PAGE]), PAGE * size_of::<E>());
+    for (vector, columns) in bytes.chunks_exact(S::LANES * column_bytes).enumerate() {
+        for (load, rows) in out[..PAGE * size].chunks_exact_mut(together * size).enumerate() {
+            // SAFETY: a column has `PAGE / together` loads, and the chunk has `LANES` columns.
+            let words = unsafe { simd.transposed(columns.as_ptr().add(16 * load), column_bytes) };
+            for (word, rows) in words.into_iter().zip(rows.chunks_exact_mut(together / 4 * size)) {
+                if together == 4 {
+                    simd.set(rows, vector, simd.reinterpret(word));
+                } else {
+                    let [low, high] = simd.halves(word);
+                    simd.set(rows, vector, low);
+                    simd.set(&mut rows[size..], vector, high);
+                }
+            }
+        }
     }
 }
 

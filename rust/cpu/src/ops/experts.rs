@@ -1,6 +1,6 @@
 //! Mixtures of experts. Tokens are grouped by expert, so each expert's weights are read once.
 
-use cuca_graph::{Choice, Experts, Projection, Result, Route};
+use cuca_graph::{Activation, Choice, Experts, Projection, Result, Route};
 
 use super::Context;
 use crate::math::update;
@@ -55,8 +55,8 @@ impl<S: Simd> Context<'_, S> {
             };
             let (run, place) = (first..first + group.len(), (first, 0));
             inward.push(Product {
-                main: side(op.gate, hidden_width),
-                up: Some((side(op.up, hidden_width), op.join)),
+                main: side(op.gate.unwrap_or(op.up), hidden_width),
+                up: op.gate.map(|_| (side(op.up, hidden_width), op.join)),
                 width: hidden_width,
                 tokens: RowList::Listed(&tokens[run.clone()]),
                 place,
@@ -68,8 +68,9 @@ impl<S: Simd> Context<'_, S> {
         let [prepared, hidden, results] = shared;
         let hidden = hidden.try_room(order.len() * hidden_width)?;
         let results = results.try_room(order.len() * width)?;
-        let (x, out) =
+        let (x, mut out) =
             ((self.table(op.x), self.count), Output::without_epilogue(hidden, hidden_width));
+        out.epilogue.activation = op.gate.is_none().then_some(Activation::SquaredRelu);
         matmul::run(self.simd, (pool, prepared), x, self.norm(op.norm), &inward, &out)?;
         let hidden = Table { data: hidden, stride: hidden_width, width: hidden_width };
         let out = Output::without_epilogue(results, width);

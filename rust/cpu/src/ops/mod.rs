@@ -4,6 +4,7 @@ mod attention;
 mod cache;
 mod codes;
 mod experts;
+mod head_matmul;
 mod recurrent;
 mod rope;
 
@@ -153,17 +154,24 @@ impl<'a, S: Simd> Context<'a, S> {
             }
             Op::LayerNorm { x, norm, bias } => self.layer_norm(self.table(*x), *norm, *bias, pool),
             Op::Matmul(op) => self.matmul(op, &mut state.shared[0], pool)?,
+            Op::HeadMatmul(op) => self.head_matmul(op, &mut state.shared, pool)?,
             Op::Attention(op) => self.attention(op, state, pool)?,
             Op::Route(op) => self.route(op, pool),
             Op::Experts(op) => self.experts(op, &mut state.shared, pool)?,
-            Op::Conv { x, kernel, taps, state: id } => {
+            Op::Conv { x, kernel, taps, state: id, bias } => {
                 let slots = Parts::new(&mut state.slots[*id], self.graph.recurrences[*id]);
-                self.conv(self.table(*x), self.constant(*kernel), *taps, &slots, pool);
+                let weights = (self.constant(*kernel), bias.map(|bias| self.constant(bias)));
+                self.conv(self.table(*x), weights, *taps, &slots, pool);
             }
             Op::Delta(op) => {
                 let slots =
                     Parts::new(&mut state.slots[op.state], self.graph.recurrences[op.state]);
                 self.delta(op, &slots, pool);
+            }
+            Op::Scan(op) => {
+                let slots =
+                    Parts::new(&mut state.slots[op.state], self.graph.recurrences[op.state]);
+                self.scan(op, &slots, pool);
             }
         }
         Ok(())
@@ -205,16 +213,21 @@ impl<'a, S: Simd> Context<'a, S> {
     fn copy(
         &self,
         x: Table,
-        norm: Option<Norm>,
+        mut norm: Option<Norm>,
         source: &(dyn Fn(usize) -> usize + Sync),
         pool: &mut Pool,
     ) {
         let columns = TASK_VALUES.next_multiple_of(norm.map_or(1, |norm| norm.group));
+        let by_column = norm
+            .as_mut()
+            .and_then(|Norm { group, gain, .. }| gain.take_if(|all| all.len() > *group));
         self.fill((TASK_VALUES.div_ceil(x.width), columns), pool, &|row, column, y| {
-            vectorized!(
-                self.simd,
-                normed(self.simd, norm, &x.row(source(row))[column..][..y.len()], y)
-            );
+            vectorized!(self.simd, {
+                normed(self.simd, norm, &x.row(source(row))[column..][..y.len()], y);
+                if let Some(gain) = by_column {
+                    update!(value, gain in y, gain[column..] => value * gain);
+                }
+            });
         });
     }
 
@@ -277,10 +290,8 @@ impl<'a, S: Simd> Context<'a, S> {
     }
 
     fn embed(&self, table: &cuca_graph::Weight, tokens: &[u32], pool: &mut Pool) {
-        let format = table.format;
-        self.fill((1, 256usize.next_multiple_of(format.block)), pool, &|row, column, y| {
-            let bytes = &table.row(tokens[row] as usize)[format.row_bytes(column)..];
-            format.dequantize(bytes, &table.codebook, y);
+        self.fill((1, 256usize.next_multiple_of(table.format.block)), pool, &|row, column, y| {
+            table.dequantize_from(tokens[row] as usize, column, y);
         });
     }
 

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use cuca_graph::{Delta, Slots};
+use cuca_graph::{Delta, Scan, Slots};
 
 use super::Context;
 use crate::math::{exp, sigmoid, softplus, sum_of_squares, update};
@@ -63,6 +63,38 @@ impl Update<'_> {
     }
 }
 
+/// One token's part in the scan, for one head.
+struct Advance<'a> {
+    b: &'a [f32],
+    c: &'a [f32],
+    step: f32,
+    decay: f32,
+    skip: f32,
+}
+
+impl Advance<'_> {
+    /// Updates columns of a state [state size, columns], which are independent of each other.
+    #[inline(always)]
+    fn apply<const N: usize>(&self, state: &mut [f32], x: &[f32], out: &mut [f32]) {
+        let (mut added, mut sums) = ([0.0; N], [0.0; N]);
+        update!(_, x in added, x[..N] => x * self.step);
+        update!(_, x in sums, x[..N] => x * self.skip);
+        for ((row, b), c) in state.as_chunks_mut::<N>().0.iter_mut().zip(self.b).zip(self.c) {
+            let mut values = *row;
+            update!(value, added in values, added => value * self.decay + b * added);
+            update!(sum, value in sums, values => sum + c * value);
+            *row = values;
+        }
+        out.copy_from_slice(&sums);
+    }
+}
+
+/// The columns of a head that a task takes: as many as registers hold sums for.
+fn strip_of<S: Simd>(head_size: usize) -> usize {
+    let fits = |strip: &usize| head_size.is_multiple_of(*strip) && *strip <= 4 * S::LANES;
+    [64, 32, WIDEST].into_iter().find(fits).unwrap_or(1)
+}
+
 impl<S: Simd> Context<'_, S> {
     /// Each span's slots and rows.
     fn spans(&self) -> impl Iterator<Item = (Slots, Range<usize>)> {
@@ -76,7 +108,7 @@ impl<S: Simd> Context<'_, S> {
     pub(super) fn conv(
         &self,
         x: Table,
-        kernel: &[f32],
+        (kernel, bias): (&[f32], Option<&[f32]>),
         taps: usize,
         states: &Parts,
         pool: &mut Pool,
@@ -100,7 +132,10 @@ impl<S: Simd> Context<'_, S> {
                 let state =
                     unsafe { resume(states, slots, columns.start * kept..columns.end * kept) };
                 for row in rows {
-                    y.fill(0.0);
+                    match bias {
+                        Some(bias) => y.copy_from_slice(&bias[columns.clone()]),
+                        None => y.fill(0.0),
+                    }
                     vectorized!(self.simd, {
                         let inputs = state.chunks(width).chain([x.row(row)]);
                         for (x, kernel) in inputs.zip(by_tap.chunks(width)) {
@@ -125,8 +160,7 @@ impl<S: Simd> Context<'_, S> {
         let (size, heads) = (op.head_size, op.beta.width);
         let (qkv, beta, alpha) = (self.table(op.qkv), self.table(op.beta), self.table(op.alpha));
         let (alpha_bias, decay) = (self.constant(op.alpha_bias), self.constant(op.decay));
-        let fits = |strip: &usize| size.is_multiple_of(*strip) && *strip <= 4 * S::LANES;
-        let strip = [64, 32, WIDEST].into_iter().find(fits).unwrap_or(1);
+        let strip = strip_of::<S>(size);
         pool.each(heads * size / strip, |task, scratch| {
             let (column, head) = (task * strip, task * strip / size);
             let [y, q, k, _] = &mut scratch.floats;
@@ -155,6 +189,43 @@ impl<S: Simd> Context<'_, S> {
                             32 if S::LANES >= 8 => update.apply::<32>(state, v, y),
                             WIDEST => update.apply::<WIDEST>(state, v, y),
                             _ => update.apply::<1>(state, v, y),
+                        }
+                    });
+                    // SAFETY: as above.
+                    unsafe { self.out.write(self.simd, row, column, y) };
+                }
+            }
+        });
+    }
+
+    /// A task's state is a strip of a head's columns, [state size, strip]. It stays in the
+    /// first-level cache for the whole span, so a prompt gains nothing from chunks.
+    pub(super) fn scan(&self, op: &Scan, states: &Parts, pool: &mut Pool) {
+        let (xbc, steps, size) = (self.table(op.xbc), self.table(op.step), op.state_size);
+        let [step_bias, decay, skip] =
+            [op.step_bias, op.decay, op.skip].map(|id| self.constant(id));
+        let (width, heads) = (op.width(), steps.width);
+        let strip = strip_of::<S>(width / heads);
+        pool.each(width / strip, |task, scratch| {
+            let (column, y) = (task * strip, scratch.floats[0].room(strip));
+            let head = column / (width / heads);
+            let group = head / (heads / op.groups);
+            let [b, c] = [group, op.groups + group].map(|at| xbc.columns(width + at * size, size));
+            for (slots, rows) in self.spans() {
+                // SAFETY: a task has its own columns, of the state and of the output.
+                let state =
+                    unsafe { resume(states, slots, column * size..(column + strip) * size) };
+                for row in rows {
+                    let step = softplus(steps.row(row)[head] + step_bias[head]);
+                    let (decay, skip) = (exp(decay[head] * step), skip[head]);
+                    let advance = Advance { b: b.row(row), c: c.row(row), step, decay, skip };
+                    let x = &xbc.row(row)[column..];
+                    vectorized!(self.simd, {
+                        match strip {
+                            64 if S::LANES >= 16 => advance.apply::<64>(state, x, y),
+                            32 if S::LANES >= 8 => advance.apply::<32>(state, x, y),
+                            WIDEST => advance.apply::<WIDEST>(state, x, y),
+                            _ => advance.apply::<1>(state, x, y),
                         }
                     });
                     // SAFETY: as above.

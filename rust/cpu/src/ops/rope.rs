@@ -66,12 +66,17 @@ pub struct Heads<'a> {
     pub rope: Option<(Pairs, Table<'a>)>,
     /// For each column of the turned head.
     pub gain: Option<&'a [f32]>,
+    /// For a latent cache: where the turned columns that end a head are, as the last of every so
+    /// many. `x` and the norm then have only those before.
+    pub tail: Option<(Table<'a>, usize)>,
 }
 
 impl Heads<'_> {
     /// One head of one row, normed and rotated. `out` has the head's size.
     #[inline(always)]
     pub fn read<S: Simd>(&self, simd: S, row: usize, head: usize, out: &mut [f32]) {
+        let turned = self.tail.and(self.rope).map_or(0, |(_, angles)| angles.width);
+        let (mut out, tail) = out.split_at_mut(out.len() - turned);
         let (x, start) = (self.x.row(row), head * out.len());
         let own = &x[start..][..out.len()];
         match self.norm {
@@ -85,6 +90,10 @@ impl Heads<'_> {
                 }
             }
             norm => normed(simd, norm, own, out),
+        }
+        if let Some((table, each)) = self.tail {
+            tail.copy_from_slice(&table.row(row)[(head + 1) * each - turned..][..turned]);
+            out = tail;
         }
         let Some((pairs, angles)) = self.rope else { return };
         let (cosines, sines) = angles.row(row).split_at(angles.width / 2);

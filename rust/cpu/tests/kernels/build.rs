@@ -95,6 +95,7 @@ impl Builder {
             bytes: Bytes::new(Arc::new(bytes), range),
             selection: RowSelection { start: 0, run: rows, stride: rows },
             codebook,
+            scales: Arc::default(),
             on_host: false,
         });
         self.graph.weights.len() - 1
@@ -145,5 +146,17 @@ pub fn attention(cache: CacheId, [q, k, v]: [View; 3]) -> Attention {
     let write = Some(CacheWrite { k, v, k_norm: None, v_norm: None });
     let (q_norm, rope, position_scale, softcap, sinks) = (None, None, None, None, None);
     let (cache, mask) = (Storage::Cached(cache), Mask::Causal);
-    Attention { q, q_norm, cache, mask, write, rope, scale: 0.25, position_scale, softcap, sinks }
+    Attention {
+        q,
+        q_tail: None,
+        q_norm,
+        cache,
+        mask,
+        write,
+        rope,
+        scale: 0.25,
+        position_scale,
+        softcap,
+        sinks,
+    }
 }

@@ -154,6 +154,7 @@ fn a_cache_too_large_to_allocate_is_an_error() {
         value_size: 128,
         window: None,
         quantized: false,
+        latent: false,
     });
     let result = Cpu::new(b.finish(), Limits { pages: 1 << 44, ..LIMITS }, 1);
     assert!(matches!(result, Err(Error::OutOfMemory { needed, .. }) if needed == 1 << 62));

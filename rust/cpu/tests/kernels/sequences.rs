@@ -89,7 +89,7 @@ fn attention_matches_its_definition() {
         let mut b = Builder::new();
         let mut op = attention_of(
             &mut b,
-            Cache { heads, head_size, value_size: head_size, window, quantized },
+            Cache { heads, head_size, value_size: head_size, window, quantized, latent: false },
             group,
         );
         op.rope = Some(Rope {
@@ -123,7 +123,7 @@ fn copy_a_poisoned_page(quantized: bool) {
     let mut b = Builder::new();
     let op = attention_of(
         &mut b,
-        Cache { heads: 2, head_size: 16, value_size: 16, window: None, quantized },
+        Cache { heads: 2, head_size: 16, value_size: 16, window: None, quantized, latent: false },
         1,
     );
     b.node(Op::Attention(op), Epilogue::default(), 32);
@@ -145,7 +145,7 @@ fn the_convolution_is_causal_and_a_snapshot_stays() {
     let (mut b, width, taps) = (Builder::new(), 300, 4);
     let (x, kernel) = (b.input(width), b.random_constant(width * taps));
     b.graph.recurrences.push((taps - 1) * width);
-    b.node(Op::Conv { x, kernel, taps, state: 0 }, Epilogue::default(), width);
+    b.node(Op::Conv { x, kernel, taps, state: 0, bias: None }, Epilogue::default(), width);
     let (graph, rows) = (b.finish(), (0..20).map(|_| b.floats(width)).collect::<Vec<_>>());
     let value = |at: usize| {
         let (row, column) = (at / width, at % width);

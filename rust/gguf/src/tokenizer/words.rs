@@ -53,6 +53,13 @@ const ASIAN: &str = concat!(
     r"\x{a9e0}-\x{a9ff}\x{ac00}-\x{d7af}\x{1100}-\x{11ff}]+"
 );
 
+/// A word of DeepSeek-V2: letters that have a case, less the ranges that its list leaves out.
+const CASED_WORD: &str = concat!(
+    r"\s?[[\p{Lu}\p{Ll}\p{Lt}]&&\p{Age=14.0}--[\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c88}",
+    r"\x{2d00}-\x{2d2d}\x{a790}-\x{a7fa}\x{ab30}-\x{ab68}\x{10570}-\x{105bc}\x{16e40}-\x{1df1e}]]+"
+);
+const WIDE_SCRIPTS: &str = r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+";
+
 const fn row(names: &'static [&str], patterns: &'static [&str], whole: bool) -> PreTokenizer {
     PreTokenizer { names, patterns, whole_words: whole, adds_bos: whole, thousands: false }
 }
@@ -75,6 +82,10 @@ const TABLE: &[PreTokenizer] = &[
     row(&["tekken"], &[concat!(
         r"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*",
         r"|\p{N}|{OTHER}[\r\n/]*|{BREAKS}|\s+")], true),
+    row(&["deepseek-llm"], &[r"[\r\n]", CASED_WORD,
+        r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+",
+        r"\s+$", WIDE_SCRIPTS, r"\p{N}+"], false),
+    row(&["deepseek-coder"], &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", WIDE_SCRIPTS, r"\p{N}"], false),
     row(&["deepseek-v3", "hunyuan-dense"],
         &[r"\p{N}{1,3}", r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+", DEEPSEEK_3], false),
     PreTokenizer { thousands: true, ..row(&["afmoe"], &[r"\p{N}+", ASIAN, DEEPSEEK_3], false) },

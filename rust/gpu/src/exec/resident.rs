@@ -113,7 +113,13 @@ fn node_constants(graph: &Graph, node: &Node) -> Vec<Vec<f32>> {
     {
         return vec![packed_constants(graph, op, constants)];
     }
-    constants.collect()
+    let mut constants: Vec<_> = constants.collect();
+    if let Op::Experts(_) = &node.op {
+        // The selection bias joins the scales, as `Router` has them.
+        let bias = constants.remove(2);
+        constants[1].extend(bias);
+    }
+    constants
 }
 
 /// Puts every node's constants into one buffer, each aligned and padded with zeros.
@@ -173,7 +179,9 @@ impl Resident {
         let cache = |(storage, (shape, pages)): (Storage, (Cache, usize))| {
             let allocate = |bytes: usize| memory.allocate(pages * bytes, "a layer's K/V cache");
             let [keys, values] = shape.page_bytes().map(allocate);
-            Ok((storage, [keys?, values?]))
+            let keys = keys?;
+            let values = if shape.latent { keys.clone() } else { values? };
+            Ok((storage, [keys, values]))
         };
         let caches = graph.stores(&limits).into_iter().map(cache).collect::<Result<_>>()?;
         let state = |floats: &usize| {

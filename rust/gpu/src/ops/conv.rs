@@ -36,11 +36,13 @@ fn with_history(
 pub fn conv(
     x: &Source,
     kernel: &[f32],
+    bias: &[f32],
     table: &Table,
     state: &mut [f32],
     sink: &mut Sink,
     width: usize,
     #[comptime] taps: usize,
+    #[comptime] biased: bool,
 ) {
     await_previous();
     let (column, kept) = (ABSOLUTE_POS_X as usize, comptime![taps - 1]);
@@ -74,6 +76,9 @@ pub fn conv(
         }
         window[kept] = read(x, row, column);
         let mut sum = 0.0f32;
+        if biased {
+            sum = bias[column];
+        }
         #[unroll]
         for tap in 0..taps {
             sum = fma(kernel[column * taps + tap], window[tap], sum);
@@ -83,7 +88,7 @@ pub fn conv(
 }
 
 impl Pass<'_> {
-    pub fn conv(&self, x: View, taps: usize, state: RecurrenceId, out: &Target) {
+    pub fn conv(&self, x: View, taps: usize, state: RecurrenceId, biased: bool, out: &Target) {
         let cubes =
             [x.width.div_ceil(ACROSS), self.shape.longest.div_ceil(CONV_TOKENS), self.shape.spans];
         // SAFETY: see the note in `ops`.
@@ -95,11 +100,13 @@ impl Pass<'_> {
                 units(ACROSS),
                 source,
                 self.constant(0),
+                self.constant(1),
                 self.table(),
                 state,
                 self.sink(out),
                 x.width,
                 taps,
+                biased,
             );
         });
     }

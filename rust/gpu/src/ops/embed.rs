@@ -4,6 +4,7 @@ use cubecl::prelude::*;
 use cuca_graph::View;
 use cuca_graph::format::CHUNK;
 
+use super::common::Floats;
 use super::common::overlap::await_previous;
 use super::common::rows::{GIVEN, SAMPLED, Sink, Source, Table, put, read, row_entry};
 use super::{ACROSS, Columns, Pass, Target, buffer, matrix, units};
@@ -45,7 +46,8 @@ pub fn embed(
         let record = reader::record(&raw, own % TILE, chunk, 0usize, layout);
         #[unroll]
         for four in 0..8usize {
-            let values = reader::floats(matrix, &record, four);
+            let values = reader::floats(matrix, &record, four)
+                * Floats::new(reader::row_factor(matrix, own));
             #[unroll]
             for i in 0..4usize {
                 let column = 32 * chunk + comptime![4 * four + i];

@@ -13,11 +13,13 @@ mod conv;
 mod delta;
 mod embed;
 mod experts;
+mod head_matmul;
 mod map;
 pub mod matmul;
 mod norm;
 mod pool;
 pub mod sample;
+mod scan;
 
 use std::cell::RefCell;
 
@@ -66,7 +68,8 @@ pub unsafe fn copy_quads(client: &Client, handle: &Handle, from: usize, to: usiz
 }
 
 fn matrix(piece: &Piece) -> MatrixLaunch {
-    MatrixLaunch::new(buffer(&piece.handle), buffer(&piece.handle), piece.bias_at, piece.layout)
+    let (quads, words) = (buffer(&piece.handle), buffer(&piece.handle));
+    MatrixLaunch::new(quads, words, piece.bias_at, piece.layout, piece.scaled)
 }
 
 /// Columns of f32 rows in a buffer.
@@ -171,9 +174,11 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
         Op::LayerNorm { x, norm, bias } => {
             pass.norm(*x, norm, Kind::Layer { bias: bias.is_some() }, &out)
         }
-        Op::Conv { x, taps, state, .. } => pass.conv(*x, *taps, *state, &out),
+        Op::Conv { x, taps, state, bias, .. } => pass.conv(*x, *taps, *state, bias.is_some(), &out),
         Op::Delta(op) => pass.delta(op, &out),
+        Op::Scan(op) => pass.scan(op, &out)?,
         Op::Matmul(op) => pass.matmul(op, &out)?,
+        Op::HeadMatmul(op) => pass.head_matmul(op, &out)?,
         Op::Attention(op) => pass.attention(op, &out)?,
         Op::Route(op) => pass.route(op, &out),
         Op::Experts(op) => pass.experts(op, &out)?,

@@ -24,6 +24,8 @@ pub struct NormSpec {
     pub group: usize,
     pub epsilon: Real,
     pub gain: bool,
+    /// Each group has a gain of its own.
+    pub gain_by_column: bool,
 }
 
 /// The mean over the group, from each unit's sum.
@@ -48,7 +50,8 @@ pub fn norm(x: &Source, gain: &[f32], bias: &[f32], sink: &mut Sink, #[comptime]
         let column = min(wanted, comptime![spec.group - 1]);
         let (factor, residual) = operands(&*sink, row, start + column);
         values[i] = read(x, row, start + column);
-        gains[i] = if spec.gain { gain[column] } else { 1.0f32.runtime() };
+        let gain_at = if spec.gain_by_column { start + column } else { column };
+        gains[i] = if spec.gain { gain[gain_at] } else { 1.0f32.runtime() };
         factors[i] = factor;
         residuals[i] = residual;
         sum += select(wanted == column, values[i], 0.0f32);
@@ -89,6 +92,9 @@ impl Pass<'_> {
             group: op.group,
             epsilon: Real::new(op.epsilon),
             gain: op.gain.is_some(),
+            gain_by_column: op
+                .gain
+                .is_some_and(|id| self.model.graph.constants[id].len() > op.group),
         };
         // SAFETY: see the note in `ops`.
         self.launch("norm", 0, [x.width / op.group, self.count, 1], |grid| unsafe {

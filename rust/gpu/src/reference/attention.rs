@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use burn_backend::ops::FloatTensorOps;
 use burn_cubecl::CubeBackend as Burn;
-use cuca_graph::{Activation, Attention, Norm, PAGE, Pairs, Rope, Rows, Span, Step};
+use cuca_graph::{Activation, Attention, Norm, PAGE, Pairs, Rope, Rows, Span, Step, View};
 
 use super::dense::activate;
+use super::pages::Pages;
 use super::tensor::Tensor;
 use super::{Reference, SLICE, runs};
 
@@ -31,15 +32,37 @@ impl Reference {
             let heads = x.reshape([1, x.len() / cache.head_size, cache.head_size]);
             (heads * &self.constants[gain]).reshape(x.shape())
         };
-        let mut q = prepare(op.q, op.q_norm, op.rope);
+        // Latent heads: each is its part of `leading`, and then the end of its part of `tails`, turned.
+        let joined = |leading: Tensor, tails: View, heads: usize, rope: Rope| {
+            let (count, each) = (positions.len(), tails.width / heads);
+            let turned = cache.head_size - cache.value_size;
+            let tails =
+                self.operand(tails).reshape([count, heads, each]).slice(2, each - turned..each);
+            let tails =
+                self.rotate(&tails.reshape([1, count, heads * turned]), rope, &positions, turned);
+            let parts = [
+                leading.reshape([count, heads, cache.value_size]),
+                tails.reshape([count, heads, turned]),
+            ];
+            Tensor::join(2, cache.head_size, parts).reshape([1, count, heads * cache.head_size])
+        };
+        let mut q = match op.q_tail.zip(op.rope) {
+            Some((tails, rope)) => joined(self.operand(op.q), tails, op.heads(&cache), rope),
+            None => prepare(op.q, op.q_norm, op.rope),
+        };
         if let Some(by) = op.position_scale {
             let factors =
                 positions.iter().map(|(_, at)| 1.0 + by.beta * ((at / by.period) as f32).ln_1p());
             q = q * &Tensor::floats(&self.device, [1, positions.len(), 1], factors);
         }
         if let Some(write) = op.write {
-            let new =
-                [prepare(write.k, write.k_norm, op.rope), prepare(write.v, write.v_norm, None)];
+            let new = match op.rope.filter(|_| cache.latent) {
+                Some(rope) => vec![joined(prepare(write.v, write.k_norm, None), write.k, 1, rope)],
+                None => vec![
+                    prepare(write.k, write.k_norm, op.rope),
+                    prepare(write.v, write.v_norm, None),
+                ],
+            };
             let spans = step.spans.iter();
             let places =
                 spans.flat_map(|span| cache_rows(span.table(cache.pool()), span.positions(rows)));
@@ -48,7 +71,7 @@ impl Reference {
                 store.set(&places, &new);
             }
         }
-        let (heads, mut done) = (op.q.width / cache.head_size, 0);
+        let (heads, mut done) = (op.heads(&cache), 0);
         let blocks = step.spans.iter().flat_map(|span| {
             let most = (SLICE / (heads * (span.position + span.len))).max(1);
             runs(span.positions(rows), most).map(move |queries| (span, queries))
@@ -65,16 +88,19 @@ impl Reference {
     fn attend(&self, op: &Attention, q: &Tensor, queries: Range<usize>, span: &Span) -> Tensor {
         let cache = self.graph.kv(op);
         let (heads, size, count) = (cache.heads, cache.head_size, queries.len());
-        let group = op.q.width / size / heads;
+        let group = op.heads(&cache) / heads;
         let visible = |query: usize| span.visible(query, op.mask, cache.window);
         let keys = visible(queries.start).start..visible(queries.end - 1).end;
         let places = cache_rows(span.table(cache.pool()), keys.clone());
         let places = Tensor::indices(&self.device, places);
         // [heads, keys, size] each.
-        let [k, v] = self.caches[&op.cache].each_ref().map(|store| {
+        let stored = |store: &Pages| {
             let rows = store.get(&places);
             rows.reshape([keys.len(), heads, rows.shape()[2] / heads]).swap(0, 1)
-        });
+        };
+        let stores = &self.caches[&op.cache];
+        let k = stored(&stores[0]);
+        let v = stores.get(1).map_or_else(|| k.slice(2, 0..cache.value_size), stored);
         // A row for each query and each query head of a group.
         let q = q.reshape([count, heads, group * size]).swap(0, 1);
         let scores = q.reshape([heads, count * group, size]).dot(&k) * op.scale;

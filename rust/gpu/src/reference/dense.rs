@@ -4,7 +4,8 @@ use burn_backend::ops::FloatTensorOps;
 use burn_backend::tensor::IndexingUpdateOp::Add;
 use burn_cubecl::CubeBackend as Burn;
 use cuca_graph::{
-    Activation, Choice, Epilogue, Experts, Gate, Matmul, Norm, Projection, Result, Route,
+    Activation, Choice, Epilogue, Experts, Gate, HeadMatmul, Matmul, Norm, Projection, Result,
+    Route,
 };
 
 use super::Reference;
@@ -25,6 +26,7 @@ pub fn activate(x: Tensor, activation: Option<Activation>) -> Tensor {
         None => x,
         Some(Activation::Sigmoid) => sigmoid(x),
         Some(Activation::Softplus) => softplus(x),
+        Some(Activation::SquaredRelu) => (x.map(Burn::float_abs) + &x) * 0.5 * &x,
         Some(Activation::Silu) => sigmoid(x.clone()) * &x,
         Some(Activation::Gelu) => {
             let cubic = (x.clone() * &x * 0.044715 + 1.0) * &x;
@@ -68,7 +70,8 @@ impl Reference {
         let mean = (groups.clone() * &groups).sum() * (1.0 / group as f32);
         let mut y = groups / &(mean + epsilon).map(Burn::float_sqrt);
         if let Some(gain) = gain {
-            y = y * &self.constants[gain];
+            let gain = &self.constants[gain];
+            y = y.reshape([1, x.len() / gain.len(), gain.len()]) * gain;
         }
         y.reshape(x.shape())
     }
@@ -86,6 +89,16 @@ impl Reference {
             Some(gate) => join(gate, y.slice(2, 0..width / 2), y.slice(2, width / 2..width)),
             None => y,
         }
+    }
+
+    pub(super) fn head_matmul(&self, op: &HeadMatmul) -> Tensor {
+        let (x, weight) = (self.operand(op.x), &self.graph.weights[op.weight]);
+        let (size, rows) = (op.x.width / op.heads, weight.rows / op.heads);
+        let products = (0..op.heads).map(|head| {
+            let x = x.slice(2, head * size..head * size + weight.cols);
+            self.weights[&op.weight].multiply(&x, head * rows..(head + 1) * rows)
+        });
+        Tensor::join(2, weight.rows, products)
     }
 
     pub(super) fn route(&self, op: &Route) -> Result<Tensor> {
@@ -122,7 +135,10 @@ impl Reference {
             let shares = routed.iter().map(|route| route.1);
             let shares = Tensor::floats(&self.device, [1, routed.len(), 1], shares);
             let x = x.select(1, &rows);
-            let hidden = join(op.join, project(op.gate, &x), project(op.up, &x));
+            let hidden = match op.gate {
+                Some(gate) => join(op.join, project(gate, &x), project(op.up, &x)),
+                None => activate(project(op.up, &x), Some(Activation::SquaredRelu)),
+            };
             sum = sum.put(&rows, &(project(op.down, &hidden) * &shares), Add);
         }
         Ok(sum)

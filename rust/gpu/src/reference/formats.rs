@@ -6,7 +6,9 @@ use burn_backend::ops::IntTensorOps;
 use burn_cubecl::CubeBackend as Burn;
 use cubecl::Device;
 use cuca_graph::Weight;
-use cuca_graph::format::{Bits, Codes, Encoding, Field, Float, Format, Integer, Scale, Signs};
+use cuca_graph::format::{
+    Bits, Codes, Encoding, Field, Float, Format, Integer, Scale, Signs, ternary_digits,
+};
 use half::{bf16, f16};
 
 use super::tensor::Tensor;
@@ -27,6 +29,8 @@ pub enum Reader {
 
 pub struct Lookup {
     pieces: Vec<Piece>,
+    /// For ternary codes: what each item is first multiplied by, modulo 256.
+    powers: Option<Tensor>,
     /// [1, items, values for an item].
     table: Tensor,
 }
@@ -70,7 +74,7 @@ impl Reader {
         match self {
             Self::F32 => words.clone().with_dtype(DType::F32),
             Self::Lookup(lookup) => {
-                let Lookup { pieces, table } = &**lookup;
+                let Lookup { pieces, powers, table } = &**lookup;
                 let mut pieces = pieces.iter().rev();
                 let top = pieces.next().expect("a field has bits").read(words);
                 let items = pieces.fold(top, |high, piece| {
@@ -78,7 +82,8 @@ impl Reader {
                     let high = high.map(|high| Burn::bitwise_left_shift_scalar(high, width));
                     high.zip(&piece.read(words), Burn::bitwise_or)
                 });
-                table.select(1, &items)
+                let raised = |items: Tensor, powers| items.zip(powers, Burn::int_mul).mask(255);
+                table.select(1, &powers.iter().fold(items, raised))
             }
             Self::Product(parts) => {
                 let (fine, coarse) = both(parts);
@@ -116,6 +121,13 @@ impl Builder<'_> {
     fn codes(&self, codes: &Codes, codebook: &[i8]) -> Reader {
         let (index, signs) = match codes {
             Codes::Direct(field, integer) => return self.integers(*field, *integer),
+            Codes::Ternary { bytes, power } => {
+                let mut digits = self.table(*bytes, |item| [ternary_digits(item, 1) as f32 - 1.0]);
+                let powers =
+                    (0..BLOCKS * bytes.count).map(|item| power(item % bytes.count) as usize);
+                digits.powers = Some(Tensor::indices(self.device, powers));
+                return Reader::Lookup(Box::new(digits));
+            }
             Codes::Grid { index, signs } => (index, signs),
         };
         let length = self.format.block / index.count;
@@ -141,6 +153,9 @@ impl Builder<'_> {
     }
 
     fn scale(&self, scale: &Scale) -> Reader {
+        if let (Some((field, integer)), 0) = (scale.group, scale.block.width()) {
+            return self.lookup(field, |item| [integer.of(item) as f32 * scale.factor]);
+        }
         let block = self.lookup(scale.block, |item| match scale.block.width() {
             8 => [(2f64.powi(item as i32 - 127) * f64::from(scale.factor)) as f32],
             _ => [half(item) * scale.factor],
@@ -161,12 +176,20 @@ impl Builder<'_> {
     where
         I: IntoIterator<Item = f32>,
     {
+        Reader::Lookup(Box::new(self.table(field, values)))
+    }
+
+    fn table<I>(&self, field: Field, values: impl Fn(u32) -> I) -> Lookup
+    where
+        I: IntoIterator<Item = f32>,
+    {
         let items = 1 << field.width();
         let values: Vec<f32> = (0..items as u32).flat_map(values).collect();
-        Reader::Lookup(Box::new(Lookup {
+        Lookup {
+            powers: None,
             pieces: field.pieces.iter().map(|bits| self.piece(bits, field.count)).collect(),
             table: Tensor::floats(self.device, [1, items, values.len() / items], values),
-        }))
+        }
     }
 
     fn piece(&self, bits: &Bits, count: usize) -> Piece {

@@ -39,8 +39,8 @@ pub struct Reference {
     weights: HashMap<WeightId, Matrix>,
     /// [1, 1, length] each.
     constants: Vec<Tensor>,
-    /// Keys, then values.
-    caches: HashMap<Storage, [Pages; 2]>,
+    /// Keys, then values unless the cache is latent.
+    caches: HashMap<Storage, Vec<Pages>>,
     recurrences: Vec<Store>,
     /// `None` where a value is not live, or has no rows in this step.
     values: Vec<Option<Tensor>>,
@@ -77,7 +77,9 @@ impl Reference {
     pub fn new(device: &Device, graph: Graph, limits: Limits, monitor: Monitor) -> Result<Self> {
         let caches = graph.stores(&limits).into_iter().map(|(storage, (shape, pages))| {
             let store = |size| Pages::new(device, &shape, size, pages * PAGE);
-            Ok((storage, [store(shape.head_size)?, store(shape.value_size)?]))
+            let sizes =
+                [shape.head_size].into_iter().chain((!shape.latent).then_some(shape.value_size));
+            Ok((storage, sizes.map(store).collect::<Result<_>>()?))
         });
         let slots = |&floats: &usize| Store::new(device, DType::F32, limits.slots, floats);
         let constant = |all: &Vec<f32>| Tensor::floats(device, [1, 1, all.len()], all.clone());
@@ -140,11 +142,16 @@ impl Reference {
                 bias.iter().fold(y, |y, &bias| y + &self.constants[bias]).reshape(x.shape())
             }
             Op::Matmul(op) => self.matmul(op),
+            Op::HeadMatmul(op) => self.head_matmul(op),
             Op::Attention(op) => self.attention(op, step, self.graph.values[node.out].rows),
             Op::Route(op) => self.route(op)?,
             Op::Experts(op) => self.experts(op)?,
-            Op::Conv { x, kernel, taps, state } => self.conv(*x, *kernel, *taps, *state, step),
+            Op::Conv { x, kernel, taps, state, bias } => {
+                let y = self.conv(*x, *kernel, *taps, *state, step);
+                bias.iter().fold(y, |y, &bias| y + &self.constants[bias])
+            }
             Op::Delta(op) => self.delta(op, step),
+            Op::Scan(op) => self.scan(op, step),
         };
         Ok(self.epilogue(y, &node.epilogue))
     }

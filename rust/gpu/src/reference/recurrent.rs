@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use burn_backend::ops::FloatTensorOps;
 use burn_cubecl::CubeBackend as Burn;
-use cuca_graph::{ConstantId, Delta, RecurrenceId, Step, View};
+use cuca_graph::{ConstantId, Delta, RecurrenceId, Scan, Step, View};
 
 use super::Reference;
 use super::dense::{sigmoid, softplus};
@@ -60,6 +60,35 @@ impl Reference {
                 all.slice(1, count..count + past),
             )
         })
+    }
+
+    pub(super) fn scan(&mut self, op: &Scan, step: &Step) -> Tensor {
+        let (width, heads, count) = (op.width(), op.step.width, step.tokens.len());
+        let (all, size) = (self.operand(op.xbc), op.state_size);
+        let x = all.slice(2, 0..width).reshape([count, heads, width / heads]);
+        let groups = all.slice(2, width..op.xbc.width).reshape([count, 2 * op.groups, size]);
+        // [tokens, heads, state size] each.
+        let [b, c] = [0, op.groups].map(|first| {
+            let own = (0..heads).map(|head| first + head / (heads / op.groups));
+            groups.select(1, &Tensor::indices(&self.device, own))
+        });
+        let rate = softplus(self.operand(op.step) + &self.constants[op.step_bias]);
+        let added = x.clone() * &rate.reshape([count, heads, 1]);
+        let decay =
+            (rate * &self.constants[op.decay]).map(Burn::float_exp).reshape([count, heads, 1]);
+        let skipped = x * &self.constants[op.skip].reshape([1, heads, 1]);
+        let recalled = self.each_span(op.state, step, |rows, state| {
+            let mut state = state.reshape([heads, width / heads, size]);
+            let outputs = rows.clone().map(|row| {
+                // [heads, 1, width] each.
+                let [added, b, c, decay] =
+                    [&added, &b, &c, &decay].map(|all| all.slice(0, row..row + 1).swap(0, 1));
+                state = state.clone() * &decay + &(added.swap(1, 2) * &b);
+                state.dot(&c).reshape([1, 1, width])
+            });
+            (Tensor::join(1, rows.len(), outputs), state)
+        });
+        recalled + &skipped.reshape([1, count, width])
     }
 
     pub(super) fn delta(&mut self, op: &Delta, step: &Step) -> Tensor {

@@ -19,6 +19,8 @@ const UPLOAD: usize = 64 << 20;
 pub struct Matrix {
     reader: Rc<Reader>,
     cols: usize,
+    /// A factor for each row, [1, 1, rows].
+    scales: Option<Tensor>,
     /// Rows, and their words as [`Reader::unpack`] takes them.
     slices: Vec<(Range<usize>, Tensor)>,
 }
@@ -61,7 +63,10 @@ impl Matrix {
             }
             uploaded(ranges.iter().map(Range::len).sum())?;
         }
-        Ok(Self { reader, cols: weight.cols, slices })
+        let factors = (0..weight.rows).map(|row| weight.scale(row));
+        let scales =
+            weight.is_scaled().then(|| Tensor::floats(device, [1, 1, weight.rows], factors));
+        Ok(Self { reader, cols: weight.cols, scales, slices })
     }
 
     /// `x · Wᵀ` for these rows of `W`: the whole of it, or one part.
@@ -70,6 +75,7 @@ impl Matrix {
         let products = slices.map(|(own, words)| {
             x.dot(&self.reader.unpack(words).reshape([1, own.len(), self.cols]))
         });
-        Tensor::join(2, rows.len(), products)
+        let y = Tensor::join(2, rows.len(), products);
+        self.scales.iter().fold(y, |y, scales| y * &scales.slice(2, rows.clone()))
     }
 }

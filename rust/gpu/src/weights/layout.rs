@@ -1,4 +1,5 @@
-//! How a weight lies on the device: the file's bits, none added, in an order that loads well.
+//! How a weight lies on the device: the file's bits in an order that loads well. None are added, but
+//! that a ternary digit takes two.
 //!
 //! A *record* is all the bits of one chunk of 32 weights. A *tile* is 8 rows. It cuts its records
 //! into planes (of 128 bits, then 32, then 16, 8, 4 or 2), and each plane lists its pieces chunk by
@@ -10,6 +11,8 @@ use cuca_graph::format::{CHUNK, Codes, Encoding, Field, Float, Integer, Quantize
 
 /// Rows in a tile.
 pub const TILE: usize = 8;
+/// Makes the codes of [`CodeItems::Fp4`] unsigned.
+pub const FP4_ZERO: i32 = 12;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Layout(pub &'static Format);
@@ -58,6 +61,9 @@ pub enum CodeItems {
         high: usize,
         integer: Integer,
     },
+    /// 4-bit floats (E2M1), a nibble each in the weights' order, as NVIDIA's byte permutation takes
+    /// its selectors. They are read as twice their value, plus [`FP4_ZERO`].
+    Fp4,
     Grid {
         index: Items,
         signs: Items,
@@ -87,6 +93,10 @@ impl Layout {
         if self.float() == Some(Float::F32) { 3 } else { 1 }
     }
 
+    pub fn is_ternary(self) -> bool {
+        self.float().is_none() && matches!(self.parts().codes, Codes::Ternary { .. })
+    }
+
     pub fn chunks_per_block(self) -> usize {
         self.0.block.div_ceil(CHUNK)
     }
@@ -100,6 +110,15 @@ impl Layout {
         };
         let (mut bits, mut block_bits) = (0, 0);
         let codes = match &parts.codes {
+            Codes::Direct(field, _) if matches!(parts.scale.group, Some((_, Integer::E4m3))) => {
+                take(&mut bits, field, CHUNK);
+                CodeItems::Fp4
+            }
+            Codes::Ternary { .. } => {
+                bits = 2 * CHUNK;
+                let integer = Integer::Affine { times: 1, plus: -1 };
+                CodeItems::Direct { low: 2, high: 0, integer }
+            }
             Codes::Direct(field, integer) => {
                 let (all, low) = (take(&mut bits, field, CHUNK).width, field.pieces[0].width);
                 CodeItems::Direct { low, high: all - low, integer: *integer }
@@ -113,15 +132,22 @@ impl Layout {
                 }
             }
         };
-        let mut place = |scale: &Scale| ScaleItems {
-            block: take(if chunks == 1 { &mut bits } else { &mut block_bits }, &scale.block, 1),
+        let mut place = |scale: &Scale, placed: Option<Items>| ScaleItems {
+            block: placed.unwrap_or_else(|| {
+                take(if chunks == 1 { &mut bits } else { &mut block_bits }, &scale.block, 1)
+            }),
             group: scale.group.map_or_else(Items::default, |(field, _)| {
                 take(&mut bits, &field, field.count / chunks)
             }),
             integer: scale.group.map_or(Integer::Signed, |(_, integer)| integer),
             factor: scale.factor,
         };
-        let (scale, offset) = (place(&parts.scale), parts.offset.as_ref().map(&mut place));
+        let scale = place(&parts.scale, None);
+        // An offset may be a multiple of the scale's own f16.
+        let start = |scale: &Scale| scale.block.pieces.first().map(|piece| (piece.at)(0));
+        let offset = parts.offset.as_ref().map(|offset| {
+            place(offset, (start(offset) == start(&parts.scale)).then_some(scale.block))
+        });
         Record { codes, scale, offset, bits: bits.next_multiple_of(2), block_bits }
     }
 
@@ -160,7 +186,7 @@ impl Layout {
     /// Words of lookup table in front of the first tile.
     pub fn table_words(self) -> usize {
         match self.float().is_none().then(|| self.record().codes) {
-            Some(CodeItems::Direct { integer: Integer::Lookup(_), .. }) => 256,
+            Some(CodeItems::Direct { integer: Integer::Lookup(_), .. } | CodeItems::Fp4) => 256,
             _ => self.0.codebook_len() / 4,
         }
     }
@@ -176,6 +202,7 @@ impl Record {
     pub fn unsigned_plus(&self) -> Option<i32> {
         match self.codes {
             CodeItems::Direct { integer: Integer::Affine { plus, .. }, .. } => Some(plus),
+            CodeItems::Fp4 => Some(-FP4_ZERO),
             _ => None,
         }
     }

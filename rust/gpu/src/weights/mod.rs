@@ -56,6 +56,8 @@ pub struct Piece {
     pub experts: usize,
     /// The word at which its biases start, or 0.
     pub bias_at: usize,
+    /// Each bias is followed by its row's factor.
+    pub scaled: bool,
     /// Bytes of one expert.
     pub bytes: usize,
 }
@@ -186,9 +188,12 @@ impl<'a> Uploader<'a> {
         let outputs = (rows / stack.experts / sides).next_multiple_of(stack.padding);
         let (all_tiles, tile_words) =
             (outputs.div_ceil(TILE) * sides, layout.tile_words(product.chunks));
-        let biased = stack.sides.iter().any(|side| side.1.is_some());
-        let room =
-            (self.memory.largest_buffer / 4 - layout.table_words() - 64) / (tile_words + TILE);
+        let scaled = stack.sides.iter().any(|side| self.graph.weights[side.0].is_scaled());
+        let biased = scaled || stack.sides.iter().any(|side| side.1.is_some());
+        // Of a row's bias and its factor.
+        let row_words = 1 + usize::from(scaled);
+        let room = (self.memory.largest_buffer / 4 - layout.table_words() - 64)
+            / (tile_words + row_words * TILE);
         let (most_experts, most_tiles) =
             if stack.experts > 1 { (room / all_tiles, all_tiles) } else { (1, room / 2 * 2) };
         if most_experts == 0 {
@@ -204,7 +209,7 @@ impl<'a> Uploader<'a> {
                     most_experts.min(stack.experts - first_expert),
                 );
                 let end = layout.table_words() + experts * tiles * tile_words;
-                let bias_words = if biased { experts * tiles * TILE } else { 0 };
+                let bias_words = if biased { experts * tiles * TILE * row_words } else { 0 };
                 let handle = allocate(4 * (end + bias_words), &first.name)?;
                 let origin = Origin {
                     stack: stack.clone(),
@@ -213,7 +218,10 @@ impl<'a> Uploader<'a> {
                     tiles,
                     first_expert,
                 };
-                let bias = |row| match origin.row(self.graph, row) {
+                let bias = |word: usize| match origin.row(self.graph, word / row_words) {
+                    Some(((weight, _), row)) if word % row_words == 1 => {
+                        self.graph.weights[weight].scale(row).to_bits()
+                    }
                     Some(((_, Some((constant, start))), row)) => {
                         self.graph.constants[constant][start + row].to_bits()
                     }
@@ -233,6 +241,7 @@ impl<'a> Uploader<'a> {
                     first_expert,
                     experts,
                     bias_at: if biased { end } else { 0 },
+                    scaled,
                     bytes: 4 * tiles * tile_words,
                 });
                 self.pending.push(Pending {

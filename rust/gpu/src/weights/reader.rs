@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use cuca_graph::format::{Float, Integer};
 use half::f16;
 
-use super::layout::{CodeItems, Items, Layout, ScaleItems, TILE};
+use super::layout::{CodeItems, FP4_ZERO, Items, Layout, ScaleItems, TILE};
 use crate::ops::common::{Floats, Pair, Quad};
 
 /// One buffer, seen as quads and as words: the lookup table, the tiles, then any biases.
@@ -18,6 +18,9 @@ pub struct Matrix {
     pub bias_at: usize,
     #[cube(comptime)]
     pub layout: Layout,
+    /// Each bias is followed by its row's factor: see `Weight::scales`.
+    #[cube(comptime)]
+    pub scaled: bool,
 }
 
 /// The word at which a tile starts, by the sums of [`Layout::tile_words`].
@@ -32,10 +35,22 @@ pub fn tile_start(tile: usize, chunks: usize, #[comptime] layout: Layout) -> usi
 #[cube]
 pub fn bias(matrix: &Matrix, row: usize) -> f32 {
     let mut bias = 0.0f32;
-    if matrix.bias_at != 0 {
+    if comptime![matrix.scaled] {
+        bias = f32::reinterpret(matrix.words[matrix.bias_at + 2 * row]);
+    } else if matrix.bias_at != 0 {
         bias = f32::reinterpret(matrix.words[matrix.bias_at + row]);
     }
     bias
+}
+
+/// What a row's sum is multiplied by, before its bias.
+#[cube]
+pub fn row_factor(matrix: &Matrix, row: usize) -> f32 {
+    if comptime![matrix.scaled] {
+        f32::reinterpret(matrix.words[matrix.bias_at + 2 * row + 1])
+    } else {
+        1.0f32.runtime()
+    }
 }
 
 /// Loads a chunk of one of a tile's rows into slot `slot` of `raw`.
@@ -147,6 +162,32 @@ fn code_bits(
     moved & comptime![(((1u32 << width) - 1) << up) * 0x0101_0101]
 }
 
+/// For each of the four lowest nibbles, a byte: twice its magnitude as a 4-bit float, or 0 where
+/// its sign is set. A selector's top bit asks for a byte's sign, and these bytes have none.
+#[cube]
+fn positive_fp4(nibbles: u32) -> u32 {
+    let bytes: u32;
+    gpu_asm!(
+        "prmt.b32 {}, 0x03020100, 0x0c080604, {};",
+        out(_) bytes, in(_) nibbles, options(nomem, pure),
+    );
+    bytes
+}
+
+/// The codes of the four lowest nibbles. Lookups in memory would hold a card like the H100 far
+/// below its bandwidth, so NVIDIA's cards look them up in registers.
+#[cube]
+fn fp4_codes(matrix: &Matrix, nibbles: u32) -> u32 {
+    let device = cubecl::frontend::comptime::device_properties();
+    if comptime![device.identity.fingerprint.starts_with("ptx")] {
+        positive_fp4(nibbles) + comptime![FP4_ZERO as u32 * 0x0101_0101]
+            - positive_fp4(nibbles ^ 0x8888_8888u32)
+    } else {
+        matrix.words[(nibbles & 255u32) as usize]
+            | (matrix.words[((nibbles >> 8u32) & 255u32) as usize] << 16u32)
+    }
+}
+
 /// The codes of weights `4 * four..4 * four + 4`, a byte each. Add `Record::unsigned_plus`.
 #[cube]
 pub fn codes(matrix: &Matrix, record: &Array<u32>, #[comptime] four: usize) -> u32 {
@@ -170,6 +211,9 @@ pub fn codes(matrix: &Matrix, record: &Array<u32>, #[comptime] four: usize) -> u
             } else {
                 code_bits(record, 0usize, low, four, 0usize)
             }
+        }
+        CodeItems::Fp4 => {
+            fp4_codes(matrix, record[comptime![four / 2]] >> comptime![four as u32 % 2 * 16])
         }
         CodeItems::Grid { index, signs, nudge } => {
             let words = comptime![8 / index.count];
@@ -225,7 +269,16 @@ fn read_scale(
 /// The scale of weights `16 * half..16 * half + 16`.
 #[cube]
 pub fn scale(record: &Array<u32>, #[comptime] half: usize, #[comptime] layout: Layout) -> f32 {
-    read_scale(record, comptime![layout.record().scale], half, layout)
+    let items = comptime![layout.record().scale];
+    if comptime![items.integer == Integer::E4m3] {
+        // With its bits in an f16's places, the item is 2^17 times smaller.
+        let item = field(record, items.group, half);
+        let bits = select(item == 0x7fu32, 0u32, (item & 0x7fu32) << 7u32);
+        f32::cast_from(Pair::reinterpret(bits).extract(0usize))
+            * comptime![131_072.0 * items.factor]
+    } else {
+        read_scale(record, items, half, layout)
+    }
 }
 
 /// Their offset, in a format that has one.

@@ -1,8 +1,8 @@
 //! Moves a file's rows into the tiles of [`Layout`], on the host.
 
-use cuca_graph::format::{CHUNK, Codes, Field, Integer, Signs};
+use cuca_graph::format::{CHUNK, Codes, Field, Integer, Signs, ternary_digits};
 
-use super::layout::{CodeItems, Items, Layout, ScaleItems, TILE};
+use super::layout::{CodeItems, FP4_ZERO, Items, Layout, ScaleItems, TILE};
 
 /// The record's words, with the block's shared bits in the last.
 type Words = [u32; RECORD_WORDS];
@@ -16,7 +16,12 @@ struct Move {
     mask: u32,
     word: usize,
     to: u32,
+    /// It takes four ternary digits instead, and `mask` is their power of 3.
+    digits: bool,
 }
+
+/// Marks such a move in [`Repack::encoded_moves`].
+pub const DIGITS: u32 = 1 << 31;
 
 /// A format's table row, turned once into the moves that fill each record of a block.
 pub struct Repack {
@@ -35,7 +40,7 @@ impl Moves {
     fn masked(&mut self, from: usize, mask: u32, to: usize) {
         let byte = (from / 8).min(self.block_bytes - 4);
         let (from, word, to) = ((from - 8 * byte) as u32, to / 32, (to % 32) as u32);
-        self.list.push(Move { byte, from, mask, word, to });
+        self.list.push(Move { byte, from, mask, word, to, digits: false });
     }
 
     fn bits(&mut self, from: usize, width: usize, to: usize) {
@@ -72,6 +77,16 @@ impl Moves {
             plane += CHUNK * piece.width;
         }
     }
+
+    /// As [`Moves::codes`] for 2 bits. Each four weights have neighbouring bytes, and one power.
+    fn digits(&mut self, bytes: &Field, power: fn(usize) -> u32, chunk: usize) {
+        for four in 0..CHUNK / 4 {
+            let first = chunk * CHUNK + 4 * four;
+            let (byte, to) = ((bytes.pieces[0].at)(first) / 8, four as u32 % 4 * 2);
+            let (mask, word) = (power(first), four / 4);
+            self.list.push(Move { byte, from: 0, mask, word, to, digits: true });
+        }
+    }
 }
 
 impl Repack {
@@ -90,6 +105,10 @@ impl Repack {
                 moves.items(index, chunk * at.count, at);
                 moves.items(signs, chunk * signs_at.count, signs_at);
             }
+            (Codes::Direct(field, _), CodeItems::Fp4) => {
+                moves.items(field, chunk * CHUNK, Items { at: 0, width: 4, count: CHUNK });
+            }
+            (Codes::Ternary { bytes, power }, _) => moves.digits(bytes, *power, chunk),
             (Codes::Direct(field, _) | Codes::Grid { index: field, .. }, _) => {
                 moves.codes(field, chunk)
             }
@@ -125,8 +144,9 @@ impl Repack {
         let longest = self.moves.iter().map(Vec::len).max().unwrap_or(0);
         let mut words = vec![];
         for (chunk, moves) in self.moves.iter().enumerate() {
-            for Move { byte, from, mask, word, to } in moves {
-                words.extend([*mask, *byte as u32 | from << 8 | (*word as u32) << 16 | to << 24]);
+            for Move { byte, from, mask, word, to, digits } in moves {
+                let fields = *byte as u32 | from << 8 | (*word as u32) << 16 | to << 24;
+                words.extend([*mask, if *digits { fields | DIGITS } else { fields }]);
             }
             words.resize(2 * longest * (chunk + 1), 0);
         }
@@ -139,6 +159,11 @@ impl Repack {
         match layout.float().is_none().then(|| layout.record().codes) {
             Some(CodeItems::Direct { integer: Integer::Lookup(codes), .. }) => {
                 (0..256).map(|pair| byte(codes[pair % 16]) | byte(codes[pair / 16]) << 16).collect()
+            }
+            Some(CodeItems::Fp4) => {
+                let Codes::Direct(_, integer) = layout.parts().codes else { unreachable!() };
+                let code = |nibble: u32| (integer.of(nibble) + FP4_ZERO) as u32;
+                (0..256).map(|pair| code(pair % 16) | code(pair / 16) << 8).collect()
             }
             _ => codebook
                 .chunks_exact(4)
@@ -183,7 +208,11 @@ impl Repack {
                 for step in moves {
                     let source: u32 =
                         bytemuck::pod_read_unaligned(&block[step.byte..step.byte + 4]);
-                    words[step.word] |= (source >> step.from & step.mask) << step.to;
+                    let bits = match step.digits {
+                        true => ternary_digits(source, step.mask),
+                        false => source >> step.from & step.mask,
+                    };
+                    words[step.word] |= bits << step.to;
                 }
                 put(&words, number * self.moves.len() + chunk, (chunk == 0).then_some(number));
             }

@@ -6,6 +6,7 @@ use cuca_graph::format::CHUNK;
 
 use super::layout::{Layout, TILE};
 use super::reader::tile_start;
+use super::repack::DIGITS;
 use crate::ops::common::rows::NONE;
 
 /// Chunks of a tile for each cube.
@@ -19,6 +20,14 @@ pub struct Raw {
     pub moves: usize,
     pub starts_at: usize,
     pub row_bytes: usize,
+}
+
+/// As `cuca_graph::format::ternary_digits`.
+#[cube]
+fn ternary_digits(bytes: u32, power: u32) -> u32 {
+    let even = ((bytes & 0x00ff_00ffu32) * power) & 0x00ff_00ffu32;
+    let odd = (((bytes >> 8u32) & 0x00ff_00ffu32) * power) & 0x00ff_00ffu32;
+    (((even * 3u32) >> 8u32) & 0x0003_0003u32) | ((odd * 3u32) & 0x0300_0300u32)
 }
 
 /// Fills the unit's record, which begins at `own`.
@@ -49,7 +58,13 @@ fn gather(
                     ((fields >> 16u32) & 255u32) as usize,
                     comptime![layout.bits().div_ceil(32)],
                 );
-                records[own + word] |= ((source >> from) & mask) << (fields >> 24u32);
+                if comptime![layout.is_ternary()] {
+                    let digits = ternary_digits(source, mask);
+                    let bits = select(fields >= DIGITS, digits, (source >> from) & mask);
+                    records[own + word] |= bits << ((fields >> 24u32) & 31u32);
+                } else {
+                    records[own + word] |= ((source >> from) & mask) << (fields >> 24u32);
+                }
             }
         }
     }

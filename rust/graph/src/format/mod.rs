@@ -68,6 +68,9 @@ pub enum Integer {
     /// The item is a two's complement byte.
     Signed,
     Lookup(&'static [i8; 16]),
+    /// The item is an 8-bit float (E4M3), counted in its smallest step, 2^-9. As in ggml, the sign
+    /// is ignored and 0x7f, a NaN, is 0.
+    E4m3,
 }
 
 #[derive(Debug)]
@@ -76,6 +79,9 @@ pub enum Codes {
     Direct(Field, Integer),
     /// Each item picks a codebook entry of `block / index.count` weights.
     Grid { index: Field, signs: Signs },
+    /// Each weight's item is a byte that it shares with others: a fraction of 256, in base 3.
+    /// Multiplying by `power(weight)` brings its own digit to the front, and `code = digit - 1`.
+    Ternary { bytes: Field, power: fn(usize) -> u32 },
 }
 
 #[derive(Debug)]
@@ -90,7 +96,7 @@ pub enum Signs {
 /// `factor * block * group`.
 #[derive(Debug)]
 pub struct Scale {
-    /// One item: an f16, or with 8 bits the power of two `2^(item - 127)`.
+    /// One item: an f16; with 8 bits, the power of two `2^(item - 127)`; with none, 1.
     pub block: Field,
     /// An item for every 16 or 32 weights.
     pub group: Option<(Field, Integer)>,
@@ -109,6 +115,16 @@ impl Format {
     /// Bytes in a row of `cols` weights, a multiple of the block size.
     pub fn row_bytes(&self, cols: usize) -> usize {
         cols / self.block * self.bytes
+    }
+
+    /// As [`Format::row_bytes`], on a GPU. There a ternary digit takes 2 bits.
+    pub fn repacked_row_bytes(&self, cols: usize) -> usize {
+        match &self.encoding {
+            Encoding::Quantized(Quantized { codes: Codes::Ternary { .. }, scale, .. }) => {
+                cols / 4 + cols / self.block * scale.block.width() / 8
+            }
+            _ => self.row_bytes(cols),
+        }
     }
 
     /// Values in the codebook that this format needs, entry after entry; 0 where it needs none.
@@ -166,6 +182,19 @@ impl Integer {
             Self::Affine { times, plus } => times * item as i32 + plus,
             Self::Signed => i32::from(item as i8),
             Self::Lookup(table) => i32::from(table[item as usize]),
+            Self::E4m3 => match (item >> 3 & 15, item as i32 & 7) {
+                _ if item == 0x7f => 0,
+                (0, mantissa) => mantissa,
+                (exponent, mantissa) => (8 + mantissa) << (exponent - 1),
+            },
         }
     }
+}
+
+/// For [`Codes::Ternary`]: the digits that `power` brings to the front of four bytes, a byte each.
+#[inline]
+pub fn ternary_digits(bytes: u32, power: u32) -> u32 {
+    // Every other byte at a time, so that products have room.
+    let tripled = |bytes: u32| (((bytes & 0x00ff_00ff) * power) & 0x00ff_00ff) * 3;
+    (tripled(bytes) >> 8 & 0x0003_0003) | (tripled(bytes >> 8) & 0x0300_0300)
 }

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::{CHUNK, Codes, Encoding, Float, Format, Scale, Signs};
+use super::{CHUNK, Codes, Encoding, Float, Format, Scale, Signs, ternary_digits};
 
 /// 32 weights: `scales[i / 16] * codes[i] + offsets[i / 16]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -17,6 +17,7 @@ impl Scale {
     fn read(&self, block: &[u8], weight: usize, weights: usize) -> f32 {
         let item = self.block.read(block, 0);
         let whole = match self.block.width() {
+            0 => 1.0,
             8 => 2f64.powi(item as i32 - 127),
             _ => f16::from_bits(item as u16).to_f64(),
         };
@@ -31,6 +32,9 @@ impl Codes {
     fn read(&self, block: &[u8], weight: usize, weights: usize, codebook: &[i8]) -> i8 {
         let (index, signs) = match self {
             Self::Direct(field, integer) => return integer.of(field.read(block, weight)) as i8,
+            Self::Ternary { bytes, power } => {
+                return ternary_digits(bytes.read(block, weight), power(weight)) as i8 - 1;
+            }
             Self::Grid { index, signs } => (index, signs),
         };
         let entry = weights / index.count;

@@ -46,6 +46,20 @@ const K_MINIMUMS: Field = field!(8;
     4 @ bit(|i| if i < 4 { 8 * (8 + i) } else { 8 * (8 + i) + 4 }),
     2 @ bit(|i| if i < 4 { 8 * (8 + i) + 4 } else { 8 * (4 + i) + 6 }));
 
+/// A block with no scale but its groups'.
+const NO_BITS: Field = Field { count: 1, pieces: &[] };
+
+/// The byte of a TQ1_0 weight, and its digit there. Runs of 32 and 16 bytes hold five digits each,
+/// and the last 4 bytes four.
+#[inline]
+const fn ternary_place(weight: usize) -> (usize, usize) {
+    match weight {
+        0..160 => (weight % 32, weight / 32),
+        160..240 => (32 + weight % 16, (weight - 160) / 16),
+        _ => (48 + weight % 4, (weight - 240) / 4),
+    }
+}
+
 const fn whole(block: Field, factor: f32) -> Scale {
     Scale { block, group: None, factor }
 }
@@ -117,6 +131,25 @@ pub static FORMATS: &[Format] = &[
     quantized("MXFP4", 39, (32, 17),
         Codes::Direct(field!(32; 4 @ runs(1, 16)), E2M1),
         whole(field!(1; 8 @ runs(0, 1)), 0.5), None),
+    quantized("NVFP4", 40, (64, 36),
+        Codes::Direct(field!(64; 4 @ runs(4, 8)), E2M1),
+        grouped(NO_BITS, field!(4; 8 @ runs(0, 4)), Integer::E4m3, 1.0 / 1024.0), None),
+    // A weight is plus or minus the scale.
+    quantized("Q1_0", 41, (128, 18),
+        Codes::Direct(field!(128; 1 @ runs(2, 1)), PLAIN),
+        whole(half_at!(0), 2.0), Some(whole(half_at!(0), -1.0))),
+    quantized("Q2_0", 42, (64, 18),
+        Codes::Direct(field!(64; 2 @ runs(2, 1)), less(1)),
+        whole(half_at!(0), 1.0), None),
+    quantized("TQ1_0", 34, (256, 54),
+        Codes::Ternary {
+            bytes: field!(256; 8 @ bit(|i| 8 * ternary_place(i).0)),
+            power: |i| [1, 3, 9, 27, 81][ternary_place(i).1],
+        },
+        whole(half_at!(52), 1.0), None),
+    quantized("TQ2_0", 35, (256, 66),
+        Codes::Direct(field!(256; 2 @ runs(0, 32)), less(1)),
+        whole(half_at!(64), 1.0), None),
     quantized("IQ2_XXS", 16, (256, 66),
         Codes::Grid {
             index: field!(32; 8 @ bit(|i| 16 + 64 * (i / 4) + 8 * (i % 4))),

@@ -14,6 +14,10 @@ use crate::*;
 pub struct Attention {
     /// [heads, head size].
     pub q: View,
+    /// For a [`Cache::latent`], whose heads end with the columns that RoPE turns. A query has
+    /// those here, as the last of its head's equal share, and only the others in `q`. The keys'
+    /// norm leaves them out.
+    pub q_tail: Option<View>,
     pub q_norm: Option<Norm>,
     pub cache: Storage,
     pub mask: Mask,
@@ -29,14 +33,20 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// Of the queries.
+    pub fn heads(&self, cache: &Cache) -> usize {
+        self.q.width / cache.leading_columns()
+    }
+
     pub(super) fn needs(&self) -> Needs {
         let (state, kv) = match self.cache {
             Storage::Cached(id) => (Some(State::Cache(id)), None),
             Storage::Uncached(shape) => (None, Some(shape)),
         };
         let new = self.write.iter().flat_map(|write| [write.k, write.v]);
+        let halves = self.q.width.saturating_add(self.q_tail.map_or(0, |tail| tail.width));
         Needs {
-            operands: new.chain([self.q]).collect(),
+            operands: new.chain([self.q]).chain(self.q_tail).collect(),
             rows: self.write.and(Some(Rows::Tokens)),
             constants: vec![
                 Norm::gain_of(self.q_norm),
@@ -48,7 +58,7 @@ impl Attention {
                 self.rope.and_then(|rope| rope.axes),
             ],
             state,
-            scratch: Scratch { halves: self.q.width, expanded: None, kv },
+            scratch: Scratch { halves, expanded: None, kv },
             ..Needs::default()
         }
     }
@@ -64,27 +74,49 @@ impl Attention {
                 shape.check()?;
             }
         }
-        let Cache { heads, head_size, value_size, .. } = walk.graph.kv(self);
+        let cache = walk.graph.kv(self);
+        let Cache { heads, head_size, value_size, .. } = cache;
         require!(
-            self.q.width.is_multiple_of(heads * head_size),
+            self.q.width.is_multiple_of(heads * cache.leading_columns()),
             "its queries do not share {heads} K/V heads evenly"
         );
+        require!(cache.latent == self.q_tail.is_some(), "a latent cache needs its queries' tails");
         walk.norm(self.q_norm, head_size)?;
         if let Some(write) = self.write {
             equal("its keys' width", write.k.width, heads * head_size)?;
             equal("its values' width", write.v.width, heads * value_size)?;
-            walk.norm(write.k_norm, head_size)?;
+            walk.norm(write.k_norm, cache.leading_columns())?;
             walk.norm(write.v_norm, value_size)?;
         }
         self.rope.map_or(Ok(()), |rope| rope.check(walk, head_size))?;
+        self.q_tail.map_or(Ok(()), |tail| self.check_latent(walk.graph, tail))?;
         if let Some(scale) = self.position_scale {
             sizes("its position scale", &[scale.period])?;
             require!(scale.beta.is_finite(), "its position scale is not finite");
         }
         positive("its scale", self.scale)?;
         positive("its cap", self.softcap.unwrap_or(1.0))?;
-        walk.constant("its sinks", self.sinks, self.q.width / head_size)?;
-        Ok(self.q.width / head_size * value_size)
+        walk.constant("its sinks", self.sinks, self.heads(&cache))?;
+        Ok(self.heads(&cache) * value_size)
+    }
+
+    fn check_latent(&self, graph: &Graph, tail: View) -> Verdict {
+        let cache = graph.kv(self);
+        let (heads, turned) = (self.heads(&cache), cache.head_size - cache.value_size);
+        let rope = self.rope.filter(|rope| rope.pairs == Pairs::Adjacent && !rope.before_gains);
+        let pairs = rope.map_or(0, |rope| graph.constants[rope.frequencies].len());
+        equal("the number of columns that turn in adjacent pairs", 2 * pairs, turned)?;
+        require!(
+            tail.width.is_multiple_of(heads) && tail.width / heads >= turned,
+            "{} columns do not end {heads} heads with {turned} each",
+            tail.width
+        );
+        let leads = |CacheWrite { k, v, v_norm, .. }| {
+            v_norm.is_none() && v == View { width: cache.value_size, ..k }
+        };
+        require!(self.write.is_none_or(leads), "its values are not its keys' leading columns");
+        require!(self.q_norm.is_none(), "latent queries take no norm");
+        Ok(())
     }
 }
 

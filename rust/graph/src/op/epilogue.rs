@@ -60,6 +60,8 @@ pub enum Activation {
     Sigmoid,
     /// `ln(1 + exp(x))`.
     Softplus,
+    /// `max(x, 0)²`.
+    SquaredRelu,
     /// `cap * tanh(x / cap)`.
     Softcap(f32),
 }

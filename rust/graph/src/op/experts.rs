@@ -84,8 +84,11 @@ pub struct Experts {
     /// `logits` are a [`Route`]'s result: shares already, of which no softmax is taken.
     pub routed: bool,
     pub renormalise: bool,
+    /// With this, the fused route is that of sigmoids with this bias on the choice.
+    pub selection_bias: Option<ConstantId>,
     pub scales: Option<ConstantId>,
-    pub gate: Projection,
+    /// Without one, `join` is unused and an expert is `down(max(up(x), 0)²)`.
+    pub gate: Option<Projection>,
     pub up: Projection,
     pub down: Projection,
     pub join: Gate,
@@ -96,14 +99,15 @@ impl Experts {
         let matrices = |sides: &[Projection], inner| Matrices {
             sides: sides.to_vec(),
             joined_biases: false,
-            gated: inner,
+            gated: sides.len() == 2,
             experts: self.logits.width,
             inner,
         };
         let expanded = Some((self.used, self.down.weight));
+        let inward: Vec<_> = self.gate.into_iter().chain([self.up]).collect();
         Needs {
-            products: vec![matrices(&[self.gate, self.up], true), matrices(&[self.down], false)],
-            constants: vec![Norm::gain_of(self.norm), self.scales],
+            products: vec![matrices(&inward, true), matrices(&[self.down], false)],
+            constants: vec![Norm::gain_of(self.norm), self.scales, self.selection_bias],
             scratch: Scratch { halves: self.x.width, expanded, kv: None },
             ..Needs::on(&[self.x, self.logits])
         }
@@ -114,13 +118,15 @@ impl Experts {
         require!((1..=count).contains(&self.used), "it uses {} of {count} experts", self.used);
         walk.norm(self.norm, self.x.width)?;
         walk.constant("its scales", self.scales, count)?;
+        walk.constant("its selection bias", self.selection_bias, count)?;
+        require!(!self.routed || self.selection_bias.is_none(), "it is routed twice");
         self.join.check()?;
         let each = |projection: Projection, cols| {
             let rows = walk.matrix(projection.weight, cols)?;
             require!(rows % count == 0, "{rows} rows do not make {count} experts");
             walk.constant("a bias", projection.bias, rows).map(|()| rows / count)
         };
-        let inner = each(self.gate, self.x.width)?;
+        let inner = each(self.gate.unwrap_or(self.up), self.x.width)?;
         equal("an expert's up rows", each(self.up, self.x.width)?, inner)?;
         each(self.down, inner)
     }

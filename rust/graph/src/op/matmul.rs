@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::check::{Verdict, Walk, positive, require};
+use crate::check::{Verdict, Walk, entry, positive, require, sizes};
 use crate::*;
 
 /// `norm(x) · Wᵀ + bias` for each weight, side by side; or with a gate, its two halves joined.
@@ -50,6 +50,47 @@ impl Matmul {
             (Some(gate), &[width, up]) if width == up => gate.check().map(|()| width),
             _ => Err(format!("a gate cannot join weights of {rows:?} rows")),
         }
+    }
+}
+
+/// Each head by a matrix of its own: `x` is [heads, columns], and the result [heads, rows]. Where a
+/// head has more columns than its matrix, the last are left out.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct HeadMatmul {
+    pub x: View,
+    /// The matrices, stacked along the rows.
+    pub weight: WeightId,
+    pub heads: usize,
+}
+
+impl HeadMatmul {
+    pub(super) fn needs(&self) -> Needs {
+        let matrices = Matrices {
+            sides: vec![Projection { weight: self.weight, bias: None }],
+            joined_biases: false,
+            gated: false,
+            experts: self.heads,
+            inner: false,
+        };
+        Needs {
+            products: vec![matrices],
+            constants: vec![None], // a product's kernels look for a gain
+            scratch: Scratch { halves: self.x.width, ..Scratch::default() },
+            ..Needs::on(&[self.x])
+        }
+    }
+
+    pub(super) fn check(&self, walk: &Walk) -> Verdict<usize> {
+        let (width, heads) = (self.x.width, self.heads);
+        sizes("it", &[heads])?;
+        let cols = entry("weight", &walk.graph.weights, self.weight)?.cols;
+        let rows = walk.matrix(self.weight, cols)?;
+        require!(
+            width % heads == 0 && width / heads >= cols && rows % heads == 0,
+            "{width} columns and {rows} rows of {cols} do not make {heads} heads"
+        );
+        Ok(rows)
     }
 }
 

@@ -10,6 +10,7 @@ mod epilogue;
 mod experts;
 mod matmul;
 mod rope;
+mod scan;
 
 use serde::Deserialize;
 
@@ -19,8 +20,9 @@ pub use attention::{Attention, CacheWrite, Mask, PositionScale, Storage};
 pub use delta::Delta;
 pub use epilogue::{Activation, Epilogue, Factor};
 pub use experts::{Experts, Groups, Route, Score};
-pub use matmul::{Gate, Matmul, Projection};
+pub use matmul::{Gate, HeadMatmul, Matmul, Projection};
 pub use rope::{LongRope, Pairs, Rope};
+pub use scan::Scan;
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
@@ -61,6 +63,7 @@ pub enum Op {
         x: View,
         columns: ConstantId,
     },
+    /// Here the norm's gain may instead have a value for every column of `x`.
     Norm {
         x: View,
         norm: Norm,
@@ -73,18 +76,21 @@ pub enum Op {
         bias: Option<ConstantId>,
     },
     Matmul(Matmul),
+    HeadMatmul(HeadMatmul),
     Attention(Attention),
     Route(Route),
     Experts(Experts),
-    /// Causal, by column: `out[t, c] = sum over j of kernel[c * taps + j] * x[t - taps + 1 + j, c]`.
-    /// The state holds the last `taps - 1` rows of `x`.
+    /// Causal, by column: `out[t, c] = sum over j of kernel[c * taps + j] * x[t - taps + 1 + j, c]`,
+    /// plus `bias[c]`. The state holds the last `taps - 1` rows of `x`.
     Conv {
         x: View,
         kernel: ConstantId,
         taps: usize,
         state: RecurrenceId,
+        bias: Option<ConstantId>,
     },
     Delta(Delta),
+    Scan(Scan),
 }
 
 impl Op {
@@ -119,16 +125,18 @@ impl Op {
                 Needs { constants: vec![norm.gain, *bias], ..Needs::on(&[*x]) }
             }
             Self::Matmul(op) => op.needs(),
+            Self::HeadMatmul(op) => op.needs(),
             Self::Attention(op) => op.needs(),
             Self::Route(op) => op.needs(),
             Self::Experts(op) => op.needs(),
-            Self::Conv { x, kernel, state, .. } => Needs {
+            Self::Conv { x, kernel, state, bias, .. } => Needs {
                 rows: every_token,
-                constants: vec![Some(*kernel)],
+                constants: vec![Some(*kernel), *bias],
                 state: Some(State::Recurrence(*state)),
                 ..Needs::on(&[*x])
             },
             Self::Delta(op) => op.needs(),
+            Self::Scan(op) => op.needs(),
         }
     }
 
@@ -153,20 +161,26 @@ impl Op {
                 require!(columns.iter().all(exists), "it takes a column outside {}", x.width);
                 Ok(columns.len())
             }
-            Self::Norm { x, norm } => norm.check(walk, *x),
+            Self::Norm { x, norm } => {
+                let by_column = walk.constant("its gain", norm.gain, x.width).is_ok();
+                Norm { gain: norm.gain.filter(|_| !by_column), ..*norm }.check(walk, *x)
+            }
             Self::LayerNorm { x, norm, bias } => {
                 walk.constant("its bias", *bias, norm.group).and(norm.check(walk, *x))
             }
             Self::Matmul(op) => op.check(walk),
+            Self::HeadMatmul(op) => op.check(walk),
             Self::Attention(op) => op.check(walk),
             Self::Route(op) => op.check(walk),
             Self::Experts(op) => op.check(walk),
-            Self::Conv { x, kernel, taps, state } => {
+            Self::Conv { x, kernel, taps, state, bias } => {
                 require!((2..HUGE).contains(taps), "it has {taps} taps");
                 walk.constant("its kernel", Some(*kernel), x.width * taps)?;
+                walk.constant("its bias", *bias, x.width)?;
                 walk.recurrence(*state, x.width * (taps - 1)).map(|()| x.width)
             }
             Self::Delta(op) => op.check(walk),
+            Self::Scan(op) => op.check(walk),
         }
     }
 }

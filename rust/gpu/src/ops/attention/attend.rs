@@ -53,7 +53,7 @@ impl Spec {
 
     /// Whether [`attend`] can store a row's key and value itself.
     pub fn can_write(shape: Shape) -> bool {
-        !shape.quantized && shape.size == shape.value_size
+        !shape.quantized && (shape.size == shape.value_size || shape.latent.is_some())
     }
 
     /// Keys that a squad has in flight.
@@ -317,14 +317,16 @@ fn share_heads(
                 shape,
                 lanes,
             );
-        } else if fresh {
-            store_halves(
-                &head(heads, row, kv_head, position, VALUE, shape, lanes),
-                own,
-                1usize,
-                comptime![shape.values()],
-                lanes,
-            );
+        } else if comptime![shape.latent.is_none()] {
+            if fresh {
+                store_halves(
+                    &head(heads, row, kv_head, position, VALUE, shape, lanes),
+                    own,
+                    1usize,
+                    comptime![shape.values()],
+                    lanes,
+                );
+            }
         }
     }
     sync_cube();
@@ -428,20 +430,28 @@ pub fn attend(
     // The last team has the fewest keys, so it takes the row's own.
     if fresh & (unit / block.lanes == comptime![block.teams() - 1]) {
         #[unroll]
-        for i in 0..comptime![quads.min(value_quads)] {
+        for i in 0..comptime![if shape.latent.is_some() { quads } else { quads.min(value_quads) }] {
             let (mut key, mut value) = (Quad::empty(), Quad::empty());
             #[unroll]
             for j in 0..4usize {
                 key.insert(j, own[4 * own_quad(i, spec) + j]);
-                value.insert(j, own[4 * own_quad(i, spec) + comptime![padded / 2 + j]]);
+                if comptime![shape.latent.is_some()] {
+                    value.insert(j, own[4 * own_quad(i, for_values) + j]);
+                } else {
+                    value.insert(j, own[4 * own_quad(i, spec) + comptime![padded / 2 + j]]);
+                }
             }
             keys[i] = key;
-            values[i] = value;
+            if comptime![i < value_quads] {
+                values[i] = value;
+            }
             if (first_head == 0) & (in_team == 0) {
                 let at = cache_row(own_page, kv_head, position, shape) * comptime![padded / 8]
                     + own_quad(i, spec);
                 cache.keys.quads[at] = key;
-                cache.values.quads[at] = value;
+                if comptime![shape.latent.is_none()] {
+                    cache.values.quads[at] = value;
+                }
             }
         }
         let weights = weigh(&queries, &keys, in_team, 0usize, 1usize, &mut running, 1usize, spec);

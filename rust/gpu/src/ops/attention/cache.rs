@@ -1,7 +1,8 @@
 //! How keys and values lie in their pages. Each has a buffer of [page, K/V head] blocks.
 //!
 //! A block is [64 positions, padded head size] halves. In a quantized cache it is as many bytes,
-//! and then for each position a half for every 32 columns, filled up to whole words.
+//! and then for each position a half for every 32 columns, filled up to whole words. A latent cache has
+//! only the keys' buffer, which also serves as its values'.
 
 use cubecl::prelude::*;
 use cuca_graph::PAGE;
@@ -39,7 +40,7 @@ pub fn cache_row(page: u32, kv_head: usize, position: usize, #[comptime] shape: 
 /// The words at which a quantized row's codes and its scales start.
 #[cube]
 pub fn quantized_row(row: usize, #[comptime] shape: Shape) -> (usize, usize) {
-    let (codes, all) = comptime![(shape.padded() / 4, head_words(shape.size, true))];
+    let (codes, all) = comptime![(shape.pitch() / 4, head_words(shape.pitch(), true))];
     let block = row / PAGE * comptime![PAGE * all];
     (
         block + row % PAGE * codes,
@@ -58,7 +59,7 @@ pub fn load_eight(store: &Store, row: usize, eight: usize, #[comptime] shape: Sh
         loaded.insert(3usize, (eight / 4 % 2 * 16) as u32);
         loaded
     } else {
-        store.quads[row * comptime![shape.padded() / 8] + eight]
+        store.quads[row * comptime![shape.pitch() / 8] + eight]
     }
 }
 

@@ -52,11 +52,23 @@ pub struct Shape {
     pub sinks: bool,
     /// The cache holds 8-bit codes.
     pub quantized: bool,
+    /// For a latent cache: each head's columns in `Attention::q_tail`, the third of the sources.
+    pub latent: Option<usize>,
 }
 
 impl Shape {
     pub fn padded(&self) -> usize {
         self.size.next_multiple_of(16)
+    }
+
+    /// Keys and values, or a latent cache's keys alone.
+    pub fn stores(&self) -> usize {
+        if self.latent.is_some() { 1 } else { 2 }
+    }
+
+    /// The columns from one row of a store to the next. A latent cache's values lie in its keys.
+    pub fn pitch(&self) -> usize {
+        if self.latent.is_some() { self.widest() } else { self.padded() }
     }
 
     /// With the two sizes swapped, for what serves keys and values alike.
@@ -220,9 +232,90 @@ fn gained(
     }
 }
 
+/// What a query at this position is multiplied by, in a node with a position scale.
+#[cube]
+fn position_factor(position: usize, #[comptime] shape: Shape) -> f32 {
+    let (beta, period) = comptime![shape.position_scale.unwrap()];
+    1.0f32 + ((1 + position / period) as f32).ln() * comptime![beta.get()]
+}
+
 /// One head, by a team: value `2i + j` is column `2 * (i * lanes + lane) + j`, or 0 past the end.
 #[cube]
 pub fn head(
+    heads: &Heads,
+    row: usize,
+    number: usize,
+    position: usize,
+    #[comptime] which: usize,
+    #[comptime] shape: Shape,
+    #[comptime] lanes: usize,
+) -> Array<f32> {
+    if comptime![shape.latent.is_some()] {
+        latent_head(heads, row, number, position, which, shape, lanes)
+    } else {
+        plain_head(heads, row, number, position, which, shape, lanes)
+    }
+}
+
+/// A query or a key of a latent cache: the latent, with a key's norm, and then the turned pairs.
+#[cube]
+fn latent_head(
+    heads: &Heads,
+    row: usize,
+    number: usize,
+    position: usize,
+    #[comptime] which: usize,
+    #[comptime] shape: Shape,
+    #[comptime] lanes: usize,
+) -> Array<f32> {
+    let (rank, pairs) = comptime![(shape.value_size, shape.lane_pairs(lanes))];
+    let (source, tails) = (
+        &heads.sources[which],
+        &heads.sources[comptime![if which == QUERY { VALUE } else { KEY }]],
+    );
+    let each = comptime![if which == QUERY { shape.latent.unwrap() } else { shape.size }];
+    let tail_at = (number + 1) * each - comptime![shape.size - rank];
+    let mut values = Array::<f32>::new(comptime![2 * pairs]);
+    let mut squares = 0.0f32;
+    #[unroll(unrolls(lanes))]
+    for i in 0..pairs {
+        let column = 2 * (i * lanes + UNIT_POS as usize % lanes);
+        values[2 * i] = 0.0f32;
+        values[2 * i + 1] = 0.0f32;
+        if column < rank {
+            #[unroll]
+            for j in 0..2usize {
+                let raw = read(source, row, number * rank + column + j);
+                squares = fma(raw, raw, squares);
+                values[2 * i + j] = gained(heads, raw, column + j, which, shape, false);
+            }
+        } else if column < shape.size {
+            let at = tail_at + column - rank;
+            let (first, second) = (read(tails, row, at), read(tails, row, at + 1));
+            let (sin, cos, magnitude) = turning(heads, row, (column - rank) / 2, shape);
+            values[2 * i] = (first * cos - second * sin) * magnitude;
+            values[2 * i + 1] = (second * cos + first * sin) * magnitude;
+        }
+    }
+    let mut scale = f32::new(comptime![if which == QUERY { shape.scale.get() } else { 1.0 }]);
+    if comptime![which == QUERY && shape.position_scale.is_some()] {
+        scale *= position_factor(position, shape);
+    }
+    let mut divisor = 1.0f32;
+    if comptime![shape.norms[which].is_some()] {
+        let mean = team_sum(squares, lanes) * comptime![1.0 / rank as f32];
+        divisor = (mean + comptime![shape.norms[which].unwrap().epsilon.get()]).inverse_sqrt();
+    }
+    #[unroll(unrolls(lanes))]
+    for i in 0..comptime![2 * pairs] {
+        let column = 2 * (i / 2 * lanes + UNIT_POS as usize % lanes);
+        values[i] *= select(column < rank, scale * divisor, scale);
+    }
+    values
+}
+
+#[cube]
+fn plain_head(
     heads: &Heads,
     row: usize,
     number: usize,
@@ -278,8 +371,7 @@ pub fn head(
         scale *= (mean + comptime![shape.norms[which].unwrap().epsilon.get()]).inverse_sqrt();
     }
     if comptime![which == QUERY && shape.position_scale.is_some()] {
-        let (beta, period) = comptime![shape.position_scale.unwrap()];
-        scale *= 1.0f32 + ((1 + position / period) as f32).ln() * comptime![beta.get()];
+        scale *= position_factor(position, shape);
     }
     #[unroll(unrolls(lanes))]
     for i in 0..comptime![2 * pairs] {
@@ -336,7 +428,7 @@ pub fn place_heads(
                 shape,
                 block.lanes,
             );
-        } else {
+        } else if comptime![shape.latent.is_none()] {
             store_row(
                 &head(heads, row, kv_head, position, VALUE, shape, block.lanes),
                 values,

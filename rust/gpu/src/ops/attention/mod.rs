@@ -41,7 +41,7 @@ fn shape_of(graph: &Graph, op: &Attention) -> Shape {
         value_size: cache.value_size,
         mask: op.mask,
         kv_heads: cache.heads,
-        group: op.q.width / cache.head_size / cache.heads,
+        group: op.heads(&cache) / cache.heads,
         norms: [
             op.q_norm,
             op.write.and_then(|write| write.k_norm),
@@ -62,6 +62,7 @@ fn shape_of(graph: &Graph, op: &Attention) -> Shape {
         softcap: op.softcap.map(Real::new),
         sinks: op.sinks.is_some(),
         quantized: cache.quantized,
+        latent: op.q_tail.map(|tail| tail.width / op.heads(&cache)),
     }
 }
 
@@ -82,7 +83,8 @@ pub fn packed_constants(
 impl Pass<'_> {
     fn heads(&self, op: &Attention) -> HeadsLaunch {
         let mut sources = SequenceArg::new();
-        for view in [Some(op.q), op.write.map(|write| write.k), op.write.map(|write| write.v)] {
+        let third = op.q_tail.or(op.write.map(|write| write.v));
+        for view in [Some(op.q), op.write.map(|write| write.k), third] {
             sources.push(self.source(view));
         }
         let rotary_at = self.shape.entries(self.rows).0 + 1;
@@ -122,8 +124,9 @@ impl Pass<'_> {
         if let Some(spec) = self.decode_spec(shape).filter(|_| !self.is_slight(op, shape)) {
             return self.decode(op, spec, out);
         }
-        // `attend` reads the context again for each row.
-        let shares_context = self.shape.longest > 1 && self.seen(op) > SHORT_KEYS;
+        // `attend` reads the context again for each row, and a latent one for each head too.
+        let rereads = self.shape.longest > 1 || shape.latent.is_some();
+        let shares_context = rereads && self.seen(op) > SHORT_KEYS;
         if self.count > FEW_ROWS || shares_context {
             if let Some(spec) = self.prefill_spec(shape) {
                 return self.prefill(op, spec, out);
@@ -149,7 +152,7 @@ impl Pass<'_> {
     /// The keys and values that a step of single tokens reads.
     fn cache_bytes(&self, op: &Attention, shape: Shape) -> usize {
         let words = shape.kv_heads * head_words(shape.size, shape.quantized);
-        8 * self.shape.spans * self.seen(op) * words
+        4 * shape.stores() * self.shape.spans * self.seen(op) * words
     }
 
     /// Into how many parts a kernel with tiles of so many queries and keys splits the context.
@@ -163,8 +166,10 @@ impl Pass<'_> {
     ) -> usize {
         let tiles = (self.count * shape.group).div_ceil(queries);
         let (across, seen) = (shape.kv_heads * slices, self.seen(op));
-        // Most of a captured graph's spans are empty.
-        let spans = self.shape.spans.min(self.count.div_ceil(TYPICAL_SPAN));
+        // Most of a captured graph's spans are empty, unless it decodes from a latent cache.
+        let decodes = shape.latent.is_some() && self.shape.longest == 1;
+        let spans =
+            self.shape.spans.min(self.count.div_ceil(if decodes { 1 } else { TYPICAL_SPAN }));
         let idle = self.hardware.cores / (across * tiles.max(spans));
         // Merging costs as much for a row as a few keys do.
         let worthwhile = if seen > SHORT_KEYS { seen / (2 * self.count).max(keys) } else { 1 };
@@ -228,7 +233,8 @@ impl Pass<'_> {
     /// Writes the step's keys and values, if the node has any, and the queries if asked.
     fn place_heads(&self, op: &Attention, shape: Shape, queries: Option<&Handle>) {
         let first = if queries.is_some() { 0 } else { shape.heads() };
-        let end = shape.heads() + if op.write.is_some() { 2 * shape.kv_heads } else { 0 };
+        let end =
+            shape.heads() + if op.write.is_some() { shape.stores() * shape.kv_heads } else { 0 };
         let (block, [keys, values]) = (self.hardware.block(256), &self.model.caches[&op.cache]);
         // SAFETY: see the note in `ops`.
         self.launch(

@@ -18,6 +18,7 @@ pub enum Curve {
     ExactGelu,
     Sigmoid,
     Softplus,
+    SquaredRelu,
     Softcap(Real),
 }
 
@@ -30,6 +31,7 @@ impl From<Option<Activation>> for Curve {
             Some(Activation::ExactGelu) => Self::ExactGelu,
             Some(Activation::Sigmoid) => Self::Sigmoid,
             Some(Activation::Softplus) => Self::Softplus,
+            Some(Activation::SquaredRelu) => Self::SquaredRelu,
             Some(Activation::Softcap(cap)) => Self::Softcap(Real::new(cap)),
         }
     }
@@ -90,6 +92,7 @@ pub fn apply(x: f32, #[comptime] curve: Curve) -> f32 {
         Curve::ExactGelu => exact_gelu(x),
         Curve::Sigmoid => sigmoid(x),
         Curve::Softplus => softplus(x),
+        Curve::SquaredRelu => select(x < 0.0f32, 0.0f32, x * x),
         Curve::Softcap(cap) => {
             let twice = comptime![2.0 / cap.get()];
             (2.0f32 * sigmoid(x * twice) - 1.0f32) * comptime![cap.get()]

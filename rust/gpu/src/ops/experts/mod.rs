@@ -3,7 +3,7 @@
 pub mod route;
 mod shares;
 
-use cuca_graph::{Experts, Result};
+use cuca_graph::{Activation, Experts, Result};
 
 use super::common::math::Join;
 use super::matmul::matvec::Mode;
@@ -28,14 +28,16 @@ impl Pass<'_> {
             routed: op.routed,
             renormalise: op.renormalise,
             scaled: op.scales.is_some(),
+            biased: op.selection_bias.is_some(),
         };
         let routes =
             Routes { logits: op.logits, routes: self.model.scratch(Scratch::Routes, 8 * pairs)? };
-        let (x, gate) = (self.operand(op.x, op.norm)?, Some(Join::from(op.join)));
-        let width = if up.interleaved { up.outputs } else { up.outputs / 2 };
+        let (x, gate) = (self.operand(op.x, op.norm)?, op.gate.map(|_| Join::from(op.join)));
+        let width = if up.interleaved || gate.is_none() { up.outputs } else { up.outputs / 2 };
         let hidden =
             Operand { columns: self.scratch_rows(Scratch::Hidden, pairs, width)?, norm: None };
-        let into_hidden = hidden.columns.clone().into();
+        let mut into_hidden = Target::from(hidden.columns.clone());
+        into_hidden.epilogue.activation = gate.is_none().then_some(Activation::SquaredRelu);
 
         let few = self.count == 1
             || self.count.next_power_of_two() * op.used <= PAIRS_PER_EXPERT * experts;

@@ -7,8 +7,9 @@
 //! barriers however many are used. [`sort`] is a counting sort in one cube.
 
 use cubecl::prelude::*;
+use cuca_graph::Route;
 
-use crate::ops::common::math::{exchange, from_ordinal, ordinal};
+use crate::ops::common::math::{exchange, from_ordinal, ordinal, sigmoid};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{NONE, Sink, Source, put, read};
 
@@ -20,11 +21,14 @@ pub struct Routing {
     pub routed: bool,
     pub renormalise: bool,
     pub scaled: bool,
+    /// Scores are sigmoids, and a bias sways the choice.
+    pub biased: bool,
 }
 
 #[derive(CubeLaunch, CubeType)]
 pub struct Router {
     pub logits: Source,
+    /// Any scales, and then any bias.
     pub scales: Box<[f32]>,
     pub routes: Box<[u32]>,
 }
@@ -75,14 +79,30 @@ pub fn choose(
 ) {
     let unit = UNIT_POS as usize;
     for expert in range_stepped(unit, routing.experts, units) {
-        keys[expert] = ordinal(read(&router.logits, token, expert));
+        if routing.biased {
+            let bias =
+                router.scales[comptime![usize::from(routing.scaled) * routing.experts] + expert];
+            keys[expert] = ordinal(sigmoid(read(&router.logits, token, expert)) + bias);
+        } else {
+            keys[expert] = ordinal(read(&router.logits, token, expert));
+        }
     }
     sync_cube();
     rank(&*keys, chosen, routing.experts, routing.used, units);
     if publish & (unit < routing.used) {
         let expert = chosen[unit];
         let mut share = from_ordinal(keys[expert as usize]);
-        if comptime![!routing.routed] {
+        if routing.biased {
+            share = sigmoid(read(&router.logits, token, expert as usize));
+            if routing.renormalise {
+                let mut total = f32::new(comptime![Route::TINY]);
+                #[unroll]
+                for i in 0..routing.used {
+                    total += sigmoid(read(&router.logits, token, chosen[i] as usize));
+                }
+                share /= total;
+            }
+        } else if comptime![!routing.routed] {
             let peak = from_ordinal(keys[chosen[0usize] as usize]);
             let mut total = 0.0f32;
             if routing.renormalise {

@@ -143,8 +143,9 @@ fn row_total(
     for team in 0..comptime![spec.block.teams()] {
         sum += parts[comptime![team * spec.team_sums()] + token * TILES * TILE + row];
     }
-    let bias = reader::bias(matrix, tile_of(batch, expert, row / TILE) * TILE + row % TILE);
-    fma(sum, batch.scales[CUBE_POS_X as usize * spec.tokens + token], bias)
+    let own = tile_of(batch, expert, row / TILE) * TILE + row % TILE;
+    let (factor, bias) = (reader::row_factor(matrix, own), reader::bias(matrix, own));
+    fma(sum * factor, batch.scales[CUBE_POS_X as usize * spec.tokens + token], bias)
 }
 
 /// The grid is [tiles of tokens, runs of tiles].

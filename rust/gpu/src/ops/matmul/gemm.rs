@@ -397,6 +397,8 @@ fn write_out(
             let row = expert * batch.tiles * TILE + CUBE_POS_Y as usize * tiling.rows + own_row;
             let (bias, up_bias) =
                 (own_bias(matrix, row), own_bias(matrix, row + comptime![(sides - 1) * TILE]));
+            let own_factor = reader::row_factor(matrix, row);
+            let up_factor = reader::row_factor(matrix, row + comptime![(sides - 1) * TILE]);
             for first in range_stepped(
                 UNIT_POS as usize / across,
                 comptime![spec.staged_tokens()],
@@ -420,9 +422,10 @@ fn write_out(
                 for i in 0..together {
                     let at =
                         (first + comptime![i * down]) * comptime![spec.results_pitch()] + own_row;
-                    let mut value = fma(results[at], loaded[comptime![3 * i]], bias);
+                    let mut value = fma(results[at] * own_factor, loaded[comptime![3 * i]], bias);
                     if comptime![spec.gate.is_some()] {
-                        let up = fma(results[at + TILE], loaded[comptime![3 * i]], up_bias);
+                        let up =
+                            fma(results[at + TILE] * up_factor, loaded[comptime![3 * i]], up_bias);
                         value = join(value, up, comptime![spec.gate.unwrap()]);
                     }
                     if targets[i] != NONE {

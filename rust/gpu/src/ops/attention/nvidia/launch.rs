@@ -16,13 +16,15 @@ use crate::ops::{Pass, Target, buffer, units};
 const LANE_SUMS: usize = 64;
 
 impl Pass<'_> {
-    /// These kernels share their code between keys and values, which must be equally wide.
+    /// These kernels share their code between keys and values, which must be equally far apart.
     fn has_mma(&self, shape: Shape) -> bool {
-        self.hardware.level >= Level::Mma && shape.size == shape.value_size
+        self.hardware.level >= Level::Mma
+            && (shape.size == shape.value_size || shape.latent.is_some())
     }
 
     pub fn decode_spec(&self, shape: Shape) -> Option<decode_mma::Spec> {
-        if !self.has_mma(shape) || shape.mask != Mask::Causal || self.span_rows() > TYPICAL_SPAN {
+        let suits = self.has_mma(shape) && shape.latent.is_none();
+        if !suits || shape.mask != Mask::Causal || self.span_rows() > TYPICAL_SPAN {
             return None;
         }
         let single = self.span_rows() == 1;

@@ -55,12 +55,12 @@ impl Spec {
 
     /// Cubes that share the columns of a head's values.
     pub fn slices(&self) -> usize {
-        self.shape.padded().div_ceil(WIDEST_SLICE)
+        self.shape.values().padded().div_ceil(WIDEST_SLICE)
     }
 
     /// The columns of each, in whole panels.
     pub fn slice(&self) -> usize {
-        self.shape.padded().div_ceil(self.slices()).next_multiple_of(64)
+        self.shape.values().padded().div_ceil(self.slices()).next_multiple_of(64)
     }
 
     pub fn key_bytes(&self) -> u32 {
@@ -237,7 +237,7 @@ pub fn write_out(
 ) {
     let (shape, lane) = (comptime![spec.shape], UNIT_POS as usize % 32);
     let (first_column, whole) =
-        (work.from + lane % 4 * 2, comptime![spec.slices() * spec.slice() == shape.size]);
+        (work.from + lane % 4 * 2, comptime![spec.slices() * spec.slice() == shape.value_size]);
     #[unroll]
     for side in 0..2usize {
         let query = plane_query(work) + comptime![8 * side] + lane / 4;
@@ -252,9 +252,9 @@ pub fn write_out(
                 #[unroll]
                 for i in 0..comptime![spec.slice() / 4] {
                     let column = first_column + comptime![i / 2 * 8 + i % 2];
-                    if whole.runtime() | (column < shape.size) {
+                    if whole.runtime() | (column < shape.value_size) {
                         let sum = sums[comptime![i / 2 * 4 + 2 * side + i % 2]];
-                        put(sink, row, number * shape.size + column, sum * factor);
+                        put(sink, row, number * shape.value_size + column, sum * factor);
                     }
                 }
             } else {
@@ -266,7 +266,7 @@ pub fn write_out(
                 #[unroll]
                 for i in 0..comptime![spec.slice() / 4] {
                     let column = first_column + comptime![i / 2 * 8 + i % 2];
-                    if whole.runtime() | (column < shape.size) {
+                    if whole.runtime() | (column < shape.value_size) {
                         partial[slot + 2 + column] = sums[comptime![i / 2 * 4 + 2 * side + i % 2]];
                     }
                 }

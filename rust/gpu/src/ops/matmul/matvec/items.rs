@@ -87,6 +87,27 @@ pub fn item_dot(
     sum
 }
 
+/// Loads the factors of a scaled matrix for one output, as [side, input]. `row` is its first side's.
+#[cube]
+pub fn load_factors(
+    part: &Part,
+    first_tile: usize,
+    row: usize,
+    scratch: &Scratch,
+    factors: &mut Array<f32>,
+    #[comptime] sides: usize,
+    #[comptime] spec: Spec,
+) {
+    #[unroll]
+    for i in 0..comptime![sides * spec.inputs()] {
+        let mut tile = first_tile + comptime![i / spec.inputs()];
+        if comptime![matches!(spec.mode, Mode::Summed(_))] {
+            tile += scratch.chosen[comptime![i % spec.inputs()]] as usize * part.tiles;
+        }
+        factors[i] = reader::row_factor(&part.matrix, tile * TILE + row);
+    }
+}
+
 /// One row's product, from its items' sums.
 #[cube]
 pub fn row_total(
@@ -96,6 +117,8 @@ pub fn row_total(
     divisor: f32,
     scratch: &Scratch,
     shares: &Array<f32>,
+    factors: &Array<f32>,
+    #[comptime] side: usize,
     #[comptime] spec: Spec,
 ) -> f32 {
     let mut total = 0.0f32;
@@ -110,6 +133,9 @@ pub fn row_total(
         let mut tile = first_tile;
         if comptime![matches!(spec.mode, Mode::Summed(_))] {
             tile += scratch.chosen[input] as usize * part.tiles;
+        }
+        if comptime![part.matrix.scaled] {
+            sum *= factors[comptime![side * spec.inputs() + input]];
         }
         total += shares[input] * fma(sum, divisor, reader::bias(&part.matrix, tile * TILE + row));
     }

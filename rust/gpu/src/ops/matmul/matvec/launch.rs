@@ -39,7 +39,7 @@ fn matvec_spec(
         (block.lanes / TILE, pieces.iter().map(|piece| piece.tiles).sum::<usize>());
     let copies = match mode {
         Mode::Route(routing) => routing.used,
-        Mode::Summed(used) => used,
+        Mode::Summed(count) | Mode::Heads(count) => count,
         Mode::Dense | Mode::Listed => 1,
     };
     // As many loads in flight as registers allow, but no more than it takes to cover the matrix.
@@ -131,13 +131,12 @@ impl Pass<'_> {
             let reads = match spec.mode {
                 Mode::Dense => 1,
                 Mode::Summed(used) => rows * used,
-                Mode::Route(_) | Mode::Listed => rows,
+                Mode::Route(_) | Mode::Listed | Mode::Heads(_) => rows,
             };
             let bytes = reads * pieces.iter().map(|piece| piece.bytes).sum::<usize>();
-            let kernel = if spec.mode == Mode::Dense || spec.gate.is_some() {
-                "matvec"
-            } else {
-                "matvec down"
+            let kernel = match spec.mode {
+                Mode::Listed | Mode::Summed(_) => "matvec down",
+                Mode::Dense | Mode::Route(_) | Mode::Heads(_) => "matvec",
             };
             // SAFETY: see the note in `ops`.
             self.launch(kernel, bytes, [end, rows, 1], |grid| unsafe {

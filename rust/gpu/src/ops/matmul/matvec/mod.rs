@@ -37,6 +37,15 @@ pub enum Mode {
     Listed,
     /// Each of a token's this many pairs by its expert, summed by their shares.
     Summed(usize),
+    /// One of a token's this many heads, by that head's matrix.
+    Heads(usize),
+}
+
+impl Mode {
+    /// Whether the weights to load depend on the kernel ahead.
+    fn is_routed(self) -> bool {
+        !matches!(self, Self::Dense | Self::Heads(_))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -153,7 +162,7 @@ pub fn matvec(
     };
     prefetch_constants::<Floats>(&x.gain, comptime![spec.gain_bytes()]);
     // Which expert to load depends on the kernel ahead. A dense product waits in `multiply`.
-    if comptime![spec.mode != Mode::Dense] {
+    if comptime![spec.mode.is_routed()] {
         await_previous();
     }
     let mut expert = 0usize;
@@ -171,6 +180,8 @@ pub fn matvec(
         expert = scratch.chosen[row % routing.used] as usize;
     } else if comptime![spec.mode == Mode::Listed] {
         expert = router.routes[2 * row] as usize;
+    } else if comptime![matches!(spec.mode, Mode::Heads(_))] {
+        expert = row % comptime![if let Mode::Heads(heads) = spec.mode { heads } else { 1 }];
     } else if comptime![spec.mode != Mode::Dense] {
         if unit < routing.used {
             scratch.chosen[unit] = router.routes[2 * (row * routing.used + unit)];

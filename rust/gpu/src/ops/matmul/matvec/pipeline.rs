@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 
 use super::folded::Folded;
 use super::input::{load_input, round_input};
-use super::items::{item_dot, load_item, row_total};
+use super::items::{item_dot, load_factors, load_item, row_total};
 use super::{Mode, Part, Scratch, Spec};
 use crate::ops::common::Floats;
 use crate::ops::common::math::{join, strided_sum};
@@ -36,7 +36,7 @@ pub fn multiply(
         / comptime![if let Mode::Route(routing) = spec.mode { routing.used } else { 1 }];
     let x_start = x.start + x_row * x.stride;
     let overlapping = overlaps();
-    let weights_first = comptime![overlapping && spec.mode == Mode::Dense];
+    let weights_first = comptime![overlapping && !spec.mode.is_routed()];
     let loads_input = comptime![spec.rounds || spec.norm.is_some()];
     // Loads return in order, so the input's must not queue behind the weights', unless the input is
     // not ready. Declaring `raw` above these loads costs NVIDIA's Vulkan driver up to 7%.
@@ -61,7 +61,12 @@ pub fn multiply(
     let output = own_tile / sides * TILE + unit;
     let finishes = (unit < tiles / sides * TILE) & (output < part.outputs);
     let (mut factor, mut residual) = (1.0f32.runtime(), 0.0f32.runtime());
+    let mut factors = Array::<f32>::new(comptime![sides * spec.inputs()]);
     if finishes {
+        if comptime![part.matrix.scaled] {
+            let first = unit / TILE * comptime![sides * TILE] + unit % TILE;
+            load_factors(part, first_tile, first, &*scratch, &mut factors, sides, spec);
+        }
         let (loaded_factor, loaded_residual) = operands(&*sink, row, part.column + output);
         factor = loaded_factor;
         residual = loaded_residual;
@@ -108,9 +113,20 @@ pub fn multiply(
             }
         }
         let first = unit / TILE * comptime![sides * TILE] + unit % TILE;
-        let mut value = row_total(part, first_tile, first, divisor, &*scratch, &shares, spec);
+        let mut value =
+            row_total(part, first_tile, first, divisor, &*scratch, &shares, &factors, 0usize, spec);
         if comptime![spec.gate.is_some()] {
-            let up = row_total(part, first_tile, first + TILE, divisor, &*scratch, &shares, spec);
+            let up = row_total(
+                part,
+                first_tile,
+                first + TILE,
+                divisor,
+                &*scratch,
+                &shares,
+                &factors,
+                1usize,
+                spec,
+            );
             value = join(value, up, comptime![spec.gate.unwrap()]);
         }
         finish(sink, row, part.column + output, value, factor, residual);

@@ -119,11 +119,12 @@ fn write_out(
     let unit = UNIT_POS as usize;
     let results = comptime![if gate.is_some() { 1usize } else { 2usize }];
     let output = pair * comptime![results * TILE] + unit % 32 / 4;
-    let mut biases = Array::<f32>::new(2usize);
+    let (mut biases, mut factors) = (Array::<f32>::new(2usize), Array::<f32>::new(2usize));
     #[unroll]
     for side in 0..2usize {
         let tile = expert * batch.tiles + min(2 * pair + side, batch.tiles - 1);
         biases[side] = own_bias(matrix, tile * TILE + unit % 32 / 4);
+        factors[side] = reader::row_factor(matrix, tile * TILE + unit % 32 / 4);
     }
     let together = comptime![(count / 4).min(16)];
     #[unroll]
@@ -146,9 +147,10 @@ fn write_out(
             let (token, at) =
                 (comptime![own / 2 * 8 + own % 2] + unit % 4 * 2, comptime![own / 2 * 4 + own % 2]);
             let (target, scale) = (tokens.targets[token], tokens.scales[token]);
-            let mut value = fma(sums[comptime![at + 2 * side]], scale, biases[side]);
+            let mut value =
+                fma(sums[comptime![at + 2 * side]] * factors[side], scale, biases[side]);
             if comptime![gate.is_some()] {
-                let up = fma(sums[comptime![at + 2]], scale, biases[1usize]);
+                let up = fma(sums[comptime![at + 2]] * factors[1usize], scale, biases[1usize]);
                 value = join(value, up, comptime![gate.unwrap()]);
             }
             let column = output + comptime![side * TILE];
