@@ -19,9 +19,11 @@ FEATURES: list[str]
 
 @final
 class Gguf:
-    """A mapped file or shard set. It must be a LoRA adapter with `adapter`, and else must not."""
+    """A mapped file or shard set. It must be a model, or else what the flag that is set names."""
 
-    def __new__(cls, path: str | os.PathLike[str], *, adapter: bool = False) -> Gguf: ...
+    def __new__(
+        cls, path: str | os.PathLike[str], *, adapter: bool = False, projector: bool = False
+    ) -> Gguf: ...
     def metadata(self) -> dict[str, Any]:
         """All keys but the arrays under `tokenizer.ggml.`."""
 
@@ -137,6 +139,7 @@ class Engine:
         grammar: Grammar | None,
         stream: bool,
         checkpoints: Sequence[int],
+        media: Sequence[tuple[int, Media]],  # each with the position of its first row
     ) -> Ticket: ...
     def read(
         self,
@@ -147,6 +150,9 @@ class Engine:
         client: Sequence[str],
         second: int | None = None,
     ) -> Ticket: ...
+    def project(self, patches: Patches, rows: int, client: Sequence[str]) -> Ticket:
+        """For a projector: the `rows` rows that it makes of one tile."""
+
     def keeps_every_prefix(self) -> bool:
         """Whether the prefix cache needs no checkpoints: the model has no window or recurrence."""
 
@@ -156,6 +162,18 @@ class Engine:
     def close(self) -> None: ...
     def join(self, timeout: float) -> bool:
         """Whether the thread has given its memory back within `timeout` seconds."""
+
+@final
+class Media:
+    """`values` is float32 [rows, width]. `rotary` is uint32 [rows, 3], or empty for text's order."""
+
+    def __new__(cls, values: bytes, width: int, rotary: bytes, both_ways: bool) -> Media: ...
+
+@final
+class Patches:
+    """Like `Media`, but for a projector to read."""
+
+    def __new__(cls, values: bytes, width: int, rotary: bytes) -> Patches: ...
 
 @type_check_only
 class _Update(TypedDict):

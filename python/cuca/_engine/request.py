@@ -93,6 +93,7 @@ class Request:
             grammar,
             self._stream or len(stops) < len(options.stop),
             prompt.checkpoints,
+            [],
         )
         self._decoder, self._prompt_tokens = decoder, len(prompt.tokens)
         self._given = self._prepared = None

@@ -242,6 +242,16 @@ class Pool(Op):
 
 
 @dataclass(frozen=True)
+class Merge(Op):
+    """Each output row is `rows` neighbouring token rows: side by side, or else their `mean`."""
+
+    kind = "merge"
+    x: Value
+    rows: int
+    mean: bool = False
+
+
+@dataclass(frozen=True)
 class Gather(Op):
     kind = "gather"
     x: Value
@@ -477,7 +487,7 @@ def emit(
     operands = [value.node for value in find((op, epilogue), Value)]
     if layer is None:
         layer = max((node.layer for node in operands), default=-1)
-    output_rows = isinstance(op, Pick | Pool) or any(node.output_rows for node in operands)
+    output_rows = isinstance(op, Pick | Pool | Merge) or any(node.output_rows for node in operands)
     return Node(name, op, width, layer, epilogue, output_rows).value
 
 

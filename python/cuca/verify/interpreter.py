@@ -196,6 +196,13 @@ class Interpreter:
                 parts = self._by_span(self._read(op.x))
                 pooled = [x.mean(axis=0) if op.mean else x[0] for _, x in parts]
                 return np.repeat(pooled, [span.output_rows for span in self._spans], axis=0)
+            case ops.Merge():
+                taken = [
+                    x[np.arange(span.output_rows * op.rows).clip(max=len(x) - 1)]
+                    for span, x in self._by_span(self._read(op.x))
+                ]
+                merged = np.concatenate(taken).reshape(-1, op.rows, op.x.width)
+                return merged.mean(axis=1) if op.mean else merged.reshape(-1, node.width)
             case ops.Gather():
                 return self._read(op.x)[:, op.columns.values().astype(np.intp)]
             case ops.Normalize():

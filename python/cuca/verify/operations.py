@@ -168,6 +168,11 @@ def _pool(kit: Kit, width: int, mean: bool) -> Value:
     return _emit(ops.Pool(kit.input(width, 3), mean), width, kit.epilogue(width, True))
 
 
+def _merge(kit: Kit, part: int, rows: int, mean: bool) -> Value:
+    width = part if mean else rows * part
+    return _emit(ops.Merge(kit.input(part, 3), rows, mean), width, kit.epilogue(width, True))
+
+
 def _map(kit: Kit, activation: ops.Activation | None) -> Value:
     x = kit.input(77, 3, lambda x: np.where(x > 2, 60 * x, 3 * x) * np.sign(np.roll(x, 1)))
     return x.map(Epilogue(activation, Factor(kit.input(1, 5), activation)))
@@ -421,6 +426,8 @@ CASES: dict[str, Case] = {
     "lookup-types": _case(F32, _lookup, 6, 64, 1),
     "pool": _case(F32, _pool, 133, True),
     "pool-first": _case(F32, _pool, 64, False),
+    "merge": _case(F32, _merge, 77, 4, False),
+    "merge-mean": Case(partial(_merge, part=133, rows=3, mean=True), F32, ([(0, 150, 50)], *MIXED)),
     "norm-row": _case(F32, _norm, 2880, 2880),
     "norm-groups": _case(F32, _norm, 7 * 80, 80),
     "norm-gain-by-column": _case(F32, _norm_by_column, 90 * 96, 96),

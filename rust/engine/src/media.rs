@@ -19,7 +19,7 @@ pub struct Media {
     /// Whether each row sees all the others, so that one step must compute them together.
     both_ways: bool,
     /// Of all the above: what the prefix cache knows it by.
-    digest: Arc<Digest>,
+    digest: Option<Arc<Digest>>,
 }
 
 impl Media {
@@ -29,6 +29,18 @@ impl Media {
         rotary: Vec<[u32; AXES]>,
         both_ways: bool,
     ) -> Result<Self> {
+        let plain = Self::unhashed(values, width, rotary)?;
+        let shape = [plain.values.len(), width, plain.rotary.len(), both_ways.into()];
+        let mut hasher = Sha256::new();
+        hasher.update(bytemuck::cast_slice::<_, u8>(&shape));
+        hasher.update(bytemuck::cast_slice::<_, u8>(&plain.values));
+        hasher.update(bytemuck::cast_slice::<_, u8>(&plain.rotary));
+        Ok(Self { both_ways, digest: Some(Arc::new(hasher.finalize().into())), ..plain })
+    }
+
+    /// For [`Task::Read`](crate::Task) alone, which never touches the prefix cache: the patches
+    /// that a projector reads are many times the size of the rows that it gives.
+    pub fn unhashed(values: Vec<f32>, width: usize, rotary: Vec<[u32; AXES]>) -> Result<Self> {
         let rows = values.len().checked_div(width).unwrap_or(0);
         let within = rotary.as_flattened().iter().all(|&offset| (offset as usize) < rows);
         if rows == 0
@@ -39,12 +51,11 @@ impl Media {
             let wanted = "whole rows, and either no rotary positions or one within them for each";
             return Err(Error::Config(format!("given embeddings need {wanted}")));
         }
-        let shape = [rows, width, rotary.len(), both_ways.into()];
-        let mut hasher = Sha256::new();
-        hasher.update(bytemuck::cast_slice::<_, u8>(&shape));
-        hasher.update(bytemuck::cast_slice::<_, u8>(&values));
-        hasher.update(bytemuck::cast_slice::<_, u8>(&rotary));
-        Ok(Self { values, width, rotary, both_ways, digest: Arc::new(hasher.finalize().into()) })
+        Ok(Self { values, width, rotary, both_ways: false, digest: None })
+    }
+
+    pub fn rows(&self) -> usize {
+        self.values.len() / self.width
     }
 }
 
@@ -57,7 +68,7 @@ pub struct Placed {
 
 impl Placed {
     pub(crate) fn positions(&self) -> Range<usize> {
-        self.start..self.start + self.media.values.len() / self.width()
+        self.start..self.start + self.media.rows()
     }
 
     pub(crate) fn width(&self) -> usize {
@@ -68,7 +79,7 @@ impl Placed {
         self.media.both_ways
     }
 
-    pub(crate) fn digest(&self) -> Arc<Digest> {
+    pub(crate) fn digest(&self) -> Option<Arc<Digest>> {
         self.media.digest.clone()
     }
 

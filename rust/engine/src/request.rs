@@ -130,6 +130,8 @@ impl Request {
             let len = self.tokens.len();
             let fits = (free..len).contains(&placed.start) && placed.positions().end <= len;
             require(fits, || "given embeddings must lie within the prompt, in order".into())?;
+            let known = placed.digest().is_some() || matches!(self.task, Task::Read(_));
+            require(known, || "the prefix cache needs the hash of given embeddings".into())?;
             free = placed.positions().end;
         }
         Ok(())

@@ -20,6 +20,15 @@ pub struct Tensor {
     pub bytes: Bytes,
 }
 
+/// What a file is opened as. One that holds something else is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Or a vocabulary.
+    Model,
+    Adapter,
+    Projector,
+}
+
 pub struct Gguf {
     path: PathBuf,
     metadata: Metadata,
@@ -37,16 +46,8 @@ struct Shard {
 }
 
 impl Gguf {
-    /// Opens a model or a vocabulary. Any shard of a split set stands for the whole set.
-    pub fn open(path: &Path) -> Result<Self> {
-        Self::open_as(path, false)
-    }
-
-    pub fn open_adapter(path: &Path) -> Result<Self> {
-        Self::open_as(path, true)
-    }
-
-    fn open_as(path: &Path, adapter: bool) -> Result<Self> {
+    /// Any shard of a split set stands for the whole set.
+    pub fn open(path: &Path, role: Role) -> Result<Self> {
         let given = Shard::open(path).map_err(blame(path))?;
         let mut file = Self {
             path: path.to_owned(),
@@ -62,7 +63,7 @@ impl Gguf {
                 shard.and_then(|shard| file.add(shard)).map_err(blame(path))?;
             }
         }
-        file.check_whole(adapter).map_err(blame(path))?;
+        file.check_whole(role).map_err(blame(path))?;
         Ok(file)
     }
 
@@ -84,14 +85,14 @@ impl Gguf {
         Ok(())
     }
 
-    fn check_whole(&self, adapter: bool) -> Checked<()> {
+    fn check_whole(&self, role: Role) -> Checked<()> {
         let found = self.tensors.len() as u64;
         match self.metadata.unsigned("split.tensors.count")? {
             Some(declared) if declared != found => Err(format!(
                 "is part of a set that declares {declared} tensors but holds {found}: are the \
                  shards of one model?"
             )),
-            _ => mistakes::check_role(&self.metadata, adapter),
+            _ => mistakes::check_role(&self.metadata, role),
         }
     }
 

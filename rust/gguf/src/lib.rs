@@ -11,7 +11,7 @@ mod sigbus;
 mod tokenizer;
 mod value;
 
-pub use file::{Gguf, Tensor};
+pub use file::{Gguf, Role, Tensor};
 pub use header::{Entry, Header};
 pub use tokenizer::{Kind, Poll, Tokenizer};
 pub use value::{Array, Metadata, Value};

@@ -1,6 +1,6 @@
 //! Names the things that people take for a GGUF model.
 
-use crate::{Checked, Metadata};
+use crate::{Checked, Metadata, Role};
 
 /// Why a file that does not start with the GGUF magic is no model.
 pub fn not_gguf(bytes: &[u8]) -> String {
@@ -41,19 +41,22 @@ pub fn check_version(version: u32) -> Checked<()> {
 }
 
 /// Refuses a sound GGUF file that holds something other than what is wanted.
-pub fn check_role(metadata: &Metadata, adapter_wanted: bool) -> Checked<()> {
+pub fn check_role(metadata: &Metadata, wanted: Role) -> Checked<()> {
     let kind = metadata.string("general.type")?;
     let architecture = metadata.string("general.architecture")?;
-    Err(match (kind, architecture, adapter_wanted) {
-        (Some("mmproj" | "projector"), ..) | (_, Some("clip"), _) => {
+    let is_projector = matches!(kind, Some("mmproj" | "projector")) || architecture == Some("clip");
+    Err(match (kind, is_projector, wanted) {
+        (_, true, Role::Projector) => return Ok(()),
+        (_, false, Role::Projector) => "is not a vision projector: give the model's mmproj file",
+        (_, true, _) => {
             "is a vision or audio projector (mmproj), not a language model; give the model's own file"
         }
         (Some("imatrix"), ..) => "is an importance matrix for quantizing, not a model",
-        (Some("adapter"), _, true) => return Ok(()),
-        (Some("adapter"), _, false) => {
+        (Some("adapter"), _, Role::Adapter) => return Ok(()),
+        (Some("adapter"), _, Role::Model) => {
             "is a LoRA adapter, not a model; load its base model, and give this file in `adapters`"
         }
-        (.., true) => "is not a LoRA adapter: its `general.type` is not `adapter`",
+        (.., Role::Adapter) => "is not a LoRA adapter: its `general.type` is not `adapter`",
         _ => return Ok(()),
     }
     .into())

@@ -146,7 +146,7 @@ impl Walk<'_> {
         let needs = node.op.needs();
         for (place, view) in node.reads().into_iter().enumerate() {
             let picks = place < needs.operands.len()
-                && matches!(node.op, Op::Pick { .. } | Op::Pool { .. });
+                && matches!(node.op, Op::Pick { .. } | Op::Pool { .. } | Op::Merge { .. });
             self.view(view, if picks { Rows::Tokens } else { out.rows })?;
         }
         let rows = needs.rows.unwrap_or(out.rows);

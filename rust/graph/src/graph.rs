@@ -112,8 +112,8 @@ impl Cache {
     }
 }
 
-/// `out = epilogue(op)`. All its operands have the rows of `out`, but for that of [`Op::Pick`] or
-/// [`Op::Pool`].
+/// `out = epilogue(op)`. All its operands have the rows of `out`, but for that of [`Op::Pick`],
+/// [`Op::Pool`] or [`Op::Merge`].
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Node {

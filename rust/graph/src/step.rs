@@ -150,6 +150,16 @@ impl Step {
         rows
     }
 
+    /// The token rows that [`Op::Merge`](crate::Op) takes: [output rows, `rows`].
+    pub fn merged_rows(&self, rows: usize) -> Vec<usize> {
+        let (mut merged, mut first) = (vec![], 0);
+        for span in &self.spans {
+            merged.extend((0..span.output_rows * rows).map(|row| first + row.min(span.len - 1)));
+            first += span.len;
+        }
+        merged
+    }
+
     /// For each output row, its row among the tokens.
     pub fn output_rows(&self) -> impl Iterator<Item = usize> {
         let spans = self.spans.iter().scan(0, |end, span| {

@@ -1,12 +1,15 @@
 //! `_native.Engine` and its grammars. The engine's thread never sees a Python object.
 
+mod media;
 mod ticket;
 
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-use cuca_engine::{Client, Generation, Output, Reading, Request, Sampling, Task, Vocabulary};
+use cuca_engine::{
+    Client, Generation, Output, Placed, Reading, Request, Sampling, Task, Vocabulary,
+};
 use cuca_gguf::Kind;
 use cuca_graph::{Error, Stage};
 use pyo3::prelude::*;
@@ -15,6 +18,7 @@ use crate::errors::{guard, raise};
 use crate::interrupt::interruptible;
 use crate::spec::LoadSpec;
 use crate::tokenizer::Tokenizer;
+use media::{Media, Patches};
 use ticket::{Bell, Ticket};
 
 /// Something tied to a thread of the process that made it. A forked child has no such thread, and
@@ -112,6 +116,7 @@ impl Engine {
         grammar: Option<&Grammar>,
         stream: bool,
         checkpoints: Vec<usize>,
+        media: Vec<(usize, PyRef<'_, Media>)>,
     ) -> PyResult<Ticket> {
         let Options { max_tokens, logprobs, adapter, temperature, top_k, top_p, min_p, .. } =
             options;
@@ -139,7 +144,13 @@ impl Engine {
             scope: options.scope,
             checkpoints,
         };
-        self.submit(tokens, adapter, &options.client, Task::Generate(generation))
+        self.submit(
+            tokens,
+            media::placed(media),
+            adapter,
+            &options.client,
+            Task::Generate(generation),
+        )
     }
 
     #[pyo3(signature = (tokens, last, output, adapter, client, second = None))]
@@ -154,7 +165,13 @@ impl Engine {
     ) -> PyResult<Ticket> {
         let output = Output::named(output).map_err(raise)?;
         let tokens = tokens.as_chunks().0.iter().map(|&id| u32::from_ne_bytes(id)).collect();
-        self.submit(tokens, adapter, &client, Task::Read(Reading { output, last, second }))
+        self.submit(tokens, vec![], adapter, &client, Task::Read(Reading { output, last, second }))
+    }
+
+    fn project(&self, patches: &Patches, rows: usize, client: Vec<String>) -> PyResult<Ticket> {
+        let media = vec![Placed { start: 0, media: patches.0.clone() }];
+        let task = Task::Read(Reading { output: Output::Pooled, last: rows, second: None });
+        self.submit(vec![0; patches.0.rows()], media, 0, &client, task)
     }
 
     fn keeps_every_prefix(&self) -> PyResult<bool> {
@@ -191,12 +208,13 @@ impl Engine {
     fn submit(
         &self,
         tokens: Vec<u32>,
+        media: Vec<Placed>,
         adapter: usize,
         client: &[String],
         task: Task,
     ) -> PyResult<Ticket> {
         let (engine, client) = (self.0.get()?, Client::new(client).map_err(raise)?);
-        let request = Request { tokens, media: vec![], adapter, client, task };
+        let request = Request { tokens, media, adapter, client, task };
         Ok(Ticket(Local::new(guard(|| engine.submit(request))?)))
     }
 }
@@ -271,5 +289,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Engine>()?;
     module.add_class::<Grammar>()?;
     module.add_class::<Grammars>()?;
+    module.add_class::<Media>()?;
+    module.add_class::<Patches>()?;
     module.add_class::<Ticket>()
 }

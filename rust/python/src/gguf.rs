@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cuca_gguf::{Header, Metadata, Value};
+use cuca_gguf::{Header, Metadata, Role, Value};
 use cuca_graph::{Error, Format};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -19,10 +19,14 @@ pub struct Gguf {
 #[pymethods]
 impl Gguf {
     #[new]
-    #[pyo3(signature = (path, *, adapter = false))]
-    fn new(py: Python<'_>, path: PathBuf, adapter: bool) -> PyResult<Self> {
-        let open = if adapter { cuca_gguf::Gguf::open_adapter } else { cuca_gguf::Gguf::open };
-        Ok(Self { file: Arc::new(py.detach(|| guard(|| open(&path)))?) })
+    #[pyo3(signature = (path, *, adapter = false, projector = false))]
+    fn new(py: Python<'_>, path: PathBuf, adapter: bool, projector: bool) -> PyResult<Self> {
+        let role = match (adapter, projector) {
+            (true, _) => Role::Adapter,
+            (_, true) => Role::Projector,
+            _ => Role::Model,
+        };
+        Ok(Self { file: Arc::new(py.detach(|| guard(|| cuca_gguf::Gguf::open(&path, role)))?) })
     }
 
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

@@ -148,6 +148,7 @@ impl<'a, S: Simd> Context<'a, S> {
             }
             Op::Lookup { table, axis, .. } => self.lookup(self.constant(*table), *axis, pool),
             Op::Pool { x, mean } => self.pool(self.table(*x), *mean, pool),
+            Op::Merge { x, rows, mean } => self.merge(self.table(*x), *rows, *mean, pool),
             Op::Gather { x, columns } => self.gather(self.table(*x), self.constant(*columns), pool),
             Op::Norm { x, norm } => {
                 self.copy(self.table(*x), self.norm(Some(*norm)), &|row| row, pool)
@@ -258,6 +259,20 @@ impl<'a, S: Simd> Context<'a, S> {
                     update!(sum, x in y, x.row(row) => sum + x * share);
                 }
             })
+        });
+    }
+
+    fn merge(&self, x: Table, rows: usize, mean: bool, pool: &mut Pool) {
+        let (sources, share) = (self.step.merged_rows(rows), (rows as f32).recip());
+        self.fill((1, self.out.width), pool, &|row, _, y| {
+            y.fill(0.0);
+            for (part, &source) in sources[row * rows..][..rows].iter().enumerate() {
+                if mean {
+                    update!(sum, x in y, x.row(source) => sum + x * share);
+                } else {
+                    y[part * x.width..][..x.width].copy_from_slice(x.row(source));
+                }
+            }
         });
     }
 

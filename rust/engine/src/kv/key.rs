@@ -117,7 +117,7 @@ impl Tokens {
         let symbols = self.ids[own.clone()].iter().map(|&id| Symbol { id, media: None });
         let mut last_page: Vec<_> = symbols.collect();
         for placed in self.media.iter().filter(|placed| own.contains(&placed.start)) {
-            last_page[placed.start - own.start].media = Some(placed.digest());
+            last_page[placed.start - own.start].media = placed.digest();
         }
         Key { whole_pages: self.hashes[page], long_rope, last_page }
     }

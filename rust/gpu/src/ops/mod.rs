@@ -168,6 +168,7 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
         Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.outputs_all()),
         Op::Lookup { table, axis, .. } => pass.lookup(*table, *axis, &out),
         Op::Pool { x, mean } => pass.pool(*x, *mean, &out),
+        Op::Merge { x, rows, mean } => pass.merge_rows(*x, *rows, *mean, &out),
         Op::Gather { x, .. } => pass.gather(&pass.columns(*x), &out),
         Op::Norm { .. } if pass.folded(index).is_some() => {}
         Op::Norm { x, norm } => pass.norm(*x, norm, Kind::Rms, &out),

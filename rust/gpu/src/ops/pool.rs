@@ -1,4 +1,5 @@
-//! What an encoder starts and ends with: tables of positions, and one row for a whole text.
+//! What an encoder starts and ends with: tables of positions, and one row for a whole text or for
+//! some patches of an image.
 
 use cubecl::prelude::*;
 use cuca_graph::{ConstantId, Rows, View};
@@ -9,6 +10,8 @@ use super::{ACROSS, Pass, Target, units};
 
 /// Rows that a unit of [`pool`] loads at once, to hide their latency.
 const AT_ONCE: usize = 8;
+/// Output rows of a span that [`merge_rows`] works on side by side.
+const ABREAST: usize = 32;
 
 /// A unit for each element; the grid is [columns, rows]. `last` is the last row of `rows`.
 #[cube(launch_unchecked)]
@@ -53,7 +56,60 @@ pub fn pool(
     }
 }
 
+/// An output row is `rows` token rows of `part` columns. Each of its `width` values is the mean of
+/// `summed` of them, which is all or one. The grid is [columns, spans, [`ABREAST`]].
+#[cube(launch_unchecked)]
+pub fn merge_rows(
+    x: &Source,
+    table: &Table,
+    sink: &mut Sink,
+    token_spans: usize,
+    width: usize,
+    part: usize,
+    rows: usize,
+    summed: usize,
+) {
+    await_previous();
+    let (column, span) = (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize);
+    let (tokens, outputs) = (table.quads[token_spans + span], span_entry(table, span));
+    let (first, len) = (tokens.extract(0usize) as usize, tokens.extract(1usize) as usize);
+    let count = outputs.extract(1usize) as usize;
+    for round in 0..(count + ABREAST - 1) / ABREAST {
+        let row = round * ABREAST + CUBE_POS_Z as usize;
+        if (column < width) & (row < count) {
+            let start = row * rows + column / part;
+            let mut sum = 0.0f32;
+            for i in 0..summed {
+                sum += read(x, first + min(start + i, len - 1), column % part);
+            }
+            let mean = sum / f32::cast_from(summed as u32);
+            put(sink, outputs.extract(0usize) as usize + row, column, mean);
+        }
+    }
+}
+
 impl Pass<'_> {
+    pub fn merge_rows(&self, x: View, rows: usize, mean: bool, out: &Target) {
+        let width = out.columns.width;
+        let cubes = [width.div_ceil(ACROSS), self.shape.spans, ABREAST];
+        // SAFETY: see the note in `ops`. The kernel reads no row past its span's last.
+        self.launch("merge_rows", 0, cubes, |grid| unsafe {
+            merge_rows::launch_unchecked(
+                self.client,
+                grid,
+                units(ACROSS),
+                self.source(Some(x)),
+                self.table(),
+                self.sink(out),
+                self.shape.entries(Rows::Tokens).1,
+                width,
+                x.width,
+                rows,
+                if mean { rows } else { 1 },
+            );
+        });
+    }
+
     pub fn lookup(&self, rows: ConstantId, axis: usize, out: &Target) {
         let width = out.columns.width;
         let last = (self.model.graph.constants[rows].len() / width - 1) as u32;

@@ -125,6 +125,16 @@ impl Reference {
                 });
                 Tensor::join(1, sources.len(), means)
             }
+            Op::Merge { x, rows, mean } => {
+                let sources = Tensor::indices(&self.device, step.merged_rows(*rows));
+                let (taken, count) = (self.operand(*x).select(1, &sources), sources.len() / rows);
+                if *mean {
+                    let sums = taken.reshape([count, *rows, x.width]).swap(1, 2).sum();
+                    sums.reshape([1, count, x.width]) * (1.0 / *rows as f32)
+                } else {
+                    taken.reshape([1, count, rows * x.width])
+                }
+            }
             Op::Gather { x, columns } => {
                 let columns = self.graph.constants[*columns].iter().map(|&at| at as usize);
                 self.operand(*x).select(2, &Tensor::indices(&self.device, columns))

@@ -58,6 +58,13 @@ pub enum Op {
         x: View,
         mean: bool,
     },
+    /// A span's output row `r` is its token rows `r * rows..(r + 1) * rows`, side by side or else
+    /// their `mean`: an image's patches become its tokens. Rows past the span's end repeat its last.
+    Merge {
+        x: View,
+        rows: usize,
+        mean: bool,
+    },
     /// `out[t, j] = x[t, columns[j]]`: to repeat or reorder heads, or spread a gate over its head.
     Gather {
         x: View,
@@ -114,7 +121,7 @@ impl Op {
                 constants: vec![Some(*table)],
                 ..Needs::on(&[])
             },
-            Self::Pick { x } | Self::Pool { x, .. } => {
+            Self::Pick { x } | Self::Pool { x, .. } | Self::Merge { x, .. } => {
                 Needs { rows: Some(Rows::Outputs), reads_tokens: true, ..Needs::on(&[*x]) }
             }
             Self::Gather { x, columns } => {
@@ -155,6 +162,10 @@ impl Op {
                 Ok(*width)
             }
             Self::Map { x } | Self::Pick { x } | Self::Pool { x, .. } => Ok(x.width),
+            Self::Merge { x, rows, mean } => {
+                require!((1..=1 << 12).contains(rows), "it merges {rows} rows");
+                Ok(if *mean { x.width } else { x.width * rows })
+            }
             Self::Gather { x, columns } => {
                 let columns = entry("constant", &walk.graph.constants, *columns)?;
                 let exists = |&at: &f32| at == (at as usize) as f32 && (at as usize) < x.width;

@@ -120,7 +120,10 @@ impl Pass<'_> {
     }
 
     pub fn attention(&self, op: &Attention, out: &Target) -> Result<()> {
-        let shape = shape_of(&self.model.graph, op);
+        let general = shape_of(&self.model.graph, op);
+        // A span of one row has no later rows to see, so decoding keeps the causal kernels.
+        let causal = op.mask == Mask::BySpan && self.shape.longest == 1;
+        let shape = if causal { Shape { mask: Mask::Causal, ..general } } else { general };
         if let Some(spec) = self.decode_spec(shape).filter(|_| !self.is_slight(op, shape)) {
             return self.decode(op, spec, out);
         }
@@ -128,10 +131,10 @@ impl Pass<'_> {
         let rereads = self.shape.longest > 1 || shape.latent.is_some();
         let shares_context = rereads && self.seen(op) > SHORT_KEYS;
         if self.count > FEW_ROWS || shares_context {
-            if let Some(spec) = self.prefill_spec(shape) {
+            if let Some(spec) = self.prefill_spec(general) {
                 return self.prefill(op, spec, out);
             }
-            if let Some(spec) = self.flash_spec(shape) {
+            if let Some(spec) = self.flash_spec(general) {
                 return self.flash(op, spec, out);
             }
         }
