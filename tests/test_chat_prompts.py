@@ -3,9 +3,11 @@
 import json
 import textwrap
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Literal
 
 import pytest
+from PIL import Image
 
 from chat_families import (
     CONTROL,
@@ -339,3 +341,30 @@ def untyped(city):
 def test_bad_requests_raise(family, messages, options, cause):
     with pytest.raises((ConfigError, TemplateError), match=cause):
         prompt(family, messages, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "mark"), [("qwen3.5", "<|image_pad|>"), ("gemma4", "<|image|>")]
+)
+def test_images_stand_where_the_template_puts_them(family, mark):
+    """Each image has as many rows as it is wide, which tells them apart."""
+    own = "<|python_tag|>"
+    sight = SimpleNamespace(placeholder=own, mention="{}", pieces=lambda width, _: [width])
+    first, second, third = ({"type": "image", "image": Image.new("L", (n, 1))} for n in (1, 2, 3))
+    text, template = {"type": "text", "text": " See "}, source(family).replace(mark, own)
+    call, result = tool_round("Oslo")
+    messages = [
+        user([text, first, text]),
+        call,
+        result | {"content": [second, text]},
+        user([third]),
+    ]
+    made = ChatFormat(tokenizer(), template, sight=sight).chat(messages, ChatOptions())
+    if family == "gemma4":  # its template would leave a result's image out
+        messages[2] = result | {"content": own + text["text"]}
+    expected = by_transformers(template, messages, enable_thinking=False).split(own)
+    expected = "".join(
+        part + own * count for part, count in zip(expected, (1, 2, 3, 0), strict=True)
+    )
+    assert tokenizer().decode(made.tokens).removeprefix("<s>") == expected.removeprefix("<s>")
+    assert [len(shown.runs[0]) for shown in made.images] == [1, 2, 3]

@@ -69,13 +69,14 @@ def test_ctrl_c_ends_a_load_a_prompt_and_decoding():
                 time.sleep(0.001)
             interrupt()
 
-        resolve, released = cuca.sources.resolve, threading.Event()
-        cuca.sources.resolve = lambda *given: (interrupt(), released.wait(), resolve(*given))[2]
+        Located, released = cuca.sources.Located, threading.Event()
+        resolve = Located.resolve
+        Located.resolve = lambda self: (interrupt(), released.wait(), resolve(self))[2]
         try:
             cuca.load(path)
         except KeyboardInterrupt:
             print("load")
-        cuca.sources.resolve = resolve
+        Located.resolve = resolve
         released.set()
 
         model = cuca.load(path, threads=1, batch_tokens=8)
@@ -171,16 +172,16 @@ def test_generation_goes_on_while_python_holds_the_gil():
 
 
 def test_progress_comes_on_the_callers_thread_and_its_error_ends_the_load(monkeypatch):
-    resolve, seen = cuca.sources.resolve, []
+    resolve, seen = cuca.sources.Located.resolve, []
 
-    def downloading(config, progress, cancelled):
-        progress(cuca.Progress("download", 1, 2))
-        return resolve(config, progress, cancelled)
+    def downloading(located):
+        located.watch.report("download", 1, 2)
+        return resolve(located)
 
     def note(progress):
         seen.append((progress.stage, threading.current_thread()))
 
-    monkeypatch.setattr(cuca.sources, "resolve", downloading)
+    monkeypatch.setattr(cuca.sources.Located, "resolve", downloading)
     before = resources()
     load(on_progress=note).close()
     asyncio.run(cuca.LocalModel.load(tiny(), on_progress=note))

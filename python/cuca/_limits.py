@@ -34,6 +34,9 @@ TEXT = Limit(16 << 20, "characters")  # of a prompt, or of all the strings in on
 VALUES = Limit(500_000, "JSON values")  # in one argument, such as `messages` or `template_args`
 DEPTH = Limit(100, "levels of nesting")  # well within what recursive code can take
 TOKEN_NAMES = Limit(200_000, "control tokens written as text")  # each is cut out of the prompt
+IMAGES = Limit(128, "images")  # of all messages together
+IMAGE_BYTES = Limit(64 << 20, "bytes")  # of an image's file
+PIXELS = Limit(80_000_000, "pixels")  # of an image, by its header
 
 # Tools, schemas and grammars
 TOOLS = Limit(1024, "tools")

@@ -34,7 +34,7 @@ class Gguf:
         """A tensor as float32. The IQ1, IQ2 and IQ3 formats need their codebook, as int8."""
 
 def read_header(
-    name: str, start: bytes, size: int
+    name: str, start: bytes, size: int, projector: bool
 ) -> tuple[dict[str, Any], dict[str, tuple[str, tuple[int, ...]]]] | None:
     """`metadata()` and `tensors()` of a file of `size` bytes, if its `start` holds them."""
 
@@ -165,7 +165,7 @@ class Engine:
 
 @final
 class Media:
-    """`values` is float32 [rows, width]. `rotary` is uint32 [rows, 3], or empty for text's order."""
+    """`values` is float32 [rows, width]. `rotary` is uint32 [rows, 3], or empty as for text."""
 
     def __new__(cls, values: bytes, width: int, rotary: bytes, both_ways: bool) -> Media: ...
 

@@ -115,6 +115,8 @@ class LocalModelConfig:
     cache_dir: str | os.PathLike[str] | None = None
     hf_token: str | None = field(default=None, repr=False)
     on_progress: Callable[[Progress], object] | None = field(default=None, compare=False)
+    projector: str | os.PathLike[str] | None = "auto"
+    max_image_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -238,6 +240,8 @@ _CONFIG_CHECKS: dict[str, Callable[[str, object], object]] = {
     "drafter": _path,
     "draft_tokens": _count(1, 16),
     "adapters": _adapters,
+    "projector": lambda name, value: None if value is None else _path(name, value),
+    "max_image_tokens": _count(1),
     "kernels": _one_of("tuned", "burn"),
     "threads": _count(1, 1024),
     "chat_template": check.text,

@@ -19,6 +19,7 @@ from cuca._engine.checkpoints import checkpoints
 from cuca._engine.framing import Framing
 from cuca._engine.grammars import GrammarCache
 from cuca._engine.options import Options, default_sampling
+from cuca._engine.vision import Vision
 from cuca._engine.waiting import SLICE_S, Steps, T, awaiting
 from cuca._engine.workers import Workers
 from cuca._lower import Prepared
@@ -45,8 +46,13 @@ class Core:
         metadata: Mapping[str, Any],
         prepared: Prepared,
         tokenizer: Tokenizer,
+        vision: Vision | str,
     ) -> None:
+        """In place of `vision`, a model without a projector gives the reason."""
         weakref.finalize(self, engine.close).atexit = False
+        self.vision = None if isinstance(vision, str) else vision
+        if self.vision:
+            weakref.finalize(self, self.vision.close).atexit = False
         self.native, self.engine, self.config = native, engine, config
         self.name = Path(os.fspath(config.source)).name.removesuffix(".gguf")
         self.placement, self.pooling = prepared.placement, prepared.pooling
@@ -62,7 +68,8 @@ class Core:
             PromptBounds(most, self.context_length, checkpoint)
         )
         self.sampling = default_sampling(config.sampling, metadata)
-        self.format = ChatFormat.of(tokenizer, metadata, config.chat_template)
+        sight = self.vision.projector if self.vision else f"`{self.name}` reads no images: {vision}"
+        self.format = ChatFormat.of(tokenizer, metadata, config.chat_template, sight)
         self.framing = Framing(self.open_tokenizer, metadata, self.context_length)
         self.in_flight = 2 * prepared.model.limits.sequences
         """How many requests a job of many keeps submitted."""
@@ -87,12 +94,13 @@ class Core:
                 prompt = replace(prompt, checkpoints=lengths)
         else:
             prompt = self.format.completion(self.tokens(given), options.chat)
+        if prompt.grammar is not None and options.ignore_eos:
+            raise ConfigError("ignore_eos cannot be used where a grammar decides the reply's end")
+        costly = prompt.images or prompt.grammar is not None
+        if costly and len(prompt.tokens) > self.context_length:  # the engine's refusal, but sooner
+            raise ContextLengthError(len(prompt.tokens), self.context_length)
         if prompt.grammar is None:
             return prompt, None
-        if options.ignore_eos:
-            raise ConfigError("ignore_eos cannot be used where a grammar decides the reply's end")
-        if len(prompt.tokens) > self.context_length:  # the engine's refusal, before the costly part
-            raise ContextLengthError(len(prompt.tokens), self.context_length)
         compiled = partial(self._grammars.compile, custom=options.chat.grammar is not None)
         try:
             grammar = compiled(check.text("the grammar", prompt.grammar), prompt.end_tokens)
@@ -126,8 +134,11 @@ class Core:
         return await awaiting(steps, self.native, self._workers.run)
 
     def close(self) -> Steps[None]:
-        self.engine.close()
-        while not self.engine.join(0) and not (yield lambda: self.engine.join(SLICE_S)):
-            pass
+        engines: list[Engine | Vision] = [self.engine, *filter(None, [self.vision])]
+        for engine in engines:
+            engine.close()
+        for engine in engines:
+            while not engine.join(0) and not (yield partial(engine.join, SLICE_S)):
+                pass
         self._grammars.clear()
         self._workers = Workers()  # dropping the old pool ends its threads

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from cuca import _lower, sources
+from cuca._engine import projectors
 from cuca._engine.core import Core
 from cuca._runtime import native_for
 from cuca.chat import Capabilities, ChatFormat
@@ -74,7 +75,7 @@ class Description:
 
 def describe(config: LocalModelConfig) -> Description:
     """Reads only the header. Raises if there is none; what else is wrong is the `problem`."""
-    header = sources.header(config)
+    header = (located := sources.Located(config)).header()
     metadata, tensors = header.metadata(), header.tensors()
     tokens = []
     if "tokenizer.ggml.model" not in metadata and "token_embd.weight" in tensors:
@@ -89,6 +90,7 @@ def describe(config: LocalModelConfig) -> Description:
         else:
             tokenizer = Tokenizer(native_for(), header)
         able = ChatFormat.of(tokenizer, metadata, config.chat_template).capabilities
+        able = replace(able, images=not isinstance(projectors.choose(config, located, header), str))
     except CucaError as error:
         return Description(metadata, tensors, template, problem=str(error))
     return Description(metadata, tensors, template, _words(able, traced.encoder, traced.pooling))
@@ -109,6 +111,7 @@ def _words(able: Capabilities, encoder: bool, pooling: str | None) -> tuple[str,
         "completion": not encoder,
         "tools": able.tools and not encoder,
         "thinking": able.reasoning and not encoder,
+        "vision": able.images,
         "embedding": pooling not in (None, "rank"),
         "rerank": pooling == "rank",
     }

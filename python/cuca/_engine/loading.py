@@ -8,23 +8,29 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import cache, partial
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from cuca import _lower, sources
-from cuca._engine import drafters
+from cuca._engine import drafters, projectors
 from cuca._engine.core import Core
+from cuca._engine.projectors import Choice, Planned
+from cuca._engine.vision import Encoder, Starter, Vision
 from cuca._engine.waiting import SLICE_S
 from cuca._lower import Prepared
 from cuca._lower.spec import LoadSpec
 from cuca._runtime import native_for
 from cuca._runtime.hardware import best_device, find_card
 from cuca.config import LocalModelConfig, Progress
-from cuca.errors import ClosedError, ModelFileError
+from cuca.errors import ClosedError, ModelFileError, OutOfMemoryError
 from cuca.graph import Bundle, Source
 from cuca.placement import Placement
 from cuca.placement.budget import Freed
+from cuca.sources.files import Watch
+from cuca.sources.projectors import is_auto
 from cuca.tokenizer import Tokenizer
 from cuca.verify import selfcheck
 
@@ -33,12 +39,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("cuca")
 
+T = TypeVar("T")
 News = Progress | Core | BaseException
 _EXIT_PATIENCE_S = 10
 
 # Those whose threads may be running. At exit, a driver must not be torn down under one.
 _engines: set[Engine] = set()
-_loads: set[Load] = set()  # past their download, and so perhaps checking a device
+_loads: set[_Task[Any]] = set()  # past their download, and so perhaps checking a device
 
 
 @atexit.register
@@ -56,10 +63,16 @@ def _close_engines() -> None:
 
 def plan_for(config: LocalModelConfig, freed: Freed | None = None) -> Placement:
     config = _settled(config)
-    header, source = sources.header(config), drafters.source(config)
+    located = sources.Located(config)
+    header, source = located.header(), drafters.source(config)
     drafter = sources.header(source) if source else None
     bundle = Bundle(header, _adapters(native_for(), config), drafters.mtp(config, drafter))
+    if isinstance(choice := projectors.choose(config, located, header), Choice):
+        bundle.projector = choice.projector
     main = _lower.plan(bundle, config, freed)
+    if bundle.projector and is_auto(config) and not main.fits:  # as a load does
+        bundle.projector = None
+        main = text if (text := _lower.plan(bundle, config, freed)).fits else main
     if drafter and not bundle.mtp:
         draft = _lower.plan(drafter, drafters.draft_config(config, main), freed)
         return drafters.together(main, draft)
@@ -81,14 +94,86 @@ def _settled(config: LocalModelConfig) -> LocalModelConfig:
     return replace(config, device=device)
 
 
-class Load:
-    """Runs while its block does. `post` is told of progress, then of the model or the error."""
+class _Task(Generic[T]):
+    """A load's thread. `post` is told of progress, then of the result or the error."""
 
-    def __init__(self, config: LocalModelConfig, post: Callable[[News], object]) -> None:
+    def __init__(self, work: Callable[[], T], post: Callable[[Any], object]) -> None:
         self._post = post
         self._cancelled = threading.Event()
-        self._engine: Engine | None = None
-        self.thread = threading.Thread(None, self._run, "cuca-load", [config], daemon=True)
+        self._started: list[Engine] = []
+        self.thread = threading.Thread(None, self._run, "cuca-load", [work], daemon=True)
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        for engine in self._started:
+            engine.close()
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._tell(work())
+        except BaseException as error:
+            self.cancel()
+            self._tell(error)
+        finally:
+            _loads.discard(self)
+
+    def _tell(self, news: Progress | T | BaseException) -> None:
+        try:
+            self._post(news)
+        except RuntimeError:  # the caller's event loop is closed
+            self.cancel()
+
+    def _check(self) -> None:
+        if self._cancelled.is_set():
+            raise ClosedError("the load was cancelled")
+
+    def _watch(self) -> Watch:
+        return Watch(self._tell, self._cancelled.is_set)
+
+    def _start(self, native: ModuleType, spec: LoadSpec) -> Engine:
+        self._check()
+        _engines.difference_update([engine for engine in list(_engines) if engine.join(0)])
+        engine: Engine = native.Engine(spec)
+        self._started.append(engine)
+        _engines.add(engine)
+        return engine
+
+    def _await(self, engine: Engine) -> None:
+        loaded = False
+        while not loaded:
+            self._check()
+            progress, loaded = engine.loading(SLICE_S)
+            for figures in progress:
+                self._tell(Progress(*figures))
+
+    def _open_projector(self, planned: Planned) -> Encoder:
+        path = planned.choice.path or planned.choice.offer.fetch(self._watch())
+        _loads.add(self)
+        projector, spec = planned.lowered(path)
+        self._await(engine := self._start(planned.native, spec))
+        return Encoder(projector, engine)
+
+
+class _ProjectorLoad(_Task[Encoder]):
+    """For `projector="auto"`, at the first image."""
+
+    def __init__(self, planned: Planned, result: Future[Encoder]) -> None:
+        def post(news: Progress | Encoder | BaseException) -> None:
+            if isinstance(news, BaseException):
+                result.set_exception(news)
+            elif isinstance(news, Encoder):
+                result.set_result(news)
+
+        log.info("loading the projector %s", planned.choice.offer.name)
+        super().__init__(partial(self._open_projector, planned), post)
+        self.thread.start()
+
+
+class Load(_Task[Core]):
+    """A model's. It runs while its block does."""
+
+    def __init__(self, config: LocalModelConfig, post: Callable[[News], object]) -> None:
+        super().__init__(lambda: self._load(_settled(sources.with_modelfile(config))), post)
 
     def __enter__(self) -> Load:
         self.thread.start()
@@ -104,32 +189,8 @@ class Load:
             raise news
         return news
 
-    def cancel(self) -> None:
-        self._cancelled.set()
-        if self._engine is not None:
-            self._engine.close()
-
-    def _run(self, config: LocalModelConfig) -> None:
-        try:
-            self._tell(self._load(_settled(sources.with_modelfile(config))))
-        except BaseException as error:
-            self.cancel()
-            self._tell(error)
-        finally:
-            _loads.discard(self)
-
-    def _tell(self, news: News) -> None:
-        try:
-            self._post(news)
-        except RuntimeError:  # the caller's event loop is closed
-            self.cancel()
-
-    def _check(self) -> None:
-        if self._cancelled.is_set():
-            raise ClosedError("the load was cancelled")
-
-    def _open(self, native: ModuleType, config: LocalModelConfig) -> Gguf:
-        path = sources.resolve(config, self._tell, self._cancelled.is_set)
+    def _open(self, native: ModuleType, located: sources.Located) -> Gguf:
+        path = located.resolve()
         self._check()
         file: Gguf = native.Gguf(path)
         return file
@@ -139,13 +200,16 @@ class Load:
         for device in config.devices:  # before a long download
             find_card(native, device)
         adapters = _adapters(native, config)
-        file = self._open(native, config)
-        drafter_source = drafters.source(config)
-        drafter_file = self._open(native, drafter_source) if drafter_source else None
+        file = self._open(native, located := sources.Located(config, self._watch()))
+        drafter_file = None
+        if drafter_source := drafters.source(config):
+            drafter_file = self._open(native, sources.Located(drafter_source, self._watch()))
+        open_tokenizer = cache(partial(Tokenizer, native, file))
+        choice = projectors.choose(config, located, file, open_tokenizer)
         _loads.add(self)
         bundle = Bundle(file, adapters, drafters.mtp(config, drafter_file))
-        prepared = _prepare(native, bundle, config)
-        tokenizer = Tokenizer(native, file)
+        prepared, choice = _prepare_seeing(native, bundle, config, choice)
+        tokenizer = open_tokenizer()
         _check_embeddings(tokenizer, prepared.model.vocabulary)
         drafter = None
         if drafter_file and not bundle.mtp:
@@ -153,9 +217,16 @@ class Load:
             own = _prepare(native, drafter_file, drafters.draft_config(config, prepared.placement))
             drafter, placement = own.model, drafters.together(prepared.placement, own.placement)
             prepared = replace(prepared, placement=placement)
-        self._check()
 
-        _engines.difference_update([engine for engine in list(_engines) if engine.join(0)])
+        vision: Vision | str
+        if isinstance(choice, Choice):
+            planned = Planned(native, config, choice, tokenizer, prepared.placement)
+            encoder: Encoder | Starter = partial(_ProjectorLoad, planned)
+            if not is_auto(config):
+                encoder = self._open_projector(planned)
+            vision = Vision(native, choice.projector, encoder, prepared, config.threads)
+        else:
+            vision = choice
         spec = LoadSpec(
             model=prepared.model,
             adapter_masks=bundle.adapters.masks(),
@@ -166,19 +237,14 @@ class Load:
             draft_model=drafter,
             mtp=prepared.mtp,
         )
-        self._engine = engine = native.Engine(spec)
-        _engines.add(engine)
-        core, loaded = Core(native, engine, config, file.metadata(), prepared, tokenizer), False
+        engine = self._start(native, spec)
+        core = Core(native, engine, config, file.metadata(), prepared, tokenizer, vision)
         # The CPU has no steps to report, but a caller's progress bar should still begin and end.
         host_only = not prepared.placement.gpu_layers
         size = sum(part.weights_bytes for part in prepared.placement.parts)
         if host_only:
             self._tell(Progress("upload", 0, size))
-        while not loaded:
-            self._check()
-            progress, loaded = engine.loading(SLICE_S)
-            for figures in progress:
-                self._tell(Progress(*figures))
+        self._await(engine)
         if host_only:
             self._tell(Progress("upload", size, size))
         log.info("loaded %s: %s", os.fspath(config.source), prepared.placement)
@@ -202,3 +268,18 @@ def _prepare(native: ModuleType, source: Source, config: LocalModelConfig) -> Pr
         graphs = [graph for device, graph in prepared.graphs if device == gpu]
         selfcheck.ensure(native, gpu, config, graphs)
     return prepared
+
+
+def _prepare_seeing(
+    native: ModuleType, bundle: Bundle, config: LocalModelConfig, choice: Choice | str
+) -> tuple[Prepared, Choice | str]:
+    """With room for the projector. One that nobody asked for gives way where there is none."""
+    if isinstance(choice, Choice):
+        bundle.projector = choice.projector
+        try:
+            return _prepare(native, bundle, config), choice
+        except OutOfMemoryError as error:
+            if not is_auto(config):
+                raise
+            bundle.projector, choice = None, f"with its projector, {error}"
+    return _prepare(native, bundle, config), choice

@@ -18,7 +18,7 @@ from cuca.reply import FinishReason, Reply, TextToken, Timings, Usage
 
 if TYPE_CHECKING:
     from cuca._engine.core import Core
-    from cuca._native import Grammar, Ticket, _Update
+    from cuca._native import Grammar, Media, Ticket, _Update
 
 _END = object()
 _DECODED_AT_ONCE = 64  # tokens of a whole reply, between which the event loop does other work
@@ -32,6 +32,7 @@ class Request:
         self.core = core
         self._given, self._options, self._chat, self._stream = given, options, chat, stream
         self._prepared: tuple[Prompt, Grammar | None] | None = None
+        self._media: list[tuple[int, Media]] = []  # the rows of the prompt's images
         self._choice = 0
         self.ticket: Ticket | None = None
         self._decoder: Decoder | None = None
@@ -46,7 +47,7 @@ class Request:
         self.finish_reason: FinishReason | None = None
 
     def prepare(self) -> Steps[tuple[Prompt, Grammar | None]]:
-        """Renders, tokenizes and compiles, once. All but the briefest work goes to a worker."""
+        """Renders, tokenizes, compiles and encodes images, once. Slow work goes to a worker."""
         if self._prepared is None:
             given, options = self._given, self._options
             if isinstance(given, Iterator) and not self._chat:
@@ -54,7 +55,10 @@ class Request:
             work = Work(partial(self.core.prompt, given, options, self._chat), options.client)
             brief = not isinstance(given, str) or len(given) < 2000
             quick = brief and not self._chat and not options.chat.constrains_answer
-            self._prepared = work() if quick else (yield work)
+            prompt, grammar = work() if quick else (yield work)
+            if prompt.images and self.core.vision:
+                self._media = yield from self.core.vision.media(prompt.images, options)
+            self._prepared = prompt, grammar
         return self._prepared
 
     def put_first(self, tokens: Sequence[int]) -> Prompt:
@@ -70,7 +74,7 @@ class Request:
     def choice(self, number: int) -> Request:
         """Another request that shares what `prepare` made. Its seed is `number` higher."""
         other = Request(self.core, None, self._options, self._chat, self._stream)
-        other._prepared, other._choice = self._prepared, number
+        other._prepared, other._media, other._choice = self._prepared, self._media, number
         return other
 
     def start(self) -> Steps[None]:
@@ -93,10 +97,10 @@ class Request:
             grammar,
             self._stream or len(stops) < len(options.stop),
             prompt.checkpoints,
-            [],
+            self._media,
         )
         self._decoder, self._prompt_tokens = decoder, len(prompt.tokens)
-        self._given = self._prepared = None
+        self._given, self._prepared, self._media = None, None, []
 
     def whole(self) -> Steps[Reply]:
         try:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from cuca import _checks as check
 from cuca._engine.framing import Framed
 from cuca._engine.options import adapter_number, client_path
-from cuca._engine.waiting import Steps
+from cuca._engine.waiting import Steps, read_rows
 from cuca._engine.workers import Work
 from cuca.config import Progress
 from cuca.errors import BusyError, ConfigError
@@ -41,7 +41,7 @@ def logits(core: Core, given: Any, last: int | None, adapter: str | None) -> Ste
     ticket = core.engine.read(
         array("I", tokens).tobytes(), count, _LOGITS, number, client_path(None)
     )
-    return (yield from _read(core, ticket, count, _LOGITS))
+    return (yield from read_rows(core.engine, ticket, count, _LOGITS))
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _pooled(core: Core, stage: str, frame: _Frame, texts: list[str], job: Job) -
                         raise
                     break
                 ready.popleft()
-            read = yield from _read(core, *submitted.popleft(), _POOLED)
+            read = yield from read_rows(core.engine, *submitted.popleft(), _POOLED)
             rows[done] = read[0] if len(read) == 1 else read.mean(axis=0)
     finally:
         for ticket, _ in submitted:
@@ -141,20 +141,3 @@ def _submit(core: Core, text: Framed, adapter: int, client: Sequence[str]) -> tu
         tokens = tokens[: 1 if core.pooling == "first" else None]
         count = len(tokens) if core.pooling == "mean" else 1
     return core.engine.read(tokens.tobytes(), count, _POOLED, adapter, client, second), count
-
-
-def _read(core: Core, ticket: Ticket, count: int, output: str) -> Steps[Floats]:
-    try:
-        rows, filled = np.empty((count, core.engine.width(output)), np.float32), 0
-        while True:
-            yield [ticket]
-            update = ticket.take()
-            if update["error"] is not None:
-                raise update["error"]
-            part = np.frombuffer(update["rows"], np.float32)
-            rows.reshape(-1)[filled : filled + part.size] = part
-            filled += part.size
-            if update["finish"]:
-                return rows
-    finally:
-        ticket.cancel()

@@ -1,8 +1,8 @@
 """One body for each call, whether it is awaited or blocks.
 
 A call is a generator, `Steps`, that yields what it waits for: tickets, until any has news; a slow
-function, for its result; an awaitable; or None, for nothing but other tasks' turns. `blocking` and
-`awaiting` drive it.
+function, for its result; a thread's `Future`, until it is done; an awaitable; or None, for nothing
+but other tasks' turns. `blocking` and `awaiting` drive it.
 """
 
 from __future__ import annotations
@@ -12,20 +12,53 @@ import itertools
 import socket
 import weakref
 from collections.abc import Awaitable, Callable, Generator
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 if TYPE_CHECKING:
-    from cuca._native import Ticket
+    from cuca._native import Engine, Ticket
 
 T = TypeVar("T")
-Steps: TypeAlias = Generator["list[Ticket] | Callable[[], Any] | Awaitable[Any] | None", Any, T]
+Steps: TypeAlias = Generator[
+    "list[Ticket] | Callable[[], Any] | Future[Any] | Awaitable[Any] | None", Any, T
+]
 
 Offload: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 SLICE_S = 0.05
 """How long a blocking call waits without the GIL, and so without seeing Ctrl-C."""
+
+
+def read_rows(
+    engine: Engine, ticket: Ticket, count: int, output: str
+) -> Steps[NDArray[np.float32]]:
+    """The `count` rows of an output that a ticket brings."""
+    try:
+        rows, filled = np.empty((count, engine.width(output)), np.float32), 0
+        while True:
+            yield [ticket]
+            update = ticket.take()
+            if update["error"] is not None:
+                raise update["error"]
+            part = np.frombuffer(update["rows"], np.float32)
+            rows.reshape(-1)[filled : filled + part.size] = part
+            filled += part.size
+            if update["finish"]:
+                return rows
+    finally:
+        ticket.cancel()
+
+
+def shared_future() -> Future[Any]:
+    """One that several calls may wait for. Cancelling such a call leaves it alone."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
 
 
 def blocking(steps: Steps[T]) -> T:
@@ -35,6 +68,10 @@ def blocking(steps: Steps[T]) -> T:
             wanted = resume(value)
             resume, value = steps.send, None
             if wanted is None:
+                continue
+            if isinstance(wanted, Future):
+                while not wait([wanted], SLICE_S).done:
+                    pass
                 continue
             if callable(wanted):
                 try:
@@ -63,6 +100,8 @@ async def awaiting(steps: Steps[T], native: ModuleType, offload: Offload) -> T:
             if isinstance(wanted, list):
                 await _Waker.of(native).wait(wanted)
                 continue
+            if isinstance(wanted, Future):
+                wanted = asyncio.wrap_future(wanted)
             try:
                 value = await (offload(wanted) if callable(wanted) else wanted)
             except Exception as error:

@@ -17,11 +17,22 @@ from cuca.errors import ConfigError
 from cuca.graph import Graph, Source
 from cuca.graph.ops import Cache
 from cuca.models import Pooling, Traced, trace
+from cuca.models.projectors import Projector
 from cuca.placement.budget import Budget, Freed, gpu_budget, host_budget
+from cuca.placement.limits import projector_limits
 from cuca.placement.planner import Planner
 from cuca.placement.report import Placement
 
-__all__ = ["Prepared", "budgets_for", "plan", "planner_for", "prepare", "target", "trace_for"]
+__all__ = [
+    "Prepared",
+    "budgets_for",
+    "plan",
+    "planner_for",
+    "prepare",
+    "prepare_projector",
+    "target",
+    "trace_for",
+]
 
 _log = logging.getLogger("cuca")
 
@@ -68,6 +79,15 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
     proposer = partitions.pop() if mtp else None
     spec = ModelSpec(partitions, chosen.limits, model.vocabulary)
     return Prepared(spec, proposer, placement, model.pooling, model.encoder, graphs, gguf.tensors())
+
+
+def prepare_projector(
+    native: Any, projector: Projector, config: LocalModelConfig, device: LocalDevice
+) -> ModelSpec:
+    """In the memory that the model's plan has kept for it."""
+    limits = projector_limits(projector, on_gpu=config.devices[0] != LocalDevice.cpu())
+    graph = projector.graph.to_native(native, projector.source)
+    return ModelSpec([Partition(graph, target(device, config))], limits, vocabulary=1)
 
 
 def _as_text(folder: os.PathLike[str]) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from cuca.chat.grammar.lark import Lark
 from cuca.chat.grammar.reply import reply_grammar
 from cuca.chat.guard import Guard
 from cuca.chat.history import Arranger
+from cuca.chat.images import Images, Parts, Shown, Sight, roles_with_images
 from cuca.chat.interrupt import uninterrupted
 from cuca.chat.messages import Message, Messages, json_copy, normalized
 from cuca.chat.options import LEVEL_BUDGETS, ChatOptions
@@ -27,6 +28,7 @@ from cuca.errors import ConfigError, TemplateError
 from cuca.tokenizer import Tokenizer
 
 _OWN_VARIABLES = ("messages", "tools", "bos_token", "eos_token", "add_generation_prompt")
+_NO_SIGHT = "the model reads no images"
 _COMPLETION_OPTIONS = ("schema", "regex", "grammar")
 
 
@@ -36,6 +38,7 @@ class Capabilities:
     reasoning: bool = False
     can_disable_thinking: bool = False
     embeddings: bool = False
+    images: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Prompt:
     shape: Shape
     markers: Mapping[str, int]  # the tokens that the grammar is built with, by name
     checkpoints: tuple[int, ...] = ()  # prefix lengths that later prompts will go on from
+    images: Sequence[Shown] = ()
 
     def looser_grammars(self) -> Iterator[str]:
         """To try in turn if `grammar` does not compile: a tool that is not strict never fails."""
@@ -62,27 +66,43 @@ class Prompt:
 class ChatFormat:
     """Safe to share between threads. A file's template that is broken raises only in `chat`."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str | None, tools_template: str = ""):
-        """`tools_template` is the one that some files keep apart, for requests with tools."""
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str | None,
+        tools_template: str = "",
+        sight: Sight | str = _NO_SIGHT,
+    ) -> None:
+        """`tools_template` is the one that some files keep apart, for requests with tools.
+
+        `sight` is the model's projector, or else says why it reads no images.
+        """
+        self._tokenizer, self._sight = tokenizer, sight
         self._source = template or ""
-        self._with_tools = ChatFormat(tokenizer, tools_template) if tools_template else None
+        self._with_tools = (
+            ChatFormat(tokenizer, tools_template, sight=sight) if tools_template else None
+        )
         special = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         self._probe = Probe(self._source, {key: self._name(i) for key, i in special.items()})
         self._declarer = Declarer(self._probe)
 
     @classmethod
     def of(
-        cls, tokenizer: Tokenizer, metadata: Mapping[str, Any], template: str | None = None
+        cls,
+        tokenizer: Tokenizer,
+        metadata: Mapping[str, Any],
+        template: str | None = None,
+        sight: Sight | str = _NO_SIGHT,
     ) -> ChatFormat:
         """For a file's metadata, or for the `chat_template` of a config if there is one."""
         if template is not None:
-            made = cls(tokenizer, template)
+            made = cls(tokenizer, template, sight=sight)
             if template and "{" not in template:  # a name or a path, which can never work
                 made._probe.check({})
             return made
         key = "tokenizer.chat_template"
-        return cls(tokenizer, str(metadata.get(key, "")), str(metadata.get(f"{key}.tool_use", "")))
+        usual, for_tools = (str(metadata.get(name, "")) for name in (key, f"{key}.tool_use"))
+        return cls(tokenizer, usual, for_tools, sight)
 
     @cached_property
     def capabilities(self) -> Capabilities:
@@ -94,7 +114,8 @@ class ChatFormat:
             or "reasoning_content" not in self._source
         )
         tools = self._has_tools or (self._with_tools is not None and self._with_tools._has_tools)
-        return Capabilities(tools, reasoning, self._switch is not None)
+        sees = not isinstance(self._sight, str)
+        return Capabilities(tools, reasoning, self._switch is not None, images=sees)
 
     def completion(self, tokens: list[int], options: ChatOptions) -> Prompt:
         """A prompt that no template made, whose output is plain text."""
@@ -108,7 +129,8 @@ class ChatFormat:
     def chat(self, messages: Messages, options: ChatOptions) -> Prompt:
         if options.tools and self._with_tools is not None:
             return self._with_tools.chat(messages, options)
-        history, toolbox = normalized(messages), Toolbox.of(options)
+        images = Images(self._sight)
+        history, toolbox = normalized(images.taken_from(messages)), Toolbox.of(options)
         variables = dict(json_copy(options.template_args or {}, "`template_args`"))
         for name in _OWN_VARIABLES:
             if name in variables:
@@ -120,8 +142,8 @@ class ChatFormat:
         begun = self._take_beginning(history, options) if options.continue_final_message else ""
         if options.schema is not None and options.show_schema is not False:
             _show_schema(history, options, toolbox)
-        parts = self._render(self._arranger.arranged(history), toolbox, variables, begun)
-        tokens = self._tokenizer.with_bos(self._tokenizer.encode_parts(parts))
+        parts = self._render(self._arranger.arranged(history), toolbox, variables, begun, images)
+        tokens, pictures = self._tokenized(parts, images)
         if not tokens:
             raise TemplateError("the chat template made an empty prompt")
 
@@ -140,9 +162,15 @@ class ChatFormat:
         )
         markers, ends = self._markers, self._end_tokens
         shown = frozenset(() if shape.plain else markers.values())
-        return Prompt(
-            tokens, reply_grammar(shape, Lark(markers, ends)), ends, shown, shape, markers
-        )
+        grammar = reply_grammar(shape, Lark(markers, ends))
+        return Prompt(tokens, grammar, ends, shown, shape, markers, images=pictures)
+
+    def _tokenized(self, parts: Parts, images: Images) -> tuple[list[int], Sequence[Shown]]:
+        tokenizer, sight = self._tokenizer, self._sight
+        if isinstance(sight, str) or not images.pictures:
+            return tokenizer.with_bos(tokenizer.encode_parts(parts)), ()
+        tokens = tokenizer.with_bos(tokenizer.encode_parts(images.marked(parts)))
+        return images.expanded(tokens, tokenizer.markers[sight.placeholder])
 
     def _set_thinking(
         self, options: ChatOptions, variables: dict[str, Any]
@@ -187,8 +215,13 @@ class ChatFormat:
         return str(history.pop()["content"])
 
     def _render(
-        self, history: list[Message], toolbox: Toolbox, variables: dict[str, Any], begun: str
-    ) -> list[tuple[str, bool]]:
+        self,
+        history: list[Message],
+        toolbox: Toolbox,
+        variables: dict[str, Any],
+        begun: str,
+        images: Images,
+    ) -> Parts:
         """The prompt's text in parts, each with whether it may hold control tokens."""
         guard, thought = self._guard, self._thought
         tools = [self._declarer.declared(each) for each in toolbox.tools]
@@ -201,6 +234,8 @@ class ChatFormat:
                     parts[::2] = guard.marked(parts[::2], mark)
                     message["content"] = "".join(parts)
             self._arranger.write_calls(messages)
+            if images.pictures:
+                images.make_parts(messages, self._roles_with_images)
             marked = [self._declarer.disguised(guard.marked(t, mark, True), mark) for t in tools]
             text = self._probe.run(messages, marked or None, guard.marked(variables, mark))
             if begun:
@@ -239,6 +274,11 @@ class ChatFormat:
     @cached_property
     def _arranger(self) -> Arranger:
         return Arranger(self._probe, self._syntax.frame if self._has_tools else None)
+
+    @cached_property
+    def _roles_with_images(self) -> frozenset[str]:
+        sight = self._sight
+        return frozenset() if isinstance(sight, str) else roles_with_images(self._probe, sight)
 
     @cached_property
     def _guard(self) -> Guard:

@@ -38,11 +38,19 @@ def json_copy(
         raise ConfigError(f"{what} must be JSON data: {error}") from None
 
 
+def plain_data(value: Any) -> Any:
+    """The fields of an object such as the API clients return. Anything else is left as it is."""
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        with suppress(TypeError, ValueError):
+            return value.model_dump(mode="json", exclude_none=True)
+    return value
+
+
 def _mapping(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    if hasattr(value, "model_dump") and not isinstance(value, type):  # as the API clients return
-        return value.model_dump(mode="json", exclude_none=True)
+    if (data := plain_data(value)) is not value:
+        return data
     raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
@@ -92,7 +100,9 @@ def _message(given: Any, where: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     for key in _MEDIA_KEYS:
         if message.get(key):
-            raise ConfigError(f"{where} has `{key}`, but cuca reads only text")
+            raise ConfigError(
+                f"{where} has `{key}`, but only text and images in `content` are read"
+            )
     for key in ("tool_call_id", "name", "reasoning_content"):
         if not isinstance(message.get(key, ""), str):
             raise ConfigError(f"{where}.{key} must be a string")
@@ -120,14 +130,14 @@ def _content(content: Any, role: str, where: str) -> str:
         return "".join(_part(part, where) for part in content)
     if role == "tool":
         return json.dumps(content, ensure_ascii=False)
-    raise ConfigError(f"{where}.content must be a string, or a list of text parts")
+    raise ConfigError(f"{where}.content must be a string, or a list of parts")
 
 
 def _part(part: dict[str, Any], where: str) -> str:
     key = _TEXT_PARTS.get(str(part["type"]))
     if key is None:
         raise ConfigError(
-            f"{where} has a part of type `{part['type']!s:.80}`, but cuca reads only text"
+            f"{where} has a part of type `{part['type']!s:.80}`, but only text and images are read"
         )
     text = part.get(key)
     if not isinstance(text, str):

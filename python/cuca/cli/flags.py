@@ -53,6 +53,9 @@ QuantizeFlag = Annotated[
 HfTokenFlag = Annotated[
     str | None, _flag("--hf-token", metavar="TOKEN", help="By default the Hub's login.")
 ]
+NoProjectorFlag = Annotated[
+    bool, _flag("--no-projector", "--no-mmproj", help="Text only: leave out the projector.")
+]
 CacheDirFlag = Annotated[
     Path | None, _flag("--cache-dir", metavar="DIR", help="For converted models and kernels.")
 ]
@@ -121,6 +124,21 @@ class ModelFlags:
     adapters: Annotated[
         list[str] | None, _flag("--adapters", metavar="NAME=FILE", help="A LoRA file. Repeatable.")
     ] = None
+    projector: Annotated[
+        str | None,
+        _flag(
+            "--projector",
+            "--mmproj",
+            "-mm",
+            metavar="PROJECTOR",
+            help="For images: an mmproj file or its repository. By default the model's own.",
+        ),
+    ] = None
+    no_projector: NoProjectorFlag = False
+    max_image_tokens: Annotated[
+        int | None,
+        _number("--max-image-tokens", "--image-max-tokens", help="Scale an image to at most this."),
+    ] = None
     kernels: Annotated[
         str | None, _flag("--kernels", metavar="KERNELS", help="tuned, or burn's stock ones: burn.")
     ] = None
@@ -149,7 +167,11 @@ class ModelFlags:
         if self.model is not None:
             fields["source"] = self.model
         fields["device"] = parse_devices(self.device, self.main_gpu)
-        for name in ("model", "main_gpu", "flash_attn", "mmap"):
+        if self.no_projector:
+            if self.projector is not None:
+                raise ConfigError("--no-projector contradicts --projector")
+            fields["projector"] = None
+        for name in ("model", "main_gpu", "no_projector", "flash_attn", "mmap"):
             fields.pop(name, None)
         return fields
 
@@ -343,4 +365,5 @@ def files_read(flags: ModelFlags, request: SamplingFlags) -> list[str]:
     values = (*vars(flags).values(), *vars(request).values())
     texts = [value[1:] for value in values if isinstance(value, str) and value.startswith("@")]
     adapters = [pair.partition("=")[2] for pair in flags.adapters or ()]
-    return [*filter(None, (flags.source, flags.model, flags.drafter)), *adapters, *texts]
+    models = (flags.source, flags.model, flags.drafter, flags.projector)
+    return [*filter(None, models), *adapters, *texts]

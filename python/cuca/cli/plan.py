@@ -20,6 +20,9 @@ def command(flags: ModelFlags, as_json: Json = False) -> None:
     print_table(("DEVICE", "LAYERS", "WEIGHTS", "K/V", "SCRATCH", "TOTAL", "AVAILABLE"), rows)
     if placement.cpu_expert_layers:
         print(f"The experts of {placement.cpu_expert_layers} GPU layers run on the CPU.")
+    if placement.projector_bytes:
+        own = size(placement.projector_bytes)
+        print(f"The projector for images takes {own} of that; --no-projector leaves it out.")
     verdict = "fits" if placement.fits else "does not fit"
     longest = f"The longest that fits is {placement.max_context}."
     if not placement.max_context:

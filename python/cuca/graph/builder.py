@@ -13,6 +13,7 @@ from cuca.graph.dialects import OTHER_MODELS, keys_of
 from cuca.graph.ops import (
     Constant,
     Embed,
+    Given,
     LayerNorm,
     Matmul,
     Norm,
@@ -24,7 +25,7 @@ from cuca.graph.ops import (
     emit,
     find,
 )
-from cuca.graph.program import Source, floats
+from cuca.graph.program import ImageEncoder, Source, floats
 
 
 class Scope:
@@ -200,6 +201,7 @@ class Builder(Scope):
         self.trained_context = self.integer("context_length")
         self.width = self.integer("embedding_length")
         self.hidden: Value | None = None  # the head's input
+        self.projector: ImageEncoder | None = None  # where the model is loaded with one
         self.most_positions: int | None = None  # where they are learned, and so cannot be stretched
 
         self.blocks = blocks = self.integer("block_count")
@@ -226,6 +228,16 @@ class Builder(Scope):
         if name == "token_embd":
             self.confirm("embedding_length", table.cols, f"`{table.tensor}`")
         return self.adapted(emit(name, Embed(table), table.cols, -1), table, None)
+
+    def with_images(self, x: Value, part: int = 0) -> Value:
+        """`x`, with an image's rows in place of its tokens'.
+
+        A projector's rows may be several times as wide as `x`. A later `part` of them is added.
+        """
+        start = part * x.width
+        if self.projector is None or start >= self.projector.width:
+            return x
+        return emit("image", Given(x, start, added=part > 0), x.width)
 
     def adapted(self, y: Value, weight: Weight, x: Value | None) -> Value:
         if not self.adapters:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cuca.graph.adapters import Adapters
-from cuca.graph.program import Source
+from cuca.graph.program import ImageEncoder, Source
 
 
 class Bundle:
@@ -19,9 +19,13 @@ class Bundle:
         model: Source,
         adapters: Mapping[str, Source] | None = None,
         mtp: Source | Literal["mtp"] | None = None,
+        projector: ImageEncoder | None = None,
     ) -> None:
-        """`mtp` is a drafter that reads the model's hidden states."""
-        self.mtp = mtp
+        """`mtp` is a drafter that reads the model's hidden states.
+
+        Without a `projector`, the model's graph takes only text.
+        """
+        self.mtp, self.projector = mtp, projector
         self.model, self.adapters = model, Adapters(model, adapters or {})
 
     def metadata(self) -> Mapping[str, Any]:

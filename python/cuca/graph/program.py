@@ -42,6 +42,19 @@ class Source(Protocol):
     def floats(self, name: str) -> bytes: ...
 
 
+class ImageEncoder(Protocol):
+    """What tracing and planning need of a vision projector. A step reads whole tiles."""
+
+    graph: Graph
+    width: int  # of a row of its result
+    tile_tokens: int  # the most rows that it makes of a tile
+    most_tiles: int  # of an image
+
+    @property
+    def tile_patches(self) -> int:
+        """The most rows that it reads for a tile."""
+
+
 @dataclass
 class Graph:
     """Nodes in running order: a whole model, or the partition of it that one device holds."""

@@ -18,7 +18,7 @@ def gemma_embedding(m: Builder) -> Value:
 
 
 def _trunk(m: Builder, both_ways: bool = False) -> Value:
-    x, far, scale = m.embed() * m.width**0.5, rope(m, "halves"), score_scale(m, 62)
+    x, far, scale = m.with_images(m.embed() * m.width**0.5), rope(m, "halves"), score_scale(m, 62)
     near = rope(m, "halves", base=m.number("rope.freq_base_swa", 1e4), scaled=False)
     for layer in m.layers:
         reach, normed = window(layer, period=6), layer.norm("attn_norm", x)
@@ -30,6 +30,7 @@ def _trunk(m: Builder, both_ways: bool = False) -> Value:
             window=reach,
             scale=scale,
             both_ways=both_ways,
+            mask="by_span" if m.projector else "causal",
         )
         x += layer.norm("post_attention_norm", mixed)
         x += gemma_ffn(layer, x)

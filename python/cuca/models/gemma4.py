@@ -4,7 +4,7 @@ import math
 
 from cuca.errors import ModelFileError
 from cuca.graph import Builder, Layer, Value
-from cuca.graph.ops import Attention, Cache, CacheWrite, Rope
+from cuca.graph.ops import Attention, Cache, CacheWrite, Mask, Rope
 from cuca.models.blocks import experts, gated_ffn, kv_heads, qkv, window
 from cuca.models.gemma2 import gemma_ffn
 from cuca.models.registry import family
@@ -13,7 +13,7 @@ from cuca.models.rotary import head_size, heads, rope
 
 @family("gemma4")
 def gemma4(m: Builder) -> Value:
-    x, (near, far) = m.embed() * m.width**0.5, ropes(m)
+    x, (near, far) = m.with_images(m.embed() * m.width**0.5), ropes(m)
     embeddings = _layer_embeddings(m, x)
     caches: dict[int | None, Cache] = {}  # the latest for each window
     if len({_has_keys(layer) for layer in m.layers if _shares(layer)}) > 1:
@@ -52,6 +52,13 @@ def _shares(layer: Layer) -> bool:
     return len(layer.model.layers) - layer.index <= layer.integer("attention.shared_kv_layers", 0)
 
 
+def _mask(layer: Layer, reach: int | None) -> Mask:
+    """An image's tokens see each other in windowed layers. No key says that E2B's and E4B's do
+    not, but only those have an embedding for each layer."""
+    is_small = layer.integer("embedding_length_per_layer_input", 0)
+    return "by_span" if layer.model.projector and reach and not is_small else "causal"
+
+
 def _has_keys(layer: Layer) -> bool:
     return layer.has("attn_k") or layer.has("attn_qkv")
 
@@ -76,9 +83,8 @@ def _attention(
     else:
         caches[reach] = Cache(kv_heads(layer), size, reach)
         write = CacheWrite(layer.norm("attn_k_norm", k, size), layer.norm(None, v, size))
-    op = Attention(
-        layer.norm("attn_q_norm", q, size), caches[reach], write, 1.0, near if reach else far
-    )
+    q, rotation = layer.norm("attn_q_norm", q, size), near if reach else far
+    op = Attention(q, caches[reach], write, 1.0, rotation, mask=_mask(layer, reach))
     return layer.linear("attn_output", layer.emit("attention", op, q_rows))
 
 

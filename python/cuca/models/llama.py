@@ -8,7 +8,7 @@ from cuca.models.rotary import rope
 
 @family("llama", "ernie4_5")
 def llama(m: Builder) -> Value:
-    x, rotation = m.embed(), rope(m, "adjacent")
+    x, rotation = m.with_images(m.embed()), rope(m, "adjacent")
     for layer in m.layers:
         x += attention(layer, layer.norm("attn_norm", x), rotation, window=window(layer))
         x += feed_forward(layer, layer.norm("ffn_norm", x))

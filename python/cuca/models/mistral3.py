@@ -9,7 +9,7 @@ from cuca.models.rotary import original_context, rope
 
 @family("mistral3")
 def mistral3(m: Builder) -> Value:
-    x, rotation = m.embed(), rope(m, "adjacent")
+    x, rotation = m.with_images(m.embed()), rope(m, "adjacent")
     beta = m.number("attention.temperature_scale", 0.0)
     growth = PositionScale(beta, original_context(m)) if beta else None
     for layer in m.layers:

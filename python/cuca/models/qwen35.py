@@ -3,12 +3,12 @@
 from cuca.graph import Builder, Value
 from cuca.models.blocks import attention, delta_net, feed_forward
 from cuca.models.registry import family
-from cuca.models.rotary import rope
+from cuca.models.rotary import mrope
 
 
 @family("qwen35", "qwen35moe", "qwen3next")
 def qwen35(m: Builder) -> Value:
-    x, rotation = m.embed(), rope(m, "halves")  # on text, M-RoPE's axes all have one position
+    x, rotation = m.with_images(m.embed()), mrope(m)
     period = m.integer("full_attention_interval", 4)
     for layer in m.layers:
         normed = layer.norm("attn_norm", x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,6 +67,19 @@ def rope(
         frequencies = frequencies / factor
     divisors = m.optional_constant("rope_freqs.weight", columns // 2)  # Llama 3's scaling
     return Rope(_divided(frequencies, divisors), pairs, magnitude)
+
+
+def mrope(m: Builder) -> Rope:
+    """Qwen's M-RoPE, whose pairs turn by time, row and column in turn. Text has all three alike."""
+    rotation = rope(m, "halves")
+    if not m.projector:
+        return rotation
+    sections = m.key("rope.dimension_sections")
+    if not isinstance(sections, list) or [type(count) for count in sections[:3]] != [int] * 3:
+        raise m.invalid("rope.dimension_sections", sections)
+    pairs = np.arange(rotation.frequencies.size)
+    axes = np.where(pairs // 3 < np.array(sections[:3])[pairs % 3], pairs % 3, 0)
+    return replace(rotation, axes=Constant(len(axes), lambda: axes))
 
 
 def longrope_magnitude(stretch: float, original: int) -> float:

@@ -41,6 +41,7 @@ def trace(source: Source, fused: bool = True) -> Traced:
     describe = family_of(name)
     bundle = source if isinstance(source, Bundle) else Bundle(source)
     model = Builder(bundle.model, bundle.adapters)
+    model.projector = bundle.projector
     outputs = {"logits": describe(model)}
     if model.hidden is None and Graph.of(outputs["logits"]).uses(Uncached):
         return _encoder(model, outputs["logits"], bundle, fused)

@@ -15,7 +15,7 @@ from cuca.graph.ops import Cache, Embed, Experts, Recurrence, Weight
 from cuca.graph.program import Footprint
 from cuca.models import Traced
 from cuca.placement.budget import Budget
-from cuca.placement.limits import PAGE, Limits, pages_for
+from cuca.placement.limits import PAGE, Limits, pages_for, projector_limits
 from cuca.placement.report import Part, Placement, in_units
 from cuca.placement.shards import shard
 from cuca.placement.split import HOST, Split, borrowed, boundaries, cut, layer_places
@@ -88,6 +88,10 @@ class Planner:
         self.shards = {}
         if config.split_mode == "row" and len(gpus) > 1:
             self.shards, self.shares = shard(graph, divisible, self.shares, native.formats()), [1]
+        self.projector = Counter[str]()  # its bytes, which go on the main device
+        if projector := model.builder.projector:
+            limits = projector_limits(projector, on_gpu=bool(gpus))
+            self.projector.update(projector.graph.footprint(native).sizes(vars(limits))[0])
         self.largest_buffer = min(budget.largest_buffer for budget in budgets)
 
     def plan(self) -> Plan:
@@ -121,6 +125,7 @@ class Planner:
             kv_tokens=0 if self.model.encoder else limits.pages * PAGE,
             batch_tokens=limits.tokens,
             cpu_expert_layers=len(split.host_experts),
+            projector_bytes=self.projector.total(),
         )
 
     def refusal(self, plan: Plan) -> OutOfMemoryError:
@@ -268,6 +273,7 @@ class Planner:
             sizes[HOST].update(hosted)
             for table, size in footprint.tables.items():
                 sizes[place if table in plan.uploaded else HOST]["weights"] += size
+        sizes[0 if plan.layout.split.gpu_layers else HOST].update(self.projector)
         if self.config.kernels == "burn":
             for place in {place for place, _, _ in plan.layout.partitions} - {HOST}:
                 sizes[place]["scratch"] += BURN_SCRATCH

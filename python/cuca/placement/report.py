@@ -45,6 +45,7 @@ class Placement:
     kv_tokens: int
     batch_tokens: int
     cpu_expert_layers: int  # GPU layers whose experts stay on the host
+    projector_bytes: int = 0  # of the main device's weights and scratch, or else the host's
 
     def __str__(self) -> str:
         parts = "; ".join(str(part) for part in self.parts if part.total_bytes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import aclosing
 from functools import partial
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PrivateAttr
@@ -33,6 +34,23 @@ class TextBlock(Body):
     text: str
 
 
+class ImageSource(Body):
+    echoes = ("media_type", "url", "file_id")  # an image's own bytes tell its format
+    type: str
+    data: str = ""
+
+
+class ImageBlock(Body):
+    type: Literal["image"]
+    source: ImageSource
+
+    def part(self) -> Json:
+        if self.source.type != "base64":
+            message = "an image's `source` must be of type `base64`: no URL is fetched"
+            raise ApiError(message, param="messages")
+        return {"type": "image_url", "image_url": {"url": "data:;base64," + self.source.data}}
+
+
 class ThinkingBlock(Body):
     echoes = ("signature", "data")
     type: Literal["thinking", "redacted_thinking"]
@@ -58,15 +76,18 @@ class ToolReference(Body):
         return self.tool_name
 
 
+ResultPart = TextBlock | ImageBlock | ToolReference
+
+
 class ToolResultBlock(Body):
     lengths: ClassVar = {"content": limits.PARTS}
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[Annotated[TextBlock | ToolReference, Field(discriminator="type")]] = ""
+    content: str | Items[Annotated[ResultPart, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
-Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+Block = TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
 
 
 class Turn(Body):
@@ -128,6 +149,19 @@ def _text(content: str | list[Any]) -> str:
     return "\n\n".join(b.text for b in content if isinstance(b, (TextBlock, ToolReference)))
 
 
+def _content(content: str | list[Any], lead: str = "") -> str | list[Json]:
+    """The text of some blocks, or its parts where there are images among them."""
+    if isinstance(content, str) or not any(isinstance(block, ImageBlock) for block in content):
+        return lead + _text(content)
+    parts: list[Json] = [{"type": "text", "text": lead}]
+    for are_images, blocks in groupby(content, lambda block: isinstance(block, ImageBlock)):
+        if are_images:
+            parts += (block.part() for block in blocks)
+        else:
+            parts.append({"type": "text", "text": _text(list(blocks))})
+    return [part for part in parts if part.get("text") != ""]
+
+
 class _Conversation(Request):
     lengths: ClassVar = {"messages": limits.MESSAGES, "system": limits.PARTS, "tools": limits.TOOLS}
 
@@ -185,15 +219,15 @@ class _Conversation(Request):
 
 def _messages(role: str, blocks: list[Any]) -> list[Message]:
     results: list[Message] = []
-    message: Message = {"role": role, "content": _text(blocks)}
+    message: Message = {"role": role, "content": _content(blocks)}
     thoughts: list[str] = []
     for block in blocks:
-        if isinstance(block, TextBlock):
+        if isinstance(block, TextBlock | ImageBlock):
             continue
         if role != ("user" if isinstance(block, ToolResultBlock) else "assistant"):
             raise ApiError(f"a `{block.type}` block cannot be in a message of the role `{role}`")
         if isinstance(block, ToolResultBlock):
-            content = ("Error: " if block.is_error else "") + _text(block.content)
+            content = _content(block.content, "Error: " * block.is_error)
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         elif isinstance(block, ToolUseBlock):
             function = {"name": block.name, "arguments": block.input}

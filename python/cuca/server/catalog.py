@@ -11,14 +11,16 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from cuca import ConfigError, LocalModelConfig, ModelFileError, sources
-from cuca._engine import drafters
+from cuca._engine import drafters, projectors
 from cuca.protocols.errors import log
 from cuca.protocols.served import Preamble
 from cuca.protocols.service import name_of
 from cuca.protocols.wire import Json
 from cuca.sources import OnProgress, gguf_names
+from cuca.sources.files import Watch
 from cuca.sources.names import parse
 from cuca.sources.ollama import Modelfile, short_name
+from cuca.sources.projectors import Found
 
 if TYPE_CHECKING:
     from cuca.sources.stored import Stored
@@ -50,7 +52,9 @@ class Entry:
         config, name = self.config, self.name or name_of(self.config)
         parse(config.source)  # raises for a wrong name
         try:
-            files = {"source": sources.resolve(config, progress).absolute()}
+            located = sources.Located(config, Watch(progress))
+            source = located.resolve().absolute()
+            files = {"source": source, "projector": projectors.fetch(config, located, source)}
             if drafter := drafters.source(config):
                 files["drafter"] = sources.resolve(drafter, progress).absolute()
         except ModelFileError as error:  # a checkpoint that does not convert
@@ -68,6 +72,8 @@ class Entry:
             "stop": given.get("stop"),
             "max_tokens": limit if isinstance(limit, int) and limit > 0 else None,
         }
+        if modelfile.projector and config.projector == "auto":
+            config = replace(config, projector=Found(modelfile.projector))
         if len(modelfile.adapters) > 1:
             raise ConfigError(f"Ollama's `{self.name}` has several adapters, and cuca applies one")
         if modelfile.adapters:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,18 +17,21 @@ from cuca._paths import cache_dir
 from cuca._runtime import native_for
 from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ConfigError
+from cuca.sources import projectors
 from cuca.sources.cache import refuse_to_replace
 from cuca.sources.digest import of_files
 from cuca.sources.files import Folder, Outline, Watch
-from cuca.sources.gguf_names import shards
+from cuca.sources.gguf_names import projector_path, shards
 from cuca.sources.names import HubName, foreign_model, parse
 from cuca.sources.ollama import Modelfile
+from cuca.sources.projectors import Offer
 
 if TYPE_CHECKING:
     from cuca._native import Gguf
     from cuca.sources.hub import Selection
 
 __all__ = [
+    "Located",
     "confirm_identity",
     "convert",
     "header",
@@ -52,9 +56,45 @@ def resolve(
     This blocks, and calls both functions on its own thread. Once `cancelled()` is true it raises
     `ClosedError`, and leaves nothing that looks complete.
     """
-    watch = Watch(progress, cancelled)
-    path, origin = _fetch(config, watch)
-    return _cached_conversion(config, path, origin, watch) if path.is_dir() else path
+    return Located(config, Watch(progress, cancelled)).resolve()
+
+
+class Located:
+    """A config's source, looked up once."""
+
+    def __init__(self, config: LocalModelConfig, watch: Watch | None = None) -> None:
+        self._config, self.watch = config, watch or Watch()
+        self._found, self._origin = _locate(config, self.watch)
+
+    def resolve(self) -> Path:
+        found = self._found
+        path = found if isinstance(found, Path) else found.download()
+        if path.is_dir():
+            return _cached_conversion(self._config, path, self._origin, self.watch)
+        return path
+
+    def header(self) -> Gguf | Outline:
+        found = self._found
+        if not isinstance(found, Path) and not found.is_checkpoint:
+            return Outline.of_gguf(found.repository, found.names)
+        if isinstance(found, Path) and not found.is_dir():
+            file: Gguf = native_for().Gguf(found)
+            return file
+        from cuca.sources.checkpoint import Conversion
+
+        files = Folder(found) if isinstance(found, Path) else found.repository
+        return Conversion(files, _format(self._config)).outline()
+
+    def projectors(self) -> Iterable[Offer]:
+        """Those that the config's `projector` may mean, the likeliest first."""
+        config, wanted = self._config, self._config.projector
+        if wanted is None:
+            return ()
+        if wanted == "auto":
+            if kept := modelfile_of(config.source).projector:
+                return projectors.named(kept, config, self.watch)
+            return projectors.offers(self._found, self._origin, config)
+        return projectors.named(wanted, config, self.watch)
 
 
 def modelfile_of(source: str | os.PathLike[str]) -> Modelfile:
@@ -77,34 +117,33 @@ def with_modelfile(config: LocalModelConfig) -> LocalModelConfig:
 
 
 def convert(config: LocalModelConfig, out: Path | None, progress: OnProgress = None) -> Path:
-    """Writes the checkpoint `config.source` to `out`, or else to the cache."""
-    from cuca.sources.checkpoint import Conversion
+    """Writes the checkpoint `config.source` to `out`, or else to the cache.
+
+    Its projector goes beside that, unless the config's is `None`.
+    """
+    from cuca.sources.checkpoint import Conversion, ProjectorConversion, has_tower
 
     watch = Watch(progress)
     folder, origin = _fetch(config, watch, checkpoint_only=True)
     if out is None:
-        return _cached_conversion(config, folder, origin, watch)
+        out = _cached_conversion(config, folder, origin, watch)
+        for offer in projectors.offers(folder, origin, config) if config.projector else ():
+            offer.fetch(watch)
+        return out
     refuse_to_replace(out, _files_of(folder))
-    Conversion(Folder(folder), _format(config)).write(out, origin, watch)
+    Conversion(files := Folder(folder), _format(config)).write(out, origin, watch)
+    if config.projector and has_tower(files):
+        ProjectorConversion(files, _format(config)).write(projector_path(out), origin, watch)
     return out
 
 
 def header(config: LocalModelConfig) -> Gguf | Outline:
     """The metadata and tensor table that `resolve` would lead to, with no weights fetched."""
-    found, _ = _locate(config, Watch())
-    if not isinstance(found, Path) and not found.is_checkpoint:
-        return Outline.of_gguf(found.repository, found.names)
-    if isinstance(found, Path) and not found.is_dir():
-        file: Gguf = native_for().Gguf(found)
-        return file
-    from cuca.sources.checkpoint import Conversion
-
-    files = Folder(found) if isinstance(found, Path) else found.repository
-    return Conversion(files, _format(config)).outline()
+    return Located(config).header()
 
 
 def identity(config: LocalModelConfig, progress: OnProgress = None) -> str:
-    """A digest of every byte of the model and its adapters, wherever they lie.
+    """A digest of every byte of the model, its adapters and a named projector.
 
     It downloads what is missing. Names will not do: a revision of the Hub moves, and each run of
     a fine-tuning writes its `model.gguf` or its `final/`.
@@ -114,6 +153,9 @@ def identity(config: LocalModelConfig, progress: OnProgress = None) -> str:
     adapters = sorted(config.adapters.items())
     files = [*_files_of(path), *(Path(os.path.expanduser(file)) for _, file in adapters)]
     facts = [_format(config) if path.is_dir() else "gguf", *(name for name, _ in adapters)]
+    if config.projector not in (None, "auto"):  # "auto" goes with the model
+        for offer in islice(projectors.named(config.projector, config, watch), 1):
+            files.append(offer.fetch(watch))
     return of_files(facts, files, cache_dir(config), watch)
 
 

@@ -1,7 +1,7 @@
 """The cache of converted checkpoints.
 
 An entry is `NAME.gguf` and `NAME.json`, a record that is written last. There is one entry for each
-source and format, which a changed checkpoint replaces.
+source and format, which a changed checkpoint replaces. Its projector is a second entry.
 """
 
 from __future__ import annotations
@@ -24,12 +24,14 @@ import numpy as np
 
 from cuca._runtime import native_for
 from cuca.sources.cache import clear_partials, replacing, writing
-from cuca.sources.checkpoint import Conversion, needed_files
+from cuca.sources.checkpoint import Conversion, ProjectorConversion, needed_files
 from cuca.sources.files import Folder, Outline, Watch
+from cuca.sources.gguf_names import projector_path
 
 log = logging.getLogger(__name__)
 # Counts changes to the record. `_is_current` notices those to what a conversion writes.
 VERSION = 1
+_PROJECTOR = "mmproj "  # before the format, in a projector's record
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,19 @@ class Record:
             return None
 
 
-def obtain(folder: Folder, source: str, format: str, cache: Path, watch: Watch) -> Path:
-    """The conversion of the checkpoint in `folder`, made now unless a sound one is there."""
+def obtain(
+    folder: Folder, source: str, format: str, cache: Path, watch: Watch, projector: bool = False
+) -> Path:
+    """The conversion of the checkpoint in `folder`, made now unless a sound one is there.
+
+    It is of the language model, or else of the `projector`.
+    """
     label = re.sub(r"[^A-Za-z0-9._-]+", "_", Path(source).name)[:60].lstrip(".")
     model = cache / f"converted-v{VERSION}" / f"{label}-{_digest(source)}-{format}.gguf"
     checkpoint = _fingerprint(folder)
-    conversion = Conversion(folder, format)
+    conversion = (ProjectorConversion if projector else Conversion)(folder, format)
+    if projector:
+        model, format = projector_path(model), _PROJECTOR + format
 
     def is_usable() -> bool:
         return _is_sound(model, checkpoint, watch) and _is_current(model, conversion.outline())
@@ -85,13 +94,15 @@ def obtain(folder: Folder, source: str, format: str, cache: Path, watch: Watch) 
 
 
 def entries(cache: Path) -> Iterator[tuple[Path, Record]]:
+    """The language models."""
     for model in sorted(cache.glob("converted-v*/*.gguf")):
-        if record := Record.of(model):
+        if (record := Record.of(model)) and not str(record.format).startswith(_PROJECTOR):
             yield model, record
 
 
 def remove(model: Path) -> None:
     with _locked(model, Watch()):
+        _delete(projector_path(model))
         _delete(model)
     _clear_abandoned(model.parent)
 
@@ -113,7 +124,7 @@ def _clear_abandoned(folder: Path) -> None:
 
 def _is_current(model: Path, wanted: Outline) -> bool:
     """An earlier version may have left out a key or a tensor that changes the results."""
-    file = native_for().Gguf(model)
+    file = native_for().Gguf(model, projector=wanted.keys.get("general.type") == "mmproj")
     keys = file.metadata()
 
     def has(key: str, value: Any) -> bool:

@@ -80,14 +80,14 @@ class Outline:
     table: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
 
     @classmethod
-    def of_gguf(cls, files: Files, shards: Sequence[str]) -> Outline:
+    def of_gguf(cls, files: Files, shards: Sequence[str], projector: bool = False) -> Outline:
         """Reads only as much of each shard as its header takes."""
         outline = cls()
         for name in shards:
             size, start, found = files.size(name), b"", None
             while found is None:
                 start += files.read(name, len(start), min(len(start) + 2**20, size - len(start)))
-                found = native_for().read_header(f"{files}/{name}", start, size)
+                found = native_for().read_header(f"{files}/{name}", start, size, projector)
             outline.keys = outline.keys or found[0]
             outline.table |= found[1]
         return outline

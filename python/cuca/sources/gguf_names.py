@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 _SHARD = re.compile(r"-[0-9]{5}-of-([0-9]{5})(?=\.gguf$)")
 _COMPANION = re.compile(r"mmproj|imatrix\.gguf$|(^|/)mtp[-/]", re.IGNORECASE)
@@ -12,6 +13,11 @@ _COMPANION = re.compile(r"mmproj|imatrix\.gguf$|(^|/)mtp[-/]", re.IGNORECASE)
 def is_companion(file: str) -> bool:
     """Whether it is published beside a model, and is not one."""
     return bool(_COMPANION.search(file))
+
+
+def projector_path(model: Path) -> Path:
+    """Where a conversion puts the projector of the model that it writes to `model`."""
+    return model.with_name(f"mmproj-{model.name}")
 
 
 def stem(file: str) -> str:

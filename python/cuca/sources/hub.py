@@ -20,7 +20,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from cuca.errors import ClosedError, CucaError, DownloadError, ModelFileError
 from cuca.sources import gguf_names, names
-from cuca.sources.checkpoint import is_checkpoint, needed_files, recipe
+from cuca.sources.checkpoint import is_checkpoint, needed_files, processor_files, recipe
 from cuca.sources.files import Watch
 from cuca.sources.names import HubName
 from cuca.sources.presets import PRESETS
@@ -41,7 +41,8 @@ def find(name: HubName, token: str | None, watch: Watch) -> Selection | Path:
         if name.file:
             files = gguf_names.shards(name.file)
         elif not name.quant and _offers_checkpoint(repository):
-            return Selection(repository, needed_files(repository.names), is_checkpoint=True)
+            files = processor_files(repository.names) + needed_files(repository.names)
+            return Selection(repository, files, is_checkpoint=True)
         else:
             files = gguf_names.shards(names.choose(name, repository.names))
         for file in files:
@@ -96,6 +97,15 @@ class Repository:
         self._sizes |= {file.rfilename: file.size for file in files if file.size is not None}
         self._commit = info.sha
         return [file.rfilename for file in files]
+
+    def cached_names(self) -> list[str]:
+        folder = cached_repositories().get(str(self))
+        commits = snapshots(folder, self._commit or self.name.revision) if folder else iter(())
+        return next((files for _, files in commits), [])
+
+    def watched(self, watch: Watch) -> Repository:
+        """The same, for a later caller."""
+        return Repository(self.name, self.token, watch)
 
     def size(self, name: str) -> int:
         if name not in self._sizes:

@@ -15,7 +15,7 @@ from cuca._paths import cache_dir
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, CucaError, DownloadError
 from cuca.sources import converted, foreign, gguf_names, hub, names
-from cuca.sources.checkpoint import is_checkpoint, needed_files, recipe
+from cuca.sources.checkpoint import is_checkpoint, needed_files, processor_files, recipe
 from cuca.sources.files import Folder, Watch
 from cuca.sources.ollama import Modelfile
 from cuca.sources.presets import PRESETS
@@ -152,7 +152,11 @@ def _downloads(repository: str, folder: Path) -> Iterator[Stored]:
         yield stored(repository, "incomplete", folder / "blobs", "", unfinished)
     for commit, files in commits:
         if is_checkpoint(files) and _is_convertible(commit):
-            links = [commit / file for commit, files in commits for file in needed_files(files)]
+            links = [
+                commit / file
+                for commit, files in commits
+                for file in processor_files(files) + needed_files(files)
+            ]
             yield stored(repository, CHECKPOINT, commit, "", links)
             break
 

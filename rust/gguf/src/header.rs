@@ -9,7 +9,7 @@ use cuca_graph::{Format, Result};
 
 use crate::cursor::{Cursor, INCOMPLETE, within};
 use crate::file::blame;
-use crate::{Checked, Metadata, limits, mistakes, quoted};
+use crate::{Checked, Metadata, Role, limits, mistakes, quoted};
 
 pub type Source = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
@@ -31,15 +31,15 @@ pub struct Header {
 }
 
 impl Header {
-    /// The header of a model's file of `size` bytes, from its `start` alone: `None` if that is too
+    /// The header of a file of `size` bytes, from its `start` alone: `None` if that is too
     /// short to hold it.
-    pub fn from_start(name: &Path, start: Vec<u8>, size: u64) -> Result<Option<Self>> {
+    pub fn from_start(name: &Path, start: Vec<u8>, size: u64, role: Role) -> Result<Option<Self>> {
         let is_part = (start.len() as u64) < size;
         let header = match Self::read(&(Arc::new(start) as Source)) {
             Err(problem) if is_part && problem.starts_with(INCOMPLETE) => return Ok(None),
             header => header.map_err(blame(name))?,
         };
-        let sound = header.check_size(size).and(mistakes::check_role(&header.metadata, false));
+        let sound = header.check_size(size).and(mistakes::check_role(&header.metadata, role));
         sound.map(|()| Some(header)).map_err(blame(name))
     }
 

@@ -81,8 +81,10 @@ fn read_header<'py>(
     name: PathBuf,
     start: &[u8],
     size: u64,
+    projector: bool,
 ) -> PyResult<Option<(Bound<'py, PyDict>, Bound<'py, PyDict>)>> {
-    let read = || guard(|| Header::from_start(&name, start.to_vec(), size));
+    let role = if projector { Role::Projector } else { Role::Model };
+    let read = || guard(|| Header::from_start(&name, start.to_vec(), size, role));
     let Some(header) = py.detach(read)? else { return Ok(None) };
     let tensors = header.entries.iter().map(|e| (&e.name[..], e.format, &e.shape[..]));
     Ok(Some((metadata(py, &header.metadata)?, table(py, tensors)?)))

@@ -12,6 +12,7 @@ from cuca.graph.ops import (
     Attention,
     Cache,
     CacheWrite,
+    Mask,
     PositionScale,
     Projection,
     Rope,
@@ -60,6 +61,7 @@ def attention(
     position_scale: PositionScale | None = None,
     gated: bool | Activation = False,
     both_ways: bool = False,
+    mask: Mask = "causal",
 ) -> Value:
     """Self-attention, from the Q, K and V projections to the output projection.
 
@@ -91,7 +93,7 @@ def attention(
         position_scale=position_scale,
         softcap=softcap or None,
         sinks=layer.optional_constant("attn_sinks.weight", count),
-        mask="both_ways" if both_ways else "causal",
+        mask="both_ways" if both_ways else mask,
     )
     mixed = layer.emit("attention", op, q.width)
     if gate:

@@ -11,6 +11,7 @@ import numpy as np
 from cuca.errors import ModelFileError
 from cuca.sources.checkpoint import deepseek, lfm, mamba, qwen, routed
 from cuca.sources.checkpoint.encoders import ENCODERS
+from cuca.sources.checkpoint.gemma4 import gemma4, gemma4_unified
 from cuca.sources.checkpoint.modules import add_modules
 from cuca.sources.checkpoint.reader import read_json
 from cuca.sources.checkpoint.recipe import (
@@ -58,6 +59,25 @@ def _mistral(config: Settings) -> Recipe:
     size = config.values.get("sliding_window", 4096)  # `null` turns off the default one
     if size and config.count("sliding_window", 4096) < made.keys["context_length"]:
         add_windows(made, config, [True for _ in config.layers()])
+    return made
+
+
+def _mistral3(config: Settings) -> Recipe:
+    """The text model of Mistral Small 3 is a Mistral. Ministral 3's also scales its queries."""
+    config.require("model_type", "mistral", "ministral3")
+    made = _mistral(config.over(head_dim=128).replace(sliding_window=config.get("sliding_window")))
+    if rope_of(config).get("llama_4_scaling_beta"):
+        made.architecture = "mistral3"
+        made.keys["attention.temperature_scale"] = rope_of(config).number("llama_4_scaling_beta")
+        original = rope_of(config).count("original_max_position_embeddings")
+        made.keys["rope.scaling.original_context_length"] = original
+    return made
+
+
+def _idefics3(config: Settings) -> Recipe:
+    config.require("model_type", "llama")
+    made = _llama(config.over(num_attention_heads=32))
+    made.renames = {r"^model\.text_model\.": "model."}
     return made
 
 
@@ -174,9 +194,16 @@ FAMILIES: dict[str, Family] = {
     "llama": _llama,
     "mistral": _mistral,
     "ministral": _mistral,
+    "ministral3": _mistral3,
+    "mistral3": _text_model(_mistral3),
+    "idefics3": _text_model(_idefics3),
+    "smolvlm": _text_model(_idefics3),
     "phi3": _phi3,
     "gemma3_text": _gemma3_text,
     "gemma3": _text_model(_gemma3),
+    "gemma4_text": gemma4,
+    "gemma4": _text_model(gemma4),
+    "gemma4_unified": _text_model(gemma4_unified),
     "qwen2": qwen.qwen2,
     "qwen2_moe": qwen.qwen2_moe,
     "qwen2_vl": _text_model(qwen.qwen2_vl),

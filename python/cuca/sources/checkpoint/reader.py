@@ -34,6 +34,7 @@ _SETTINGS = (
 )
 _MODULE_FILE = re.compile(r"[0-9]_\w+/(config\.json|model\.safetensors)")
 _SHARD = re.compile(r"model(?:\.safetensors)?-[0-9]+-of-([0-9]+)\.safetensors")
+_AXES = range(1, 4)  # of a language model's tensors
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
@@ -49,6 +50,11 @@ def needed_files(names: Collection[str]) -> list[str]:
     """What a conversion reads. The weights come last, so a download that has them is whole."""
     modules = sorted(filter(_MODULE_FILE.fullmatch, names))
     return [name for name in _SETTINGS if name in names] + modules + _weight_files(names)
+
+
+def processor_files(names: Collection[str]) -> list[str]:
+    """What only the conversion of a projector reads."""
+    return [name for name in ("preprocessor_config.json", "processor_config.json") if name in names]
 
 
 def is_checkpoint(names: Collection[str], whole: bool = False) -> bool:
@@ -122,7 +128,7 @@ class Stored:
         return values.reshape(count, -1)
 
 
-def read_tensors(files: Files, unwanted: re.Pattern[str]) -> dict[str, Stored]:
+def read_tensors(files: Files, unwanted: re.Pattern[str], axes: range = _AXES) -> dict[str, Stored]:
     """The tensors of all shards, but for those whose names match `unwanted`."""
     shards = _weight_files(files.names)
     if shards != ["model.safetensors"] and _INDEX in files.names:
@@ -136,7 +142,7 @@ def read_tensors(files: Files, unwanted: re.Pattern[str]) -> dict[str, Stored]:
     for shard in shards:
         if shard not in files.names:
             raise ModelFileError(f"{files} is incomplete: the shard {shard!r} is missing")
-        found = read_table(files, shard, unwanted)
+        found = read_table(files, shard, unwanted, axes)
         if twice := found.keys() & tensors.keys():
             raise ModelFileError(f"{files} has the tensor {min(twice)!r} in two files")
         tensors |= found
@@ -145,7 +151,9 @@ def read_tensors(files: Files, unwanted: re.Pattern[str]) -> dict[str, Stored]:
     return tensors
 
 
-def read_table(files: Files, file: str, unwanted: re.Pattern[str]) -> dict[str, Stored]:
+def read_table(
+    files: Files, file: str, unwanted: re.Pattern[str], axes: range = _AXES
+) -> dict[str, Stored]:
     label, size = f"{files}/{file}", files.size(file)
     first = files.read(file, 0, min(size, 32))
     _refuse_mistakes(label, first)
@@ -164,12 +172,12 @@ def read_table(files: Files, file: str, unwanted: re.Pattern[str]) -> dict[str, 
         if dtype not in _ITEM_BYTES:
             known = ", ".join(_ITEM_BYTES)
             raise ModelFileError(f"{label} stores {name!r} as {dtype!r}; supported are {known}")
-        sound = 1 <= len(shape) <= 3 and all(type(n) is int and 0 < n <= 2**24 for n in shape)
+        sound = len(shape) in axes and all(type(n) is int and 0 < n <= 2**24 for n in shape)
         if not sound or start < 0 or end - start != math.prod(shape) * _ITEM_BYTES[dtype]:
             raise ModelFileError(f"{label} is damaged: {name!r} has an impossible shape or place")
         if data_start + end > size:
             raise ModelFileError(f"{label} is incomplete: it ends before the end of {name!r}")
-        tensors[name] = Stored(files, file, dtype, tuple(shape), data_start + start)
+        tensors[name] = Stored(files, file, dtype, tuple(shape) or (1,), data_start + start)
         spans.append((start, end))
     spans.sort()
     if any(before[1] > after[0] for before, after in pairwise(spans)):

@@ -18,6 +18,7 @@ from cuca.sources.files import Files
 _UNWANTED = re.compile(
     r"rotary_emb\.inv_freq$|vision_\w+\.|(^|\.)visual\.|multi_modal_projector\.|^mtp\.layers\.[1-9]"
     r"|embeddings\.(position|token_type)_ids$"
+    r"|^model\.(connector|embed_vision|embed_audio|audio_tower)\."
 )
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?(?=embed|layers|norm)")
 _LAYER = r"^model\.layers\.([0-9]+)\."

@@ -124,6 +124,10 @@ def _tokens(label: str, tokenizer: Any, settings: Any, rows: int, family: Any) -
         pre = "modern-bert" if (family, pre) == ("modernbert", "gpt-2") else pre  # with NFC
         return keys | {"model": "gpt2", "pre": pre, "merges": [f"{a} {b}" for a, b in merges]}
 
+    if str(family).startswith("gemma4"):
+        pairs = [f"{a} {b}" for a, b in merges]
+        return keys | {"model": "gemma4", "merges": pairs, "add_space_prefix": False}
+
     # SentencePiece merges by the score of the result, which the order of the merges gives back.
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     scores = [-float(ranks.get(token, len(merges))) for token in tokens]
