@@ -31,6 +31,8 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Kind::Avx512),
             #[cfg(target_arch = "x86_64")]
+            Avx2::detect_vnni().map(Kind::Avx2),
+            #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Kind::Avx2),
             #[cfg(target_arch = "aarch64")]
             Neon::detect().map(Kind::Neon),
@@ -59,7 +61,7 @@ impl Level {
         match self.0 {
             Kind::Plain => "plain",
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2(_) => "avx2",
+            Kind::Avx2(simd) => simd.with_vnni().map_or("avx2", |_| "avxvnni"),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512",
             #[cfg(target_arch = "aarch64")]

@@ -33,7 +33,7 @@ pub trait Shaped {
 }
 
 /// A shape that several formats share; their zeros are in the activations.
-struct Shared<const BITS: u32, const GROUP: usize, const OFFSET: bool>;
+pub struct Shared<const BITS: u32, const GROUP: usize, const OFFSET: bool>;
 
 impl<const BITS: u32, const GROUP: usize, const OFFSET: bool> Shaped
     for Shared<BITS, GROUP, OFFSET>
@@ -120,7 +120,7 @@ pub fn kernel<S: Simd>(shape: Shape) -> Kernel<S> {
     }
 }
 
-fn tiles<S: Simd, K: Shaped>(
+pub fn tiles<S: Simd, K: Shaped>(
     simd: S,
     weights: &[[Chunk<S>; PANELS]],
     x: Inputs,

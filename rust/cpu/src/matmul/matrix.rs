@@ -39,10 +39,10 @@ impl<S: Simd> Matrix<S> {
                         weight.format.name, weight.name
                     ))
                 })?;
-                Method::Quantized {
-                    routines: tuned::find(weight.format).unwrap_or(routines),
-                    codebook,
-                }
+                let routines = tuned::find(weight.format).unwrap_or(routines);
+                #[cfg(target_arch = "x86_64")]
+                let routines = super::vnni::sped_up(simd, routines);
+                Method::Quantized { routines, codebook }
             }
         };
         Ok(Self { simd, weight, method })

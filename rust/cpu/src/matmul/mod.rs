@@ -9,6 +9,8 @@ mod panel;
 mod reader;
 mod rounding;
 mod tuned;
+#[cfg(target_arch = "x86_64")]
+mod vnni;
 
 use std::ops::Range;
 

@@ -25,6 +25,8 @@ type Single<S> = fn(Panel<S>, &[u32], &[Rounded]) -> <S as Simd>::Floats;
 
 /// A format's code at one level.
 pub struct Routines<S: Simd> {
+    #[cfg(target_arch = "x86_64")]
+    pub shape: integer::Shape,
     pub rounding: Rounding,
     /// Fills one of the panels of each chunk.
     pub unpack: Unpack<S>,
@@ -38,6 +40,8 @@ impl<S: Simd> Routines<S> {
         let shape = R::SHAPE;
         let zero = if shape.bits == 8 && !S::UNSIGNED { 0 } else { shape.zero };
         Self {
+            #[cfg(target_arch = "x86_64")]
+            shape,
             rounding: Rounding { group: shape.group, offset: shape.offset, zero },
             unpack: unpack::<S, R>,
             kernel: integer::kernel(shape),

@@ -6,8 +6,11 @@ use half::f16;
 
 use super::Simd;
 
+/// With `VNNI`, it also uses the dot products of AVX-VNNI: see `matmul::vnni`.
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool = false> {
+    has_vnni: bool,
+}
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -37,7 +40,17 @@ impl Avx2 {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        present.then_some(Self { has_vnni: false })
+    }
+
+    pub fn detect_vnni() -> Option<Self> {
+        Self::detect()
+            .filter(|_| is_x86_feature_detected!("avxvnni"))
+            .map(|_| Self { has_vnni: true })
+    }
+
+    pub fn with_vnni(self) -> Option<Avx2<true>> {
+        self.has_vnni.then_some(Avx2 { has_vnni: true })
     }
 }
 
@@ -62,11 +75,11 @@ pub(super) unsafe fn four_pairs(table: &[u32], indexes: *const u32) -> __m256 {
     unsafe { _mm256_castsi256_ps(_mm256_setr_epi64x(pair(0), pair(1), pair(4), pair(5))) }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
-    const TOKENS: usize = 3;
+    const TOKENS: usize = if VNNI { 6 } else { 3 };
     const VECTORS: usize = 2;
-    const SHORT_SUMS: bool = true;
+    const SHORT_SUMS: bool = !VNNI;
 
     type Ints = Ints;
     type Floats = Floats;
@@ -77,7 +90,11 @@ impl Simd for Avx2 {
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        unsafe { enabled(work) }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        unsafe { if VNNI { with_vnni(work) } else { enabled(work) } }
     }
 
     #[inline(always)]
@@ -147,6 +164,10 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn dot(self, bits: u32, sums: Ints, codes: Ints, x: Ints) -> Ints {
         unsafe {
+            if VNNI {
+                let unsigned = if bits == 8 { codes ^ self.ints(0x8080_8080) } else { codes };
+                return Ints(_mm256_dpbusd_avx_epi32(sums.0, unsigned.0, x.0));
+            }
             // The multiply wants one side unsigned, and saturates above 2 * 128 * 127: so full
             // bytes hand their signs to `x`.
             let pairs = match bits {
@@ -159,7 +180,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn widen(self, sums: Ints) -> Ints {
-        Ints(unsafe { _mm256_madd_epi16(sums.0, _mm256_set1_epi16(1)) })
+        if VNNI { sums } else { Ints(unsafe { _mm256_madd_epi16(sums.0, _mm256_set1_epi16(1)) }) }
     }
 
     #[inline(always)]
