@@ -1,4 +1,5 @@
-"""Writes the README's support table from the `cuca verify --json` records in docs/verified.
+"""Writes the README's support table from the `cuca verify --json` records in docs/verified,
+and those of tests/compile_for.py in docs/compiled.
 
 With --check it writes nothing, and fails where the README says anything else.
 """
@@ -39,7 +40,20 @@ def row(record, name):
     ]
 
 
-def table(records, version):
+def compiled_rows(records, backend, version):
+    """A row for each compiler, with the cards for which it built every kernel that it was given."""
+    cards = {}
+    for name, record in records.items():
+        if (record["backend"], record["version"], record["errors"]) == (backend, version, {}):
+            link = f"[{record['card']}](docs/compiled/{name})"
+            cards.setdefault(record["compiler"], []).append(link)
+    return [
+        [BACKENDS[backend], "compiled", f"{', '.join(links)} ({compiler})", "", "", ""]
+        for compiler, links in cards.items()
+    ]
+
+
+def table(records, compiled, version):
     rows = [HEADER, ["---"] * 4 + ["--:"] * 2]
     for backend, title in BACKENDS.items():
         shown = [
@@ -47,16 +61,20 @@ def table(records, version):
             for name, record in sorted(records.items())
             if record["backend"] == backend and counts(record, version)
         ]
+        shown += compiled_rows(compiled, backend, version)
         rows += shown or [[title, "compile-checked", "", "", "", ""]]
     return "".join("| " + " | ".join(cells) + " |\n" for cells in rows)
 
 
 def main(root, check):
     version = re.search(r'^version = "(.+)"', (root / "Cargo.toml").read_text(), re.M)[1]
-    records = {p.name: json.loads(p.read_bytes()) for p in root.glob("docs/verified/*.json")}
+    records, compiled = (
+        {p.name: json.loads(p.read_bytes()) for p in sorted(root.glob(f"docs/{kind}/*.json"))}
+        for kind in ("verified", "compiled")
+    )
     readme = root / "README.md"
     old = readme.read_text(encoding="utf-8")
-    new, found = TABLE.subn(lambda _: table(records, version), old)
+    new, found = TABLE.subn(lambda _: table(records, compiled, version), old)
     if found != 1:
         return "README.md lacks the support table's two markers"
     if check and new != old:

@@ -44,3 +44,11 @@ def test_a_claim_without_its_record_fails_the_check(generate, tmp_path):
     assert main(tmp_path, check=True) is None
     (tmp_path / "docs/verified/card.json").unlink()
     assert "not what docs/verified shows" in main(tmp_path, check=True)
+
+
+def test_kernels_that_only_compiled_have_a_status_of_their_own(generate, tmp_path):
+    (tmp_path / "docs/compiled").mkdir()
+    record = {"version": "2.0", "backend": "rocm", "card": "gfx1030", "compiler": "hipRTC"}
+    for errors, status in [({}, "compiled"), ({"gemm": "no"}, "compile-checked")]:
+        (tmp_path / "docs/compiled/card.json").write_text(json.dumps(record | {"errors": errors}))
+        assert generate(passed=False).startswith(f"| ROCm | {status} |")

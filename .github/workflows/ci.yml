@@ -81,6 +81,29 @@ jobs:
       - run: bash .ci/test-gpu vulkan:software
       - run: bash .ci/test-rust vulkan
 
+  # A macOS runner has a virtual GPU. conda's Python is stamped with an old SDK, which Metal goes by.
+  metal:
+    name: metal with ${{ matrix.python }} Python (virtual GPU)
+    runs-on: macos-15
+    strategy:
+      fail-fast: false
+      matrix:
+        python: [python.org, conda-forge]
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/setup
+        with:
+          key: metal
+      - if: matrix.python == 'conda-forge'
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: cuca
+          create-args: python=3.12
+      - if: matrix.python == 'conda-forge'
+        run: micromamba run -n cuca bash .ci/install
+      - run: bash .ci/install-backend metal
+      - run: bash .ci/test-tiny-model metal
+
   compile-checked:
     name: ${{ matrix.backend }} on ${{ matrix.os }} (compile-checked)
     runs-on: ${{ matrix.os }}
