@@ -17,6 +17,7 @@ import cuca
 from cuca._lower.spec import Target
 from cuca._runtime import module_with, native_for
 from cuca.graph import Graph, ops
+from cuca.verify.compare import Comparison
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.operations import CASES, Kit
 from cuca.verify.steps import Runner, limits_for, row_errors
@@ -43,6 +44,15 @@ def run(case="map-silu", **limits):
     except cuca.CucaError as error:
         return f"{type(error).__name__}: {error}"
     return bool(row_errors(found, Interpreter(kit.source, graph).run(*step)[0]).max() < 1e-3)
+
+
+def tuned(*names):
+    config = cuca.LocalModelConfig(device=device, cache_dir=cache)
+    comparison = Comparison(native_for(config.devices[0]), config)
+    checks = comparison.operations(
+        {name: CASES[name] for name in names}, [[(0, 40, 1)], [(0, 1, 1)]]
+    )
+    return [check.passed for check in checks]
 
 
 def run_too_large():

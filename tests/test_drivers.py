@@ -134,6 +134,12 @@ def test_memory_goes_back_to_the_driver(process, gpu_device, kernels):
     assert closed[5:].min() - closed[:5].min() < 8 * MIB
 
 
+def test_kernels_are_right_with_wider_subgroups(process, gpu_device):
+    """Mesa's software driver then has 16 lanes. Other drivers ignore the variable."""
+    wider = {"LP_NATIVE_VECTOR_WIDTH": "512", "CUCA_GPU_LIKE": "xe2"}
+    assert process("tuned:matmul-silu:attention-32-options", gpu_device, **wider) == [True] * 2
+
+
 def cache_bytes(cache):
     return sum(file.stat().st_size for file in cache.glob("kernels/*/*"))
 

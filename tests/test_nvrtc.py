@@ -40,8 +40,7 @@ def machine(tmp_path, monkeypatch):
         preloaded = (c.version for c in nvrtc.compilers() if str(c.files[1]) in state.loaded)
         return state.on_path or next(preloaded, None)
 
-    environment = {"CUCA_CACHE_DIR": str(tmp_path / "cache")}
-    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(nvrtc, "_TOOLKITS", [tmp_path / "toolkit"])
     monkeypatch.setattr(nvrtc, "_version_in_use", in_use)
     monkeypatch.setattr(nvrtc, "ctypes", SimpleNamespace(CDLL=state.loaded.append))
@@ -60,8 +59,10 @@ def test_a_current_driver_gets_cuda_13(machine):
 
 @pytest.mark.parametrize(("driver", "card"), [((12, 6), HOPPER), ((13, 0), VOLTA)])
 def test_an_old_driver_or_card_gets_cuda_12_with_its_headers_in_one_folder(machine, driver, card):
-    assert prepare(driver, card) == (12, 4)
+    assert prepare(driver, card) == (12, 4) and "CUDA_PATH" not in os.environ
+    assert prepare(driver, card, cache=machine.root / "mine") == (12, 4)
     include = Path(os.environ["CUDA_PATH"], "include")
+    assert include.is_relative_to(machine.root / "mine")
     assert (include / "cuda_runtime_api.h").exists() and (include / "crt/mma.h").exists()
 
 
@@ -79,6 +80,18 @@ def test_a_toolkit_serves_where_the_packages_do_not(machine):
     lay_out(*[machine.root / "toolkit"] * 3, (12, 2))
     assert prepare((12, 2), HOPPER) == (12, 2)
     assert Path(os.environ["CUDA_PATH"]) == machine.root / "toolkit"
+
+
+def test_on_windows_a_cuda_12_toolkit_does_not_hide_the_packages(machine, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_NAMES", ["nvrtc64_130_0.dll"])
+    lay_out(*[machine.root / "mine"] * 3, (12, 6))
+    for root, builtins, major in [("mine", 126, 12), ("site/nvidia/cu13", 130, 13)]:
+        (machine.root / root / "bin").mkdir()
+        (machine.root / root / f"bin/nvrtc-builtins64_{builtins}.dll").touch()
+        (machine.root / root / f"bin/nvrtc64_{major}0_0.dll").touch()
+    os.environ["CUDA_PATH"] = str(machine.root / "mine")
+    assert prepare((13, 0), HOPPER) == (13, 0)
+    assert Path(os.environ["CUDA_PATH"]) == machine.root / "site/nvidia/cu13"
 
 
 def test_the_toolkit_that_the_user_named_is_kept(machine):
@@ -109,9 +122,9 @@ def test_a_newer_nvrtc_on_the_library_path_is_named(machine):
 
 
 COMPILE = """
-import ctypes, os, sys
+import ctypes, os, pathlib, sys
 from cuca._runtime import nvrtc
-nvrtc.prepare((int(sys.argv[1]), 9), (8, 0))
+nvrtc.prepare((int(sys.argv[1]), 9), (8, 0), cache=pathlib.Path(sys.argv[2]))
 nvrtc, program = ctypes.CDLL(f"libnvrtc.so.{sys.argv[1]}"), ctypes.c_void_p()
 source = b'''#include <cuda_runtime.h>
 #include <cuda_bf16.h>
@@ -129,5 +142,4 @@ sys.exit(nvrtc.nvrtcCompileProgram(program, 3, options))
 def test_the_real_packages_compile_a_kernel(package, major, tmp_path):
     if not list(importlib.metadata.distributions(name=f"nvidia-cuda-{package}")):
         pytest.skip(f"nvidia-cuda-{package} is not installed")
-    environment = {**os.environ, "CUCA_CACHE_DIR": str(tmp_path)}
-    assert subprocess.run([sys.executable, "-c", COMPILE, major], env=environment).returncode == 0
+    assert subprocess.run([sys.executable, "-c", COMPILE, major, tmp_path]).returncode == 0

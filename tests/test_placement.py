@@ -23,11 +23,12 @@ from cuca.verify.steps import limits_for, row_errors, steps
 GIB = 2**30
 
 
-def machine(*free, host=64 * GIB, shared=False):
+def machine(*free, host=64 * GIB, shared=False, reserved=0):
     """The native module of a machine with CUDA cards that have so much free."""
 
     def card(device, size, shares=False):
         sizes = {"total_memory": size, "free_memory": size, "shared_memory": shares}
+        sizes["reserved_memory"] = reserved * shares
         return {"device": device, "id": device, "kind": "discrete", "problem": None, **sizes}
 
     cards = {
@@ -162,6 +163,8 @@ def test_memory_that_is_shared_counts_once():
     assert not plan("llama-8b", machine(4.5 * GIB), ["cuda:0", "cuda:0"]).fits
     assert plan("llama-8b", machine(5 * GIB, host=5 * GIB), gpu_layers=16).fits
     assert not plan("llama-8b", machine(5 * GIB, host=5 * GIB, shared=True), gpu_layers=16).fits
+    set_aside = machine(5 * GIB, host=5 * GIB, shared=True, reserved=4 * GIB)
+    assert plan("llama-8b", set_aside, gpu_layers=16).fits
 
 
 @pytest.mark.parametrize("name", ["llama-1b", "gemma4-e2b"])

@@ -9,6 +9,7 @@ import pytest
 import cuca
 from backends import DEVICE
 from cuca import DeviceError, LocalModelConfig, ModelFileError, _native
+from cuca._runtime import tuning
 from cuca.cli import main
 from cuca.graph import Graph, ops
 from cuca.models import trace
@@ -100,7 +101,7 @@ def self_check(tmp_path, monkeypatch):
     def check(name):
         opened, opener = [], Comparison.open
         with monkeypatch.context() as patch:
-            patch.setattr(selfcheck, "_passed", set())
+            patch.setattr(tuning, "_known", {})
             patch.setattr(Comparison, "open", lambda *given: opened.append(1) or opener(*given))
             config = LocalModelConfig(device=DEVICE, cache_dir=tmp_path)
             graph = trace(synthetic.in_memory(SHAPES[name])).graph
@@ -128,7 +129,7 @@ def test_the_self_check_names_the_way_out_every_time(self_check, wrong_attention
 
 
 def gpu_matches_cpu_or_the_load_raises(gpu_device, tmp_path, monkeypatch, wrong_attention):
-    monkeypatch.setattr(selfcheck, "_passed", set())
+    monkeypatch.setattr(tuning, "_known", {})
     path = synthetic.write(SHAPES["tiny-llama"], tmp_path / "model.gguf")
     with pytest.raises(DeviceError, match="self-check failed"):
         cuca.load(path, device=gpu_device, cache_dir=tmp_path)

@@ -229,6 +229,10 @@ class Card(TypedDict):
     total_memory: int | None
     free_memory: int | None
     shared_memory: bool  # Whether that memory is the host's.
+    reserved_memory: int  # What the firmware set aside of it, which the host does not count.
+    profile: str | None  # A GPU's class, the highest level that it has, and its table of tiles.
+    level: str | None
+    tiles: dict[str, Any]
     bandwidth: int | None  # In bytes a second, on CUDA.
     matrix_rate: int | None  # In FLOP a second, on CUDA.
     compute_capability: list[int] | None  # [major, minor], on CUDA.

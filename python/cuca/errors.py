@@ -25,6 +25,10 @@ class DeviceError(CucaError):
     """A device is missing, unusable or has failed."""
 
 
+class KernelError(DeviceError):
+    """A kernel did not compile, or is wrong. A load catches it, and tries slower kernels."""
+
+
 class OutOfMemoryError(DeviceError):
     """Sizes are in bytes; `available` is `None` where the driver does not say."""
 

@@ -23,7 +23,7 @@ from cuca._engine.waiting import SLICE_S
 from cuca._lower import Prepared
 from cuca._lower.spec import LoadSpec
 from cuca._runtime import native_for
-from cuca._runtime.hardware import best_device, find_card
+from cuca._runtime.hardware import best_device, card_file
 from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ClosedError, ModelFileError, OutOfMemoryError
 from cuca.graph import Bundle, Source
@@ -173,7 +173,7 @@ class Load(_Task[Core]):
     """A model's. It runs while its block does."""
 
     def __init__(self, config: LocalModelConfig, post: Callable[[News], object]) -> None:
-        super().__init__(lambda: self._load(_settled(sources.with_modelfile(config))), post)
+        super().__init__(partial(self._load_what_compiles, config), post)
 
     def __enter__(self) -> Load:
         self.thread.start()
@@ -195,10 +195,14 @@ class Load(_Task[Core]):
         file: Gguf = native.Gguf(path)
         return file
 
-    def _load(self, config: LocalModelConfig) -> Core:
-        native = native_for(config.devices[0])
-        for device in config.devices:  # before a long download
-            find_card(native, device)
+    def _load_what_compiles(self, config: LocalModelConfig) -> Core:
+        config = _settled(sources.with_modelfile(config))
+        native = native_for(config.devices[0], config)
+        # This also refuses a missing device before a long download.
+        files = [card_file(native, device, config) for device in config.devices]
+        return selfcheck.giving_way(files, lambda: self._load(native, config))
+
+    def _load(self, native: ModuleType, config: LocalModelConfig) -> Core:
         adapters = _adapters(native, config)
         file = self._open(native, located := sources.Located(config, self._watch()))
         drafter_file = None

@@ -10,7 +10,8 @@ from typing import Any
 
 from cuca._lower.spec import ModelSpec, Partition, Target
 from cuca._paths import cache_dir
-from cuca._runtime import native_for
+from cuca._runtime import module_with, native_for
+from cuca._runtime.hardware import card_file
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import ConfigError
@@ -52,7 +53,7 @@ class Prepared:
 
 def plan(header: Source, config: LocalModelConfig, freed: Freed | None = None) -> Placement:
     """What `prepare` would choose, from the file's header alone."""
-    planner = planner_for(native_for(config.devices[0]), header, config, freed)
+    planner = planner_for(native_for(config.devices[0], config), header, config, freed)
     return planner.placement(planner.plan())
 
 
@@ -102,7 +103,10 @@ def target(device: LocalDevice, config: LocalModelConfig, host_nodes: Sequence[i
     """What opens a backend on `device`. A GPU leaves `host_nodes` to the CPU."""
     hosts_a_part = device != config.devices[0] and device.required_feature is None
     kernels = "tuned" if hosts_a_part else config.kernels
-    return Target(str(device), kernels, config.threads, _as_text(cache_dir(config)), host_nodes)
+    where = Target(str(device), kernels, config.threads, _as_text(cache_dir(config)), host_nodes)
+    if device.required_feature is None:
+        return where
+    return replace(where, tuning=card_file(module_with(device.backend), device, config).tuning)
 
 
 def planner_for(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from cuca._runtime.tuning import Tuning
 from cuca.placement.limits import Limits
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ class Target:
     threads: int | None = None  # for the CPU; by default, its physical cores
     cache_dir: str | None = None  # a GPU's compiled kernels are kept under it
     host_nodes: Sequence[int] = ()  # those that a GPU leaves to the CPU
+    tuning: Tuning = field(default_factory=Tuning)  # a GPU's, which its self-check may yet change
 
 
 @dataclass(frozen=True)

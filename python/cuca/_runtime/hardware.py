@@ -10,7 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from cuca._paths import cache_dir
 from cuca._runtime.loader import is_installed, module_with, prepare_compiler
+from cuca._runtime.tuning import CardFile
+from cuca.config import LocalModelConfig
 from cuca.device import GPU_BACKENDS, LocalDevice
 from cuca.errors import ConfigError, DeviceError
 
@@ -37,6 +40,9 @@ class DeviceInfo:
     bandwidth: int | None = None  # of that memory, in bytes a second; only CUDA tells
     problem: str | None = None  # why it cannot be used
     matrix_rate: int | None = None  # in FLOP a second, at the highest clock; only CUDA tells
+    profile: str | None = None  # a GPU's class, such as geforce or rdna3
+    level: str | None = None  # of the kernels that it runs
+    setback: str | None = None  # the failure that made faster kernels give way to those
 
 
 @dataclass(frozen=True)
@@ -111,16 +117,24 @@ def find_card(native: Any, device: LocalDevice) -> dict[str, Any]:
     raise DeviceError(f"device `{device}` cannot be used: {problem}")
 
 
+def card_file(native: Any, device: LocalDevice, config: LocalModelConfig) -> CardFile:
+    return CardFile(native.BUILD, find_card(native, device), cache_dir(config))
+
+
 def _list_devices(backend: str) -> tuple[BackendInfo, list[DeviceInfo]]:
     installed = backend == "cpu" or is_installed(backend)
     try:
-        listing = module_with(backend).devices(backend)
+        native = module_with(backend)
+        listing = native.devices(backend)
     except DeviceError as error:
         return BackendInfo(backend, installed, str(error)), []
     found = []
     for card in listing["devices"]:
         facts = {field.name: card.get(field.name) for field in fields(DeviceInfo)}
         facts["device"] = LocalDevice.parse(card["device"])
+        if facts["level"]:
+            file = CardFile(native.BUILD, card, cache_dir(LocalModelConfig()))
+            facts |= {"level": file.level, "setback": file.tuning.setback}
         try:
             prepare_compiler(listing, card)
         except DeviceError as error:

@@ -14,6 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from cuca._paths import cache_dir
+from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import CucaError, DeviceError
 
@@ -25,7 +27,9 @@ VERSION = "0.1.0"
 GRAPH_SCHEMA = 2
 
 
-def native_for(device: LocalDevice | None = None) -> ModuleType:
+def native_for(
+    device: LocalDevice | None = None, config: LocalModelConfig | None = None
+) -> ModuleType:
     """The native module that runs `device`, by default the CPU, with all that it needs loaded."""
     device = device or LocalDevice.cpu()
     try:
@@ -34,7 +38,7 @@ def native_for(device: LocalDevice | None = None) -> ModuleType:
             listing = module.devices("cuda")
             for card in listing["devices"]:
                 if card["device"] == str(device):
-                    prepare_compiler(listing, card)
+                    prepare_compiler(listing, card, cache_dir(config or LocalModelConfig()))
     except DeviceError as error:
         raise DeviceError(f"device `{device}` cannot be used: {error}") from error.__cause__
     return module
@@ -57,15 +61,15 @@ def is_installed(backend: str) -> bool:
     return built_in or importlib.util.find_spec(f"cuca_{backend}") is not None
 
 
-def prepare_compiler(listing: DeviceList, card: Card) -> None:
-    """Loads the NVRTC that a usable CUDA card needs. Other cards need nothing."""
+def prepare_compiler(listing: DeviceList, card: Card, cache: Path | None = None) -> None:
+    """Loads the NVRTC that a usable CUDA card needs. Only a load gives a `cache`, for headers."""
     driver, capability = listing["cuda_version"], card["compute_capability"]
     if driver and capability and not card["problem"]:
         from cuca._runtime.nvrtc import prepare  # only CUDA pays for its imports
 
         usable = (each["compute_capability"] for each in listing["devices"] if not each["problem"])
         beside = tuple((each[0], each[1]) for each in usable if each)
-        prepare((driver[0], driver[1]), (capability[0], capability[1]), beside)
+        prepare((driver[0], driver[1]), (capability[0], capability[1]), beside, cache)
 
 
 def install_command(backend: str) -> str:

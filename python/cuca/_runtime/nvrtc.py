@@ -19,8 +19,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from cuca._paths import cache_dir
-from cuca.config import LocalModelConfig
 from cuca.errors import DeviceError
 
 Version = tuple[int, int]
@@ -48,10 +46,13 @@ class Headers(NamedTuple):
 
 
 @functools.cache
-def prepare(driver: Version, card: Version, beside: tuple[Version, ...] = ()) -> Version:
+def prepare(
+    driver: Version, card: Version, beside: tuple[Version, ...] = (), cache: Path | None = None
+) -> Version:
     """Readies a compiler for this driver's CUDA version and this compute capability.
 
-    A process gets only one, so one that also serves the cards `beside` is preferred.
+    A process gets only one, so one that also serves the cards `beside` is preferred. Headers
+    that lie in several folders are gathered under `cache`; without one, they are only found.
     """
     found = list(compilers())
     fitting = min(
@@ -76,7 +77,10 @@ def prepare(driver: Version, card: Version, beside: tuple[Version, ...] = ()) ->
     if not usable:
         raise DeviceError(f"no headers of CUDA {version[0]} were found: {_cure(driver, card)}")
     best = min(usable, key=lambda each: each.version != version)
-    os.environ["CUDA_PATH"] = str(_one_root(best.roots))
+    if len(best.roots) == 1:
+        os.environ["CUDA_PATH"] = str(best.roots[0])
+    elif cache:
+        os.environ["CUDA_PATH"] = str(_merged(best.roots, cache))
     return version
 
 
@@ -124,12 +128,13 @@ def _places() -> Iterator[tuple[Path, ...]]:
 
 
 def compilers() -> Iterator[Compiler]:
+    """Those that the engine can open: on Windows it knows only the name of CUDA 13's."""
     for root in (root for roots in _places() for root in roots):
         for builtins in (f for at in _LIBRARY_FOLDERS for f in root.glob(f"{at}/*nvrtc-builtins*")):
             if named := _BUILTINS.fullmatch(builtins.name):
                 major, minor = map(int, filter(None, named.groups()))
                 name = f"libnvrtc.so.{major}" if named[1] else f"nvrtc64_{major}0_0.dll"
-                if builtins.with_name(name).exists():
+                if name in _NAMES and builtins.with_name(name).exists():
                     yield Compiler((major, minor), (builtins, builtins.with_name(name)))
 
 
@@ -154,13 +159,11 @@ def _version_in_use() -> Version | None:
     return None
 
 
-def _one_root(roots: tuple[Path, ...]) -> Path:
+def _merged(roots: tuple[Path, ...], cache: Path) -> Path:
     """CUDA 12's packages each have a folder, and the engine reads one: merge them in the cache."""
-    if len(roots) == 1:
-        return roots[0]
     stamps = repr([(root, (root / "include").stat().st_mtime_ns) for root in roots])
     name = hashlib.sha256(stamps.encode()).hexdigest()[:16]
-    merged = cache_dir(LocalModelConfig()) / "cuda-headers" / name
+    merged = cache / "cuda-headers" / name
     try:
         if not merged.exists():
             merged.parent.mkdir(parents=True, exist_ok=True)

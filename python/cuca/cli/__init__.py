@@ -24,6 +24,7 @@ COMMANDS: tuple[str, ...] = (
     "devices",
     "plan",
     "verify",
+    "tune",
     "pull",
     "list",
     "show",

@@ -19,9 +19,12 @@ def command(as_json: Json = False) -> None:
             }
         )
     print_table(
-        ["DEVICE", "NAME", "KIND", "TOTAL", "FREE", "DRIVER"],
+        ["DEVICE", "NAME", "KIND", "TOTAL", "FREE", "DRIVER", "KERNELS"],
         [
-            [d.device, d.name, d.kind, size(d.total_memory), size(d.free_memory), d.driver]
+            [
+                *(d.device, d.name, d.kind, size(d.total_memory), size(d.free_memory), d.driver),
+                f"{d.level} ({d.profile})" if d.level else "-",
+            ]
             for d in devices
         ],
     )
@@ -33,4 +36,5 @@ def command(as_json: Json = False) -> None:
         for d in devices
         if d.problem and d.device.backend not in explained
     ]
+    states += [[str(d.device), f"slower kernels, since {d.setback}"] for d in devices if d.setback]
     print_table(["BACKEND", "STATE"], states)

@@ -26,6 +26,7 @@ class Budget:
     free: int | None  # what optional pools are sized by
     shares_host_memory: bool = False
     software: bool = False
+    reserved: int = 0  # of shared memory, what the firmware set aside for the GPU
 
     @property
     def largest_buffer(self) -> int:
@@ -44,7 +45,8 @@ def gpu_budget(
     if memory_limit and memory_limit > 2**30:  # a smaller one cannot be meant to cover the driver
         memory_limit -= min(HEADROOM, (memory_limit - 2**30) // 8)
     most = min((size for size in (usable, memory_limit) if size is not None), default=None)
-    return Budget(device, card["id"], most, most, card["shared_memory"], card["kind"] == "software")
+    shared, software = card["shared_memory"], card["kind"] == "software"
+    return Budget(device, card["id"], most, most, shared, software, card["reserved_memory"])
 
 
 def host_budget(native: Any, memory_limit: int | None = None, freed: Freed | None = None) -> Budget:

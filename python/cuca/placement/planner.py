@@ -288,7 +288,7 @@ class Planner:
         pairs = list(zip(self.budgets, self._parts(plan), strict=True))
         return [
             sum(
-                part.total_bytes
+                max(0, part.total_bytes - (other.card != budget.card) * other.reserved)
                 for other, part in pairs
                 if other.card == budget.card
                 or (budget is self.budgets[HOST] and other.shares_host_memory)

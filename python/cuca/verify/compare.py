@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cuca._lower import target
+from cuca._runtime.tuning import Tuning
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.graph import Graph, Source
@@ -58,8 +59,10 @@ class Check:
 class Comparison:
     """The config's device against the CPU engine; the CPU itself against the interpreter."""
 
-    def __init__(self, native: Any, config: LocalModelConfig) -> None:
+    def __init__(self, native: Any, config: LocalModelConfig, tuning: Tuning | None = None) -> None:
+        """`tuning` stands in for the card's own."""
         self.native, self.config, self.device = native, config, config.devices[0]
+        self.tuning = tuning
         self.on_gpu = self.device != LocalDevice.cpu()
 
     def open(
@@ -67,6 +70,7 @@ class Comparison:
     ) -> Runner:
         """The graph on the device under test."""
         where = target(self.device, self.config)
+        where = replace(where, tuning=self.tuning or where.tuning)
         return Runner(self.native, where, source, graph, limits_for(schedule), on_host)
 
     @contextmanager

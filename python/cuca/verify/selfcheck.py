@@ -1,23 +1,26 @@
-"""The quick check that a card's tuned kernels pass before a model first relies on them."""
+"""The quick check that a card's tuned kernels pass before a model first relies on them.
+
+Kernels that fail it, or that the driver refuses, give way to the next slower ones on the same card.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import json
 import logging
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from cuca._paths import cache_dir
-from cuca._runtime.hardware import find_card
+from cuca._runtime.hardware import card_file
+from cuca._runtime.tuning import LEVELS, CardFile, Tuning
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
-from cuca.errors import DeviceError
+from cuca.errors import DeviceError, KernelError
 from cuca.graph import Graph
 from cuca.graph.ops import Cache, Experts, Weight
+
+T = TypeVar("T")
+_log = logging.getLogger("cuca")
 
 # Products are checked by format. Each further case costs a first load seconds of compiling.
 _UNCHECKED = {"embed", "map", "matmul", "pick"}
@@ -32,9 +35,8 @@ _CASE_OF_KIND = {
 }
 _STEPS = ([(0, 70, 1)], [(0, 1, 1)], [(0, 3, 3)])  # the kernels for a prompt, a token and a few
 # CUDA has an attention kernel of its own for decoding past 512 tokens.
-_DEEP_STEPS = (*_STEPS, *_STEPS[:1] * 7, *_STEPS[1:])
-
-_passed: set[tuple[str, str]] = set()  # in this process, which serves where no cache is writable
+DEEP_STEPS = (*_STEPS, *_STEPS[:1] * 7, *_STEPS[1:])
+_NO_INT8: dict[str, Any] = {"int8_mma": [], "int8_lanes": []}
 
 
 def ensure(
@@ -48,45 +50,77 @@ def ensure(
         wanted |= {"experts-ungated" for op in partition.uses(Experts) if op.selection_bias}
         wanted |= {"attention-latent-512" for cache in partition.uses(Cache) if cache.latent}
         wanted |= {"attention-q8_0-128" for cache in partition.uses(Cache) if cache.quantized}
-    card = find_card(native, device)
-    identity = json.dumps([device.backend, card["id"], card["name"], card["driver"], native.BUILD])
-    key = hashlib.sha256(identity.encode()).hexdigest()[:24]
-    folder = cache_dir(config) / "self-checks-1" / key  # an empty file for each check that passed
-    names = [n for n in sorted(wanted) if (key, n) not in _passed and not _exists(folder / n)]
-    if not names:
+    check(native, device, config, wanted)
+
+
+def check(native: Any, device: LocalDevice, config: LocalModelConfig, wanted: set[str]) -> None:
+    """Has the card pass the checks of these names, and measures its rate if that is unknown."""
+    file, alone = (
+        card_file(native, device, config),
+        replace(config, device=device, tensor_split=None),
+    )
+    giving_way([file], lambda: _check(native, alone, file, wanted))
+    if file.tuning.setback:
+        _log.warning(
+            "`%s` runs slower kernels, at the level %s: %s", device, file.level, file.tuning.setback
+        )
+
+
+def giving_way(files: Sequence[CardFile], work: Callable[[], T]) -> T:
+    """Tries `work` with ever slower kernels on these cards. If none serve, all is as before."""
+    before = [replace(file.tuning) for file in files]
+    while True:
+        try:
+            return work()
+        except KernelError as error:
+            slower = [(file, tuning) for file in files if (tuning := _slower(file, str(error)))]
+            for file, tuning in slower or zip(files, before, strict=True):
+                file.keep(tuning)
+            if not slower:
+                raise DeviceError(
+                    f'{error}. Load with kernels="burn", and please report what '
+                    f"`cuca verify --device {files[0].card['device']} --json` prints"
+                ) from None
+
+
+def _slower(file: CardFile, cause: str) -> Tuning | None:
+    """First without tuned tiles and products in bytes, then a level lower each time."""
+    level, tuning = (
+        file.level,
+        Tuning(tiles=_NO_INT8, setback=file.tuning.setback or textwrap.shorten(cause, 300)),
+    )
+    if level is None:
+        return None
+    if file.tiles.get(f"int8_{level}") or file.tuning.tiles not in ({}, _NO_INT8):
+        return replace(tuning, level=level)
+    return replace(tuning, level=LEVELS[LEVELS.index(level) - 1]) if level != LEVELS[0] else None
+
+
+def _check(native: Any, config: LocalModelConfig, file: CardFile, wanted: set[str]) -> None:
+    device, tuning = config.devices[0], file.tuning
+    names = sorted(wanted - set(tuning.passed))
+    untimed = tuning.rate is None and file.card["kind"] in ("discrete", "integrated")
+    if not names and not untimed:
         return
 
-    from cuca.verify.compare import Comparison  # slow to import, and seldom needed
+    from cuca.verify import workloads  # these are slow to import, and seldom needed
+    from cuca.verify.compare import Comparison
     from cuca.verify.operations import CASES
 
-    logging.getLogger("cuca").info(
-        "checking the kernels of `%s`, once: %s", device, ", ".join(names)
-    )
-    alone = replace(config, device=device, tensor_split=None)
-    comparison = Comparison(native, alone)
+    _log.info("checking the kernels of `%s`, once: %s", device, ", ".join(names))
+    comparison = Comparison(native, config)
     cases = {name: CASES[name] for name in names if name in CASES}
-    steps = _DEEP_STEPS if device.backend == "cuda" else _STEPS
+    steps = DEEP_STEPS if device.backend == "cuda" else _STEPS
     checks = comparison.operations(cases, steps) if cases else []
     checks += [comparison.sampler()] if "sampler" in names else []
-    for check in checks:
-        if not check.passed:
-            raise DeviceError(
-                f"the self-check failed on `{device}` ({card['name']}): the tuned kernel for "
-                f'`{check.name}` is wrong at {check.difference}. Load with kernels="burn", '
-                f"and please report what `cuca verify --device {device} --json` prints"
-            )
-        _passed.add((key, check.name))
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / check.name).touch()
+    if failed := next((each for each in checks if not each.passed), None):
+        raise KernelError(
+            f"the self-check failed on `{device}` ({file.card['name']}): the tuned kernel for "
+            f"`{failed.name}` is wrong at {failed.difference}"
+        )
+    rate = workloads.rate(comparison) if untimed else tuning.rate
+    file.keep(replace(tuning, rate=rate, passed=[*tuning.passed, *names]))
 
 
 def _cases_of(kinds: Iterable[str]) -> set[str]:
     return {_CASE_OF_KIND.get(kind, kind) for kind in kinds if kind not in _UNCHECKED}
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:
-        return False

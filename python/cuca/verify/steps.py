@@ -108,6 +108,10 @@ class Runner:
         choices: list[Choice] = self._native.collect()
         return choices
 
+    def seconds(self) -> float:
+        """What the latest step's kernels take on a GPU. It spoils that step's state and outputs."""
+        return float(sum(kernel["seconds"] for kernel in json.loads(self._native.profile())))
+
     def copy_page(self, source: int, to: int, windowed: bool = False) -> None:
         self._native.copy_page(windowed, source, to)
 

@@ -82,7 +82,7 @@ def verify(
     if len(config.devices) > 1:
         raise ConfigError("verify checks one device at a time")
     device = config.devices[0]
-    native = native_for(device)
+    native = native_for(device, config)
     card, comparison = find_card(native, device), Comparison(native, config)
     checks = []
     for check in [_own_model(comparison)] if own_model else _built_in(comparison, only):

@@ -181,6 +181,11 @@ impl Backend for Chain {
         self.drawn().map(<[_]>::to_vec)
     }
 
+    fn step_tokens(&self, depth: usize) -> Option<usize> {
+        let partitions = self.earlier.iter().map(|(partition, _)| partition).chain([&self.last]);
+        partitions.filter_map(|partition| partition.step_tokens(depth)).min()
+    }
+
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
         self.earlier
             .iter_mut()

@@ -25,6 +25,8 @@ use std::path::PathBuf;
 
 use cuca_graph::{Backend, Error, Graph, Limits, Monitor, Piecewise, Result};
 
+use device::hardware::Hardware;
+pub use device::hardware::Tuning;
 use device::session::Session;
 pub use device::{Card, DeviceList, Kind, list_devices};
 use exec::Tuned;
@@ -40,6 +42,7 @@ pub struct Options {
     pub eager: bool,
     /// Compiled kernels are kept under it; without one, only in memory.
     pub cache_dir: Option<PathBuf>,
+    pub tuning: Tuning,
 }
 
 /// The nodes of a graph that the host keeps, and how to open the CPU backend that runs them.
@@ -58,17 +61,17 @@ pub fn load(
     monitor: Monitor,
 ) -> Result<Box<dyn Backend>> {
     if let Some(card) = options.device.strip_prefix("source:") {
-        let client = device::mock::client(card, options.cache_dir.as_deref())?;
-        let version = card.strip_prefix("sm_").and_then(|version| version.parse::<i32>().ok());
-        let mut card = Card::default();
-        card.compute_capability = version.map(|version| (version / 10, version % 10));
-        return Ok(Box::new(Tuned::new(client, &card, None, graph, host, limits, monitor)?));
+        let (client, card) = device::mock::open(card, options.cache_dir.as_deref())?;
+        let hardware = Hardware::of(&client, &card, &options.tuning)?;
+        return Ok(Box::new(Tuned::new(client, hardware, None, graph, host, limits, monitor)?));
     }
     Session::start(options, |device, card, waiter| match options.eager {
         true if host.is_some() => Err(Error::Config("burn's kernels take no host nodes".into())),
         true => Ok(Box::new(reference::Reference::new(device, graph, limits, monitor)?)),
         false => {
-            Ok(Box::new(Tuned::new(device.client(), card, waiter, graph, host, limits, monitor)?))
+            let client = device.client();
+            let hardware = Hardware::of(&client, card, &options.tuning)?;
+            Ok(Box::new(Tuned::new(client, hardware, waiter, graph, host, limits, monitor)?))
         }
     })
 }

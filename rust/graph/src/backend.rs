@@ -96,6 +96,12 @@ pub trait Backend {
         false
     }
 
+    /// The most tokens that a step should have so far into a sequence, where the device is too slow
+    /// for more to end promptly. It takes any step within its limits all the same.
+    fn step_tokens(&self, _depth: usize) -> Option<usize> {
+        None
+    }
+
     /// Copies a page in every cache of a pool, so that a sequence can go on from a shared one.
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()>;
 

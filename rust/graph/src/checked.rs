@@ -169,6 +169,10 @@ impl Backend for Checked {
         self.backend.queues_ahead()
     }
 
+    fn step_tokens(&self, depth: usize) -> Option<usize> {
+        self.backend.step_tokens(depth)
+    }
+
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
         if self.bounds.pools.contains(&pool) {
             self.bounds.page(pool, from.max(to)).map_err(refusal)?;

@@ -6,6 +6,8 @@ pub enum Error {
     Config(String),
     ModelFile(String),
     Device(String),
+    /// A driver refused to compile a kernel. The device still works.
+    Kernel(String),
     /// Sizes in bytes; `available` is unknown where the driver does not say.
     OutOfMemory {
         message: String,
@@ -43,6 +45,7 @@ impl fmt::Display for Error {
             Self::Config(message)
             | Self::ModelFile(message)
             | Self::Device(message)
+            | Self::Kernel(message)
             | Self::OutOfMemory { message, .. }
             | Self::Busy(message)
             | Self::Closed(message)

@@ -19,6 +19,9 @@ pub struct Target {
     /// The nodes that a GPU leaves to the CPU.
     #[serde(default)]
     pub host_nodes: Vec<usize>,
+    /// A GPU's `cuca_gpu::Tuning`.
+    #[serde(default)]
+    pub tuning: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
@@ -64,6 +67,8 @@ impl Target {
             device: self.device.clone(),
             eager: self.kernels == Kernels::Burn,
             cache_dir: self.cache_dir.clone(),
+            tuning: serde_json::from_value(self.tuning.clone().into())
+                .map_err(|why| Error::Config(format!("bad tuning: {why}")))?,
         };
         let open = |graph| Ok(self.open_cpu(graph, limits)? as _);
         let host = cuca_gpu::Host { nodes: &self.host_nodes, open: &open };

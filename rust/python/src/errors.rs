@@ -32,6 +32,7 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         Error::Config(_) => "ConfigError",
         Error::ModelFile(_) => "ModelFileError",
         Error::Device(_) => "DeviceError",
+        Error::Kernel(_) => "KernelError",
         Error::Busy(_) => "BusyError",
         Error::Closed(_) | Error::Cancelled => "ClosedError",
         Error::Internal(_) => "CucaError",

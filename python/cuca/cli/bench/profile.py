@@ -15,7 +15,7 @@ from cuca.verify.steps import Span, to_json
 
 def profile(config: cuca.LocalModelConfig, tests: list[Test]) -> list[list[dict[str, Any]]]:
     """For each test, rows of `name`, `launches`, `seconds` and `bytes`, the slowest first."""
-    native = native_for(config.devices[0])
+    native = native_for(config.devices[0], config)
     model = _lower.prepare(native, native.Gguf(sources.resolve(config)), config).model
     if len(model.partitions) != 1:
         raise cuca.ConfigError("--profile needs the whole model on one GPU")

@@ -26,12 +26,16 @@ impl Scheduler {
     /// Oldest first, each takes what it can use, leaving a token and a row for each of the rest.
     /// Only rows that cannot be split take more, and then some of the rest sit the step out.
     fn fill(&mut self, batch: &mut Batch) {
-        let limits = self.model.limits;
+        let (limits, budget) = (self.model.limits, self.budget());
         let (mut index, mut row) = (0, 0);
         while index < self.running.len() {
             let later = self.running.len() - index - 1;
-            let left = (limits.tokens - batch.step.tokens.len(), limits.output_rows - row);
-            let tokens = left.0.saturating_sub(later).max(1);
+            let taken = batch.step.tokens.len();
+            // An encoder's text past the budget waits for a step in which it is the first.
+            let most =
+                if self.model.layout.whole_sequences && taken > 0 { budget } else { limits.tokens };
+            let left = (most.saturating_sub(taken), limits.output_rows - row);
+            let tokens = budget.saturating_sub(taken + later).max(1);
             let tokens = tokens - self.owed_to_shorter(index).min(tokens / 2);
             let sequence = &mut self.running[index];
             let rests =
@@ -67,6 +71,15 @@ impl Scheduler {
                 break;
             }
         }
+    }
+
+    /// The tokens to share out: those of a whole step, or as many as a slow device has time for.
+    fn budget(&self) -> usize {
+        let most = self.model.limits.tokens;
+        let prompts = self.running.iter().filter(|sequence| sequence.backlog() > 1);
+        let depth = prompts.map(|sequence| sequence.len().min(sequence.state.len + most)).max();
+        let timely = depth.and_then(|depth| self.model.backend.step_tokens(depth));
+        timely.map_or(most, |tokens| tokens.max(2 * self.running.len()).min(most))
     }
 
     /// The further tokens that younger sequences want, of those with far less to read.

@@ -169,3 +169,20 @@ fn a_load_that_panics_or_is_cancelled_says_so() {
     engine.close();
     assert!(engine.join(patience));
 }
+
+#[test]
+fn a_slow_device_gets_short_steps_and_the_same_results() {
+    for layout in LAYOUTS {
+        let limits = Limits { context: fake::SLOW_CONTEXT, ..ROOMY };
+        let mut rig = Rig::new(layout, limits, true, Drafts::None);
+        let request = generate(Random(1).tokens(400), greedy(5));
+        let (ticket, mut sizes) = (rig.submit(request.clone()), vec![]);
+        while sizes.iter().sum::<usize>() < 400 {
+            rig.step();
+            sizes.push(rig.work.swap(0, Ordering::Relaxed));
+        }
+        assert_eq!((sizes[0], sizes.iter().max(), sizes[sizes.len() - 2]), (16, Some(&16), 8));
+        rig.settle();
+        assert_same(&ticket.take(), &expected(&request, &rig.scheduler.model));
+    }
+}

@@ -11,6 +11,7 @@ use crate::{Layout, Model, Vocabulary};
 
 pub const WIDTH: usize = 16;
 pub const ADAPTERS: usize = 2;
+pub const SLOW_CONTEXT: usize = 1000;
 pub const END: u32 = 0;
 /// As input, these make the logits NaN, `forward` fail, and `forward` panic.
 pub const POISON: u32 = 16;
@@ -237,6 +238,11 @@ impl Backend for Fake {
     fn collect(&mut self) -> Result<Vec<Sampled>> {
         assert!(std::mem::take(&mut self.uncollected));
         Ok(self.drawn.clone())
+    }
+
+    /// Only a context of [`SLOW_CONTEXT`] makes it a slow device, which is slower still at depth.
+    fn step_tokens(&self, depth: usize) -> Option<usize> {
+        (self.limits.context == SLOW_CONTEXT).then_some(if depth > 256 { 8 } else { 16 })
     }
 
     fn queues_ahead(&self) -> bool {

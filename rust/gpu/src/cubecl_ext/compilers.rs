@@ -1,4 +1,4 @@
-//! Compiles CUDA kernels on many cores.
+//! Compiles kernels for CUDA and Vulkan on many cores.
 //!
 //! A CubeCL server compiles one kernel at a time. So each worker has a server of its own, and what
 //! it compiles reaches the real one through CubeCL's store of kernels and the driver's cache.
@@ -8,34 +8,61 @@ use std::sync::{Mutex, PoisonError};
 
 use cubecl::CubeKernel;
 use cubecl::prelude::{Client, CubeCount};
-use cubecl_common::device::DeviceService;
 use cubecl_environment::stream::StreamId;
 use cubecl_server::compiler::{KernelCacheKey, build_id_hash, compilation_store, store_compiled};
 use cubecl_server::dry_run::LaunchMode;
-use cubecl_server::server::{KernelArguments, Server as _};
+use cubecl_server::server::{KernelArguments, Server};
 
 use crate::device::RECORDING;
-use crate::device::cuda::Server;
 
 /// Each takes about 100 MiB while it compiles.
 const WORKERS: usize = 12;
 
+type Kernels = Vec<Box<dyn CubeKernel>>;
+
 /// Compiles those of `kernels` that no earlier call has, until `stop` is set. A kernel that fails
 /// here fails again when it is launched, which reports it.
-pub fn compile(client: &Client, mut kernels: Vec<Box<dyn CubeKernel>>, stop: &AtomicBool) {
+pub type Compile = fn(&Client, Kernels, stop: &AtomicBool);
+
+/// Nothing for other backends, and for a mock device.
+pub fn for_device(client: &Client) -> Option<Compile> {
+    #[cfg(feature = "cuda")]
+    if crate::device::cuda::is_cuda(client) {
+        return Some(|client, kernels, stop| {
+            use cubecl_common::device::DeviceService;
+
+            let server = || Some(crate::device::cuda::Server::init(client.service_id().device));
+            compile(client, "cuda-compiled", kernels, stop, server)
+        });
+    }
+    #[cfg(feature = "vulkan")]
+    if client.name().contains("spirv") {
+        return Some(|client, kernels, stop| {
+            compile(client, "vulkan-compiled", kernels, stop, || super::queue::twin(client))
+        });
+    }
+    None
+}
+
+/// `store` names where the kernels that were compiled are noted.
+fn compile<S: Server>(
+    client: &Client,
+    store: &'static str,
+    mut kernels: Kernels,
+    stop: &AtomicBool,
+    server: impl Fn() -> Option<S> + Sync,
+) {
     let card = &client.properties().identity.fingerprint;
-    let Some(mut known) = compilation_store::<KernelCacheKey, bool>("cuda-compiled", card) else {
-        return;
-    };
+    let Some(mut known) = compilation_store::<KernelCacheKey, bool>(store, card) else { return };
     let key = |kernel: &dyn CubeKernel| KernelCacheKey::new(&kernel.id(), build_id_hash());
     kernels.retain(|kernel| known.remove(&key(&**kernel)).is_none());
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let (workers, device) = (cores.min(WORKERS).min(kernels.len()), client.service_id().device);
+    let workers = cores.min(WORKERS).min(kernels.len());
     let (queue, stream) = (Mutex::new(kernels.into_iter()), StreamId::current());
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
     let work = || {
         let _unrecorded = RECORDING.read().unwrap_or_else(PoisonError::into_inner);
-        let (mut server, mut done) = (Server::init(device), vec![]);
+        let (Some(mut server), mut done) = (server(), vec![]) else { return vec![] };
         while let Some(kernel) = next().filter(|_| !stop.load(Ordering::Relaxed)) {
             done.push(key(&*kernel));
             let (none, arguments) = (CubeCount::Static(0, 0, 0), KernelArguments::default());

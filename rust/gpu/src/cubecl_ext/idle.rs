@@ -23,11 +23,17 @@ use cubecl_server::memory_management::{ManagedMemoryHandle, StreamMemoryReport};
 use cubecl_server::server::*;
 use cubecl_server::storage::{ComputeStorage, ManagedResource, StorageHandle, StorageId};
 
-/// Takes a kernel and the number of its buffers.
-pub type Receiver = Box<dyn FnMut(Box<dyn CubeKernel>, usize) + Send>;
+pub enum Event {
+    /// The first launch of a kernel, and the number of its buffers.
+    Kernel(Box<dyn CubeKernel>, usize),
+    /// A flush or a wait, after so many launches.
+    Submitted(usize),
+}
+
+pub type Receiver = Box<dyn FnMut(Event) + Send>;
 
 /// A device that looks like one of `runtime`. CubeCL keeps it for good under `device`, whose type
-/// none of its own runtimes may have. From now on `receiver` gets each distinct kernel once.
+/// none of its own runtimes may have. From now on `receiver` gets its events.
 pub fn client(
     device: DeviceId,
     runtime: &'static str,
@@ -41,7 +47,8 @@ pub fn client(
     let server = Idle {
         utilities: Arc::new(utilities),
         seen: HashSet::new(),
-        receiver: Box::new(|_, _| ()),
+        launches: 0,
+        receiver: Box::new(drop),
     };
     let client = Client::try_init(device, server).unwrap_or_else(|_| Client::load::<Idle>(device));
     DeviceHandle::<Idle>::new(device).submit(|server| {
@@ -54,6 +61,7 @@ pub fn client(
 struct Idle {
     utilities: Arc<ServerUtilities>,
     seen: HashSet<KernelId>,
+    launches: usize,
     receiver: Receiver,
 }
 
@@ -78,8 +86,9 @@ impl Server for Idle {
         _: StreamId,
         _: LaunchMode,
     ) {
+        self.launches += 1;
         if self.seen.insert(kernel.id()) {
-            (self.receiver)(kernel, arguments.resources.len());
+            (self.receiver)(Event::Kernel(kernel, arguments.resources.len()));
         }
     }
 
@@ -106,8 +115,8 @@ impl Server for Idle {
 
     fn write(&mut self, _: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {}
 
-    fn sync(&mut self, _: Vec<BufferBinding>, _: StreamId) -> DynFut<Outcome> {
-        Box::pin(std::future::ready(Ok(())))
+    fn sync(&mut self, _: Vec<BufferBinding>, stream: StreamId) -> DynFut<Outcome> {
+        Box::pin(std::future::ready(self.flush(stream)))
     }
 
     fn check(&mut self, _: Vec<BufferBinding>, _: StreamId) -> Outcome {
@@ -115,6 +124,7 @@ impl Server for Idle {
     }
 
     fn flush(&mut self, _: StreamId) -> Outcome {
+        (self.receiver)(Event::Submitted(std::mem::take(&mut self.launches)));
         Ok(())
     }
 

@@ -6,9 +6,12 @@
 //! | `cache` | Its database of kernels has no checksums and no bound, and opens only on some systems |
 //! | `compilers` | A server compiles one kernel at a time |
 //! | `dependent_launch` | A captured graph orders its kernels strictly |
+//! | `dots` | It emulates the dot product of bytes on HIP |
 //! | `idle` | It cannot list a program's kernels without a device |
+//! | `metal_options` | wgpu leaves Metal's language version to the executable, and fast math on |
 //! | `queue` | A read waits for the newest submission, not for its own |
 //! | `reading` | A read cannot be queued without waiting for it |
+//! | `receipts` | On Metal an aborted submission is reported as complete |
 //! | `scalars` | Its cache of launch arguments overwrites entries that are in use |
 //! | `shuffle` | Its shuffle on CUDA branches first |
 //! | `startup` | A device's thread hides its panic; some drivers get invalid SPIR-V |
@@ -16,14 +19,18 @@
 //! | `waiting` | A read from a lost device never ends |
 
 pub mod cache;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "vulkan"))]
 pub mod compilers;
 #[cfg(feature = "cuda")]
 pub mod dependent_launch;
+pub mod dots;
 pub mod idle;
+#[cfg(all(feature = "metal", target_vendor = "apple"))]
+pub mod metal_options;
 #[cfg(any(feature = "vulkan", feature = "metal"))]
 pub mod queue;
 pub mod reading;
+pub mod receipts;
 pub mod scalars;
 pub mod shuffle;
 pub mod startup;

@@ -40,3 +40,57 @@ pub fn start(device: &WgpuDevice) -> Answer<Waiter> {
         })
     }))
 }
+
+/// Another server on the Vulkan device behind `client`, which compiles kernels just as that one does.
+#[cfg(feature = "vulkan")]
+pub fn twin(client: &cubecl::prelude::Client) -> Option<impl cubecl_server::server::Server> {
+    use cubecl::wgpu::{AutoCompiler, WgpuServer};
+    use cubecl_common::device::Device;
+    use cubecl_common::device_handle::DeviceHandle;
+    use cubecl_server::allocator::ContiguousMemoryLayoutPolicy;
+    use cubecl_server::server::ServerUtilities;
+
+    let (service, properties) = (client.service_id(), client.properties());
+    let setup = setup(|device| device.to_id() == service.device)?;
+    let real = DeviceHandle::<WgpuServer<AutoCompiler>>::new(service.device);
+    let options = real.submit_blocking(|server| server.compilation_options).ok()?;
+    let (utilities, captures) = ServerUtilities::init(
+        service,
+        client.name(),
+        properties.clone(),
+        client.target_properties().clone(),
+        Arc::default(),
+        ContiguousMemoryLayoutPolicy::new(properties.memory.alignment as usize),
+    );
+    Some(WgpuServer::<AutoCompiler>::new(
+        properties.memory.clone(),
+        Default::default(),
+        options,
+        setup.device,
+        setup.queue,
+        SUBMITTED_LAUNCHES,
+        setup.backend,
+        cubecl::profile::TimingMethod::System,
+        utilities,
+        captures,
+    ))
+}
+
+/// See `metal_options`.
+#[cfg(all(feature = "metal", target_vendor = "apple"))]
+pub fn set_metal_options(device: &WgpuDevice, client: &cubecl::prelude::Client) -> Answer<()> {
+    let adapter = setup(|known| known == device).ok_or("has not started")?.adapter;
+    let adopt = move || {
+        // SAFETY: only the device's class is looked at, and `adapter` keeps it alive.
+        if let Some(hal) = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() } {
+            super::metal_options::adopt_this_thread((**hal.raw_device()).as_ref());
+        }
+    };
+    client.exclusive(adopt).map_err(|error| error.to_string())
+}
+
+#[cfg(any(feature = "vulkan", target_vendor = "apple"))]
+fn setup(wanted: impl Fn(&WgpuDevice) -> bool) -> Option<WgpuSetup> {
+    let started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    started.iter().find(|(device, ..)| wanted(device)).map(|(_, setup, _)| setup.clone())
+}

@@ -39,6 +39,7 @@ pub fn list_devices(api: Backends, backend: &str) -> Answer<DeviceList> {
             problem: lacking.map(|(_, what)| format!("it lacks {what}, or its driver is too old")),
             ..Card::default()
         };
+        let card = card.of_class("other");
         #[cfg(feature = "vulkan")]
         let card = with_vulkan_facts(&adapter, card);
         #[cfg(all(feature = "metal", target_vendor = "apple"))]
@@ -69,6 +70,8 @@ fn adapters(api: Backends) -> Vec<Adapter> {
 fn with_vulkan_facts(adapter: &Adapter, mut card: Card) -> Card {
     use ash::vk;
 
+    use super::profile::{Level, VulkanFacts};
+
     // SAFETY: the handles are only queried, and `adapter` keeps them alive.
     let Some(hal) = (unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }) else { return card };
     let (shared, capabilities) = (hal.shared_instance(), hal.physical_device_capabilities());
@@ -93,6 +96,10 @@ fn with_vulkan_facts(adapter: &Adapter, mut card: Card) -> Card {
     } else if capabilities.supports_extension(ash::amd::shader_core_properties::NAME) {
         properties = properties.push_next(&mut amd);
     }
+    let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+    if capabilities.supports_extension(ash::khr::shader_integer_dot_product::NAME) {
+        properties = properties.push_next(&mut dots);
+    }
     let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
     if has_budget {
         memory = memory.push_next(&mut budget);
@@ -103,19 +110,45 @@ fn with_vulkan_facts(adapter: &Adapter, mut card: Card) -> Card {
         instance.get_physical_device_properties2(device, &mut properties);
         instance.get_physical_device_memory_properties2(device, &mut memory);
     }
-    // CubeCL allocates from the first type of memory that is local to the device.
-    let memory = memory.memory_properties;
-    let mut types = memory.memory_types_as_slice().iter();
-    let local = types.find(|t| t.property_flags.contains(vk::MemoryPropertyFlags::DEVICE_LOCAL));
-    if let Some(heap) = local.map(|local| local.heap_index as usize) {
-        card.total_memory = Some(memory.memory_heaps[heap].size);
+    let (memory, info) = (memory.memory_properties, adapter.get_info());
+    if let Some(heap) = heap_in_use(memory.memory_types_as_slice(), card.kind) {
+        let size = memory.memory_heaps[heap].size;
+        card.total_memory = Some(size);
         card.free_memory =
             has_budget.then(|| budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]));
+        if card.kind == Kind::Integrated && info.vendor == 0x1002 {
+            // On Windows that heap is just what the firmware set aside.
+            let reserved = super::reserved_by_firmware(&info.device_pci_bus_id);
+            card.reserved_memory = if cfg!(windows) { size } else { reserved.unwrap_or(0) };
+        }
     }
     let arrays = amd.shader_engine_count * amd.shader_arrays_per_engine_count;
     let cores = nvidia.shader_sm_count + arrays * amd.compute_units_per_shader_array;
     card.cores = (cores > 0).then_some(cores);
-    Card { id: super::uuid(ids.device_uuid), ..card }
+    let facts = VulkanFacts {
+        name: &info.name,
+        ids: (info.vendor, info.device),
+        smallest_subgroup: info.subgroup_min_size,
+        mixed_dots: dots.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated != 0,
+    };
+    let class = if card.kind == Kind::Software { "software" } else { facts.profile() };
+    let mut card = Card { id: super::uuid(ids.device_uuid), ..card }.of_class(class);
+    if !capabilities.supports_extension(ash::khr::cooperative_matrix::NAME) {
+        card.level = Level::Lanes;
+    }
+    card
+}
+
+/// CubeCL allocates from the first type of memory that is local to the device. On an integrated GPU it
+/// prefers one that the host can write.
+#[cfg(feature = "vulkan")]
+fn heap_in_use(types: &[ash::vk::MemoryType], kind: Kind) -> Option<usize> {
+    use ash::vk::MemoryPropertyFlags as Flags;
+
+    let first = |flags| types.iter().find(|it| it.property_flags.contains(flags));
+    let writable = first(Flags::DEVICE_LOCAL | Flags::HOST_VISIBLE | Flags::HOST_COHERENT);
+    let chosen = writable.filter(|_| kind == Kind::Integrated).or(first(Flags::DEVICE_LOCAL));
+    chosen.map(|it| it.heap_index as usize)
 }
 
 #[cfg(all(feature = "metal", target_vendor = "apple"))]
@@ -130,6 +163,18 @@ fn with_metal_facts(adapter: &Adapter, card: Card) -> Card {
         id: super::uuid(u128::from(device.registryID()).to_be_bytes()),
         total_memory: Some(total),
         free_memory: Some(total.saturating_sub(device.currentAllocatedSize() as u64)),
-        ..card
+        ..card.of_class("apple")
     }
+}
+
+#[cfg(feature = "vulkan")]
+#[test]
+fn an_integrated_gpu_is_budgeted_by_the_heap_that_the_host_can_write() {
+    use ash::vk::{MemoryPropertyFlags as Flags, MemoryType};
+
+    let writable = Flags::DEVICE_LOCAL | Flags::HOST_VISIBLE | Flags::HOST_COHERENT;
+    let types = [(Flags::HOST_VISIBLE, 1), (Flags::DEVICE_LOCAL, 0), (writable, 2)]
+        .map(|(property_flags, heap_index)| MemoryType { property_flags, heap_index });
+    assert_eq!(heap_in_use(&types, Kind::Integrated), Some(2));
+    assert_eq!(heap_in_use(&types, Kind::Discrete), Some(0));
 }

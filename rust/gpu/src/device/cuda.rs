@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUres
 use cudarc::nvrtc::sys as nvrtc;
 use nvml_wrapper::Nvml;
 
-use super::{Answer, Card, DeviceList, Kind, uuid};
+use super::{Answer, Card, DeviceList, Kind, profile, uuid};
 
 /// The first cards with `dp4a`.
 const OLDEST_CARD: (i32, i32) = (6, 1);
@@ -95,7 +95,8 @@ fn card(index: i32) -> Result<Card, DriverError> {
     let core_cycles = 1000
         * amount(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)
         * amount(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-    Ok(Card {
+    let class = profile::nvidia(&name, Some((major, minor)));
+    let card = Card {
         matrix_rate: flops_per_cycle((major, minor), &name)
             .map(|flops| flops * core_cycles)
             .filter(|&rate| rate > 0),
@@ -113,7 +114,8 @@ fn card(index: i32) -> Result<Card, DriverError> {
         problem: ((major, minor) < OLDEST_CARD)
             .then(|| format!("its compute capability is {major}.{minor}, and 6.1 is needed")),
         ..Card::default()
-    })
+    };
+    Ok(card.of_class(class))
 }
 
 /// NVML numbers cards in its own way, so it is asked by UUID: a whole card's, or a MIG slice's.

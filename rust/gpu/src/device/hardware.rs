@@ -5,7 +5,11 @@ use std::sync::Arc;
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::Client;
 use cuca_graph::{Error, Result};
+use serde::Deserialize;
+use serde_json::{Map, Value};
 
+pub use super::profile::Level;
+use super::profile::{Profile, cores_by_name};
 use super::tiles::Tiles;
 use crate::ops::common::math::BlockShape;
 use crate::ops::matmul::gemm::MatrixUnit;
@@ -15,30 +19,25 @@ use crate::{Card, Kind};
 /// Names the highest [`Level`] to use, so that one card can test the kernels of lesser ones.
 const LEVEL: &str = "CUCA_GPU_LEVEL";
 
-/// What multiplies more than one token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
-    Lanes,
-    /// Matrix units, as CubeCL reaches them on every backend.
-    Portable,
-    /// The matrix instructions and asynchronous copies of Ampere and later cards.
-    Mma,
-    /// Hopper's asynchronous matrix instructions.
-    Wgmma,
+fn allowed_level() -> Result<Level> {
+    let name = std::env::var(LEVEL).ok().filter(|name| !name.is_empty());
+    name.map_or(Ok(Level::Wgmma), |name| {
+        serde_json::from_value(name.as_str().into()).map_err(|_| {
+            Error::Config(format!("{LEVEL} must be lanes, portable, mma or wgmma, not `{name}`"))
+        })
+    })
 }
 
-impl Level {
-    fn allowed() -> Result<Self> {
-        match std::env::var(LEVEL).as_deref() {
-            Ok("lanes") => Ok(Self::Lanes),
-            Ok("portable") => Ok(Self::Portable),
-            Ok("mma") => Ok(Self::Mma),
-            Ok("wgmma" | "") | Err(_) => Ok(Self::Wgmma),
-            Ok(other) => Err(Error::Config(format!(
-                "{LEVEL} must be lanes, portable, mma or wgmma, not `{other}`"
-            ))),
-        }
-    }
+/// What was found out on this very card, by the self-check and by `cuca tune`.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Tuning {
+    /// The highest that works.
+    pub level: Option<Level>,
+    /// Lists that replace those of the card's profile.
+    #[serde(default)]
+    pub tiles: Map<String, Value>,
+    /// Of a large product, in FLOP a second.
+    pub rate: Option<f64>,
 }
 
 #[derive(Clone, Debug)]
@@ -56,11 +55,18 @@ pub struct Hardware {
     pub fits_registers: bool,
     /// A CPU that plays a GPU: compiling is slow there, and large cubes gain nothing.
     pub software: bool,
+    /// Its memory is the host's.
+    pub unified: bool,
+    /// These two are the [`Profile`]'s.
+    pub emulates_dots: bool,
+    pub hides_aborts: bool,
+    /// See [`Tuning`]. Without one, steps and submissions are not cut.
+    pub rate: Option<f64>,
     pub tiles: Arc<Tiles>,
 }
 
 impl Hardware {
-    pub fn of(client: &Client, card: &Card) -> Result<Self> {
+    pub fn of(client: &Client, card: &Card, tuning: &Tuning) -> Result<Self> {
         let properties = client.properties();
         let hardware = &properties.hardware;
         let lanes = hardware.plane_size_min.min(32) as usize;
@@ -77,39 +83,46 @@ impl Hardware {
                 && [shape.m, shape.n, shape.k].iter().all(|size| [8, 16].contains(size))
                 && shape.m as usize <= lanes
         });
-        let allowed = Level::allowed()?;
+        let imitated = Profile::imitated()?;
+        let profile = imitated.unwrap_or(Profile::named(card.profile));
+        let level = allowed_level()?.min(card.level).min(profile.level);
+        let level = tuning.level.map_or(level, |works| works.min(level));
+        // A range that is wider than the true one takes the kernels through their other branch.
+        let spread = if imitated.is_some_and(|other| other.subgroups_vary) { 2 } else { 1 };
+        let widest = hardware.plane_size_max.max(spread * hardware.plane_size_min);
         let matrix_unit = shapes
             .max_by_key(|shape| shape.m * shape.n * shape.k)
-            .filter(|_| allowed > Level::Lanes)
+            .filter(|_| level > Level::Lanes)
             .map(|shape| MatrixUnit {
                 m: shape.m as usize,
                 n: shape.n as usize,
                 k: shape.k as usize,
-                plane: hardware.plane_size_max as usize,
-                plane_is_fixed: hardware.plane_size_min == hardware.plane_size_max,
+                plane: widest as usize,
+                plane_is_fixed: hardware.plane_size_min == widest,
             });
-        let level = match card.compute_capability {
-            _ if matrix_unit.is_none() => Level::Lanes,
-
-            Some((9, 0)) => Level::Wgmma,
-            Some((8.., _)) => Level::Mma,
-            _ => Level::Portable,
-        };
         let software = card.kind == Kind::Software;
-        let cores = hardware.num_streaming_multiprocessors.or(card.cores);
+        let cores = hardware.num_streaming_multiprocessors.or(card.cores).map_or_else(
+            || cores_by_name(card.profile, &card.name, card.kind == Kind::Integrated),
+            |cores| cores as usize,
+        );
+        let shared_bytes = hardware.max_shared_memory_size;
         Ok(Self {
             lanes,
             max_units: 1
                 << hardware.max_units_per_cube.min(if software { 64 } else { 1024 }).ilog2(),
-            shared_bytes: hardware.max_shared_memory_size,
-            cores: cores.map_or(if software { 4 } else { 48 }, |cores| cores as usize),
+            shared_bytes: imitated.map_or(shared_bytes, |it| shared_bytes.min(it.shared_kib << 10)),
+            cores: imitated.map_or(cores, |it| cores.min(it.cores)),
             // Kernels index with 32 bits.
             largest_buffer: properties.memory.max_page_size.min((1 << 31) - 256) as usize,
             matrix_unit,
-            level: level.min(allowed),
+            level: if matrix_unit.is_some() { level } else { Level::Lanes },
             fits_registers: card.compute_capability.is_some(),
             software,
-            tiles: Arc::new(Tiles::load()?),
+            unified: card.shared_memory,
+            emulates_dots: profile.emulates_dots,
+            hides_aborts: profile.hides_aborts,
+            rate: tuning.rate,
+            tiles: Arc::new(Tiles::load([&profile.tiles, &tuning.tiles])?),
         })
     }
 

@@ -2,12 +2,20 @@
 
 use cubecl::bytes::Bytes;
 use cubecl::prelude::Client;
-use cubecl::server::Handle;
+use cubecl::server::{Handle, ServerError};
 use cuca_graph::{Error, Graph, Limits, Result, Sharing};
 
 pub fn failed(error: impl std::fmt::Display) -> Error {
     let text = error.to_string();
     Error::Device(format!("the GPU failed: {}", &text[..text.floor_char_boundary(2000)]))
+}
+
+/// For work that may compile kernels: one that the driver refuses leaves the device usable.
+pub fn refused_or_failed(error: ServerError) -> Error {
+    match (error.is_refusal(), failed(error)) {
+        (true, Error::Device(cause)) => Error::Kernel(cause),
+        (_, error) => error,
+    }
 }
 
 #[derive(Clone)]

@@ -8,6 +8,7 @@ pub mod hardware;
 mod hip;
 pub mod memory;
 pub mod mock;
+pub mod profile;
 pub mod session;
 pub mod tiles;
 
@@ -18,8 +19,10 @@ use cubecl::device::{AmdDevice, CudaDevice, WgpuBackend, WgpuDevice, WgpuDeviceK
 use cubecl::prelude::Client;
 use cuca_graph::{Error, Result};
 use serde::Serialize;
+use serde_json::{Map, Value};
 
 use crate::cubecl_ext::startup::catch_any_thread;
+use profile::{Level, Profile};
 
 /// Launches in one submission to Vulkan or Metal. Each leaves the GPU idle for some microseconds.
 pub const SUBMITTED_LAUNCHES: usize = 64;
@@ -52,6 +55,12 @@ pub struct Card {
     pub free_memory: Option<u64>,
     /// Whether that memory is the host's.
     pub shared_memory: bool,
+    /// The bytes of such memory that the firmware set aside, and that the host does not count as its own.
+    pub reserved_memory: u64,
+    /// Its class in `profiles.json`, the highest level that it has, and the tiles that it starts from.
+    pub profile: &'static str,
+    pub level: Level,
+    pub tiles: Map<String, Value>,
     /// The peak of that memory in bytes a second, on CUDA.
     pub bandwidth: Option<u64>,
     /// The peak of its matrix units in FLOP a second, on CUDA.
@@ -66,6 +75,20 @@ pub struct Card {
     /// Its number in `device`.
     #[serde(skip)]
     index: usize,
+}
+
+impl Card {
+    /// As one of that class.
+    pub fn of_class(self, profile: &'static str) -> Self {
+        let Profile { level, tiles, .. } = Profile::named(profile);
+        Self { profile, level: *level, tiles: tiles::table([tiles]), ..self }
+    }
+}
+
+/// The memory that the firmware keeps for the integrated AMD GPU at this PCI address, as Linux tells it.
+fn reserved_by_firmware(bus: &str) -> Option<u64> {
+    let path = format!("/sys/bus/pci/devices/{}/mem_info_vram_total", bus.to_lowercase());
+    std::fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
 /// One backend on this machine.
@@ -224,6 +247,10 @@ impl Choice {
         #[cfg(feature = "vulkan")]
         if self.backend == "vulkan" && self.card.kind == Kind::Software {
             crate::cubecl_ext::startup::declare_shared_memory_explicitly(&client);
+        }
+        #[cfg(all(feature = "metal", target_vendor = "apple"))]
+        if let ("metal", Device::Wgpu(device)) = (&*self.backend, &self.device) {
+            crate::cubecl_ext::queue::set_metal_options(device, &client).map_err(refuse)?;
         }
         Ok((client, waiter))
     }

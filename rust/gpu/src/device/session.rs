@@ -112,6 +112,10 @@ impl Backend for Session {
         self.backend.queues_ahead()
     }
 
+    fn step_tokens(&self, depth: usize) -> Option<usize> {
+        self.backend.step_tokens(depth)
+    }
+
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
         self.tenancy.run(|| self.backend.copy_page(pool, from, to))
     }

@@ -1,7 +1,7 @@
 //! The tile sizes that kernels may run at. `tiles.json` holds them, each kernel's in order of
 //! preference, and a launch takes the first that suits its shape and fits the device.
 //!
-//! `tests/benchmarks/sweep.py` times other entries, by way of [`OVERRIDE`].
+//! A card's profile may replace some lists, then what `cuca tune` found, and at last [`OVERRIDE`].
 
 use cuca_graph::{Error, Result};
 use serde::Deserialize;
@@ -25,6 +25,9 @@ pub struct Tiles {
     /// Without matrix units.
     pub gemm_lanes: Vec<Tiling>,
     pub gemm_software: Vec<Tiling>,
+    /// For quantized weights at the levels `mma` and `lanes`. Where one is empty, halves are multiplied.
+    pub int8_mma: Vec<PlaneTile>,
+    pub int8_lanes: Vec<PlaneTile>,
     /// Of a cube of `attend` that has one head and a short context to itself.
     pub attend_units: usize,
     pub flash: Vec<AttentionTile>,
@@ -51,7 +54,7 @@ pub struct WarpgroupTile {
 #[serde(deny_unknown_fields)]
 pub struct PlaneTile {
     pub tokens: usize,
-    /// Of 16 rows each.
+    /// Of 16 rows each, or for `gemm_int8` of 32.
     pub planes: usize,
 }
 
@@ -73,16 +76,25 @@ pub fn for_head(tiles: &[AttentionTile], columns: usize) -> impl Iterator<Item =
 }
 
 impl Tiles {
-    pub fn load() -> Result<Self> {
-        Self::with(&std::env::var(OVERRIDE).unwrap_or_else(|_| "{}".into()))
+    /// With the lists of each of `replacements` in turn.
+    pub fn load(replacements: [&Map<String, Value>; 2]) -> Result<Self> {
+        Self::with(replacements, &std::env::var(OVERRIDE).unwrap_or_else(|_| "{}".into()))
             .map_err(|error| Error::Config(format!("{OVERRIDE} is no table of tiles: {error}")))
     }
 
-    fn with(replaced: &str) -> serde_json::Result<Self> {
-        let mut lists: Map<String, Value> = serde_json::from_str(include_str!("tiles.json"))?;
-        lists.extend(serde_json::from_str::<Map<_, _>>(replaced)?);
+    fn with(replacements: [&Map<String, Value>; 2], last: &str) -> serde_json::Result<Self> {
+        let mut lists = table(replacements);
+        lists.extend(serde_json::from_str::<Map<_, _>>(last)?);
         serde_json::from_value(lists.into())
     }
+}
+
+/// `tiles.json`, with the lists of each of `replacements` in turn.
+pub fn table<const N: usize>(replacements: [&Map<String, Value>; N]) -> Map<String, Value> {
+    let mut lists: Map<String, Value> =
+        serde_json::from_str(include_str!("tiles.json")).expect("a test reads this table");
+    lists.extend(replacements.into_iter().flat_map(Map::clone));
+    lists
 }
 
 #[cfg(test)]
@@ -91,10 +103,11 @@ mod tests {
 
     #[test]
     fn an_override_replaces_only_the_lists_that_it_names() {
-        let tiles = Tiles::with(r#"{"flash": [{"head": 64, "planes": 2, "keys": 16}]}"#).unwrap();
+        let with = |last| Tiles::with([&Map::new(); 2], last);
+        let tiles = with(r#"{"flash": [{"head": 64, "planes": 2, "keys": 16}]}"#).unwrap();
         assert_eq!(for_head(&tiles.flash, 64).map(|tile| tile.planes).collect::<Vec<_>>(), [2]);
         assert_eq!(for_head(&tiles.flash, 80).count(), 0);
-        assert_eq!(tiles.gemm, Tiles::with("{}").unwrap().gemm);
-        assert!(Tiles::with(r#"{"flesh": []}"#).unwrap_err().to_string().contains("flesh"));
+        assert_eq!(tiles.gemm, with("{}").unwrap().gemm);
+        assert!(with(r#"{"flesh": []}"#).unwrap_err().to_string().contains("flesh"));
     }
 }

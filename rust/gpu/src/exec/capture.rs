@@ -5,15 +5,17 @@ use std::sync::PoisonError;
 use std::time::Duration;
 
 use cubecl::client::Graph;
+use cubecl::prelude::Client;
 use cubecl::server::Handle;
 use cuca_graph::{KernelTime, Limits, Monitor, PAGE, Result, Span, Stage, Step, Token};
 
+use super::pace;
 use super::resident::Resident;
 use super::table::StepShape;
 use crate::cubecl_ext::scalars::add_spare_scalars;
 use crate::cubecl_ext::waiting::block_on;
-use crate::device::RECORDING;
-use crate::device::memory::failed;
+use crate::device::memory::{failed, refused_or_failed};
+use crate::device::{Answer, RECORDING};
 use crate::ops::{Purpose, run, run_node};
 use crate::weights::offload::Placement;
 
@@ -24,8 +26,8 @@ const DEPTHS: [usize; 3] = [128, 256, 512];
 
 pub struct CapturedGraph {
     pub shape: StepShape,
-    /// One for each stretch that is on the device.
-    graphs: Vec<Option<Graph>>,
+    /// For each stretch, one for each of its submissions: none if it is not on the device.
+    graphs: Vec<Vec<Graph>>,
     /// What they use of the scratch memory, which may since have grown into other buffers.
     _scratch: Vec<Handle>,
 }
@@ -33,21 +35,24 @@ pub struct CapturedGraph {
 fn capture(model: &Resident, shape: StepShape, purpose: Purpose, nodes: &[usize]) -> Result<Graph> {
     let _alone = RECORDING.write().unwrap_or_else(PoisonError::into_inner);
     let client = &model.memory.client;
-    client.graph_prepare().map_err(failed)?;
-    let warm = run(model, shape, Purpose::Compile, nodes);
-    let launched = warm
-        .and_then(|()| client.start_capture().map_err(failed))
-        .and_then(|()| run(model, shape, purpose, nodes));
+    let record = |finish: fn(&Client) -> Answer<()>| {
+        client.graph_prepare().map_err(failed)?;
+        let launched = run(model, shape, Purpose::Compile, nodes)
+            .and_then(|()| client.start_capture().map_err(failed))
+            .and_then(|()| run(model, shape, purpose, nodes))
+            .and_then(|()| finish(client).map_err(failed));
+        launched.and(client.stop_capture().map_err(failed))
+    };
+    // Overlapping only saves time. A graph that it failed on may be half changed, so is not kept.
     #[cfg(feature = "cuda")]
-    let launched = launched.and_then(|()| {
-        crate::cubecl_ext::dependent_launch::overlap_kernels(client).map_err(failed)
-    });
-    let graph = client.stop_capture().map_err(failed);
-    launched.and(graph)
+    if let Ok(graph) = record(crate::cubecl_ext::dependent_launch::overlap_kernels) {
+        return Ok(graph);
+    }
+    record(|_| Ok(()))
 }
 
 impl CapturedGraph {
-    fn of(model: &Resident, shape: StepShape, graphs: Vec<Option<Graph>>) -> Self {
+    fn of(model: &Resident, shape: StepShape, graphs: Vec<Vec<Graph>>) -> Self {
         Self { shape, graphs, _scratch: model.scratch.borrow().values().cloned().collect() }
     }
 
@@ -55,9 +60,10 @@ impl CapturedGraph {
         model.memory.write(&model.table, 0, shape.encode(&Step::default()));
         let graphs = model.stretches.iter().map(|stretch| {
             let nodes: Vec<_> = stretch.nodes.clone().collect();
-            (stretch.placement == Placement::Device)
-                .then(|| capture(model, shape, Purpose::Run, &nodes))
-                .transpose()
+            let runs = pace::submissions(model, shape, &nodes).into_iter();
+            runs.filter(|_| stretch.placement == Placement::Device)
+                .map(|nodes| capture(model, shape, Purpose::Run, nodes))
+                .collect()
         });
         Ok(Self::of(model, shape, graphs.collect::<Result<_>>()?))
     }
@@ -70,11 +76,11 @@ impl CapturedGraph {
             && step.depth <= own.depth
     }
 
-    pub fn run(&self, stretch: usize) -> Result<()> {
-        let Some(graph) = &self.graphs[stretch] else { return Ok(()) };
+    pub fn run(&self, model: &Resident, stretch: usize) -> Result<()> {
         // SAFETY: `Resident` and `_scratch` keep every buffer alive, and one thread does all the
         // launches and transfers.
-        unsafe { graph.replay() }.map_err(failed)
+        let replay = |graph: &Graph| unsafe { graph.replay() }.map_err(failed);
+        pace::submit_each(model, &self.graphs[stretch], replay)
     }
 }
 
@@ -113,7 +119,7 @@ pub fn warm_up_step(len: usize, output_rows: usize) -> Step {
 fn settle(model: &Resident) -> Result<()> {
     let written =
         model.values.iter().chain(model.caches.values().flatten()).chain(&model.recurrences);
-    block_on(model.memory.client.sync_buffers(written)).map_err(failed)
+    block_on(model.memory.client.sync_buffers(written)).map_err(refused_or_failed)
 }
 
 /// Meets every kernel and scratch size that a step can need, largest first, once `ready` holds.
@@ -141,7 +147,7 @@ pub fn warm_up(model: &Resident, monitor: Monitor, ready: impl Fn() -> bool) -> 
             run_node(model, *shape, Purpose::Compile, index)?;
             // New kernels turn up in the first layers. Waiting for them keeps cancelling quick.
             if node < 16 || node + 1 == nodes {
-                model.memory.client.flush().map_err(failed)?;
+                model.memory.client.flush().map_err(refused_or_failed)?;
                 monitor(Stage::Compile, (number * nodes + node + 1) as u64, total)?;
             }
         }
@@ -177,14 +183,15 @@ pub fn profile(model: &Resident, shape: StepShape) -> Result<Vec<KernelTime>> {
         let captured = CapturedGraph::of(
             model,
             shape,
-            vec![Some(capture(model, shape, Purpose::Only(&time.name), &nodes)?)],
+            vec![vec![capture(model, shape, Purpose::Only(&time.name), &nodes)?]],
         );
         add_spare_scalars(model)?;
         let seconds = |repeats: usize| {
-            run(model, shape, Purpose::Run, &nodes)?;
+            let runs = pace::submissions(model, shape, &nodes);
+            pace::submit_each(model, &runs, |nodes| run(model, shape, Purpose::Run, nodes))?;
             block_on(model.memory.client.sync()).map_err(failed)?;
             let start = std::time::Instant::now();
-            (0..repeats).try_for_each(|_| captured.run(0))?;
+            (0..repeats).try_for_each(|_| captured.run(model, 0))?;
             block_on(model.memory.client.sync()).map_err(failed)?;
             Ok(start.elapsed().as_secs_f64() / repeats as f64)
         };

@@ -1,7 +1,8 @@
 //! The tuned backend: our own CubeCL kernels, replayed as graphs for decoding.
 
 pub mod capture;
-#[cfg(feature = "cuda")]
+pub mod pace;
+#[cfg(any(feature = "cuda", feature = "vulkan"))]
 mod precompile;
 pub mod resident;
 pub mod table;
@@ -13,6 +14,8 @@ use cuca_graph::{
     Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Sampled, Step, Storage, Token,
 };
 
+use crate::Host;
+use crate::cubecl_ext::receipts::{Receipt, Receipts};
 use crate::cubecl_ext::waiting::block_on;
 use crate::device::Waiter;
 use crate::device::hardware::Hardware;
@@ -21,7 +24,6 @@ use crate::ops::sample::Sampler;
 use crate::ops::{Purpose, copy_quads};
 use crate::weights::Uploader;
 use crate::weights::offload::{Offload, Placement, own_state, placements};
-use crate::{Card, Host};
 use capture::CapturedGraph;
 use resident::Resident;
 use table::StepShape;
@@ -34,6 +36,8 @@ pub struct Tuned {
     whole_sequences: bool,
     /// The latest step's own shape, and the one that it ran as.
     latest: (StepShape, StepShape),
+    /// For the work that the latest draws depend on.
+    receipt: Option<Receipt>,
 }
 
 fn load_and_compile(
@@ -45,16 +49,20 @@ fn load_and_compile(
     monitor: Monitor,
 ) -> Result<Resident> {
     let load = |graph, ready: &dyn Fn() -> bool| {
-        let upload = |weights: Uploader| weights.upload(monitor);
+        let upload = |weights: Uploader| weights.upload(monitor, hardware.unified);
         let model =
             Resident::load(graph, placements, limits, hardware.clone(), memory.clone(), upload)?;
         capture::warm_up(&model, monitor, ready)?;
         Ok(model)
     };
-    #[cfg(feature = "cuda")]
-    if crate::device::cuda::is_cuda(&memory.client) {
+    // A software driver compiles a kernel again when it first runs, so it would gain nothing.
+    #[cfg(any(feature = "cuda", feature = "vulkan"))]
+    if let Some(compile) = crate::cubecl_ext::compilers::for_device(&memory.client)
+        && !hardware.software
+    {
         let description = (graph.clone(), placements, limits, hardware.clone());
-        return precompile::compiling(&memory.client, description, |ready| load(graph, ready));
+        let compiler = (&memory.client, compile);
+        return precompile::compiling(compiler, description, |ready| load(graph, ready));
     }
     load(graph, &|| true)
 }
@@ -62,14 +70,13 @@ fn load_and_compile(
 impl Tuned {
     pub fn new(
         client: Client,
-        card: &Card,
+        hardware: Hardware,
         waiter: Option<Waiter>,
         graph: Graph,
         host: Option<Host>,
         limits: Limits,
         monitor: Monitor,
     ) -> Result<Self> {
-        let hardware = Hardware::of(&client, card)?;
         let memory = Memory { client, largest_buffer: hardware.largest_buffer };
         let placements = placements(&graph, host.map_or(&[], |host| host.nodes))?;
         let cpu = host
@@ -83,7 +90,20 @@ impl Tuned {
         let mut sampler = Sampler::new(waiter);
         sampler.warm_up(&model)?;
         let whole_sequences = model.graph.whole_sequences();
-        Ok(Self { captured, sampler, offload, model, whole_sequences, latest: (empty, empty) })
+        Ok(Self {
+            captured,
+            sampler,
+            offload,
+            model,
+            whole_sequences,
+            latest: (empty, empty),
+            receipt: None,
+        })
+    }
+
+    /// Fails if the device left any of its work undone.
+    fn check_receipts(&self) -> Result<()> {
+        self.model.receipts.iter().try_for_each(|receipts| receipts.request().check())
     }
 
     /// Looks up and sends the rows of the embedding tables that stay in the file.
@@ -137,13 +157,19 @@ impl Backend for Tuned {
         match (&mut self.offload, captured) {
             (Some(offload), _) => offload.forward(model, step, self.latest, captured),
             (None, Some(captured)) => {
-                (0..model.stretches.len()).try_for_each(|all| captured.run(all))
+                (0..model.stretches.len()).try_for_each(|all| captured.run(model, all))
             }
-            (None, None) => crate::ops::run(model, shape, Purpose::Run, &model.placed(|_| true)),
+            (None, None) => {
+                let nodes = model.placed(|_| true);
+                pace::submit_each(model, &pace::submissions(model, shape, &nodes), |nodes| {
+                    crate::ops::run(model, shape, Purpose::Run, nodes)
+                })
+            }
         }
     }
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
+        self.check_receipts()?;
         Ok(self
             .model
             .read_values(&[self.model.graph.outputs[output].value], self.latest)?
@@ -151,19 +177,27 @@ impl Backend for Tuned {
     }
 
     fn wait(&mut self) -> Result<()> {
-        block_on(self.model.memory.client.sync()).map_err(failed)
+        block_on(self.model.memory.client.sync()).map_err(failed)?;
+        self.check_receipts()
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<()> {
+        self.receipt = self.model.receipts.as_ref().map(Receipts::request);
         self.sampler.queue(&self.model, draws)
     }
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
-        Ok(self.sampler.results(&self.model)?.to_vec())
+        let sampled = self.sampler.results(&self.model)?.to_vec();
+        self.receipt.take().map_or(Ok(()), Receipt::check).map(|()| sampled)
     }
 
     fn queues_ahead(&self) -> bool {
         self.model.hosted.is_empty() && self.offload.is_none()
+    }
+
+    fn step_tokens(&self, depth: usize) -> Option<usize> {
+        // Weights that are streamed cross the bus once a step, however short it is.
+        pace::step_tokens(&self.model, depth).filter(|_| self.offload.is_none())
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

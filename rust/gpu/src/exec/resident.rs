@@ -12,6 +12,7 @@ use cuca_graph::{
 };
 
 use super::table::{self, StepShape};
+use crate::cubecl_ext::receipts::Receipts;
 use crate::cubecl_ext::waiting::block_on;
 use crate::device::hardware::Hardware;
 use crate::device::memory::{Memory, failed, part, stride, value_buffers};
@@ -60,6 +61,8 @@ pub struct Resident {
     pub limits: Limits,
     pub hardware: Hardware,
     pub memory: Memory,
+    /// On a device that hides aborted work.
+    pub receipts: Option<Receipts>,
     pub nodes: Vec<NodeData>,
     pub stretches: Vec<Stretch>,
     pub values: Vec<Handle>,
@@ -219,6 +222,7 @@ impl Resident {
             given: (memory.allocate(4 * limits.tokens * width, "given embeddings")?, width),
             sampled: memory.holding(vec![0; limits.output_rows], "the sampled tokens")?,
             nothing: memory.holding(vec![0; 64], "a placeholder")?,
+            receipts: hardware.hides_aborts.then(|| Receipts::new(&memory)).transpose()?,
             picks: picks.collect(),
             scratch: RefCell::default(),
             stretches: stretches(&graph, placements),

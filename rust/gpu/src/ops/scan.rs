@@ -101,7 +101,8 @@ fn fetch(
     let (fours, columns) = comptime![(SQUAD * spec.fours(), spec.columns())];
     let b_at = comptime![spec.heads * spec.head_size]
         + head / comptime![spec.heads / spec.groups] * spec.state_size;
-    #[unroll(unrolls(spec.block.lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for i in 0..comptime![spec.loads().0] {
         let at = i * spec.block.units + unit;
         let row = min(first + at / comptime![2 * fours], end - 1);
@@ -136,7 +137,8 @@ fn stage(
     #[comptime] spec: Spec,
 ) {
     let (unit, head) = (UNIT_POS as usize, CUBE_POS_Y as usize);
-    #[unroll(unrolls(spec.block.lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for i in 0..comptime![spec.loads().0] {
         let at = i * spec.block.units + unit;
         if at < comptime![spec.run_fours()] {
@@ -170,7 +172,8 @@ fn advance(run: &Run, skip: f32, held: &mut Array<Floats>, #[comptime] spec: Spe
     for i in 0..comptime![spec.results()] {
         results[i] = 0.0f32;
     }
-    #[unroll(unrolls(spec.block.lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for token in 0..spec.run {
         let (step, fade) = (run.steps[2 * token], Floats::new(run.steps[2 * token + 1]));
         #[unroll]

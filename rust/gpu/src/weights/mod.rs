@@ -2,6 +2,7 @@
 
 pub mod layout;
 pub mod offload;
+mod pages;
 pub mod reader;
 mod repack;
 mod repack_kernel;
@@ -19,6 +20,7 @@ use cuca_graph::{ConstantId, Error, Graph, Monitor, Result, Stage, Weight, Weigh
 use crate::cubecl_ext::waiting::block_on;
 use crate::device::memory::{Memory, failed};
 use layout::{Layout, TILE};
+use pages::give_up;
 use repack::Repack;
 use streaming::{Staging, Streamed};
 
@@ -259,7 +261,9 @@ impl<'a> Uploader<'a> {
     }
 
     /// Worker threads re-lay the weights while this one sends them.
-    pub fn upload(self, monitor: Monitor) -> Result<()> {
+    /// With `unified` memory the file's pages would hold the weights a second time, so each weight's
+    /// are given up once it is read.
+    pub fn upload(self, monitor: Monitor, unified: bool) -> Result<()> {
         let graph = self.graph;
 
         let (mut transfers, mut total) = (vec![], 0);
@@ -286,6 +290,13 @@ impl<'a> Uploader<'a> {
                             repack.row(graph.weights[side.0].row(source), row, *chunks, words);
                         }
                     }
+                }
+                if unified && tiles.end == pending[*piece].tiles {
+                    origin
+                        .stack
+                        .sides
+                        .iter()
+                        .for_each(|side| give_up(&graph.weights[side.0].bytes));
                 }
                 if sender.send((handle, layout.table_words() + tiles.start * size, words)).is_err()
                 {

@@ -13,6 +13,7 @@ use super::streaming::Streamed;
 use crate::cubecl_ext::waiting::{block_on, on_device_thread};
 use crate::device::memory::failed;
 use crate::exec::capture::{CapturedGraph, warm_up_step};
+use crate::exec::pace;
 use crate::exec::resident::Resident;
 use crate::exec::table::StepShape;
 use crate::ops::{Purpose, run_node};
@@ -226,14 +227,14 @@ impl Offload {
         if side == Home::Host {
             return self.cpu.run(stretch.nodes.clone());
         }
-        for index in stretch.nodes.clone() {
-            model.nodes[index]
-                .streamed
-                .iter()
-                .try_for_each(|piece| piece.send(model, usize::MAX))?;
-            run_node(model, shape, Purpose::Run, index)?;
-        }
-        Ok(())
+        let queue = |&index: &usize| {
+            let streamed = &model.nodes[index].streamed;
+            streamed.iter().try_for_each(|piece| piece.send(model, usize::MAX))?;
+            run_node(model, shape, Purpose::Run, index)
+        };
+        let nodes: Vec<_> = stretch.nodes.clone().collect();
+        let runs = pace::submissions(model, shape, &nodes);
+        pace::submit_each(model, &runs, |nodes| nodes.iter().try_for_each(queue))
     }
 
     /// The step's table and inputs are on the device already, and so will its outputs be.
@@ -271,7 +272,7 @@ impl Offload {
             };
             self.fetch(model, &stretch.reads, shapes, side)?;
             match captured.filter(|_| stretch.placement == Placement::Device) {
-                Some(captured) => captured.run(number)?,
+                Some(captured) => captured.run(model, number)?,
                 None => self.run(model, stretch, shapes.1, side)?,
             }
         }

@@ -14,8 +14,21 @@ use cubecl_cpp::shared::{CompilationOptions, register_mma_features, register_wmm
 use cubecl_cpp::target::Target;
 use cubecl_cpp::{cuda, hip, metal};
 
-/// Apple silicon; AMD's RDNA 2, RDNA 3 and CDNA 3; NVIDIA's Turing, Ampere and Hopper.
-pub const NAMES: [&str; 7] = ["metal", "gfx1030", "gfx1100", "gfx942", "sm_75", "sm_86", "sm_90"];
+/// Apple silicon; AMD's RDNA 2 to 4 and CDNA 3; NVIDIA's from Pascal to Blackwell. Each has its profile.
+pub const NAMES: [(&str, &str); 12] = [
+    ("metal", "apple"),
+    ("gfx1030", "rdna2"),
+    ("gfx1100", "rdna3"),
+    ("gfx1201", "rdna4"),
+    ("gfx942", "cdna"),
+    ("sm_61", "pascal"),
+    ("sm_75", "turing"),
+    ("sm_86", "ampere"),
+    ("sm_89", "geforce"),
+    ("sm_90", "hopper"),
+    ("sm_100", "ampere"),
+    ("sm_120", "geforce"),
+];
 
 pub struct Card {
     pub language: Target,
@@ -56,6 +69,7 @@ impl Card {
             &mut card.properties,
         );
         card.options.amd_wmma = chip.wmma();
+        card.properties.identity.fingerprint = format!("hip-kernel_{}", chip.name());
         card.target.mma = MmaProperties {
             register_layout_acc: ColMajor,
             register_duplication_a: 2,
@@ -70,9 +84,10 @@ impl Card {
 
     fn nvidia(version: u32) -> Self {
         let shared = match version {
-            90.. => 227 << 10,
+            90 | 100 => 227 << 10,
             80.. => 99 << 10,
-            _ => 64 << 10,
+            75 => 64 << 10,
+            _ => 48 << 10,
         };
         let mut card = Self::plain(Target::Cuda, "cuda", 32, shared);
         let chip = CudaArchitecture { version, tensor_cores: true };

@@ -2,10 +2,13 @@
 //!
 //! It takes the kernels for a card that we do not have through CubeCL's code generator, and checks
 //! them against that card's limits. Tests reach it as the device `source:CARD`, which no
-//! `LocalDevice` names. Every read gives zeros.
+//! `LocalDevice` names. Every read gives zeros. The file `submissions` gets a line for each submission,
+//! with the number of its launches.
 
 mod cards;
 
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 
 use cubecl::device::DeviceId;
@@ -15,23 +18,31 @@ use cubecl_cpp::shared::CppCompiler;
 use cubecl_cpp::target::{Cuda, Hip, Metal, Target};
 use cuca_graph::{Error, Result};
 
+use crate::cubecl_ext::idle::{self, Event};
 use cards::{Card, NAMES};
 
 const DEVICE_TYPE: u16 = 31;
 
 /// Each kernel is written to `folder` as `NAME.EXTENSION`, or as `NAME.error`, unless it is there.
-pub fn client(card: &str, folder: Option<&Path>) -> Result<Client> {
-    let (Some(index), Some(folder)) = (NAMES.iter().position(|&name| name == card), folder) else {
+pub fn open(name: &str, folder: Option<&Path>) -> Result<(Client, super::Card)> {
+    let (Some(index), Some(folder)) = (NAMES.iter().position(|card| card.0 == name), folder) else {
         return Err(Error::Config(format!("`source:` needs one of {NAMES:?}, and a cache_dir")));
     };
     crate::cubecl_ext::cache::configure();
-    let (card, folder) = (Card::named(card), folder.to_owned());
-    Ok(crate::cubecl_ext::idle::client(
+    let (card, folder) = (Card::named(name), folder.to_owned());
+    let mut log = File::create(folder.join("submissions")).ok();
+    let client = idle::client(
         DeviceId::new(DEVICE_TYPE, index as u16),
         card.runtime,
         (card.properties.clone(), card.target.clone()),
-        Box::new(move |kernel, bindings| write(&card, &folder, &*kernel, bindings)),
-    ))
+        Box::new(move |event| match event {
+            Event::Kernel(kernel, bindings) => write(&card, &folder, &*kernel, bindings),
+            Event::Submitted(launches) => drop(log.as_mut().map(|log| writeln!(log, "{launches}"))),
+        }),
+    );
+    let version = name.strip_prefix("sm_").and_then(|version| version.parse::<i32>().ok());
+    let compute_capability = version.map(|version| (version / 10, version % 10));
+    Ok((client, super::Card { compute_capability, ..Default::default() }.of_class(NAMES[index].1)))
 }
 
 fn write(card: &Card, folder: &Path, kernel: &dyn CubeKernel, bindings: usize) {

@@ -29,6 +29,8 @@ pub struct Spec {
     pub block: BlockShape,
     /// Query heads in a cube.
     pub heads: usize,
+    /// Quads of keys that a lane loads at a time.
+    pub in_flight: usize,
 }
 
 impl Spec {
@@ -58,11 +60,7 @@ impl Spec {
 
     /// Keys that a squad has in flight.
     fn together(&self) -> usize {
-        if unrolls(self.block.lanes) {
-            (4 / self.most_quads().next_power_of_two()).max(1)
-        } else {
-            1
-        }
+        (self.in_flight / self.most_quads().next_power_of_two()).max(1)
     }
 
     /// Keys that a cube takes at a time.
@@ -302,7 +300,8 @@ fn share_heads(
         if job < spec.heads {
             let number = kv_head * shape.group + min(first_head + job, comptime![shape.group - 1]);
             let values = head(heads, row, number, position, QUERY, shape, lanes);
-            #[unroll(unrolls(lanes))]
+            let unrolled = unrolls();
+            #[unroll(unrolled)]
             for i in 0..comptime![2 * shape.lane_pairs(lanes)] {
                 let column = 2 * (i / 2 * lanes + lane) + i % 2;
                 if column < padded {

@@ -277,7 +277,8 @@ fn latent_head(
     let tail_at = (number + 1) * each - comptime![shape.size - rank];
     let mut values = Array::<f32>::new(comptime![2 * pairs]);
     let mut squares = 0.0f32;
-    #[unroll(unrolls(lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for i in 0..pairs {
         let column = 2 * (i * lanes + UNIT_POS as usize % lanes);
         values[2 * i] = 0.0f32;
@@ -306,7 +307,8 @@ fn latent_head(
         let mean = team_sum(squares, lanes) * comptime![1.0 / rank as f32];
         divisor = (mean + comptime![shape.norms[which].unwrap().epsilon.get()]).inverse_sqrt();
     }
-    #[unroll(unrolls(lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for i in 0..comptime![2 * pairs] {
         let column = 2 * (i / 2 * lanes + UNIT_POS as usize % lanes);
         values[i] *= select(column < rank, scale * divisor, scale);
@@ -328,7 +330,8 @@ fn plain_head(
     let (source, pairs) = (&heads.sources[which], comptime![shape.lane_pairs(lanes)]);
     let mut values = Array::<f32>::new(comptime![2 * pairs]);
     let mut squares = 0.0f32;
-    #[unroll(unrolls(lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for i in 0..pairs {
         let pair = i * lanes + UNIT_POS as usize % lanes;
         #[unroll]
@@ -373,7 +376,8 @@ fn plain_head(
     if comptime![which == QUERY && shape.position_scale.is_some()] {
         scale *= position_factor(position, shape);
     }
-    #[unroll(unrolls(lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for i in 0..comptime![2 * pairs] {
         values[i] *= scale;
     }

@@ -4,6 +4,7 @@
 mod attend;
 pub mod cache;
 mod flash;
+mod flash_lanes;
 mod heads;
 mod nvidia;
 
@@ -19,7 +20,7 @@ use attend::{MAX_SPLITS, MERGE_COLUMNS, merge_splits};
 use cache::{CacheLaunch, StoreLaunch, head_words};
 use heads::{HeadNorm, HeadsLaunch, ReachLaunch, Rotation, Shape, place_heads};
 
-/// The most rows that `attend` takes where there are matrix units.
+/// The most rows that `attend` takes.
 const FEW_ROWS: usize = 32;
 /// The most keys that `flash` does not split, and that `attend` reads for several rows of a span.
 const SHORT_KEYS: usize = 512;
@@ -137,6 +138,9 @@ impl Pass<'_> {
             if let Some(spec) = self.flash_spec(general) {
                 return self.flash(op, spec, out);
             }
+            if let Some(spec) = self.flash_lanes_spec(shape) {
+                return self.flash_lanes(op, spec, out);
+            }
         }
         let writes =
             op.write.is_some() && self.shape.longest == 1 && attend::Spec::can_write(shape);
@@ -179,35 +183,82 @@ impl Pass<'_> {
         idle.min(worthwhile).clamp(1, MAX_SPLITS)
     }
 
-    fn flash(&self, op: &Attention, spec: flash::Spec, out: &Target) -> Result<()> {
-        let shape = spec.shape;
-        let rows = shape.heads() * self.count + spec.queries();
+    /// Runs a kernel whose cubes each take so many queries, keys at a time and slices of a value's
+    /// columns. `launch` gets its grid, the queries, room for the splits' results, and their number.
+    fn in_tiles(
+        &self,
+        (op, shape): (&Attention, Shape),
+        (tile_queries, keys, slices): (usize, usize, usize),
+        out: &Target,
+        launch: impl FnOnce(CubeCount, BufferArg, BufferArg, usize),
+    ) -> Result<()> {
+        let rows = shape.heads() * self.count + tile_queries;
         let queries = self.model.scratch(Scratch::Halves, 2 * rows * shape.padded())?;
         self.place_heads(op, shape, Some(&queries));
-        let splits = self.flash_splits(op, shape, spec.queries(), spec.keys, spec.slices());
-        let tiles = (self.span_rows() * shape.group).div_ceil(spec.queries());
-        let cubes = [splits * shape.kv_heads * spec.slices(), tiles, self.shape.spans];
+        let splits = self.flash_splits(op, shape, tile_queries, keys, slices);
+        let tiles = (self.span_rows() * shape.group).div_ceil(tile_queries);
+        let cubes = [splits * shape.kv_heads * slices, tiles, self.shape.spans];
         let partial = self.partial(shape, splits)?;
+        self.launch("flash", 0, cubes, |grid| {
+            launch(grid, buffer(&queries), buffer(&partial), splits)
+        });
+        self.merge(&partial, shape, splits, out);
+        Ok(())
+    }
+
+    fn flash(&self, op: &Attention, spec: flash::Spec, out: &Target) -> Result<()> {
+        let tile = (spec.queries(), spec.keys, spec.slices());
         // SAFETY: see the note in `ops`.
-        self.launch("flash", 0, cubes, |grid| unsafe {
+        self.in_tiles((op, spec.shape), tile, out, |grid, queries, partial, splits| unsafe {
             flash::flash::launch_unchecked(
                 self.client,
                 grid,
                 units(spec.units()),
-                buffer(&queries),
+                queries,
                 self.constant(0),
                 self.table(),
                 self.reach(op),
                 self.cache(op),
-                buffer(&partial),
+                partial,
                 self.sink(out),
                 self.count,
                 splits,
                 spec,
             );
-        });
-        self.merge(&partial, shape, splits, out);
-        Ok(())
+        })
+    }
+
+    fn flash_lanes(&self, op: &Attention, spec: flash_lanes::Spec, out: &Target) -> Result<()> {
+        let tile = (spec.queries(), spec.keys, 1);
+        // SAFETY: see the note in `ops`.
+        self.in_tiles((op, spec.shape), tile, out, |grid, queries, partial, splits| unsafe {
+            flash_lanes::flash_lanes::launch_unchecked(
+                self.client,
+                grid,
+                units(spec.block.units),
+                queries,
+                self.constant(0),
+                self.table(),
+                self.reach(op),
+                self.cache(op),
+                partial,
+                self.sink(out),
+                self.count,
+                splits,
+                spec,
+            );
+        })
+    }
+
+    /// Its tiles hold one sequence's queries, so single tokens are left to `attend`, unless all heads
+    /// share a latent cache. Two cubes should have room on a core.
+    fn flash_lanes_spec(&self, shape: Shape) -> Option<flash_lanes::Spec> {
+        let (hardware, block) = (self.hardware, self.hardware.block(256));
+        let specs = [32, 16, 8].map(|keys| flash_lanes::Spec { shape, block, keys });
+        let within = |bytes: usize| specs.into_iter().find(|spec| spec.shared_bytes() <= bytes);
+        let spec = within(hardware.shared_bytes / 2).or_else(|| within(hardware.shared_bytes));
+        let shared = self.shape.longest > 1 || shape.latent.is_some();
+        spec.filter(|_| hardware.matrix_unit.is_none() && shared)
     }
 
     fn flash_spec(&self, shape: Shape) -> Option<flash::Spec> {
@@ -267,9 +318,15 @@ impl Pass<'_> {
 
     fn attend(&self, op: &Attention, shape: Shape, writes: bool, out: &Target) -> Result<()> {
         let (hardware, seen) = (self.hardware, self.seen(op));
+        let in_flight = if hardware.software { 1 } else { 4 };
         let spec = |heads: usize, units: usize| {
             let mut specs = [1, 2, 4, 8]
-                .map(|part| attend::Spec { shape, block: hardware.block(units / part), heads })
+                .map(|part| attend::Spec {
+                    shape,
+                    block: hardware.block(units / part),
+                    heads,
+                    in_flight,
+                })
                 .into_iter();
             let too_wide = || {
                 Error::Device(format!(

@@ -1,5 +1,6 @@
 //! Scalar functions and reductions that several kernels share.
 
+use cubecl::frontend::comptime::device_properties;
 use cubecl::prelude::*;
 use cuca_graph::{Activation, Gate};
 
@@ -147,10 +148,12 @@ pub struct BlockShape {
     pub lanes: usize,
 }
 
-/// Whether to unroll a loop in which a team of so many lanes covers a row. With few lanes it is
-/// long, and software drivers, which have few, take minutes to compile long kernels.
-pub fn unrolls(lanes: usize) -> bool {
-    lanes > 8
+/// Whether to unroll a loop in which a team covers a row. Mesa's software driver has few lanes, which
+/// makes such loops long, and it takes minutes to compile long kernels.
+#[cube]
+pub fn unrolls() -> comptime_type!(bool) {
+    let properties = device_properties().comptime();
+    comptime![!properties.identity.name.contains("llvmpipe")]
 }
 
 impl BlockShape {

@@ -57,6 +57,40 @@ pub fn mma(left: Quad, low: u32, high: u32, sums: &mut Array<f32>, #[comptime] a
     }
 }
 
+/// The product of signed bytes [16, 16 * halves] x [16 * halves, 8], added to sums that are all `start`.
+///
+/// With lane `4g + c`, each word holds columns `4c..4c + 4` of a half. From `at` on, `left` has row `g` in
+/// the first two words and row `g + 8` in the next two; from `right_at` on, `right` has column `g`. The
+/// sums are as [`mma`] gives them.
+#[cube]
+pub fn mma_bytes(
+    left: &Array<u32>,
+    #[comptime] at: usize,
+    right: &Array<u32>,
+    #[comptime] right_at: usize,
+    #[comptime] halves: usize,
+    #[comptime] start: u32,
+) -> Quad {
+    let (upper, lower, low) = (left[at], left[comptime![at + 2]], right[right_at]);
+    if comptime![halves == 1] {
+        let sums: Quad;
+        gpu_asm!(
+            "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {}, {{{}, {}}}, {{{}}}, {{{start}, {start}, {start}, {start}}};",
+            out(_) sums, in(_) upper, in(_) lower, in(_) low, options(nomem),
+        );
+        sums
+    } else {
+        let sums: Quad;
+        gpu_asm!(
+            "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {}, {{{}, {}, {}, {}}}, {{{}, {}}}, {{{start}, {start}, {start}, {start}}};",
+            out(_) sums, in(_) upper, in(_) lower,
+            in(_) left[comptime![at + 1]], in(_) left[comptime![at + 3]],
+            in(_) low, in(_) right[comptime![right_at + 1]], options(nomem),
+        );
+        sums
+    }
+}
+
 /// Two to the power of `x`, in one instruction.
 #[cube]
 pub fn exp2(x: f32) -> f32 {

@@ -22,7 +22,7 @@ pub const TILES: usize = 2;
 /// Rounded rows lie as [tile of tokens, four chunks, token, part, chunk]. A chunk's three parts are
 /// its two quads of codes and its measures. This is the first part of a tile's first token.
 #[cube]
-fn rounded_at(tile: usize, chunk: usize, chunks: usize, #[comptime] tokens: usize) -> usize {
+pub fn rounded_at(tile: usize, chunk: usize, chunks: usize, #[comptime] tokens: usize) -> usize {
     (tile * ((chunks + 3) / 4) + chunk / 4) * comptime![12 * tokens] + chunk % 4
 }
 
@@ -48,7 +48,8 @@ pub fn round_rows(
     await_previous();
     let (unit, row, block) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.block]);
     let (halves, mut squares) = (comptime![2 * spec.chunks], 0.0f32.runtime());
-    #[unroll(unrolls(block.lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for round in 0..comptime![halves.div_ceil(block.units)] {
         let half = round * block.units + unit;
         let (mut values, mut own_squares) = (Array::<Floats>::new(4usize), 0.0f32.runtime());

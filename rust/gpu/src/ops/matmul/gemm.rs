@@ -169,11 +169,7 @@ pub fn own_bias(matrix: &Matrix, row: usize) -> f32 {
 
 #[cube]
 pub fn plane_index(#[comptime] unit: MatrixUnit) -> usize {
-    if unit.plane_is_fixed {
-        UNIT_POS as usize / unit.plane
-    } else {
-        (UNIT_POS / PLANE_DIM) as usize
-    }
+    if unit.plane_is_fixed { UNIT_POS as usize / unit.plane } else { PLANE_POS as usize }
 }
 
 #[cube]
@@ -385,11 +381,8 @@ fn write_out(
     let outputs = comptime![tiling.rows / sides];
     let across = comptime![outputs.min(spec.units())];
     let down = comptime![(spec.units() / across).min(spec.staged_tokens())];
-    let together = comptime![if spec.unit.is_some_and(|unit| !unrolls(unit.plane)) {
-        1
-    } else {
-        (spec.staged_tokens() / down).min(8)
-    }];
+    let unrolled = unrolls();
+    let together = comptime![if !unrolled { 1 } else { (spec.staged_tokens() / down).min(8) }];
     for local in range_stepped(UNIT_POS as usize % across, outputs, across) {
         let output = CUBE_POS_Y as usize * outputs + local;
         let own_row = local / TILE * comptime![sides * TILE] + local % TILE;

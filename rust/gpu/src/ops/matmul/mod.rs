@@ -2,6 +2,7 @@
 
 mod dp4a_small_batch;
 pub mod gemm;
+mod gemm_int8;
 pub mod matvec;
 pub mod nvidia;
 mod prepare;
@@ -81,10 +82,12 @@ impl Pass<'_> {
         let (product, x) =
             (&self.model.nodes[self.index].products[0], self.operand(op.x, op.norm)?);
         self.gated(product, op.gate.map(Join::from), self.count, out, |gate, out| {
-            // Each row reads the weights again, which beats a mostly empty tile only on plain lanes.
+            // Each row reads the weights again, which beats a mostly empty tile only where no kernel
+            // for a few rows applies.
             let floats_on_lanes = self.hardware.matrix_unit.is_none() && !product.is_quantized();
-            let few = self.count <= if floats_on_lanes { 8 } else { 1 }
-                || is_slight(self.hardware, product, self.count);
+            let most =
+                if floats_on_lanes { 8 } else { 1 + usize::from(self.hardware.emulates_dots) };
+            let few = self.count <= most || is_slight(self.hardware, product, self.count);
             match few.then(|| self.matvec_specs(product, &x, gate, Mode::Dense)).flatten() {
                 Some(specs) => self.matvec(product, &x, &specs, None, self.count, out),
                 None => self.tiled(product, &x, gate, None, self.count, out)?,

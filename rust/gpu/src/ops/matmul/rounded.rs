@@ -2,7 +2,9 @@
 
 use cubecl::prelude::*;
 
+use crate::cubecl_ext::dots::dp4a;
 use crate::ops::common::math::{exchange, peak_bits};
+use crate::ops::common::ptx::quad_of;
 use crate::ops::common::{Floats, Quad};
 use crate::weights::layout::Layout;
 use crate::weights::reader::{self, Matrix};
@@ -45,17 +47,21 @@ pub fn round_half(values: &Array<Floats>) -> (Quad, Floats) {
 /// A chunk of weights, each `code * scale + shift`. Its halves may be two *groups*.
 #[derive(CubeType)]
 pub struct Weights {
-    codes: Array<u32>,
-    scales: Array<f32>,
-    shifts: Array<f32>,
+    pub codes: Array<u32>,
+    pub scales: Array<f32>,
+    pub shifts: Array<f32>,
 }
 
-fn groups(layout: Layout) -> usize {
+pub fn groups(layout: Layout) -> usize {
     1 + usize::from(layout.record().halved())
 }
 
 fn plus(layout: Layout) -> f32 {
     layout.record().unsigned_plus().unwrap_or(0) as f32
+}
+
+pub fn has_shifts(layout: Layout) -> bool {
+    plus(layout) != 0.0 || layout.record().offset.is_some()
 }
 
 #[cube]
@@ -106,10 +112,39 @@ pub fn product(
             total = dp4a(i32::reinterpret(weights.codes[four]), input, total);
         }
         scaled = fma(weights.scales[group], f32::cast_from(total), scaled);
-        if comptime![plus(layout) != 0.0 || layout.record().offset.is_some()] {
+        if comptime![has_shifts(layout)] {
             let inputs = measures.extract(comptime![if count == 1 { 3 } else { 1 + group }]);
             sum = fma(weights.shifts[group], inputs, sum);
         }
     }
     fma(scaled, measures.extract(0usize), sum)
+}
+
+/// The weights' product with a chunk that is not rounded, given in fours.
+#[cube]
+pub fn product_in_floats(weights: &Weights, x: &Array<Floats>, #[comptime] layout: Layout) -> f32 {
+    // Each byte is converted where it lies, and its sum scaled down at the end, which saves a shift.
+    // A signed code has its top bit flipped first, which adds 128.
+    let (count, signed) = comptime![(groups(layout), layout.record().unsigned_plus().is_none())];
+    let masks = quad_of(0xffu32, 0xff00u32, 0x00ff_0000u32, 0xff00_0000u32);
+    let mut sum = 0.0f32;
+    #[unroll]
+    for group in 0..count {
+        let (mut products, mut inputs) = (Floats::new(0.0f32), Floats::new(0.0f32));
+        #[unroll]
+        for four in comptime![4 * group]..comptime![4 * group + 8 / count] {
+            let word = weights.codes[four] ^ comptime![if signed { 0x8080_8080u32 } else { 0u32 }];
+            products = fma(Floats::cast_from(Quad::new(word) & masks), x[four], products);
+            inputs += x[four];
+        }
+        let scale = weights.scales[group];
+        let shift =
+            fma(scale, comptime![if signed { -128.0f32 } else { 0.0f32 }], weights.shifts[group]);
+        #[unroll]
+        for byte in 0..4usize {
+            let product = products.extract(byte) * comptime![256.0f32.powi(-(byte as i32))];
+            sum = fma(shift, inputs.extract(byte), fma(scale, product, sum));
+        }
+    }
+    sum
 }

@@ -8,6 +8,7 @@ use cuca_graph::format::CHUNK;
 use super::Operand;
 use super::dp4a_small_batch::{self, Rounding, round_rows};
 use super::gemm::{self, BatchLaunch};
+use super::gemm_int8;
 use super::nvidia::{mma_pipelined, mma_small_batch, wgmma};
 use super::prepare::{self, PADDING};
 use super::splits::sum_splits;
@@ -67,7 +68,7 @@ impl Pass<'_> {
             let (client, dim, x, order) =
                 (self.client, units(block.units), self.input(x), self.order(order));
             let (halves, scales) = (buffer(&halves), buffer(&scales));
-            if let Tiled::Dp4aSmallBatch(dp4a_small_batch::Spec { tokens, .. }) = reader {
+            if let Some(tokens) = reader.rounded_tokens() {
                 let spec = Rounding { block, chunks: product.chunks, norm, tokens };
                 round_rows::launch_unchecked(
                     client, grid, dim, x, order, halves, scales, copies, spec,
@@ -170,6 +171,15 @@ impl Pass<'_> {
                         batch,
                         sink,
                         gemm::Spec { gate, ..spec },
+                    ),
+                    Tiled::GemmInt8(spec) => gemm_int8::gemm_int8::launch_unchecked(
+                        self.client,
+                        grid,
+                        units(spec.units()),
+                        matrix,
+                        batch,
+                        sink,
+                        gemm_int8::Spec { gate, ..spec },
                     ),
                     Tiled::MmaSmallBatch(spec) => {
                         mma_small_batch::mma_small_batch::launch_unchecked(

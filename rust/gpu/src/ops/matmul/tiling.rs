@@ -4,10 +4,10 @@
 //! load meets every kernel that a request can.
 
 use super::dp4a_small_batch;
-use super::gemm;
 use super::nvidia::{mma_pipelined, mma_small_batch, wgmma};
 use super::prepare::Arrangement;
 use super::splits::PRODUCT_SPLITS;
+use super::{gemm, gemm_int8};
 use crate::device::hardware::{Hardware, Level};
 use crate::device::tiles::{PlaneTile, WarpgroupTile};
 use crate::weights::layout::TILE;
@@ -39,6 +39,7 @@ pub fn is_slight(hardware: &Hardware, product: &Product, tokens: usize) -> bool 
 pub enum Tiled {
     Dp4aSmallBatch(dp4a_small_batch::Spec),
     Gemm(gemm::Spec),
+    GemmInt8(gemm_int8::Spec),
     MmaSmallBatch(mma_small_batch::Spec),
     MmaPipelined(mma_pipelined::Spec),
     Wgmma(wgmma::Spec),
@@ -49,6 +50,7 @@ impl Tiled {
     pub fn tile(&self) -> (usize, usize) {
         match self {
             Self::Gemm(spec) => (spec.tiling.tokens, spec.tiling.rows),
+            Self::GemmInt8(spec) => (spec.tokens, spec.units()),
             Self::Dp4aSmallBatch(spec) => (spec.tokens, dp4a_small_batch::TILES * TILE),
             Self::MmaSmallBatch(spec) => {
                 (mma_small_batch::TOKENS, spec.pairs * mma_small_batch::ROWS)
@@ -58,10 +60,19 @@ impl Tiled {
         }
     }
 
-    /// How `prepare` lays out its input. `dp4a_small_batch` has a kernel of its own for that.
+    /// If its input is rounded to 8 bits by `round_rows`: the tokens in a tile of that.
+    pub fn rounded_tokens(&self) -> Option<usize> {
+        match self {
+            Self::Dp4aSmallBatch(spec) => Some(spec.tokens),
+            Self::GemmInt8(_) => Some(gemm_int8::ROUNDED_TOKENS),
+            _ => None,
+        }
+    }
+
+    /// Otherwise, how `prepare` lays it out.
     pub fn arrangement(&self) -> Arrangement {
         match self {
-            Self::Gemm(_) | Self::Dp4aSmallBatch(_) => Arrangement::Rows,
+            Self::Gemm(_) | Self::GemmInt8(_) | Self::Dp4aSmallBatch(_) => Arrangement::Rows,
             Self::MmaSmallBatch(_) => Arrangement::Lanes,
             Self::MmaPipelined(_) | Self::Wgmma(_) => Arrangement::Swizzled,
         }
@@ -104,11 +115,12 @@ impl Tiled {
         groups: usize,
     ) -> Self {
         let tokens = tokens.next_power_of_two();
-        let choices = choices(hardware, tokens);
+        let in_bytes = quantized && !hardware.emulates_dots;
+        let choices = choices(hardware, in_bytes, tokens);
         if hardware.level >= Level::Mma && tokens <= mma_small_batch::TOKENS {
             return Self::MmaSmallBatch(mma_small_batch::Spec { planes: 2, pairs: 1, gate: None });
         }
-        if quantized && tokens <= if hardware.matrix_unit.is_some() { 8 } else { 32 } {
+        if in_bytes && tokens <= if hardware.matrix_unit.is_some() { 8 } else { 32 } {
             let (block, tokens) = (hardware.block(1), tokens.clamp(2, DP4A_TILE));
             return Self::Dp4aSmallBatch(dp4a_small_batch::Spec { block, tokens, gate: None });
         }
@@ -141,9 +153,25 @@ pub fn split_span(hardware: &Hardware, product: &Product, tokens: usize, rows: u
 }
 
 /// The table's tiles that fit this device, from the largest to the smallest.
-fn choices(hardware: &Hardware, tokens: usize) -> Vec<Tiled> {
+fn choices(hardware: &Hardware, in_bytes: bool, tokens: usize) -> Vec<Tiled> {
     let (tiles, unit, gate) = (&hardware.tiles, hardware.matrix_unit, None);
     let fits = |bytes: usize| bytes <= hardware.shared_bytes;
+    let (mma, int8) = match hardware.level {
+        Level::Mma if in_bytes => (true, &tiles.int8_mma[..]),
+        Level::Lanes if in_bytes => (false, &tiles.int8_lanes[..]),
+        _ => (false, &[][..]),
+    };
+    let specs = int8.iter().map(|&PlaneTile { tokens, planes }| gemm_int8::Spec {
+        tokens,
+        planes,
+        mma,
+        gate,
+    });
+    let int8: Vec<_> =
+        specs.filter(|spec| fits(spec.shared_bytes())).map(Tiled::GemmInt8).collect();
+    if !int8.is_empty() {
+        return int8;
+    }
     if hardware.level == Level::Wgmma {
         let spec = |&WarpgroupTile { tokens, groups, stages, .. }: &WarpgroupTile| {
             Tiled::Wgmma(wgmma::Spec { tokens, groups, stages, gate })

@@ -40,7 +40,8 @@ pub fn fold(
         residuals[i] = node.residual[node.residual_start + first + i];
     }
     let mut squares = 0.0f32;
-    #[unroll(unrolls(lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for round in 0..comptime![fours.div_ceil(lanes)] {
         let wanted = round * lanes + UNIT_POS as usize % lanes;
         let value = x.values[x.start + min(wanted, comptime![fours - 1])];

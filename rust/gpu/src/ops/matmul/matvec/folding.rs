@@ -26,7 +26,7 @@ impl Pass<'_> {
         let fits = x.width.is_multiple_of(CHUNK)
             && x.width <= WIDEST.min(16 * self.hardware.max_units)
             && [x.start, residual.start].iter().all(|start| start.is_multiple_of(4));
-        (plain && fits && self.is_rounded_next(index)).then(|| {
+        (plain && fits && !self.hardware.emulates_dots && self.is_rounded_next(index)).then(|| {
             let rest = FoldedLaunch::new(
                 buffer(&model.nodes[index].constants[0]),
                 buffer(&residual.handle),

@@ -57,7 +57,8 @@ pub fn round_input(
     let (unit, block) = (UNIT_POS as usize, comptime![spec.block]);
     let halves = comptime![2 * spec.chunks * spec.inputs()];
     let mut squares = first_squares;
-    #[unroll(unrolls(block.lanes))]
+    let unrolled = unrolls();
+    #[unroll(unrolled)]
     for round in 0..comptime![halves.div_ceil(block.units)] {
         if comptime![halves > block.units] {
             if round > 0 {

@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 
 use super::input::gained;
 use super::{Mode, Part, Scratch, Spec};
+use crate::ops::common::Floats;
 use crate::ops::common::math::{dot, unrolls};
 use crate::ops::common::rows::Input;
 use crate::ops::matmul::rounded;
@@ -77,6 +78,14 @@ pub fn item_dot(
                 let input = gained(x, at, x.values[x_start + at], spec.norm);
                 own = dot(reader::floats(matrix, &record, four), input, own);
             }
+        } else if comptime![!spec.rounds] {
+            let mut inputs = Array::<Floats>::new(8usize);
+            #[unroll]
+            for four in 0..8usize {
+                let at = 8 * (before + chunk) + four;
+                inputs[four] = gained(x, at, x.values[x_start + at], spec.norm);
+            }
+            own = rounded::product_in_floats(&rounded::unpack(matrix, &record), &inputs, layout);
         } else {
             let (weights, at) = (rounded::unpack(matrix, &record), before + chunk);
             let (first, second) = (scratch.codes[2 * at], scratch.codes[2 * at + 1]);
@@ -126,7 +135,8 @@ pub fn row_total(
     for input in 0..comptime![spec.inputs()] {
         let first = (row / TILE * comptime![spec.inputs()] + input) * comptime![spec.segments()];
         let mut sum = 0.0f32;
-        #[unroll(unrolls(spec.block.lanes))]
+        let unrolled = unrolls();
+        #[unroll(unrolled)]
         for segment in 0..comptime![spec.segments()] {
             sum += scratch.sums[(first + segment) * TILE + row % TILE];
         }

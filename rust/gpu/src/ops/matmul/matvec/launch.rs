@@ -22,7 +22,7 @@ const LANE_WORDS: usize = 36;
 /// More would take room from the L1 cache, on cards where the two are one memory.
 const MATVEC_SHARED_BYTES: usize = 48 << 10;
 
-/// Nothing where the rounded input does not fit in shared memory.
+/// The input is rounded where the device has dot products of bytes, and room for it in shared memory.
 fn matvec_spec(
     hardware: &Hardware,
     pieces: &[Piece],
@@ -32,7 +32,7 @@ fn matvec_spec(
     mode: Mode,
 ) -> Option<matvec::Spec> {
     let block = hardware.block(MATVEC_UNITS);
-    let rounds = pieces.iter().any(|piece| piece.layout.float().is_none());
+    let quantized = pieces.iter().any(|piece| piece.layout.float().is_none());
     let sides = 1 + usize::from(gate.is_some());
     let words = pieces.iter().map(|piece| piece.layout.loaded_words()).max()?;
     let (across, tiles) =
@@ -55,14 +55,18 @@ fn matvec_spec(
         steps,
         tiles: outputs * sides,
         norm,
-        rounds,
+        rounds: quantized && !hardware.emulates_dots,
         gate,
         mode,
     });
-    let within = |bytes: usize| {
-        specs.clone().find(|spec| spec.shared_bytes() <= bytes.min(hardware.shared_bytes))
-    };
-    within(MATVEC_SHARED_BYTES).or_else(|| within(usize::MAX))
+    let fits =
+        |spec: &matvec::Spec, bytes: usize| spec.shared_bytes() <= bytes.min(hardware.shared_bytes);
+    let within = |bytes: usize| specs.clone().find(|spec| fits(spec, bytes));
+    within(MATVEC_SHARED_BYTES).or_else(|| within(usize::MAX)).or_else(|| {
+        // Experts that are too many to sum in one kernel are better off with a kernel more.
+        let mut unrounded = specs.clone().map(|spec| matvec::Spec { rounds: false, ..spec });
+        unrounded.find(|spec| fits(spec, usize::MAX) && !matches!(mode, Mode::Summed(_)))
+    })
 }
 
 /// The tiles for each cube of each piece: about equal bytes, in whole waves of cubes.

@@ -65,7 +65,7 @@ pub struct Spec {
     /// The most tiles that a cube takes.
     pub tiles: usize,
     pub norm: Option<InputNorm>,
-    /// Whether any part is quantized, and so needs the rounded input.
+    /// Whether quantized parts multiply the rounded input. Without it they multiply in floats.
     pub rounds: bool,
     /// Tiles alternate between gate and up.
     pub gate: Option<Join>,

@@ -84,14 +84,14 @@ fn multiply(
 
 /// Where each of a cube's tokens goes, and its scale.
 #[derive(CubeType)]
-struct Tokens {
+pub struct Tokens {
     targets: Shared<[u32]>,
     scales: Shared<[f32]>,
 }
 
 /// They can be read after the next barrier.
 #[cube]
-fn share_tokens(batch: &Batch, #[comptime] count: usize, #[comptime] units: usize) -> Tokens {
+pub fn share_tokens(batch: &Batch, #[comptime] count: usize, #[comptime] units: usize) -> Tokens {
     let mut tokens = Tokens {
         targets: Shared::<[u32]>::new_slice(count),
         scales: Shared::<[f32]>::new_slice(count),
@@ -105,7 +105,7 @@ fn share_tokens(batch: &Batch, #[comptime] count: usize, #[comptime] units: usiz
 
 /// Finishes a plane's sums for rows `16 * pair..` and `count` tokens.
 #[cube]
-fn write_out(
+pub fn write_out(
     matrix: &Matrix,
     batch: &Batch,
     expert: usize,

@@ -1,0 +1,299 @@
+//! A product of quantized weights and many tokens, in 8-bit integers.
+//!
+//! A GeForce's matrix units multiply bytes four times as fast as halves with f32 sums, and plain lanes
+//! multiply four bytes in the time of one float. The weights' codes are used as they are; the tokens are
+//! rounded as for `dp4a_small_batch`, with a scale for each chunk.
+//!
+//! A cube makes a tile of 32 to 128 tokens by 64 to 256 rows (`tiles.json`), in steps of 4 chunks. A step
+//! loads into registers while the one before is multiplied from shared memory. Each 32 units take 32 rows
+//! and all the tokens. Unit `4g + c` of them holds the sums of rows `g + 8i`, and of tokens `2c` and
+//! `2c + 1` of every 8. That is how `mma` gives them, and dot products on lanes keep to the same.
+
+use cubecl::prelude::*;
+
+use super::dp4a_small_batch::rounded_at;
+use super::gemm::{Batch, expert_of, own_steps};
+use super::nvidia::{share_tokens, write_out};
+use super::rounded::{self, groups, has_shifts};
+use crate::cubecl_ext::dots::dp4a;
+use crate::ops::common::math::Join;
+use crate::ops::common::overlap::await_previous;
+use crate::ops::common::ptx::{mma_bytes, zeroed};
+use crate::ops::common::rows::Sink;
+use crate::ops::common::{Floats, Quad};
+use crate::weights::layout::{Layout, TILE};
+use crate::weights::reader::{self, Matrix};
+
+/// Tokens in a tile of the rounded input, whatever a cube takes.
+pub const ROUNDED_TOKENS: usize = 32;
+/// A step of a token or a row in shared memory: words of codes, and quads of measures. The spare ones
+/// spread rows over the banks.
+const CODE_PITCH: usize = 36;
+const MEASURE_PITCH: usize = 5;
+/// An integer sum that starts from the bits of this float, 1.5 * 2^23, is that float plus the sum.
+const ORIGIN: f32 = 12_582_912.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Spec {
+    /// A multiple of 32, and of `8 * planes`.
+    pub tokens: usize,
+    /// Runs of 32 units.
+    pub planes: usize,
+    /// On the matrix instructions of Ampere and later cards, and not on lanes.
+    pub mma: bool,
+    pub gate: Option<Join>,
+}
+
+impl Spec {
+    /// And as many rows.
+    pub fn units(&self) -> usize {
+        32 * self.planes
+    }
+
+    /// The cube's tokens, then its rows.
+    fn lines(&self) -> usize {
+        self.tokens + self.units()
+    }
+
+    /// Quads of a step's input for each unit: two thirds are codes, and the rest measures.
+    fn input_quads(&self) -> usize {
+        12 * self.tokens / self.units()
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        (4 * CODE_PITCH + 16 * MEASURE_PITCH) * self.lines() + 8 * self.tokens + 64
+    }
+}
+
+#[derive(CubeType)]
+struct Stage {
+    codes: Shared<[u32]>,
+    /// For a token, those of `rounded::round_half`. For a row, its two scales and then its two shifts.
+    measures: Shared<[Floats]>,
+}
+
+/// The token, the part and the chunk of a unit's quad `i` of the input.
+#[cube]
+fn input_quad(#[comptime] i: usize, #[comptime] spec: Spec) -> (usize, usize, usize) {
+    let (unit, codes) = (UNIT_POS as usize, comptime![spec.input_quads() / 3 * 2]);
+    let (parts, first_part, round) =
+        comptime![if i < codes { (2, 0, i) } else { (1, 2, i - codes) }];
+    let at = (comptime![round * spec.units()] + unit) / 4;
+    (
+        at / comptime![parts as usize],
+        at % comptime![parts as usize] + comptime![first_part as usize],
+        unit % 4,
+    )
+}
+
+#[cube]
+fn fetch(
+    matrix: &Matrix,
+    batch: &Batch,
+    expert: usize,
+    step: usize,
+    inputs: &mut Array<Quad>,
+    weights: &mut Array<u32>,
+    #[comptime] spec: Spec,
+) {
+    let unit = UNIT_POS as usize;
+    #[unroll]
+    for i in 0..comptime![spec.input_quads()] {
+        let (token, part, chunk) = input_quad(i, spec);
+        let place = CUBE_POS_X as usize * spec.tokens + token;
+        let at = rounded_at(place / ROUNDED_TOKENS, 4 * step + chunk, batch.chunks, ROUNDED_TOKENS);
+        inputs[i] = batch.halves[at + place % ROUNDED_TOKENS * 12 + 4 * part];
+    }
+    let chunk = min(4 * step + unit % 32 / TILE, batch.chunks - 1);
+    #[unroll]
+    for i in 0..4usize {
+        let tile = (CUBE_POS_Y as usize * spec.planes + unit / 32) * 4 + i;
+        let tile = expert * batch.tiles + min(tile, batch.tiles - 1);
+        let start = reader::tile_start(tile, batch.chunks, comptime![matrix.layout]);
+        reader::load(matrix, start, unit % TILE, chunk, batch.chunks, weights, i);
+    }
+}
+
+/// Puts what [`fetch`] loaded into shared memory.
+#[cube]
+fn unpack(
+    matrix: &Matrix,
+    batch: &Batch,
+    step: usize,
+    inputs: &Array<Quad>,
+    raw: &Array<u32>,
+    stage: &mut Stage,
+    #[comptime] spec: Spec,
+) {
+    let (unit, layout) = (UNIT_POS as usize, comptime![matrix.layout]);
+    #[unroll]
+    for i in 0..comptime![spec.input_quads()] {
+        let (token, part, chunk) = input_quad(i, spec);
+        if comptime![3 * i < 2 * spec.input_quads()] {
+            #[unroll]
+            for word in 0..4usize {
+                stage.codes[token * CODE_PITCH + 8 * chunk + 4 * part + word] =
+                    inputs[i].extract(word);
+            }
+        } else {
+            stage.measures[token * MEASURE_PITCH + chunk] = Floats::reinterpret(inputs[i]);
+        }
+    }
+    let chunk = unit % 32 / TILE;
+    #[unroll]
+    for i in 0..4usize {
+        let own = min(4 * step + chunk, batch.chunks - 1);
+        let weights = rounded::unpack(matrix, &reader::record(raw, unit % TILE, own, i, layout));
+        let line = comptime![spec.tokens + TILE * i] + unit / 32 * 32 + unit % TILE;
+        #[unroll]
+        for word in 0..8usize {
+            stage.codes[line * CODE_PITCH + 8 * chunk + word] = weights.codes[word];
+        }
+        let mut measures = Floats::new(0.0f32);
+        #[unroll]
+        for group in 0..comptime![groups(layout)] {
+            measures.insert(group, weights.scales[group]);
+            measures.insert(comptime![2 + group], weights.shifts[group]);
+        }
+        stage.measures[line * MEASURE_PITCH + chunk] = measures;
+    }
+}
+
+/// What a lane needs of a chunk of `count` lines that are `apart` apart. For `mma` that is word `c` of
+/// each half, and on lanes all eight.
+#[cube]
+fn load_codes(
+    stage: &Stage,
+    line: usize,
+    chunk: usize,
+    #[comptime] count: usize,
+    #[comptime] apart: usize,
+    #[comptime] spec: Spec,
+) -> Array<u32> {
+    let words = comptime![if spec.mma { 2usize } else { 8usize }];
+    let first = line * CODE_PITCH + 8 * chunk + UNIT_POS as usize % comptime![8 / words];
+    let mut codes = Array::<u32>::new(comptime![count * words]);
+    #[unroll]
+    for i in 0..comptime![count * words] {
+        codes[i] =
+            stage.codes[first + comptime![i / words * apart * CODE_PITCH + i % words * 8 / words]];
+    }
+    codes
+}
+
+/// The integer sums of one group of a chunk, each plus [`ORIGIN`]: rows `2 * pair` and the next of the
+/// lane's four, each for its two tokens.
+#[cube]
+fn group_sums(
+    weights: &Array<u32>,
+    inputs: &Array<u32>,
+    #[comptime] pair: usize,
+    #[comptime] group: usize,
+    #[comptime] layout: Layout,
+    #[comptime] spec: Spec,
+) -> Floats {
+    let origin = comptime![ORIGIN.to_bits()];
+    if spec.mma {
+        let (at, halves) = comptime![(4 * pair + group, 2 / groups(layout))];
+        Floats::reinterpret(mma_bytes(weights, at, inputs, group, halves, origin))
+    } else {
+        let (mut sums, words) = (Floats::empty(), comptime![8 / groups(layout)]);
+        #[unroll]
+        for i in 0..4usize {
+            let mut total = comptime![origin as i32].runtime();
+            #[unroll]
+            for word in comptime![group * words]..comptime![(group + 1) * words] {
+                let left = i32::reinterpret(weights[comptime![16 * pair + i / 2 * 8 + word]]);
+                total = dp4a(left, i32::reinterpret(inputs[comptime![i % 2 * 8 + word]]), total);
+            }
+            sums.insert(i, f32::reinterpret(total));
+        }
+        sums
+    }
+}
+
+#[cube]
+fn multiply(
+    stage: &Stage,
+    chunk: usize,
+    sums: &mut Sequence<Array<f32>>,
+    #[comptime] layout: Layout,
+    #[comptime] spec: Spec,
+) {
+    let (unit, count) = (UNIT_POS as usize, comptime![groups(layout)]);
+    let row = spec.tokens + unit / 32 * 32 + unit % 32 / 4;
+    let weights = load_codes(stage, row, chunk, 4usize, TILE, spec);
+    let mut rows = Array::<Floats>::new(4usize);
+    #[unroll]
+    for i in 0..4usize {
+        rows[i] = stage.measures[(row + comptime![TILE * i]) * MEASURE_PITCH + chunk];
+    }
+    #[unroll]
+    for eight in 0..comptime![spec.tokens / 8] {
+        let token = comptime![8 * eight] + unit % 4 * 2;
+        let line = if spec.mma { comptime![8 * eight] + unit % 32 / 4 } else { token };
+        let lines = comptime![if spec.mma { 1usize } else { 2usize }];
+        let inputs = load_codes(stage, line, chunk, lines, 1usize, spec);
+        let mut tokens = Array::<Floats>::new(2usize);
+        tokens[0usize] = stage.measures[token * MEASURE_PITCH + chunk];
+        tokens[1usize] = stage.measures[(token + 1) * MEASURE_PITCH + chunk];
+        #[unroll]
+        for part in 0..comptime![2 * count] {
+            let (pair, group) = comptime![(part / count, part % count)];
+            let (totals, own) =
+                (group_sums(&weights, &inputs, pair, group, layout, spec), sums.index_mut(pair));
+            #[unroll]
+            for i in 0..4usize {
+                let (of_row, of_token) =
+                    (rows[comptime![2 * pair + i / 2]], tokens[comptime![i % 2]]);
+                let (scale, at) = (of_row.extract(group), comptime![4 * eight + i]);
+                // A scale has so few bits that its product with the origin is exact.
+                let scaled = fma(totals.extract(i), scale, scale * comptime![-ORIGIN]);
+                own[at] = fma(scaled, of_token.extract(0usize), own[at]);
+                if comptime![has_shifts(layout)] {
+                    let inputs =
+                        of_token.extract(comptime![if count == 1 { 3 } else { 1 + group }]);
+                    own[at] = fma(of_row.extract(comptime![2 + group]), inputs, own[at]);
+                }
+            }
+        }
+    }
+}
+
+/// The grid is [tiles of tokens, tiles of rows, splits].
+#[cube(launch_unchecked)]
+pub fn gemm_int8(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
+    await_previous();
+    let (expert, layout) = (expert_of(batch), comptime![matrix.layout]);
+    if expert >= batch.experts {
+        terminate!();
+    }
+    let (first, end) = own_steps(batch, 4usize, 1usize);
+    let mut inputs = Array::<Quad>::new(comptime![spec.input_quads()]);
+    let mut raw = Array::<u32>::new(comptime![4 * layout.loaded_words()]);
+    fetch(matrix, batch, expert, first, &mut inputs, &mut raw, spec);
+    let mut stage = Stage {
+        codes: Shared::<[u32]>::new_aligned_slice(comptime![spec.lines() * CODE_PITCH], 16usize),
+        measures: Shared::<[Floats]>::new_slice(comptime![spec.lines() * MEASURE_PITCH]),
+    };
+    let tokens = share_tokens(batch, spec.tokens, comptime![spec.units()]);
+    let mut sums = Sequence::<Array<f32>>::new();
+    sums.push(zeroed(comptime![spec.tokens / 2]));
+    sums.push(zeroed(comptime![spec.tokens / 2]));
+
+    for step in first..end {
+        unpack(matrix, batch, step, &inputs, &raw, &mut stage, spec);
+        sync_cube();
+        fetch(matrix, batch, expert, min(step + 1, end - 1), &mut inputs, &mut raw, spec);
+        // Past a row's end the rounded input holds anything.
+        for chunk in 0..min(batch.chunks - 4 * step, 4usize) {
+            multiply(&stage, chunk, &mut sums, layout, spec);
+        }
+        sync_cube();
+    }
+    #[unroll]
+    for own in 0..2usize {
+        let pair = (CUBE_POS_Y as usize * spec.planes + UNIT_POS as usize / 32) * 2 + own;
+        write_out(matrix, batch, expert, pair, &sums[own], &tokens, sink, spec.tokens, spec.gate);
+    }
+}
