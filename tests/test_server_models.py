@@ -1,7 +1,9 @@
 """One server for several models: names, settings, and who makes room."""
 
 import asyncio
+import base64
 import contextlib
+import io
 import os
 import shutil
 from dataclasses import replace
@@ -10,8 +12,9 @@ from functools import partial
 import pytest
 
 import cuca
+import seeing
 from checkpoints import write_checkpoint
-from cuca import ConfigError, LocalModelConfig
+from cuca import ConfigError, LocalModelConfig, sources
 from cuca.cli.flags import ModelFlags, RequestFlags
 from cuca.cli.serve_settings import read_settings
 from cuca.protocols import ApiError, Exchange
@@ -224,6 +227,34 @@ def test_with_none_named_it_serves_what_is_on_the_machine(folder, tmp_path, monk
     run(Models(Catalog(partial(on_this_machine, common))), scenario)
 
 
+def test_a_found_model_sees_with_ollamas_projector_or_its_checkpoints(tmp_path, monkeypatch):
+    home = empty_home(monkeypatch, tmp_path)
+    (snapshots := home / "hub/models--me--eyes/snapshots").mkdir(parents=True)
+    checkpoint = LocalModelConfig(seeing.write_checkpoint(snapshots / "abc", "qwen3_5"))
+    path = sources.convert(checkpoint, home / "m.gguf")
+    (projector,) = home.glob("*mmproj*")
+    in_ollama(home, "registry.ollama.ai/library/eyes/latest", model=path, projector=projector)
+    seeing.drawing(1).save(file := io.BytesIO(), "PNG")
+    parts = [seeing.shown(file.getvalue()), seeing.said("a")]
+    with cuca.load(path, threads=1) as model:
+        own = model.chat([{"role": "user", "content": parts}], temperature=0, max_tokens=4)
+
+    async def scenario(models):
+        images = [base64.b64encode(file.getvalue()).decode()]
+        for name in ("eyes", "me/eyes"):
+            assert "vision" in (await models.card(name)).description.capabilities
+            answer = await ask(
+                models, name, images=images, options={"temperature": 0, "num_predict": 4}
+            )
+            assert (answer["response"], answer["prompt_eval_count"]) == (
+                own.text,
+                own.usage.prompt_tokens,
+            )
+
+    common = Entry(LocalModelConfig(threads=1))
+    run(Models(Catalog(partial(on_this_machine, common))), scenario)
+
+
 def settings(file, text, more=(), name=None, encoding="utf-8", **flags):
     file.write_text(text, encoding, newline="\r\n")
     return read_settings(ModelFlags(**flags), RequestFlags(), more, file, name, None)
@@ -262,7 +293,8 @@ def test_a_models_table_wins_over_a_flag_and_a_flag_over_the_file(folder, encodi
         ("idle_timeout = 'long'", {}, "idle_timeout"),
         ("", {"source": "a", "more": ["b"], "name": "n"}, "--name"),
         ("", {"adapters": ["a=b"]}, "--adapters is for one model"),
-        ("drafter = 'me/draft'", {}, "a draft model suits one model"),
+        ("drafter = 'me/draft'", {}, "a drafter suits one model"),
+        ("projector = 'me/eyes'", {}, "a projector suits one model"),
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, text, given, named):

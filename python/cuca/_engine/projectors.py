@@ -104,7 +104,13 @@ def fetch(
 ) -> str | os.PathLike[str] | None:
     """Downloads or converts it now. Gives the `projector` for a config whose source is `model`."""
     try:
-        choice = choose(config, located, native_for().Gguf(model))
+        file = native_for().Gguf(model)
+    except ModelFileError:
+        if config.projector is not None and not is_auto(config):
+            raise
+        return config.projector  # its load will say what is wrong
+    try:
+        choice = choose(config, located, file)
         if not isinstance(choice, Choice):
             return config.projector
         path = choice.offer.fetch(located.watch).absolute()

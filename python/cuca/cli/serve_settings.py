@@ -68,8 +68,12 @@ def read_settings(
     usual = {"context_length": "fit"} if sole else {"idle_timeout": IDLE_S}
     shared = {"max_queue": MAX_QUEUE, **usual, **shared, **given}
     common = _entry("", {k: v for k, v in shared.items() if k not in _FOR_ONE_MODEL}, sole)
-    if not sole and drafters.source(common.config):
-        raise ConfigError("a draft model suits one model; set it in that model's table in --config")
+    for key, own_file in (
+        ("drafter", drafters.source(common.config)),
+        ("projector", common.config.projector not in (None, "auto")),
+    ):
+        if own_file and not sole:
+            raise ConfigError(f"a {key} suits one model; set it in that model's table in --config")
     named = []
     for model, table in models:
         try:

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from cuca import CucaError, LocalModel, LocalModelConfig, ModelFileError, OutOfMemoryError
 from cuca.protocols import ApiError, ModelService
@@ -165,8 +165,7 @@ class Pool:
         if entry.problem:
             raise ModelFileError(entry.problem)
         if entry.stored is not None:
-            path = await asyncio.to_thread(entry.stored.file_to_run, config, self._closed.is_set)
-            config = replace(config, source=path, quantize=None)
+            config = await asyncio.to_thread(entry.stored.ready, config, self._closed.is_set)
         async with self._turn:
             if self._sizer is None:
                 model: LocalModel | None = await LocalModel.load(

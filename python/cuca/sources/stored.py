@@ -13,8 +13,8 @@ from huggingface_hub import constants, scan_cache_dir
 
 from cuca._paths import cache_dir
 from cuca.config import LocalModelConfig
-from cuca.errors import ConfigError, CucaError, DownloadError
-from cuca.sources import converted, foreign, gguf_names, hub, names
+from cuca.errors import ConfigError, CucaError, DownloadError, ModelFileError
+from cuca.sources import converted, foreign, gguf_names, hub, names, projectors
 from cuca.sources.checkpoint import is_checkpoint, needed_files, processor_files, recipe
 from cuca.sources.files import Folder, Watch
 from cuca.sources.ollama import Modelfile
@@ -39,17 +39,22 @@ class Stored:
     def summary(self) -> dict[str, Any]:
         return {"name": self.name, "kind": self.kind, "size": self.size, "path": str(self.path)}
 
-    def file_to_run(self, config: LocalModelConfig, cancelled: Callable[[], bool]) -> Path:
-        """It converts where a conversion is missing or outdated, but never asks the Hub."""
+    def ready(self, config: LocalModelConfig, cancelled: Callable[[], bool]) -> LocalModelConfig:
+        """`config` with its files. It converts what is missing or outdated, but never downloads."""
         folder, format = None, self.kind.removeprefix(CONVERTED)
         if self.kind == CHECKPOINT:
             folder, format = self.path, config.quantize or "q8_0"
         elif self.kind.startswith(CONVERTED):
             folder = _checkpoint_of(self.name)
         if folder is None:
-            return self.path
+            return replace(config, source=self.path)
         watch = Watch(None, cancelled)
-        return converted.obtain(Folder(folder), self.name, format, cache_dir(config), watch)
+        path = converted.obtain(Folder(folder), self.name, format, cache_dir(config), watch)
+        if config.projector == "auto":
+            with suppress(ModelFileError):  # as in a load, it still runs as a text model
+                for offer in projectors.offers(folder, self.name, replace(config, quantize=format)):
+                    config = replace(config, projector=projectors.Found(offer.fetch(watch)))
+        return replace(config, source=path, quantize=None)
 
     def remove(self) -> None:
         assert not self.foreign
