@@ -102,7 +102,7 @@ fn fetch(
     let b_at = comptime![spec.heads * spec.head_size]
         + head / comptime![spec.heads / spec.groups] * spec.state_size;
     let unrolled = unrolls();
-    #[unroll(unrolled)]
+    #[unroll(comptime![unrolled])]
     for i in 0..comptime![spec.loads().0] {
         let at = i * spec.block.units + unit;
         let row = min(first + at / comptime![2 * fours], end - 1);
@@ -138,7 +138,7 @@ fn stage(
 ) {
     let (unit, head) = (UNIT_POS as usize, CUBE_POS_Y as usize);
     let unrolled = unrolls();
-    #[unroll(unrolled)]
+    #[unroll(comptime![unrolled])]
     for i in 0..comptime![spec.loads().0] {
         let at = i * spec.block.units + unit;
         if at < comptime![spec.run_fours()] {
@@ -172,8 +172,9 @@ fn advance(run: &Run, skip: f32, held: &mut Array<Floats>, #[comptime] spec: Spe
     for i in 0..comptime![spec.results()] {
         results[i] = 0.0f32;
     }
+    // Unrolled, one token's shuffles overlap the next one's products. NVRTC would leave the loop.
     let unrolled = unrolls();
-    #[unroll(unrolled)]
+    #[unroll(comptime![unrolled])]
     for token in 0..spec.run {
         let (step, fade) = (run.steps[2 * token], Floats::new(run.steps[2 * token + 1]));
         #[unroll]
