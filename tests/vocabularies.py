@@ -20,7 +20,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 PRE_TOKENIZERS = (  # noqa: SIM905
     "gpt-2 llama-bpe smaug-bpe dbrx qwen2 deepseek-r1-qwen qwen35 gpt-4o tekken refact smollm olmo "
     "deepseek-v3 default mpt phi-2 starcoder command-r llama3 llama-v3 falcon3 pixtral stablelm2 "
-    "llama4 lfm2 hunyuan hunyuan-dense minimax-m2 afmoe"
+    "llama4 lfm2 hunyuan hunyuan-dense minimax-m2 afmoe deepseek-llm deepseek-coder"
 ).split()
 CASES = [*PRE_TOKENIZERS, "llama", "llama-no-prefix", "llama-phi3", "gemma4"]
 SPECIALS = {
@@ -61,7 +61,12 @@ _QWEN_2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_S
 _QWEN_35 = _QWEN_2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 _REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 _O200K = "|".join([*(f"{word}{_SUFFIX}?" for word in _CASED), r"\p{N}{1,3}", _REST])
+# Of DeepSeek-V2's list of letters, the ranges that the text here meets.
+_LETTERS, _WIDE = r"\s?[A-Za-zÀ-ÖØ-öø-ƺǄ-ʓΆΈ-ΡΣ-ϵϷ-ҁḀ-ἕ]+", "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_MARKS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
 OWN = {
+    "deepseek-llm": ([r"[\r\n]", _LETTERS, _MARKS, r"\s+$", _WIDE, r"\p{N}+"], False),
+    "deepseek-coder": ([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _WIDE, r"\p{N}"], False),
     **dict.fromkeys(["gpt-4o", "llama4", "minimax-m2"], ([_O200K], False)),
     "tekken": (["|".join([*_CASED, r"\p{N}", _REST])], False),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], ([_QWEN_2], True)),
