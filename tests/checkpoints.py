@@ -66,6 +66,52 @@ GRANITE |= {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "residual_
 GRANITE |= {"logits_scaling": 2.0, "shared_intermediate_size": 48, "head_dim": 16}
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 3, "query_pre_attn_scalar": 12}
 GEMMA |= {"sliding_window": 8}
+QWEN_4 = DELTA_NET | {
+    "hc_count": 3,
+    "hc_lowrank": 24,
+    "indexer_n_heads": 8,  # so many that no block scores 0: transformers settles a tie by chance
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 24,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+    "rope_parameters": DELTA_NET["rope_parameters"] | {"partial_rotary_factor": 0.5},
+}
+NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 30}
+HASHES = {
+    "layer_multipliers": [16304757896083889, 11435418644576253, 7275717464594479],
+    "ngram_heads_offsets": [0, 31, 68, 109],
+    "ngram_heads_vocab_sizes": [31, 37, 41, 43],
+}
+INKLING = {
+    "layer_types": ["hybrid_sliding", "hybrid"],
+    "vocab_size": 296,
+    "unpadded_vocab_size": 288,
+    "swa_num_attention_heads": 6,
+    "swa_num_key_value_heads": 3,
+    "swa_head_dim": 16,
+    "sliding_window_size": 8,
+    "d_rel": 4,
+    "rel_extent": 12,
+    "log_scaling_n_floor": 16,
+    "log_scaling_alpha": 0.5,
+    "intermediate_size": 32,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "qk_l2_clip_threshold": 2.0,
+    "rel_l2_clip_threshold": 0.3,
+    "n_layers_per_attn_res_block": 2,
+    "mlp_gate_softcap": 1.0,
+    "mlp_up_softcap": 2.0,
+}
+LLAMA_4 = {
+    "intermediate_size": 32,
+    "intermediate_size_mlp": 48,
+    "num_local_experts": 3,
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": 20,
+    "floor_scale": 16,
+    "attn_scale": 0.5,
+}
 # Each sets its family's quirks so that getting one wrong moves the logits.
 CONFIGS = {
     "llama": {"attention_bias": True, "rope_scaling": LLAMA_3 | ORIGINAL},
@@ -88,6 +134,35 @@ CONFIGS = {
     "qwen3_vl": QWEN_VL,
     "qwen3_vl_moe": QWEN_VL | EXPERTS | {"moe_intermediate_size": 48},
     "qwen3_next": DELTA_NET | SHARED | {"rope_parameters": None},
+    "qwen4_exp_text": QWEN_4
+    | SHARED
+    | NGRAMS
+    | {"split_ngram_parts": 2, "output_gate_type": "sigmoid", "eos_token_id": [PROMPT[44], 2]},
+    "qwen4_text": QWEN_4 | {"indexer_compress_ratio": 3},
+    "inkling2_text": INKLING,
+    "inkling2_loop_text": INKLING
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["hybrid", "hybrid_sliding"] * 2,
+        "n_layers_per_attn_res_block": 1,
+        "loop_config": {"core_start": 1, "core_end": 3, "num_passes": 3, "gate_rank": 8},
+    },
+    "llama4_text": LLAMA_4 | {"rope_scaling": LLAMA_3 | ORIGINAL},
+    "llama4_text-interleaved": LLAMA_4
+    | {"interleave_moe_layer_step": 2, "use_qk_norm": False, "num_experts_per_tok": 2},
+    "gemma3n_text": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "sliding_window": 8,
+        "num_kv_shared_layers": 1,
+        "intermediate_size": [80, 48, 48],
+        "activation_sparsity_pattern": [0.8, 0.0, 0.0],
+        "vocab_size_per_layer_input": 200,
+        "hidden_size_per_layer_input": 16,
+        "laurel_rank": 8,
+        "altup_num_inputs": 3,
+        "altup_active_idx": 1,
+    },
     "lfm2": LFM | {"block_multiple_of": 32},
     "lfm2_moe": LFM | ROUTED | {"num_dense_layers": 1},
     "lfm3": {
@@ -171,6 +246,8 @@ def weights(config, shapes=None):
     gemma = config["model_type"].startswith("gemma")
 
     def fill(name, shape):
+        if hashes := HASHES.get(name.rpartition(".")[2]):
+            return np.array(hashes, "<i8")
         raw = np.random.PCG64(zlib.crc32(name.encode())).random_raw(shape)
         values = (raw % 65).astype(np.float32) / 32 - 1  # exact in f16 and bf16, as below
         return values / 4 + ("norm" in name and not gemma)
@@ -181,10 +258,13 @@ def weights(config, shapes=None):
 def safetensors(tensors, dtype="BF16"):
     table, data = {"__metadata__": {"format": "pt"}}, b""
     for name, values in tensors.items():
+        kind = "I64" if values.dtype == np.int64 else dtype
         halves = (values.view(np.uint32) >> 16).astype("<u2")
-        raw = {"BF16": halves, "F16": values.astype("<f2"), "F32": values}[dtype].tobytes()
+        raw = (
+            halves if kind == "BF16" else values.astype("<f2") if kind == "F16" else values
+        ).tobytes()
         offsets = [len(data), len(data) + len(raw)]
-        table[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+        table[name] = {"dtype": kind, "shape": values.shape, "data_offsets": offsets}
         data += raw
     header = json.dumps(table).encode()
     return len(header).to_bytes(8, "little") + header + data

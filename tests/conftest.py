@@ -17,6 +17,8 @@ NO_GPU = "SKIP: set CUCA_LOCAL_DEVICE to a GPU device"
 SLOW = re.compile(
     r"Q[12]_0|\[NVFP4|resident.*NVFP4|matmul-scaled|head_matmul-odd|experts-ungated"
     r"|deepseek2|nemotron_h|granitehybrid"
+    r"|qwen4exp|inkling2|llama4|gemma3n|matmul-capped|formula-wide|select-long"
+    r"|attention-(chunked-32|relative-32|sparse)"
 )
 
 

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from cuca import ConfigError
 from cuca._lower.spec import Target
 from cuca._runtime import native_for
 from cuca.graph import Graph, ops
@@ -27,8 +28,19 @@ def several_blocks_of_queries(kit):
 
 
 SLOW = ("long", "deep", "experts-Q4_K", "experts-60", "512", "128")
+LACKING = (
+    "select",
+    "select-3",
+    "attention-sparse-32",
+    "attention-sparse-256",
+    "attention-relative-32",
+)
 OWN_CASES = {
-    **{name: case for name, case in CASES.items() if not any(word in name for word in SLOW)},
+    **{
+        name: case
+        for name, case in CASES.items()
+        if name not in LACKING and not any(word in name for word in SLOW)
+    },
     "matmul-slices": Case(several_slices, F32, [[(0, 2, 1)]]),
     "attention-blocks": Case(several_blocks_of_queries, ATTENTION, [[(0, 380, 1)]]),
 }
@@ -55,3 +67,11 @@ def test_burn_is_exact(gpu_device, name):
             found = backend.run(*step)[0]
             error = min(row_errors(found, rows).max() for rows in expected)
             assert error < (ATTENTION if "attention" in name else F32)
+
+
+@pytest.mark.parametrize("name", ["attention-sparse-32", "attention-relative-32"])
+def test_what_burn_lacks_is_refused_at_load(gpu_device, name):
+    kit, target = Kit(), Target(str(gpu_device), "burn")
+    graph, limits = Graph.of(CASES[name].build(kit)), limits_for(CASES[name].schedule)
+    with pytest.raises(ConfigError, match='use kernels="tuned"'):
+        Runner(native_for(gpu_device), target, kit.source, graph, limits)

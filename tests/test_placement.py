@@ -196,7 +196,17 @@ SPLITS = {
 
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize(
-    "name", ["phi3", "gemma4", "gemma4moe", "qwen35moe", "gpt-oss", "nemotron_h_moe"]
+    "name",
+    [
+        "phi3",
+        "gemma4",
+        "gemma4moe",
+        "qwen35moe",
+        "gpt-oss",
+        "nemotron_h_moe",
+        "qwen4exp",
+        "inkling2_loop",
+    ],
 )
 def test_runs_in_a_chain_equal_the_whole_graph(name, split):
     source = synthetic.in_memory(SHAPES[f"tiny-{name}"])

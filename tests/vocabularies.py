@@ -20,7 +20,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 PRE_TOKENIZERS = (  # noqa: SIM905
     "gpt-2 llama-bpe smaug-bpe dbrx qwen2 deepseek-r1-qwen qwen35 gpt-4o tekken refact smollm olmo "
     "deepseek-v3 default mpt phi-2 starcoder command-r llama3 llama-v3 falcon3 pixtral stablelm2 "
-    "llama4 lfm2 hunyuan hunyuan-dense minimax-m2 afmoe deepseek-llm deepseek-coder"
+    "llama4 lfm2 hunyuan hunyuan-dense minimax-m2 afmoe deepseek-llm deepseek-coder inkling2"
 ).split()
 CASES = [*PRE_TOKENIZERS, "llama", "llama-no-prefix", "llama-phi3", "gemma4"]
 SPECIALS = {
@@ -67,7 +67,7 @@ _MARKS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
 OWN = {
     "deepseek-llm": ([r"[\r\n]", _LETTERS, _MARKS, r"\s+$", _WIDE, r"\p{N}+"], False),
     "deepseek-coder": ([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _WIDE, r"\p{N}"], False),
-    **dict.fromkeys(["gpt-4o", "llama4", "minimax-m2"], ([_O200K], False)),
+    **dict.fromkeys(["gpt-4o", "llama4", "minimax-m2", "inkling2"], ([_O200K], False)),
     "tekken": (["|".join([*_CASED, r"\p{N}", _REST])], False),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], ([_QWEN_2], True)),
     "qwen35": ([_QWEN_35], True),
@@ -152,7 +152,7 @@ def own_ids(path, case):
     tokens, pairs = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "merges"))
     ids = {token: number for number, token in enumerate(tokens)}
     pairs = [pair for pair in (tuple(p.split(" ")) for p in pairs) if set(pair) <= ids.keys()]
-    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=case == "tekken"))
+    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=case in ("tekken", "inkling2")))
     tokenizer.normalizer = normalizers.NFC() if composes else None
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

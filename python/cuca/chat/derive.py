@@ -77,6 +77,10 @@ def syntax_of(probe: Probe, end_tokens: Collection[str]) -> Syntax:
         return replace(channels, lead="" if probe.plain.endswith(channels.lead) else channels.lead)
     study = _Study(probe, end_tokens)
     syntax = study.syntax()
+    # Llama 4 is asked for bare JSON. Tags that it may put around that stay out of the text.
+    if all(sign in probe.source for sign in ("<|python_start|>", '"parameters"')):
+        frame, ends = _objects("", None, "", "parameters"), (*syntax.end_markers, "<|eom|>")
+        return replace(syntax, frame=frame, end_markers=ends)
     listed = _row(_FRAMES, probe.source)
     # Bare JSON in an earlier turn says less than a tag that the template asks the model to write.
     bare = syntax.frame is not None and not syntax.frame.opener

@@ -115,7 +115,9 @@ class ChatFormat:
         )
         tools = self._has_tools or (self._with_tools is not None and self._with_tools._has_tools)
         sees = not isinstance(self._sight, str)
-        return Capabilities(tools, reasoning, self._switch is not None, images=sees)
+        return Capabilities(
+            tools, reasoning, self._switch is not None or self._has_no_effort, images=sees
+        )
 
     def completion(self, tokens: list[int], options: ChatOptions) -> Prompt:
         """A prompt that no template made, whose output is plain text."""
@@ -189,6 +191,10 @@ class ChatFormat:
             return False, None
         if switch is not None:
             variables[switch] = bool(wanted)
+        elif wanted is False and self._has_no_effort:
+            if variables.setdefault("reasoning_effort", "none") != "none":
+                raise ConfigError("`thinking` contradicts `reasoning_effort` in `template_args`")
+            return False, None
         elif wanted is False:
             raise ConfigError("this model always thinks; `thinking_budget` can limit how long")
         if isinstance(wanted, str):
@@ -300,6 +306,15 @@ class ChatFormat:
     def _has_tools(self) -> bool:
         tools = [tool("cuca_tool", {"a": "string"})]
         return self._syntax.frame is not None and "cuca_tool" in self._probe([QUESTION], tools)
+
+    @cached_property
+    def _has_no_effort(self) -> bool:
+        """Whether the template has a level of effort that turns thinking off, as Inkling's has."""
+        if not (self._thought and "reasoning_effort" in self._source and '"none"' in self._source):
+            return False
+        off = self._probe([QUESTION], None, reasoning_effort="none")
+        unknown = self._probe([QUESTION], None, reasoning_effort="cuca_effort")
+        return off not in ("", self._probe.plain) and not unknown
 
     @cached_property
     def _switch(self) -> str | None:

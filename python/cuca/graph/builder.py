@@ -10,6 +10,7 @@ from typing import Any
 from cuca.errors import ModelFileError
 from cuca.graph.adapters import Adapters
 from cuca.graph.dialects import OTHER_MODELS, keys_of
+from cuca.graph.formula import Term, formula
 from cuca.graph.ops import (
     Constant,
     Embed,
@@ -105,7 +106,8 @@ class Scope:
         if self.has(name, ".scale") and name != "ffn_gate_inp":  # a router's scales its input
             count = math.prod(self.tensor(f"{name}.scale")[2])
             scales = self.constant(f"{name}.scale", 1 if count == 1 else math.prod(shape[:-2]))
-        return Weight(tensor, format_name, math.prod(shape[:-1]), shape[-1], scales=scales)
+        weight = Weight(tensor, format_name, math.prod(shape[:-1]), shape[-1], scales=scales)
+        return self.model.weights.setdefault(tensor, weight)
 
     def projection(self, name: str, rows: int | None = None) -> Projection:
         """A matrix, with its bias if the file has one."""
@@ -160,6 +162,10 @@ class Scope:
             gain = self.constant(f"{gain}.weight", group)
         return Norm(group, gain, epsilon or self.model.epsilon)
 
+    def compute(self, name: str, *results: Term) -> Value:
+        """Terms of `cuca.graph.formula` as one node: in each group, the results side by side."""
+        return self.emit(name, *formula(results))
+
     def emit(self, name: str, op: Op, width: int) -> Value:
         """Adds any operation of `cuca.graph.ops`."""
         return emit(self.prefix + name, op, width, self._layer(op))
@@ -196,6 +202,7 @@ class Builder(Scope):
         self.keys = keys_of(self.metadata, self.architecture)
         self.keys_read: set[str] = set()
         self.tensors_read: set[str] = set()
+        self.weights: dict[str, Weight] = {}  # so that a tensor that is read twice is loaded once
         self.ignored = set(OTHER_MODELS)
         self.stacked: dict[str, Weight] = {}  # parts of fused tensors, by the names they have apart
         self.trained_context = self.integer("context_length")

@@ -19,6 +19,7 @@ _KEYS = {
 }
 # The prefixes of what Ollama keeps in a model's own file: encoders, projectors and an MTP block.
 OTHER_MODELS = ("a.", "v.", "mm.", "mtp.")
+_SHARED = "attention.shared_kv_layers"
 _EPSILON = "attention.layer_norm_rms_epsilon"
 
 
@@ -27,6 +28,9 @@ def keys_of(metadata: Mapping[str, Any], architecture: str) -> dict[str, Any]:
     prefix = f"{architecture}."
     own = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
     renamed = {new: own[old] for old, new in _KEYS.items() if old in own}
+    shared = own.get(_SHARED)
+    if isinstance(shared, float) and shared.is_integer():  # as in Gemma 3n's first files
+        own[_SHARED] = int(shared)
     return _left_out(architecture, own) | renamed | own
 
 

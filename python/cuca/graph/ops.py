@@ -19,7 +19,7 @@ Activation = (
 )
 Gate = Literal["silu", "gelu"] | dict[str, dict[str, float]]
 Pairs = Literal["adjacent", "halves"]
-Mask = Literal["causal", "both_ways", "by_span"]
+Mask = Literal["causal", "both_ways", "by_span", "chunked"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +77,19 @@ class Cache(_Heads):
 
 class Uncached(_Heads):
     """Keys and values that only their own node reads. Each span must be a whole sequence."""
+
+
+class BlockKeys(Cache):
+    """The pages of a `Select`. They hold no K/V, so they stay f16 whatever those are."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "quantized", False)
+
+    @classmethod
+    def of(cls, size: int, block: int) -> BlockKeys:
+        """For a key of `size` columns every `block` positions. A page has room for 16s of them."""
+        sixteens = -(-4 // block)
+        return cls(1, -(-sixteens * size // 4), value_size=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +167,24 @@ class Rope(Record):
 class PositionScale(Record):
     beta: float
     period: int
+    lead: int = 0  # added to the position
+
+
+@dataclass(frozen=True)
+class Relative(Record):
+    """A bias on each score, by how far back its key is."""
+
+    x: Value  # [heads, rank]
+    table: Constant  # [rank, extent]: the last column is for the query's own position
+    baseline: Value  # one column a head, which is taken off all its scores
+
+
+@dataclass(frozen=True)
+class Blocks(Record):
+    """Sparse attention: a query sees these blocks, and what follows its last whole block."""
+
+    chosen: Value
+    size: int
 
 
 @dataclass(frozen=True)
@@ -276,6 +307,52 @@ class LayerNorm(Op):
 
 
 @dataclass(frozen=True)
+class Formula(Op):
+    """Arithmetic within a row. `cuca.graph.formula` writes its terms."""
+
+    kind = "formula"
+    operands: tuple[Value, ...]
+    constants: Constant | None
+    groups: int
+    size: int
+    terms: list[Any]
+    results: list[int]
+
+
+@dataclass(frozen=True)
+class NgramHead(Record):
+    length: int  # of the tokens that it hashes
+    start: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Ngrams(Op):
+    """For each head, a row of `table` by a hash of the last tokens. The table stays in the file."""
+
+    kind = "ngrams"
+    needs_every_token = True
+    table: Weight
+    multipliers: tuple[int, ...]
+    heads: tuple[NgramHead, ...]
+    separator: int
+    given: int  # the token that stands for a given embedding
+
+
+@dataclass(frozen=True)
+class Select(Op):
+    """The numbers of the `budget` earlier blocks whose keys best match a token's queries."""
+
+    kind = "select"
+    needs_every_token = True
+    q: Value
+    k: Value  # counts at a block's last position
+    block: int
+    budget: int
+    cache: BlockKeys
+
+
+@dataclass(frozen=True)
 class Matmul(Op):
     kind = "matmul"
     x: Value
@@ -309,6 +386,8 @@ class Attention(Op):
     sinks: Constant | None = None
     mask: Mask = "causal"
     q_tail: Value | None = None  # with a latent cache: each head ends with its turned columns
+    relative: Relative | None = None
+    blocks: Blocks | None = None
 
 
 @dataclass(frozen=True)

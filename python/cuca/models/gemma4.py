@@ -14,12 +14,12 @@ from cuca.models.rotary import head_size, heads, rope
 @family("gemma4")
 def gemma4(m: Builder) -> Value:
     x, (near, far) = m.with_images(m.embed() * m.width**0.5), ropes(m)
-    embeddings = _layer_embeddings(m, x)
+    embeddings = layer_embeddings(m, x, m.integer("embedding_length_per_layer_input", 0))
     caches: dict[int | None, Cache] = {}  # the latest for each window
     if len({_has_keys(layer) for layer in m.layers if _shares(layer)}) > 1:
         raise m.disagrees("attention.shared_kv_layers", "some of those layers have their own keys")
     for layer in m.layers:
-        mixed = _attention(layer, layer.norm("attn_norm", x), near, far, caches)
+        mixed = sharing_attention(layer, layer.norm("attn_norm", x), near, far, caches)
         x += layer.norm("post_attention_norm", mixed)
         x += _with_experts(layer, x) if layer.has("ffn_gate_inp") else gemma_ffn(layer, x)
         if embeddings:
@@ -36,8 +36,8 @@ def ropes(m: Builder) -> tuple[Rope, Rope]:
     return rope(m, "halves", base=base, columns=columns, scaled=False), far
 
 
-def _layer_embeddings(m: Builder, x: Value) -> list[Value]:
-    size = m.integer("embedding_length_per_layer_input", 0)
+def layer_embeddings(m: Builder, x: Value, size: int) -> list[Value]:
+    """For each layer `size` columns, from the token and from its embedding `x`."""
     if not size:
         return []
     if (rows := m.weight("per_layer_token_embd").rows) != m.weight("token_embd").rows:
@@ -63,10 +63,11 @@ def _has_keys(layer: Layer) -> bool:
     return layer.has("attn_k") or layer.has("attn_qkv")
 
 
-def _attention(
-    layer: Layer, x: Value, near: Rope, far: Rope, caches: dict[int | None, Cache]
+def sharing_attention(
+    layer: Layer, x: Value, near: Rope, far: Rope, caches: dict[int | None, Cache], period: int = 6
 ) -> Value:
-    reach = window(layer, period=6)
+    """The last layers have no keys of their own: they read the latest cache with their window."""
+    reach = window(layer, period)
     size = head_size(layer, "_swa" if reach else "")
     q_rows, kv_rows = heads(layer) * size, kv_heads(layer) * size
     shares = _shares(layer)

@@ -17,7 +17,8 @@ _SCALINGS = ("none", "linear", "yarn", "longrope")
 
 def head_size(layer: Layer, suffix: str = "") -> int:
     """`suffix` is `_swa` where windowed layers have a size of their own."""
-    usual = layer.integer("attention.key_length" + suffix, layer.model.width // heads(layer))
+    common = layer.integer("attention.key_length", layer.model.width // heads(layer))
+    usual = layer.integer("attention.key_length" + suffix, common)
     if (values := layer.integer("attention.value_length" + suffix, usual)) != usual:
         raise ModelFileError(f"keys of {usual} and values of {values} columns are not supported")
     return usual

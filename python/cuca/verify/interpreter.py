@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import xor
 from typing import Any
 
 import numpy as np
@@ -42,6 +44,9 @@ def _activate(x: Array, activation: ops.Activation | None) -> Any:
 def _join(gate: Array, up: Array, kind: ops.Gate) -> Any:
     if isinstance(kind, str):
         return _activate(gate, kind) * up
+    if caps := kind.get("capped_silu"):
+        capped = _activate(gate, {"softcap": caps["gate"]}) * _activate(up, {"softcap": caps["up"]})
+        return capped * _sigmoid(gate)
     alpha, limit = (kind["clamped_silu"][name] for name in ("alpha", "limit"))
     gate = np.minimum(gate, limit)
     return gate * _sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1)
@@ -113,6 +118,48 @@ def _route(op: ops.Route, logits: Array) -> Any:
         keys = np.where(kept[..., None], grouped, -np.inf).reshape(keys.shape)
     shares = scores * (_ranks(keys) < op.used)
     return shares / shares.sum(axis=1, keepdims=True) if op.renormalise else shares
+
+
+def _formula(op: ops.Formula, operands: Sequence[Array], places: Sequence[tuple[Span, int]]) -> Any:
+    """A term is [rows, groups, columns], where any axis may have a length of 1."""
+    terms: list[Any] = []
+    for term in op.terms:
+        match term:
+            case {"read": {"operand": operand, "start": start, "stride": stride, "wide": wide}}:
+                x = _values(op.constants, 0.0)[None] if operand is None else operands[operand]
+                firsts = start + stride * np.arange(op.groups)[:, None]
+                terms.append(x[:, firsts + np.arange(op.size if wide else 1)])
+            case {"number": number}:
+                terms.append(np.full((1, 1, 1), number))
+            case "place":
+                terms.append(np.array([at for _, at in places], float)[:, None, None])
+            case {"rotary": axis}:
+                own = [s.rotary[at - s.position][axis] if s.rotary else at for s, at in places]
+                terms.append(np.array(own, float)[:, None, None])
+            case {"unary": [function, x]}:
+                terms.append(getattr(np, function)(terms[x]))
+            case {"activate": [activation, x]}:
+                terms.append(_activate(terms[x], activation))
+            case {"binary": [function, left, right]}:
+                function = "maximum" if function == "max" else function
+                terms.append(getattr(np, function)(terms[left], terms[right]))
+            case {"sum": x}:
+                terms.append(terms[x].sum(axis=2, keepdims=True))
+    results = [terms[result] + np.zeros((len(places), op.groups, 1)) for result in op.results]
+    return np.concatenate(results, axis=2).reshape(len(places), -1)
+
+
+def _ngram_rows(op: ops.Ngrams, span: Span) -> list[list[int]]:
+    """For each token, each head's row of the table."""
+    given = dict(span.given)
+    own = [None if at in given else token for at, token in enumerate(span.tokens)]
+    ids, rows = [op.given if token is None else token for token in (*span.before, *own)], []
+    for at in range(len(span.before), len(ids)):
+        back = [*reversed(ids[max(0, at - len(op.multipliers)) : at]), op.separator]
+        window = [ids[at], *back[: back.index(op.separator)], *[op.separator] * len(op.multipliers)]
+        products = [token * by % 2**64 for token, by in zip(window, op.multipliers, strict=False)]
+        rows.append([h.start + reduce(xor, products[: h.length]) % h.rows for h in op.heads])
+    return rows
 
 
 class Interpreter:
@@ -211,6 +258,14 @@ class Interpreter:
                 groups = self._read(op.x).reshape(-1, op.norm.group)
                 centred = groups - groups.mean(axis=1, keepdims=True)
                 return (_norm(centred, op.norm) + _values(op.bias, 0.0)).reshape(-1, node.width)
+            case ops.Formula():
+                own = [(s, at) for s in self._spans for at in s.positions(node.output_rows)]
+                return _formula(op, [self._read(x) for x in op.operands], own)
+            case ops.Ngrams():
+                rows = [row for span in self._spans for row in _ngram_rows(op, span)]
+                return self._matrix(op.table)[np.array(rows)].reshape(len(rows), -1)
+            case ops.Select():
+                return self._select(op)
             case ops.Matmul():
                 x = _norm(self._read(op.x), op.norm)
                 y = np.hstack([x @ self._matrix(w).T for w in op.weights]) + _values(op.bias, 0.0)
@@ -241,6 +296,20 @@ class Interpreter:
             self._pages[key] = np.zeros((PAGE, cache.heads, cache.head_size + cache.value_size))
         return self._pages[key]
 
+    def _select(self, op: ops.Select) -> Array:
+        """Here a page holds a key for every position."""
+        q, k, out = self._read(op.q), self._read(op.k).astype(np.float16), []
+        for span, rows in self._by_span(np.arange(len(k))):
+            blank = np.zeros((PAGE, op.k.width))
+            pages = [self._pages.setdefault((op.cache, page), blank.copy()) for page in span.pages]
+            for row, at in zip(rows, span.positions(False), strict=True):
+                pages[at // PAGE][at % PAGE] = k[row]
+                keys = np.concatenate(pages)[op.block - 1 : at + 1 : op.block]
+                scores = np.maximum(q[row].reshape(-1, op.k.width) @ keys.T, 0).sum(axis=0)
+                best = np.flatnonzero(_ranks(scores) < op.budget)
+                out.append(best if len(keys) > op.budget else np.arange(op.budget))
+        return np.array(out, float)
+
     def _attention(self, op: ops.Attention, output_rows: bool) -> Array:
         cache = op.cache
         places = [(span, at) for span in self._spans for at in span.positions(output_rows)]
@@ -264,7 +333,12 @@ class Interpreter:
 
         q = latent(op.q, None, op.q_tail) if op.q_tail else turned(op.q, op.q_norm)
         if growth := op.position_scale:
-            q = q * (1 + growth.beta * np.log1p(positions // growth.period))[:, None, None]
+            q = (
+                q
+                * (1 + growth.beta * np.log1p((positions + growth.lead) // growth.period))[
+                    :, None, None
+                ]
+            )
         new: Array = np.zeros(len(positions))
         if (write := op.write) and cache.latent:
             k = _stored(latent(write.v, write.k_norm, write.k), cache.quantized)
@@ -282,21 +356,33 @@ class Interpreter:
                 end = span.positions(False).stop
                 pages = [self._page(cache, span, at) for at in range(0, end, PAGE)]
                 stored = np.concatenate(pages)[:end]
-            out += [self._attend(op, span, q[rows], stored)] if len(rows) else []
+            out += [self._attend(op, span, q[rows], stored, rows)] if len(rows) else []
         return np.concatenate(out)
 
-    def _attend(self, op: ops.Attention, span: Span, q: Array, stored: Array) -> Any:
-        """`stored` has the keys and values of every position up to the span's end."""
+    def _attend(self, op: ops.Attention, span: Span, q: Array, stored: Array, rows: Array) -> Any:
+        """`stored` has the K/V of every position up to the span's end, and `rows` are its rows."""
         cache, end = op.cache, len(stored)
         stored = stored.astype(np.float64).repeat(q.shape[1] // cache.heads, axis=1)
         k, v = np.split(stored.transpose(1, 0, 2), [cache.head_size], axis=2)
         scores = op.scale * q.transpose(1, 0, 2) @ k.transpose(0, 2, 1)
+        own, keys = np.arange(end - len(q), end)[:, None], np.arange(end)
+        ago, window = own - keys, cache.window or end
+        if relative := op.relative:
+            x = self._read(relative.x)[rows].reshape(*q.shape[:2], -1).transpose(1, 0, 2)
+            by_distance = x @ relative.table.values().reshape(x.shape[2], -1)[:, ::-1]
+            near = (ago >= 0) & (ago < by_distance.shape[2])
+            scores += near * np.take_along_axis(by_distance, (near * ago)[None], axis=2)
+            scores -= self._read(relative.baseline)[rows].T[..., None]
         if op.softcap:
             scores = _activate(scores, {"softcap": op.softcap})
-        ago = np.arange(end - len(q), end)[:, None] - np.arange(end)
-        window = cache.window or end
-        ahead = {"causal": 0, "both_ways": window - 1, "by_span": end * span.both_ways}[op.mask]
-        scores[:, (ago < -ahead) | (ago >= window)] = -np.inf
+        ahead = {"both_ways": window - 1, "by_span": end * span.both_ways}.get(op.mask, 0)
+        behind = own % window + 1 if op.mask == "chunked" else window
+        scores[:, (ago < -ahead) | (ago >= behind)] = -np.inf
+        if blocks := op.blocks:
+            chosen, whole = self._read(blocks.chosen)[rows], (own + 1) // blocks.size
+            listed = (keys[:, None] // blocks.size == chosen[:, None]).any(axis=2)
+            seen = listed | (keys >= whole * blocks.size) | (whole <= blocks.chosen.width)
+            scores[:, ~seen] = -np.inf
         sinks = np.zeros_like(scores[..., :1]) + np.reshape(_values(op.sinks, -np.inf), (-1, 1, 1))
         shares = _softmax(np.concatenate([scores, sinks], axis=2))[..., :-1]
         return (shares @ v).transpose(1, 0, 2).reshape(len(q), -1)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cuca.graph import Graph, Value, ops
+from cuca.graph.formula import PLACE, formula, numbers, parts, rotary
 from cuca.graph.ops import Constant, Epilogue, Factor, Node, Projection, Weight
 from cuca.verify.steps import Rows, Schedule, Span, steps
 from cuca.verify.tensors import FORMATS, InMemory, block_of, kind_of
@@ -49,6 +50,7 @@ WHOLE: Schedule = (
 F32, F16, BF16, INT8 = 1e-4, 4e-3, 1e-2, 2e-2
 
 CLAMPED: ops.Gate = {"clamped_silu": {"alpha": 1.702, "limit": 1.5}}
+CAPPED: ops.Gate = {"capped_silu": {"gate": 0.8, "up": 1.5}}
 
 
 class Kit:
@@ -194,6 +196,55 @@ def _layer_norm(kit: Kit, width: int, group: int, learned: bool = True) -> Value
     return _emit(op, width, kit.epilogue(width) if learned else ops.NO_EPILOGUE)
 
 
+def _formula(kit: Kit, groups: int, size: int, sums: bool) -> Value:
+    """Every kind of term."""
+    a, b = parts(kit.input(2 * groups * size, 3), size, groups)
+    (gain,), (weight,) = parts(kit.constant(size), groups=0), numbers(kit.input(groups, 1), groups)
+    angle = gain * rotary(1)
+    first = a * angle.cos() - b.activate("gelu") * angle.sin() + (PLACE + 1).log() * weight
+    second = (a * gain).exp() / (b * b + 1).sqrt().max(1.5)
+    if sums:
+        first, second = first.normed(1e-3), second - second.mean() * weight
+    op, width = formula([first, second, first])
+    return _emit(op, width, kit.epilogue(width))
+
+
+def _formula_of_numbers(kit: Kit) -> Value:
+    (x,) = parts(kit.input(3 * 50, output_rows=True), groups=3)
+    return _emit(*formula([(x * x).sum(), PLACE]))
+
+
+def _ngrams(kit: Kit) -> Value:
+    """The separator comes by in every sequence, and some of the tokens are given embeddings."""
+    table = kit.weight("Q8_0", 200, 96)
+    heads = tuple(ops.NgramHead(2 + head // 2, 37 * head, 31 + 2 * head) for head in range(5))
+    multipliers = (16304757896083889, 11435418644576253, 7275717464594479, 2**62 + 1)
+    separator = np.random.default_rng(2).permutation(VOCABULARY).tolist()[60]
+    op = ops.Ngrams(table, multipliers, heads, separator, 300)
+    return _emit(ops.Given(_emit(op, 480, kit.epilogue(480)), added=True), 480)
+
+
+def _select(kit: Kit, heads: int, size: int, block: int, budget: int) -> Value:
+    """Whole numbers, so that scores are exact, and often tie."""
+    q, k = kit.input((heads + 1) * size, 3, np.round).split([heads * size, size])
+    return _emit(ops.Select(q, k, block, budget, ops.BlockKeys.of(size, block)), budget)
+
+
+def _sparse(kit: Kit, block: int, budget: int, *args: Any, **options: Any) -> Value:
+    node = _attention(kit, *args, **options).node
+    assert isinstance(node.op, ops.Attention)
+    blocks = ops.Blocks(_select(kit, 2, 16, block, budget), block)
+    return _emit(replace(node.op, blocks=blocks), node.width)
+
+
+def _relative(kit: Kit, rank: int, extent: int, heads: int, *args: Any, **options: Any) -> Value:
+    node = _attention(kit, heads, *args, **options).node
+    assert isinstance(node.op, ops.Attention)
+    x, baseline = kit.input(heads * (rank + 1), 3).split([heads * rank, heads])
+    relative = ops.Relative(x, kit.constant(rank * extent), baseline)
+    return _emit(replace(node.op, relative=relative, sinks=kit.constant(heads, 1, 3)), node.width)
+
+
 def _matmul(
     kit: Kit,
     parts: list[tuple[str, int]],
@@ -283,7 +334,7 @@ def _attention(
                 k, v, kit.norm(size), kit.norm(cache.value_size, bool(value_size))
             ),
             q_norm=kit.norm(size),
-            position_scale=ops.PositionScale(0.3, 50),
+            position_scale=ops.PositionScale(0.3, 50, int(mask == "chunked")),
             softcap=3.0,
             sinks=kit.constant(heads, 1.0, 4.0),
         )
@@ -434,6 +485,14 @@ CASES: dict[str, Case] = {
     "norm-huge": _case(F32, _norm, 576, 576, gain=False, shape=_huge),
     "layer_norm": _case(F32, _layer_norm, 1152, 1152),
     "layer_norm-groups": _case(F32, _layer_norm, 5 * 70, 70, learned=False),
+    "formula": _case(F32, _formula, 3, 70, True),
+    "formula-wide": _case(F32, _formula, 1, 2304, True),
+    "formula-no-sums": _case(F32, _formula, 2, 333, False),
+    "formula-numbers": Case(_formula_of_numbers, F32),
+    "ngrams": Case(_ngrams, F32),
+    "select": _case(0.0, _select, 4, 128, 4, 8),
+    "select-3": _case(0.0, _select, 1, 8, 3, 19),
+    "select-long": Case(partial(_select, heads=3, size=16, block=1, budget=300), 0.0, LONG),
     "norm-before-product": _case(INT8, _post_norm, 608),
     **{f"format-{name}": _format_case(name) for name in FORMATS},
     "matmul-mixed": _case(
@@ -443,6 +502,7 @@ CASES: dict[str, Case] = {
     "matmul-scaled": _case(INT8, _matmul, [("NVFP4", 36)] * 2, 128, "silu", extras=True),
     "matmul-gelu": _case(INT8, _matmul, [("Q4_0", 100), ("Q8_0", 100)], 96, "gelu", extras=True),
     "matmul-clamped": _case(F16, _matmul, [("F16", 68)] * 2, 160, CLAMPED, offset=4),
+    "matmul-capped": _case(F16, _matmul, [("F16", 68)] * 2, 160, CAPPED),
     "matmul-odd": _case(F16, _matmul, [("F32", 61)], 90, extras=True, offset=3),
     "matmul-deep": _case(INT8, _matmul, [("Q6_K", 40)], 14336),
     "matmul-picked": _case(INT8, _matmul, [("Q8_0", 4099)], 64, extras=True, output_rows=True),
@@ -481,6 +541,14 @@ CASES: dict[str, Case] = {
     "attention-latent-512": Case(partial(_latent, heads=5, rank=512, turned=64), F16, LONG),
     "attention-latent-32": _case(F16, _latent, 3, 16, 12),
     "attention-q8_0-latent": _case(F16, _latent, 4, 48, 32, quantized=True),
+    "attention-chunked-32": _case(
+        F16, _attention, 4, 2, 32, window=45, mask="chunked", extras=True
+    ),
+    "attention-chunked-128": _case(F16, _attention, 5, 1, 128, window=128, mask="chunked"),
+    "attention-relative-32": _case(F16, _relative, 5, 23, 6, 2, 32, None),
+    "attention-relative-128": _case(F16, _relative, 16, 70, 6, 1, 128, None, window=70),
+    "attention-sparse-32": _case(F16, _sparse, 3, 7, 4, 2, 32, quantized=True),
+    "attention-sparse-256": _case(F16, _sparse, 4, 39, 8, 1, 256, turned=64),
     "attention-long": Case(partial(_attention, heads=8, kv_heads=2, size=128), F16, LONG),
     "attention-long-window": Case(
         partial(_attention, heads=4, kv_heads=2, size=64, window=700), F16, LONG

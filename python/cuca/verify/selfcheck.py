@@ -17,7 +17,7 @@ from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import DeviceError, KernelError
 from cuca.graph import Graph
-from cuca.graph.ops import Cache, Experts, Weight
+from cuca.graph.ops import Blocks, Cache, Experts, Relative, Weight
 
 T = TypeVar("T")
 _log = logging.getLogger("cuca")
@@ -50,6 +50,8 @@ def ensure(
         wanted |= {"experts-ungated" for op in partition.uses(Experts) if op.selection_bias}
         wanted |= {"attention-latent-512" for cache in partition.uses(Cache) if cache.latent}
         wanted |= {"attention-q8_0-128" for cache in partition.uses(Cache) if cache.quantized}
+        wanted |= {"attention-relative-128" for _ in partition.uses(Relative)}
+        wanted |= {"attention-sparse-32" for _ in partition.uses(Blocks)}
     check(native, device, config, wanted)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,6 +71,47 @@ DENSE_FIRST = {**SIGMOID, "leading_dense_block_count": 1}
 SHORT_CONV = {"shortconv.l_cache": 3, "attention.head_count_kv": [0, 2]}
 HALF_ROPE = {"rope.dimension_count": 32}
 M_ROPE = {"rope.dimension_sections": [12, 10, 10, 0]}
+STREAMS = {
+    "full_attention_interval": 2,
+    "hyper_connection.count": 3,
+    "hyper_connection.low_rank": 256,
+    "attention.compress_ratios": [0, 4],
+    "attention.indexer.head_count": 4,
+    "attention.indexer.key_length": 32,
+    "attention.indexer.top_k": 48,
+    "ple.layers": [0],
+    "ple.ngram_size": 3,
+    "ple.heads_per_ngram": 1,
+    "ple.conv_kernel": 4,
+    "ple.eos_token_id": 2,
+    "ple.layer_multipliers": [1630475789, 1143541865, 727571747],
+    "ple.head_offsets": [0, 101],
+    "ple.head_vocab_sizes": [101, 103],
+}
+INKLING = {
+    **SIGMOID,
+    **WINDOW,
+    "attention.sliding_window_pattern": [True, False],
+    "attention.relative_length": 16,
+    "attention.relative_extent": 24,
+    "attention.qk_clip": 6.0,
+    "attention.relative_clip": 4.0,
+    "attention.log_scale_floor": 16,
+    "attention.log_scale_alpha": 0.3,
+    "shortconv.l_cache": 4,
+    "attn_res.block_size": 2,
+    "activation.situ_beta": 1.0,
+    "activation.situ_linear_beta": 2.0,
+    "final_logit_softcapping": 4.0,
+}
+LOOP = {
+    "attention.sliding_window_pattern": [False, True],
+    "attn_res.block_size": 1,
+    "loop.start": 1,
+    "loop.end": 2,
+    "loop.count": 2,
+    "loop.gate_rank": 32,
+}
 
 
 def with_experts(arch: str, keys: dict[str, Any], layers: int = 2) -> Shape:
@@ -384,6 +426,33 @@ SHAPES = {
     "tiny-laguna": with_experts(
         "laguna",
         {**DENSE_FIRST, **SHARED, **WINDOW, **YARN, **HALF_ROPE, "rope.dimension_count_swa": 64},
+    ),
+    "tiny-qwen4exp": with_experts("qwen4exp", ROUTED | SHARED | DELTA_NET | STREAMS),
+    "tiny-inkling2": with_experts("inkling2", INKLING),
+    "tiny-inkling2_loop": with_experts("inkling2_loop", INKLING | LOOP),
+    "tiny-llama4": with_experts(
+        "llama4",
+        {
+            **SHARED,
+            "expert_used_count": 1,
+            "attention.rope_pattern": [True, False],
+            "attention.chunk_size": 24,
+            "attention.temperature_scale": 0.5,
+            "attention.temperature_length": 16,
+        },
+    ),
+    "tiny-gemma3n": Shape(
+        "gemma3n",
+        layers=3,
+        tied=True,
+        keys={
+            **WINDOW,
+            "attention.sliding_window_pattern": [True, False, True],
+            "attention.shared_kv_layers": 1,
+            "embedding_length_per_layer_input": 256,
+            "altup.num_inputs": 4,
+            "activation_sparsity_scale": [0.5, -math.inf, -math.inf],
+        },
     ),
     "tiny-muse-glimmer": Shape(
         "muse-glimmer",

@@ -15,6 +15,8 @@ from cuca.graph import Graph, Source
 from cuca.graph.ops import Cache, Weight
 from cuca.placement.limits import PAGE, Limits, pages_for
 
+HISTORY = 7  # tokens in a span's `before`
+
 Rows = NDArray[np.floating[Any]]
 Choice = tuple[int | None, list[tuple[int, float]]]  # a token, and the log-probabilities asked for
 
@@ -37,6 +39,7 @@ class Span:
     rotary: list[list[int]] = field(default_factory=list)  # three positions for each token, or none
     both_ways: bool = False
     given: list[tuple[int, list[float]]] = field(default_factory=list)  # a token's index, its row
+    before: list[int | None] = field(default_factory=list)  # `None` is a given embedding
 
     def positions(self, output_rows: bool) -> range:
         end = self.position + len(self.tokens)
@@ -157,6 +160,8 @@ def steps(schedule: Schedule, graph: Graph, text: Sequence[int]) -> Iterator[lis
             tokens = [text[(29 * sequence + at) % len(text)] for at in range(start, start + count)]
             slots = before.slot_to if before else None, 2 * sequence + number // 2 % 2
             latest[sequence] = Span(tokens, start, output_rows, tables[0], tables[1], *slots)
+            if before:
+                latest[sequence].before = [*before.before, *before.tokens][-HISTORY:]
         yield [latest[sequence] for sequence, _, _ in step]
 
 

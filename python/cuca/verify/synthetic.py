@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from cuca.verify import stream_tensors
 from cuca.verify.shapes import Shape
 from cuca.verify.tensors import InMemory, Kind, block_of, byte_count, dequantize, fill, kind_of
 
@@ -18,8 +19,22 @@ Tensor = tuple[str, tuple[int, ...], str]
 
 _SANDWICHED = ("gemma", "afmoe", "muse-glimmer", "lfm3")  # a norm before and after each block
 _NO_FFN_NORM = ("qwen35", "qwen3next", "gpt-oss", "glm4moe")  # it is named `post_attention_norm`
-_HEAD_NORMS = ("qwen3", "gemma3", "gemma4", "lfm", "hunyuan", "glm4moe", "afmoe", "laguna", "muse")
-_GATED_BY_COLUMN, _GATED_BY_HEAD = ("afmoe", "muse-glimmer"), ("laguna", "lfm3")
+_HEAD_NORMS = (
+    "qwen3",
+    "qwen4",
+    "gemma3",
+    "gemma4",
+    "lfm",
+    "hunyuan",
+    "glm4moe",
+    "afmoe",
+    "laguna",
+    "muse",
+)
+_GATED_BY_COLUMN, _GATED_BY_HEAD = (
+    ("afmoe", "muse-glimmer", "inkling2", "inkling2_loop"),
+    ("laguna", "lfm3"),
+)
 
 
 def shares_kv(s: Shape, layer: int) -> bool:
@@ -117,7 +132,8 @@ def attention_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
     elif s.arch.startswith(_HEAD_NORMS):
         yield "attn_q_norm.weight", (head,), "gain"
         if "k" in parts:  # Gemma 4 does not scale its scores: the key gain does that work
-            yield "attn_k_norm.weight", (head,), "small-gain" if s.arch == "gemma4" else "gain"
+            unscaled = s.arch in ("gemma3n", "gemma4")
+            yield "attn_k_norm.weight", (head,), "small-gain" if unscaled else "gain"
 
 
 def expert_tensors(s: Shape) -> Iterator[Tensor]:
@@ -168,8 +184,11 @@ def layer_tensors(s: Shape, layer: int) -> Iterator[Tensor]:
         norms = sandwich[1::2]
     elif s.arch.startswith(_NO_FFN_NORM):
         norms = sandwich[:2]
+    elif s.arch.startswith(("inkling2", "qwen4exp")):
+        norms = [] if s.arch == "qwen4exp" else ["ffn_norm"]
     for norm in norms:
         yield f"{norm}.weight", (s.width,), "gain"
+    yield from stream_tensors.of_layer(s, layer)
     if (layer + 1) % s.keys.get("full_attention_interval", 1):
         yield from delta_net_tensors(s)
     elif not kv_heads(s, layer):
@@ -199,7 +218,9 @@ def tensors(s: Shape) -> Iterator[Tensor]:
     pairs = s.keys.get("rope.dimension_count", s.head) // 2
     yield "token_embd.weight", (s.vocab, s.width), "matrix"
     last_norm = "token_embd_norm" if s.arch.startswith("lfm2") else "output_norm"
-    yield f"{last_norm}.weight", (s.width,), "gain"
+    if s.arch != "qwen4exp":
+        yield f"{last_norm}.weight", (s.width,), "gain"
+    yield from stream_tensors.of_model(s)
     if not s.tied:
         yield "output.weight", (s.vocab, s.width), "matrix"
     if labels := s.keys.get("classifier.output_labels"):

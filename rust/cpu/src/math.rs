@@ -112,6 +112,9 @@ pub fn join(gate: Gate, gates: &mut [f32], ups: &[f32]) {
             let u = if u.abs() > limit { limit.copysign(u) } else { u };
             g * sigmoid(alpha * g) * (u + 1.0)
         }),
+        Gate::CappedSilu { gate, up } => update!(g, u in gates, ups => {
+            gate * tanh(g * gate.recip()) * sigmoid(g) * up * tanh(u * up.recip())
+        }),
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde::Serialize;
 
-use crate::{Cache, Graph, Limits, Needs, Rows, Sharing, State, WeightId};
+use crate::{Cache, Graph, Limits, Needs, Rows, Select, Sharing, State, WeightId};
 
 /// The most of a streamed node's weights that are in flight as the file has them.
 const TRANSFER: u128 = 32 << 20;
@@ -127,7 +127,7 @@ impl Footprint {
         let graph = &self.graph;
         let values = Sharing::on_gpu(graph, limits).sizes.into_iter().map(|bytes| bytes as u128);
         // Each kind of working memory is one buffer, as large as any node needs it.
-        let mut working = [0; 4];
+        let (mut working, mut scores, mut hashed) = ([0; 4], 0, 0);
         for (node, needs) in graph.nodes.iter().zip(&self.needs) {
             let out = graph.values[node.out];
             let (copies, inner) = match needs.scratch.expanded {
@@ -142,6 +142,10 @@ impl Footprint {
                 rows(4 * needs.given),
             ];
             working = std::array::from_fn(|kind| own[kind].max(working[kind]));
+            if let Some(block) = needs.scored_block {
+                scores = Select::room(limits.tokens, limits.context / block).max(scores);
+            }
+            hashed += needs.hashed.map_or(0, |_| rows(4 * out.width));
         }
         // The host may look up a table's rows, and send those.
         let gathered = self
@@ -150,6 +154,11 @@ impl Footprint {
             .map(|&table| product(&[4, limits.rows(Rows::Tokens), graph.weights[table].cols]));
         let shapes: HashSet<_> = self.needs.iter().filter_map(|needs| needs.scratch.kv).collect();
         let pages = shapes.iter().map(|shape| kv_bytes(shape, limits.scratch_pages()));
-        values.chain(working).chain(gathered).chain(pages).sum()
+        values
+            .chain(working)
+            .chain([product(&[4, scores]), hashed])
+            .chain(gathered)
+            .chain(pages)
+            .sum()
     }
 }

@@ -187,6 +187,15 @@ impl Graph {
         })
     }
 
+    /// The most positions that a sequence can have before any sparse attention leaves one out.
+    pub fn dense_depth(&self) -> Option<usize> {
+        let depths = self.nodes.iter().filter_map(|node| {
+            let Op::Attention(op) = &node.op else { return None };
+            Some(op.blocks?.most_keys())
+        });
+        depths.min()
+    }
+
     /// For each value, the index of the last node that reads it: its memory is free after that.
     /// Outputs outlive every node.
     pub fn last_reads(&self) -> Vec<usize> {

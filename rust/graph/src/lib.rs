@@ -27,5 +27,5 @@ pub use op::*;
 pub use routing::Choice;
 pub use sampling::{Draw, Sampled};
 pub use sharing::Sharing;
-pub use step::{AXES, Embeddings, PAGE, Pool, Slots, Span, Step, Token};
+pub use step::{AXES, Embeddings, HISTORY, PAGE, Pool, Slots, Span, Step, Token};
 pub use weight::{Bytes, RowSelection, Weight};

@@ -16,6 +16,10 @@ pub struct Needs {
     pub given: usize,
     /// A weight that it looks rows up in.
     pub table: Option<WeightId>,
+    /// A weight whose rows it finds by a hash. It never leaves the file.
+    pub hashed: Option<WeightId>,
+    /// The size of the blocks of a sequence that each row keeps a score for.
+    pub scored_block: Option<usize>,
     /// The weights that it multiplies by.
     pub products: Vec<Matrices>,
     /// Those that are not a product's bias. Kernels find them by their place in this list.

@@ -7,6 +7,9 @@ use crate::{Mask, Rows};
 /// Rotary positions that a row has: for M-RoPE, time, height and width.
 pub const AXES: usize = 3;
 
+/// The most tokens before its own that a row's embedding depends on.
+pub const HISTORY: usize = 7;
+
 /// Tokens in a K/V page.
 pub const PAGE: usize = 64;
 
@@ -74,6 +77,9 @@ pub struct Span {
     /// Whether its rows see each other in the nodes with [`Mask::BySpan`](crate::Mask). Such a run
     /// of tokens must not be split over steps.
     pub both_ways: bool,
+    /// For [`Ngrams`](crate::Ngrams): the [`HISTORY`] tokens before it, or as many as there are.
+    /// `None` is a given embedding.
+    pub before: Vec<Option<u32>>,
 }
 
 /// Where a span's recurrent state is read and written. They may be one slot; if they are not,
@@ -107,6 +113,7 @@ impl Span {
             Mask::BothWays => end.min(position.saturating_add(window)),
             Mask::BySpan if self.both_ways => end,
             Mask::BySpan | Mask::Causal => position + 1,
+            Mask::Chunked => return position - position % window..position + 1,
         };
         (position + 1).saturating_sub(window)..end
     }

@@ -30,6 +30,7 @@ struct SpanDescription {
     long_rope: bool,
     rotary: Vec<[u32; AXES]>,
     both_ways: bool,
+    before: Vec<Option<u32>>,
     /// Embeddings, each with the index of the token whose place it takes.
     given: Vec<(usize, Vec<f32>)>,
 }
@@ -56,6 +57,7 @@ fn step(spans: Vec<SpanDescription>) -> Step {
         long_rope: span.long_rope,
         rotary: span.rotary,
         both_ways: span.both_ways,
+        before: span.before,
     });
     Step { tokens, spans: spans.collect(), embeddings }
 }

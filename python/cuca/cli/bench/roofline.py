@@ -50,7 +50,9 @@ def work(graph: Graph, test: Test) -> Work:
                 size += steps * touched * weight.rows * weight.cols * block_bytes / block
         elif isinstance(op, ops.Attention):
             cache = op.cache
-            seen = np.minimum(positions + 1, cache.window or np.inf)
+            most = op.blocks.size * op.blocks.chosen.width if op.blocks else cache.window
+            own = positions % most if most and op.mask == "chunked" else positions
+            seen = np.minimum(own + 1, most or np.inf)
             columns = test.sequences * (cache.head_size + cache.value_size)
             flops += 2 * seen.sum() * columns * node.width / cache.value_size
             if cache.latent:

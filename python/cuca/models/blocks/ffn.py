@@ -13,7 +13,7 @@ Score = Literal["softmax", "sigmoid"]
 _SCORES: dict[int, Score] = {1: "softmax", 2: "sigmoid"}
 
 
-def gated_ffn(layer: Layer, x: Value, activation: Activation = "silu", suffix: str = "") -> Value:
+def gate_and_up(layer: Layer, suffix: str = "") -> tuple[Projection, Projection]:
     """Where the file has no gate matrix, the first half of the up matrix is the gate."""
     up = layer.projection(f"ffn_up{suffix}")
     has_gate = layer.has(f"ffn_gate{suffix}")
@@ -22,6 +22,11 @@ def gated_ffn(layer: Layer, x: Value, activation: Activation = "silu", suffix: s
     )
     key = "expert_shared_feed_forward_length" if suffix else "feed_forward_length"
     layer.confirm(key, up.weight.rows, f"`{up.weight.tensor}`")
+    return gate, up
+
+
+def gated_ffn(layer: Layer, x: Value, activation: Activation = "silu", suffix: str = "") -> Value:
+    gate, up = gate_and_up(layer, suffix)
     inner = layer.linear(gate, x).activate(activation) * layer.linear(up, x)
     return layer.linear(f"ffn_down{suffix}", inner)
 
@@ -72,6 +77,13 @@ def experts(
     Experts that are not `gated` have a squared ReLU.
     """
     shares, used = route(layer, router_input or x, score, renormalise)
+    return mixture(layer, x, shares, used, join, gated)
+
+
+def mixture(
+    layer: Layer, x: Value, shares: Value, used: int, join: Gate = "silu", gated: bool = True
+) -> Value:
+    """The sum of the `used` experts that have the largest of a `Route`'s `shares`."""
     count = shares.width
     if layer.has("ffn_gate.0"):
         raise ModelFileError(

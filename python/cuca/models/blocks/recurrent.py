@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuca.graph import Layer, Value
-from cuca.graph.ops import Conv, Delta, Recurrence, Scan
+from cuca.graph.ops import Activation, Conv, Delta, Recurrence, Scan
 
 
 def short_conv(layer: Layer, x: Value) -> Value:
@@ -17,10 +17,13 @@ def short_conv(layer: Layer, x: Value) -> Value:
     return layer.linear("shortconv.out_proj", mixed * after)
 
 
-def delta_net(layer: Layer, x: Value, grouped: bool = False) -> Value:
+def delta_net(
+    layer: Layer, x: Value, grouped: bool = False, activation: Activation = "silu"
+) -> Value:
     """Linear attention: a short convolution, the gated delta rule, and a gated norm.
 
-    Value heads take the key heads in turn, unless those of one key head are `grouped`.
+    Value heads take the key heads in turn, unless those of one key head are `grouped`. The
+    `activation` is the gate's.
     """
     size, taps = layer.integer("ssm.state_size"), layer.integer("ssm.conv_kernel")
     key_heads, count = layer.integer("ssm.group_count"), layer.integer("ssm.time_step_rank")
@@ -56,7 +59,7 @@ def delta_net(layer: Layer, x: Value, grouped: bool = False) -> Value:
         Recurrence(count * size * size),
     )
     out = layer.norm("ssm_norm", layer.emit("delta", delta, count * size), size)
-    return layer.linear("ssm_out", out * gate.activate("silu"))
+    return layer.linear("ssm_out", out * gate.activate(activation))
 
 
 def mamba2(layer: Layer, x: Value) -> Value:

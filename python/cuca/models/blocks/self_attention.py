@@ -10,6 +10,7 @@ from cuca.graph import Layer, Value
 from cuca.graph.ops import (
     Activation,
     Attention,
+    Blocks,
     Cache,
     CacheWrite,
     Mask,
@@ -54,8 +55,9 @@ def attention(
     x: Value,
     rope: Rope | None,
     *,
-    qk_norm: Literal["head", "whole"] | None = None,
+    qk_norm: Literal["head", "whole", "plain"] | None = None,
     window: int | None = None,
+    blocks: Blocks | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     position_scale: PositionScale | None = None,
@@ -68,7 +70,8 @@ def attention(
     `scale` serves where the file names none, and is 1 / sqrt(head size) by default. `gated` is a
     gate's activation, or `True` for a sigmoid. The gate is `attn_gate`, with a row for each column
     or each head; in a file without that, each head of Q is followed by its gate. An encoder
-    attends `both_ways`, with no cache, and its window reaches half its size to either side.
+    attends `both_ways`, with no cache, and its window reaches half its size to either side. A
+    `plain` norm is by head, with no gain.
     """
     size, count = head_size(layer), heads(layer)
     reach = window // 2 + 1 if both_ways and window else window
@@ -81,6 +84,8 @@ def attention(
     q_norm = k_norm = None
     if qk_norm == "head":
         q_norm, k_norm = (layer.rms(f"attn_{part}_norm", size) for part in "qk")
+    elif qk_norm == "plain":
+        q_norm = k_norm = layer.rms(None, size)
     elif qk_norm:
         q, k = layer.norm("attn_q_norm", q), layer.norm("attn_k_norm", k)
     op = Attention(
@@ -94,6 +99,7 @@ def attention(
         softcap=softcap or None,
         sinks=layer.optional_constant("attn_sinks.weight", count),
         mask="both_ways" if both_ways else mask,
+        blocks=blocks,
     )
     mixed = layer.emit("attention", op, q.width)
     if gate:

@@ -24,7 +24,7 @@ _USUAL_TOKENS = 4096
 
 
 class Qwen3Vl(Projector):
-    families = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
+    families = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4exp")
     placeholder = "<|image_pad|>"
     mention = "<|vision_start|>{}<|vision_end|>"
 

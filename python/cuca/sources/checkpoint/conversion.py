@@ -19,7 +19,7 @@ from cuca.models import trace
 from cuca.models.projectors import PROJECTORS
 from cuca.sources.cache import replacing
 from cuca.sources.checkpoint.families import recipe
-from cuca.sources.checkpoint.lazy import Lazy, Rows
+from cuca.sources.checkpoint.lazy import Lazy, Rows, whole_matrix
 from cuca.sources.checkpoint.recipe import RECURRENT
 from cuca.sources.checkpoint.tensors import gguf_tensors
 from cuca.sources.checkpoint.towers import tower
@@ -29,7 +29,10 @@ from cuca.sources.files import Files, Outline, Watch
 _CHUNK = 2**20  # weights converted at once
 # Small, and a routing choice or a state would magnify their rounding. An encoder's tables of
 # positions are f32 on every device, and its score is one small head's.
-_EXACT = re.compile(r"ffn_gate_inp|conv|ssm_(a$|d$|norm)|position_embd|^token_types|^cls\.")
+_EXACT = re.compile(
+    r"ffn_gate_inp|conv(?!_proj)|_(clip|query|coef|rel_bias)\.|indexer\.|_ctrl_"
+    r"|ssm_(a$|d$|norm)|position_embd|^token_types|^cls\."
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class _Tensor:
 
 
 class _Conversion:
+    _wide_keys: tuple[str, ...] = ()  # the ends of keys that list 64-bit integers
+
     def __init__(self, files: Files, format: str, tensors: dict[str, Lazy], head: int) -> None:
         """A tensor's rows are read in multiples of `head`."""
         self.files, self.format, self._head = files, format.upper(), head
@@ -99,6 +104,7 @@ class _Conversion:
                         done += out.write(data)
                         watch.report("convert", done, total)
                 writer.write_padding(out, out.tell())
+        whole_matrix.cache_clear()
 
     def _header(self, source: str) -> gguf.GGUFWriter:
         keys = self.outline().keys
@@ -117,8 +123,13 @@ class _Conversion:
         for key, value in keys.items():
             if value == "":  # which `add_string` would leave out
                 writer.add_key_value(key, value, gguf.GGUFValueType.STRING)
+            elif key.endswith(self._wide_keys):
+                kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+                writer.add_key_value(key, value, *kinds)
+            elif key.endswith("sampling.top_k"):
+                writer.add_int32(key, value)
             else:
-                (writer.add_int32 if key.endswith(".top_k") else add[type(value)])(key, value)
+                add[type(value)](key, value)
         for tensor in self.tensors.values():
             shape = tensor.byte_shape
             writer.add_tensor_info(
@@ -148,6 +159,7 @@ class Conversion(_Conversion):
 
     def __init__(self, files: Files, format: str) -> None:
         self.recipe = recipe(files)
+        self._wide_keys = tuple(self.recipe.integers.values())
         super().__init__(files, format, gguf_tensors(files, self.recipe), self.recipe.head)
 
     def _trace(self, outline: Outline) -> None:

@@ -9,9 +9,11 @@ from collections.abc import Callable
 import numpy as np
 
 from cuca.errors import ModelFileError
-from cuca.sources.checkpoint import deepseek, lfm, mamba, qwen, routed
+from cuca.sources.checkpoint import deepseek, inkling, lfm, mamba, qwen, qwen4, routed
 from cuca.sources.checkpoint.encoders import ENCODERS
+from cuca.sources.checkpoint.gemma3n import gemma3n
 from cuca.sources.checkpoint.gemma4 import gemma4, gemma4_unified
+from cuca.sources.checkpoint.llama4 import llama4
 from cuca.sources.checkpoint.modules import add_modules
 from cuca.sources.checkpoint.reader import read_json
 from cuca.sources.checkpoint.recipe import (
@@ -185,6 +187,7 @@ def _text_model(family: Family) -> Family:
         text = config.inner("text_config") if config.get("text_config") else config
         # Either level may tie the head. A checkpoint that has its own keeps it all the same.
         tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+        text = text.over(image_token_id=config.get("image_token_id"))
         return family(text.replace(tie_word_embeddings=tied or None))
 
     return of_whole
@@ -217,6 +220,20 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5": _text_model(qwen.qwen3_5),
     "qwen3_5_moe_text": qwen.qwen3_5_moe,
     "qwen3_5_moe": _text_model(qwen.qwen3_5_moe),
+    "qwen4_exp_text": qwen4.experimental,
+    "qwen4_exp": _text_model(qwen4.experimental),
+    "qwen4_moe_text": qwen4.with_experts,
+    "qwen4_moe": _text_model(qwen4.with_experts),
+    "qwen4_text": qwen4.dense,
+    "qwen4": _text_model(qwen4.dense),
+    "inkling2_text": inkling.inkling2,
+    "inkling2": _text_model(inkling.inkling2),
+    "inkling2_loop_text": inkling.looped,
+    "inkling2_loop": _text_model(inkling.looped),
+    "llama4_text": llama4,
+    "llama4": _text_model(llama4),
+    "gemma3n_text": gemma3n,
+    "gemma3n": _text_model(gemma3n),
     "lfm2": lfm.lfm2,
     "lfm2_moe": lfm.lfm2_moe,
     "lfm3": lfm.lfm3,

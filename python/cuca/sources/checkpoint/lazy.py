@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,17 +30,23 @@ class Lazy:
     @classmethod
     def stack(cls, matrices: Sequence[Lazy]) -> Lazy:
         """[matrices, rows, columns], from matrices of one shape."""
-        height = matrices[0].height
+        return replace(cls.join(matrices), shape=(len(matrices), *matrices[0].shape))
+
+    @classmethod
+    def join(cls, matrices: Sequence[Lazy]) -> Lazy:
+        """One below the other."""
+        if len({matrix.shape[-1] for matrix in matrices}) > 1:
+            raise ValueError("matrices of unequal widths cannot be joined")
+        starts = [0, *accumulate(matrix.height for matrix in matrices)]
 
         def rows(first: int, count: int) -> Rows:
             parts = []
-            for index in range(first // height, -(-(first + count) // height)):
-                start = max(first - index * height, 0)
-                end = min(first + count - index * height, height)
-                parts.append(matrices[index].rows(start, end - start))
+            for index in range(bisect_right(starts, first) - 1, bisect_left(starts, first + count)):
+                start, end = max(first, starts[index]), min(first + count, starts[index + 1])
+                parts.append(matrices[index].rows(start - starts[index], end - start))
             return np.concatenate(parts)
 
-        return cls((len(matrices), *matrices[0].shape), rows)
+        return cls((starts[-1], matrices[0].shape[-1]), rows)
 
     @property
     def height(self) -> int:
@@ -57,12 +66,17 @@ class Lazy:
         return Lazy((*order.shape, self.shape[-1]), rows)
 
     def transposed(self) -> Lazy:
-        """Each matrix of a stack. This reads a whole one at a time."""
-        count, height, width = self.shape
+        """A matrix, or each of a stack. This reads a whole one at a time."""
+        *count, height, width = self.shape
 
         def matrix(index: int) -> Lazy:
-            return Lazy(
-                (width, height), lambda at, n: self.rows(index * height, height).T[at : at + n]
-            )
+            return Lazy((width, height), lambda at, n: whole_matrix(self, index).T[at : at + n])
 
-        return Lazy.stack([matrix(index) for index in range(count)])
+        matrices = [matrix(index) for index in range(math.prod(count))]
+        return replace(Lazy.join(matrices), shape=(*count, width, height))
+
+
+@lru_cache(maxsize=1)
+def whole_matrix(stack: Lazy, index: int) -> Rows:
+    """The latest is kept, since every few rows of its transpose need all of it."""
+    return stack.rows(index * stack.shape[-2], stack.shape[-2])

@@ -33,7 +33,7 @@ def qwen2(config: Settings, architecture: str = "qwen2") -> Recipe:
 
 def qwen2_moe(config: Settings) -> Recipe:
     made = decoder("qwen2moe", config)
-    _add_shared_experts(made, config, config.get("norm_topk_prob"))
+    add_shared_experts(made, config, config.get("norm_topk_prob"))
     if _has_window(config):
         end = config.count("max_window_layers", 28, least=0)
         add_windows(made, config, [layer < end and layer % 2 == 0 for layer in config.layers()])
@@ -70,11 +70,11 @@ def qwen3_vl_moe(config: Settings) -> Recipe:
 
 def qwen3_next(config: Settings) -> Recipe:
     made = _hybrid("qwen3next", config)
-    _add_shared_experts(made, config, config.get("norm_topk_prob", True))
+    add_shared_experts(made, config, config.get("norm_topk_prob", True))
     mixed, gate = delta_inputs(*_delta_sizes(made))
     made.splits["ssm_in.weight"] = {
-        "attn_qkv.weight": _rows(mixed, len(mixed) + len(gate)),
-        "attn_gate.weight": _rows(gate, len(mixed) + len(gate)),
+        "attn_qkv.weight": by_rows(mixed, len(mixed) + len(gate)),
+        "attn_gate.weight": by_rows(gate, len(mixed) + len(gate)),
     }
     return made
 
@@ -88,11 +88,11 @@ def qwen3_5(config: Settings, architecture: str = "qwen35") -> Recipe:
     first_value = 2 * key_heads * size
     with_keys = np.concatenate([np.arange(first_value), first_value + by_column])
     made.edits |= {
-        "attn_qkv.weight": _rows(with_keys),
-        "ssm_conv1d.weight": _rows(with_keys),  # which also drops its middle axis
-        "attn_gate.weight": _rows(by_column),
-        "ssm_alpha.weight": _rows(by_head),
-        "ssm_beta.weight": _rows(by_head),
+        "attn_qkv.weight": by_rows(with_keys),
+        "ssm_conv1d.weight": by_rows(with_keys),  # which also drops its middle axis
+        "attn_gate.weight": by_rows(by_column),
+        "ssm_alpha.weight": by_rows(by_head),
+        "ssm_beta.weight": by_rows(by_head),
         "ssm_dt.bias": _columns(by_head),
         "ssm_a": lambda logarithms: _decays(_columns(by_head)(logarithms)),
         "ssm_out.weight": _columns(by_column),
@@ -103,11 +103,11 @@ def qwen3_5(config: Settings, architecture: str = "qwen35") -> Recipe:
 def qwen3_5_moe(config: Settings) -> Recipe:
     config = config.over(intermediate_size=config.count("moe_intermediate_size"))
     made = qwen3_5(config, "qwen35moe")
-    _add_shared_experts(made, config, renormalise=True)
+    add_shared_experts(made, config, renormalise=True)
     return made
 
 
-def _add_shared_experts(made: Recipe, config: Settings, renormalise: object) -> None:
+def add_shared_experts(made: Recipe, config: Settings, renormalise: object) -> None:
     add_experts(made, config, renormalise)
     made.keys["expert_shared_feed_forward_length"] = config.count("shared_expert_intermediate_size")
 
@@ -169,7 +169,7 @@ def _decays(logarithms: Lazy) -> Lazy:
     return logarithms.map(lambda rows: -np.exp(rows))
 
 
-def _rows(order: Order, height: int = 0) -> Edit:
+def by_rows(order: Order, height: int = 0) -> Edit:
     """Takes these rows of a tensor that has `height`, or else as many."""
 
     def edit(tensor: Lazy) -> Lazy:

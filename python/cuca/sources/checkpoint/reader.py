@@ -35,7 +35,9 @@ _SETTINGS = (
 _MODULE_FILE = re.compile(r"[0-9]_\w+/(config\.json|model\.safetensors)")
 _SHARD = re.compile(r"model(?:\.safetensors)?-[0-9]+-of-([0-9]+)\.safetensors")
 _AXES = range(1, 4)  # of a language model's tensors
-_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_FLOATS = {"F32": 4, "F16": 2, "BF16": 2}
+_ITEM_BYTES = _FLOATS | {"I64": 8}
+_HASHES = (".layer_multipliers", ".ngram_heads_offsets", ".ngram_heads_vocab_sizes")  # all I64
 
 
 def _weight_files(names: Collection[str]) -> list[str]:
@@ -127,6 +129,14 @@ class Stored:
             values = np.frombuffer(data, f"<f{_ITEM_BYTES[self.dtype]}").astype(np.float32)
         return values.reshape(count, -1)
 
+    def integers(self) -> list[int]:
+        """Those of a short I64 vector, exactly."""
+        if (count := math.prod(self.shape)) > 2**10:
+            raise ModelFileError(f"{self.files}/{self.file} has {count} hash constants in a tensor")
+        return list(
+            np.frombuffer(self.files.read(self.file, self.start, 8 * count), "<i8").tolist()
+        )
+
 
 def read_tensors(files: Files, unwanted: re.Pattern[str], axes: range = _AXES) -> dict[str, Stored]:
     """The tensors of all shards, but for those whose names match `unwanted`."""
@@ -169,8 +179,8 @@ def read_table(
                 pass
             case _:
                 raise ModelFileError(f"{label} is damaged: the tensor {name!r} is not described")
-        if dtype not in _ITEM_BYTES:
-            known = ", ".join(_ITEM_BYTES)
+        if dtype not in (allowed := ["I64"] if name.endswith(_HASHES) else list(_FLOATS)):
+            known = ", ".join(allowed)
             raise ModelFileError(f"{label} stores {name!r} as {dtype!r}; supported are {known}")
         sound = len(shape) in axes and all(type(n) is int and 0 < n <= 2**24 for n in shape)
         if not sound or start < 0 or end - start != math.prod(shape) * _ITEM_BYTES[dtype]:

@@ -15,10 +15,11 @@ from cuca.sources.checkpoint.lazy import Lazy, Rows
 from cuca.sources.checkpoint.settings import Settings
 
 SLIDING, FULL, CONV = "sliding_attention", "full_attention", "conv"
+LAYER = r"model\.layers\.([0-9]+)\."  # how the names of a layer's tensors start
 RECURRENT = "attention.recurrent_layers"
 Edit = Callable[[Lazy], Lazy]
 # The families whose reference honours `partial_rotary_factor`.
-_PARTIAL_ROPE = ("phi3", "qwen35", "qwen3next", "glm4moe", "minimax-m2", "laguna")
+_PARTIAL_ROPE = ("phi3", "qwen35", "qwen3next", "qwen4exp", "glm4moe", "minimax-m2", "laguna")
 
 
 @dataclass
@@ -28,6 +29,10 @@ class Recipe:
     tied: bool  # whether the embedding table is the head
     head: int  # columns
     computed: dict[str, Rows] = field(default_factory=dict)  # tensors that GGUF adds
+    # The ends of the names of vectors of whole numbers, and the keys that they become.
+    integers: dict[str, str] = field(default_factory=dict)
+    # Joins or rearranges the checkpoint's tensors, before all else. It may raise a `ValueError`.
+    arrange: Callable[[dict[str, Lazy]], dict[str, Lazy]] = lambda tensors: tensors
     # Patterns in the checkpoint's names. A tensor whose name becomes empty is left out.
     renames: dict[str, str] = field(default_factory=dict)
     # Whole patterns for the renamed tensors, without `.weight` or `.bias`, and their GGUF names.
@@ -59,7 +64,7 @@ def decoder(architecture: str, config: Settings, rope: Settings | None = None) -
         "attention.value_length": head,
         "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
     }
-    if architecture != "gemma3":
+    if not architecture.startswith("gemma3"):
         config.require("hidden_act", "silu", "swish")
         config.require("hidden_activation", "silu", "swish")
     made = Recipe(architecture, keys, bool(config.get("tie_word_embeddings")), head)
@@ -139,7 +144,7 @@ def _add_rope(made: Recipe, rope: Settings, original: int) -> None:
         made.keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.number("factor")}
     elif kind == "yarn":
         _add_yarn(made, rope, original)
-    elif kind == "llama3" and made.architecture == "llama":
+    elif kind == "llama3" and made.architecture in ("llama", "llama4"):
         # Pairs that turn seldom in the original context slow down fully, and fast ones not at all.
         turns = original / (2 * math.pi) * base ** (-np.arange(0, columns, 2) / columns)
         low, high = rope.number("low_freq_factor", 1), rope.number("high_freq_factor", 4)

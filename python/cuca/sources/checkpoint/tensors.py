@@ -12,7 +12,7 @@ import numpy as np
 from cuca.errors import ModelFileError
 from cuca.sources.checkpoint.lazy import Lazy
 from cuca.sources.checkpoint.reader import read_table, read_tensors
-from cuca.sources.checkpoint.recipe import Recipe
+from cuca.sources.checkpoint.recipe import LAYER, Recipe
 from cuca.sources.files import Files
 
 _UNWANTED = re.compile(
@@ -21,7 +21,7 @@ _UNWANTED = re.compile(
     r"|^model\.(connector|embed_vision|embed_audio|audio_tower)\."
 )
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?(?=embed|layers|norm)")
-_LAYER = r"^model\.layers\.([0-9]+)\."
+_LAYER = f"^{LAYER}"
 # What several families have, and the `gguf` package knows under another name or none.
 _RENAMES = {
     r"\.dt_bias$": ".dt_proj.bias",
@@ -35,11 +35,18 @@ _EXPERT = re.compile(r"(?<=\.experts\.)([0-9]{1,6})\.")
 
 
 def gguf_tensors(files: Files, recipe: Recipe) -> dict[str, Lazy]:
+    """It adds the recipe's `integers` to its keys."""
     stored = read_tensors(files, _UNWANTED)
     layers = recipe.keys["block_count"]
     if layers > len(stored):
         raise ModelFileError(f"{files} has {len(stored)} tensors for {layers} layers")
-    found = {name: Lazy(tensor.shape, tensor.rows) for name, tensor in stored.items()}
+    for end, key in recipe.integers.items():
+        for old in [old for old in stored if old.endswith(end)]:
+            recipe.keys[key] = stored.pop(old).integers()
+    try:
+        found = recipe.arrange({name: Lazy(x.shape, x.rows) for name, x in stored.items()})
+    except ValueError as error:
+        raise ModelFileError(f"{files} has tensors of the wrong shapes: {error}") from None
     gguf_name = _namer(recipe)
     tensors = {name: Lazy.of(values) for name, values in recipe.computed.items()}
     for file, layer in recipe.added_files.items():

@@ -278,6 +278,7 @@ def _rearranged(change: Callable[[Rows], Rows]) -> Edit:
 _TOWERS: dict[str, Callable[[Settings, Settings, Settings], Tower]] = {
     **dict.fromkeys(("idefics3", "smolvlm"), _idefics3),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _qwen3vl),
+    **dict.fromkeys(("qwen4_exp", "qwen4_moe", "qwen4"), _qwen3vl),
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gemma4_unified": _gemma4_unified,

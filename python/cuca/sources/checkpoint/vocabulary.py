@@ -164,6 +164,8 @@ def _pre_tokenizer(label: str, steps: list[Any], whole_words: bool, family: Any)
             f"{label} has the unknown pre-tokenizer {cuts!r:.400}; those of llama-bpe, "
             f"{', '.join(_PRE_TOKENIZERS.values())} can be converted"
         )
+    if name == "gpt-4o" and whole_words and str(family).startswith("inkling2"):
+        return "inkling2"
     return "llama-bpe" if name == "smaug-bpe" and whole_words else name
 
 

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use cuca_graph::{Activation, Attention, PAGE, Result, Span};
+use cuca_graph::{Activation, Attention, Blocks, PAGE, Relative, Result, Span};
 use half::f16;
 
 use super::cache::{Cache, values_of};
@@ -196,12 +196,56 @@ impl<S: Simd> Pass<'_, S> {
         seen.start / PAGE..seen.end.div_ceil(PAGE)
     }
 
+    /// A bit for each position of a page that a tile's token sees, in sparse attention.
+    fn chosen_in(
+        &self,
+        Blocks { chosen, size }: Blocks,
+        tile: &Tile,
+        token: usize,
+        page: usize,
+    ) -> u64 {
+        let (end, first) = (tile.positions.start + token + 1, page * PAGE);
+        let below = |at: usize| ((1u128 << at.saturating_sub(first).min(PAGE)) - 1) as u64;
+        if end / size <= chosen.width {
+            return below(end);
+        }
+        let list = self.context.table(chosen).row(tile.first_row + token);
+        let start = |block: &f32| (*block as usize).saturating_mul(size);
+        let from = list.partition_point(|block| start(block).saturating_add(size) <= first);
+        let starts = list[from..].iter().map(start).take_while(|&at| at < first + PAGE);
+        let tail = !below(end - end % size);
+        starts.fold(tail, |bits, at| bits | (below(at + size) & !below(at))) & below(end)
+    }
+
+    /// `scores` are [queries, positions of the page].
+    #[inline(always)]
+    fn add_bias(&self, relative: Relative, tile: &Tile, page: usize, scores: &mut [f32]) {
+        let (context, rank, first) = (self.context, relative.rank(), page * PAGE);
+        let (table, extent) = (context.constant(relative.table), relative.extent(context.graph));
+        let (x, baselines) = (context.table(relative.x), context.table(relative.baseline));
+        for (query, scores) in scores.chunks_mut(PAGE).enumerate() {
+            let (token, head) = (query / self.group, tile.head * self.group + query % self.group);
+            let (row, end) = (tile.first_row + token, tile.positions.start + token + 1);
+            let baseline = baselines.row(row)[head];
+            update!(score in scores => score - baseline);
+            let near = end.saturating_sub(extent).max(first)..end.min(first + PAGE);
+            if !near.is_empty() {
+                let scores = &mut scores[near.start - first..near.end - first];
+                for (x, biases) in x.row(row)[head * rank..].iter().zip(table.chunks(extent)) {
+                    let biases = &biases[near.start + extent - end..];
+                    update!(score, bias in scores, biases => score + x * bias);
+                }
+            }
+        }
+    }
+
     /// Leaves them ready for the keys, `stride` apart.
     fn read_queries(&self, tile: &Tile, out: &mut Buffer) {
         let tokens = out.room(self.floats(tile)).chunks_mut(self.group * self.stride);
         for (token, out) in tokens.enumerate() {
             let stretch = self.op.position_scale.map_or(1.0, |by| {
-                1.0 + by.beta * (((tile.positions.start + token) / by.period) as f32).ln_1p()
+                let position = tile.positions.start + token + by.lead;
+                1.0 + by.beta * ((position / by.period) as f32).ln_1p()
             });
             vectorized!(self.context.simd, {
                 let scale = stretch * self.op.scale;
@@ -227,8 +271,17 @@ impl<S: Simd> Pass<'_, S> {
             (self.context.simd, self.cache.shape.head_size, self.cache.padded);
         let (keys, values) =
             self.cache.page(tile.head, tile.span.table(self.cache.shape.pool())[page]);
-        let (seen, rows) =
+        let (mut seen, rows) =
             (self.seen_in(tile.span, &tile.positions, page), RowList::Run(0..self.queries(tile)));
+        let mut chosen = [0; TILE_QUERIES];
+        if let Some(blocks) = self.op.blocks {
+            let tokens = chosen.iter_mut().take(tile.positions.len()).enumerate();
+            tokens.for_each(|(token, bits)| *bits = self.chosen_in(blocks, tile, token, page));
+            seen = hull(chosen.iter().fold(0, |all, bits| all | bits));
+            if seen.is_empty() {
+                return partials.chunks_mut(self.stride).for_each(|it| it[padded + 1] = 0.0);
+            }
+        }
         // A quantized page passes through `floats`: first its keys, then its values.
         // A latent one's values follow them there.
         let cuca_graph::Cache { quantized, latent, .. } = self.cache.shape;
@@ -249,12 +302,21 @@ impl<S: Simd> Pass<'_, S> {
         }
 
         vectorized!(simd, {
+            if let Some(relative) = self.op.relative {
+                self.add_bias(relative, tile, page, scores);
+            }
             activate(self.op.softcap.map(Activation::Softcap), scores);
             let mut queries =
                 scores.as_chunks_mut().0.iter_mut().zip(partials.chunks_mut(self.stride));
-            for position in tile.positions.clone() {
-                let own = self.seen_in(tile.span, &(position..position + 1), page);
+            for (position, bits) in tile.positions.clone().zip(chosen) {
+                let own = match self.op.blocks {
+                    Some(_) => hull(bits),
+                    None => self.seen_in(tile.span, &(position..position + 1), page),
+                };
                 for (scores, partial) in queries.by_ref().take(self.group) {
+                    if self.op.blocks.is_some() {
+                        keep(scores, bits);
+                    }
                     [partial[padded], partial[padded + 1]] = weigh(simd, scores, &own);
                 }
             }
@@ -319,6 +381,20 @@ impl<S: Simd> Pass<'_, S> {
         vectorized!(self.context.simd, update!(x in total[..size] => x * scale));
         // SAFETY: each query is finished once, and has its own head of its own row.
         unsafe { self.context.out.write(self.context.simd, row, head * size, &mut total[..size]) };
+    }
+}
+
+/// From the lowest set bit to the highest.
+#[inline(always)]
+fn hull(bits: u64) -> Range<usize> {
+    bits.trailing_zeros() as usize..PAGE - bits.leading_zeros() as usize
+}
+
+/// Hides the scores whose bit is not set.
+#[inline(always)]
+fn keep(scores: &mut [f32; PAGE], bits: u64) {
+    for (at, score) in scores.iter_mut().enumerate() {
+        *score = if (bits >> at) & 1 == 1 { *score } else { f32::NEG_INFINITY };
     }
 }
 

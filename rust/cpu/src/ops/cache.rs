@@ -45,6 +45,11 @@ impl Cache {
         block.split_at(self.keys)
     }
 
+    /// The keys of a page's first head.
+    pub fn first_keys_mut(&mut self, page: u32) -> &mut [u8] {
+        &mut self.data[page as usize * self.block..][..self.keys]
+    }
+
     pub fn copy_page(&mut self, from: usize, to: usize) {
         for head in self.data.chunks_mut(self.pages * self.block) {
             head.copy_within(from * self.block..(from + 1) * self.block, to * self.block);

@@ -4,16 +4,18 @@ mod attention;
 mod cache;
 mod codes;
 mod experts;
+mod formula;
 mod head_matmul;
 mod recurrent;
 mod rope;
+mod select;
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use cuca_graph::{
-    ConstantId, Error, Graph, Limits, Matmul, Node, Op, Pool as PagePool, Result, Rows, Step,
-    Storage, Token, View,
+    ConstantId, Error, Graph, Limits, Matmul, Ngrams, Node, Op, Pool as PagePool, Result, Rows,
+    Step, Storage, Token, View,
 };
 
 use crate::math::{Norm, normed, sum_of_squares, update};
@@ -154,6 +156,9 @@ impl<'a, S: Simd> Context<'a, S> {
                 self.copy(self.table(*x), self.norm(Some(*norm)), &|row| row, pool)
             }
             Op::LayerNorm { x, norm, bias } => self.layer_norm(self.table(*x), *norm, *bias, pool),
+            Op::Formula(op) => self.formula(op, pool),
+            Op::Ngrams(op) => self.ngrams(op, tokens, pool),
+            Op::Select(op) => self.select(op, state, pool)?,
             Op::Matmul(op) => self.matmul(op, &mut state.shared[0], pool)?,
             Op::HeadMatmul(op) => self.head_matmul(op, &mut state.shared, pool)?,
             Op::Attention(op) => self.attention(op, state, pool)?,
@@ -307,6 +312,14 @@ impl<'a, S: Simd> Context<'a, S> {
     fn embed(&self, table: &cuca_graph::Weight, tokens: &[u32], pool: &mut Pool) {
         self.fill((1, 256usize.next_multiple_of(table.format.block)), pool, &|row, column, y| {
             table.dequantize_from(tokens[row] as usize, column, y);
+        });
+    }
+
+    /// A task for each head, since each may wait for the disk.
+    fn ngrams(&self, op: &Ngrams, tokens: &[u32], pool: &mut Pool) {
+        let (table, rows) = (&self.graph.weights[op.table], op.rows(self.step, tokens));
+        self.fill((1, table.cols), pool, &|row, column, y| {
+            table.dequantize_row(rows[row * op.heads.len() + column / table.cols] as usize, y);
         });
     }
 

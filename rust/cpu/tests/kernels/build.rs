@@ -158,5 +158,7 @@ pub fn attention(cache: CacheId, [q, k, v]: [View; 3]) -> Attention {
         position_scale,
         softcap,
         sinks,
+        relative: None,
+        blocks: None,
     }
 }

@@ -106,7 +106,7 @@ fn attention_matches_its_definition() {
             let write = op.write.as_mut().unwrap();
             (write.k_norm, write.v_norm) = (b.norm(head_size), b.norm(head_size));
             (op.softcap, op.sinks) = (Some(2.0), Some(b.random_constant(heads * group)));
-            op.position_scale = Some(PositionScale { beta: 0.3, period: 50 });
+            op.position_scale = Some(PositionScale { beta: 0.3, period: 50, lead: 0 });
         }
         b.node(Op::Attention(op.clone()), Epilogue::default(), op.q.width);
         let rows: Vec<_> = (0..210).map(|_| b.floats(b.graph.values[0].width)).collect();

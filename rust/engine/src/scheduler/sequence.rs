@@ -1,6 +1,6 @@
 //! One request, as the scheduler holds it.
 
-use cuca_graph::{Draw, Error, Result, Rows, Sampled, Span, Step, Token};
+use cuca_graph::{Draw, Error, HISTORY, Result, Rows, Sampled, Span, Step, Token};
 
 use crate::kv::{Growth, Scope, State, Tokens};
 use crate::media;
@@ -181,7 +181,16 @@ impl Sequence {
                 span.both_ways = placed.both_ways();
             }
         }
+        span.before = self.before(span.position);
         step.spans.push(self.with_rotary(span));
+    }
+
+    /// For [`Span::before`]: the tokens before `position`, of which the last may be its draft's.
+    pub fn before(&self, position: usize) -> Vec<Option<u32>> {
+        let ids = self.tokens.ids().iter().chain(&self.draft).enumerate().take(position);
+        let given = |at| self.tokens.media().iter().any(|placed| placed.positions().contains(&at));
+        let last = ids.skip(position.saturating_sub(HISTORY));
+        last.map(|(at, &id)| (!given(at)).then_some(id)).collect()
     }
 
     /// Media before or within `span` may have moved its rotary positions. Where tokens have

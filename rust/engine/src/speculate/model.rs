@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use cuca_graph::{Result, Step, Token};
+use cuca_graph::{Result, Span, Step, Token};
 
 use super::{Proposer, Wanted};
 use crate::Model;
@@ -52,7 +52,8 @@ impl DraftModel {
                     (round < *count).then(|| self.memory.grow(state, growth, true)).flatten();
                 goes_on.push(span.is_some());
                 step.tokens.extend(span.is_some().then_some(Token::Sampled(row as u32)));
-                step.spans.extend(span);
+                let own = span.map(|span| Span { before: sequence.before(span.position), ..span });
+                step.spans.extend(own);
             }
             let going = drafting.iter().zip(&goes_on).filter(|(_, goes_on)| **goes_on);
             self.forward(&step, going.map(|(entry, _)| entry), growth.tentative)?;
@@ -100,7 +101,7 @@ impl Proposer for DraftModel {
             // Vocabularies may differ in their padding.
             let known = |&id: &u32| if (id as usize) < vocabulary { id } else { 0 };
             step.tokens.extend(tokens.ids()[state.len..end].iter().map(known).map(Token::Id));
-            step.spans.push(span);
+            step.spans.push(Span { before: sequence.before(span.position), ..span });
             // Its last guess is never fed back.
             let count = count.min(layout.rope_room(tokens.len()).saturating_add(1));
             drafting.push((sequence, count * output_rows));

@@ -42,6 +42,10 @@ const PARTS: &[(&str, &str)] = &[
 const GPT_2: &str = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+|{OTHER}|\s+";
 const LLAMA_3: &str = r"{SUFFIX}|{LEAD}\p{L}+|\p{N}{1,3}|{OTHER}[\r\n]*|{BREAKS}|\s+";
 const QWEN_2: &str = r"{SUFFIX}|{LEAD}\p{L}+|\p{N}|{OTHER}[\r\n]*|{BREAKS}|\s+";
+const GPT_4O: &str = concat!(
+    r"{LEAD}{UPPER}*{LOWER}+{SUFFIX}?|{LEAD}{UPPER}+{LOWER}*{SUFFIX}?",
+    r"|\p{N}{1,3}|{OTHER}[\r\n/]*|{BREAKS}|\s+"
+);
 const DEEPSEEK_3: &str = concat!(
     r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
     r"| ?[\p{P}\p{S}]+[\r\n]*|{BREAKS}|\s+"
@@ -76,9 +80,8 @@ const TABLE: &[PreTokenizer] = &[
     row(&["laguna"], &[r"\n+", QWEN_2], false),
     row(&["qwen35"],
         &[r"{SUFFIX}|{LEAD}[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|{BREAKS}|\s+"], false),
-    row(&["gpt-4o", "llama4", "minimax-m2"], &[concat!(
-        r"{LEAD}{UPPER}*{LOWER}+{SUFFIX}?|{LEAD}{UPPER}+{LOWER}*{SUFFIX}?",
-        r"|\p{N}{1,3}|{OTHER}[\r\n/]*|{BREAKS}|\s+")], false),
+    row(&["gpt-4o", "llama4", "minimax-m2"], &[GPT_4O], false),
+    PreTokenizer { adds_bos: false, ..row(&["inkling2"], &[GPT_4O], true) },
     row(&["tekken"], &[concat!(
         r"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*",
         r"|\p{N}|{OTHER}[\r\n/]*|{BREAKS}|\s+")], true),

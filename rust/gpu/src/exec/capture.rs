@@ -135,6 +135,11 @@ pub fn warm_up(model: &Resident, monitor: Monitor, ready: impl Fn() -> bool) -> 
     let mut passes: Vec<_> = steps
         .map(|step| (StepShape { depth: limits.context, ..StepShape::of(&step) }, step))
         .collect();
+    // Up to this depth, sparse attention takes the kernels of dense attention.
+    if let Some(depth) = model.graph.dense_depth().filter(|&depth| depth < limits.context) {
+        let shallow = passes.clone().into_iter();
+        passes.extend(shallow.map(|(shape, step)| (StepShape { depth, ..shape }, step)));
+    }
     passes.extend(captured_shapes(limits).into_iter().map(|shape| (shape, Step::default())));
     let total = (passes.len() * nodes) as u64;
     while !ready() {

@@ -11,7 +11,8 @@ use std::borrow::Cow;
 
 use cubecl::prelude::Client;
 use cuca_graph::{
-    Backend, Draw, Graph, KernelTime, Limits, Monitor, Pool, Result, Sampled, Step, Storage, Token,
+    Backend, Draw, Graph, KernelTime, Limits, Monitor, Op, Pool, Result, Sampled, Step, Storage,
+    Token,
 };
 
 use crate::Host;
@@ -109,14 +110,17 @@ impl Tuned {
     /// Looks up and sends the rows of the embedding tables that stay in the file.
     fn gather(&mut self, step: &Step) -> Result<()> {
         let model = &self.model;
-        for (table, rows) in model.hosted.values() {
+        for (&node, (table, rows)) in &model.hosted {
             let table = &model.graph.weights[*table];
             let ids = step.tokens.iter().map(|token| match *token {
                 Token::Id(id) => Ok(id),
                 Token::Given(_) => Ok(0),
                 Token::Sampled(draw) => self.sampler.token(model, draw),
             });
-            let ids = ids.collect::<Result<Vec<_>>>()?;
+            let mut ids = ids.collect::<Result<Vec<_>>>()?;
+            if let Op::Ngrams(op) = &model.graph.nodes[node].op {
+                ids = op.rows(step, &ids);
+            }
             let mut words = vec![0u32; ids.len() * table.cols];
             let fill = |ids: &[u32], words: &mut [u32]| {
                 for (&id, row) in ids.iter().zip(words.chunks_exact_mut(table.cols)) {

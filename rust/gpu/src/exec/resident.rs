@@ -38,6 +38,8 @@ pub enum Scratch {
     Routes,
     Order,
     Splits,
+    /// For sparse attention: [rows, blocks].
+    BlockScores,
     Draws,
     /// The peak and the mass of each run of logits.
     Runs,
@@ -202,10 +204,10 @@ impl Resident {
                 stacks(&graph, node).into_iter().filter(|_| placements[index] == Placement::Device);
             let products = own.map(|stack| uploader.product(stack)).collect::<Result<_>>()?;
             nodes.push(NodeData { products, constants, streamed: vec![] });
-            if let Some(table) = node.op.needs().table
-                && graph.weights[table].on_host
-            {
-                let bytes = 4 * limits.tokens * graph.weights[table].cols;
+            let needs = node.op.needs();
+            let in_file = needs.table.filter(|&table| graph.weights[table].on_host);
+            if let Some(table) = in_file.or(needs.hashed) {
+                let bytes = 4 * limits.tokens * graph.values[node.out].width;
                 hosted.insert(index, (table, memory.allocate(bytes, "a step's embeddings")?));
             }
         }

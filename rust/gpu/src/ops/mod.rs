@@ -13,6 +13,7 @@ mod conv;
 mod delta;
 mod embed;
 mod experts;
+mod formula;
 mod head_matmul;
 mod map;
 pub mod matmul;
@@ -20,6 +21,7 @@ mod norm;
 mod pool;
 pub mod sample;
 mod scan;
+mod select;
 
 use std::cell::RefCell;
 
@@ -34,7 +36,7 @@ use crate::exec::table::StepShape;
 use crate::weights::Piece;
 use crate::weights::reader::MatrixLaunch;
 use common::math::Curve;
-use common::rows::{SinkKind, SinkLaunch, SourceLaunch, TableLaunch};
+use common::rows::{SinkKind, SinkLaunch, SourceLaunch, SourcesLaunch, TableLaunch};
 use map::copy_within;
 use norm::Kind;
 
@@ -162,7 +164,7 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
     let out =
         Target { columns: pass.columns(model.graph.whole(node.out)), epilogue: node.epilogue };
     match &node.op {
-        Op::Embed { .. } => pass.embed(&out),
+        Op::Embed { .. } | Op::Ngrams(_) => pass.embed(&out),
         Op::Given { x, start, added } => pass.given(*x, *start, *added, &out),
         Op::Map { x } => pass.map(&pass.columns(*x), &out, false),
         Op::Pick { x } => pass.map(&pass.columns(*x), &out, !shape.outputs_all()),
@@ -178,6 +180,8 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
         Op::Conv { x, taps, state, bias, .. } => pass.conv(*x, *taps, *state, bias.is_some(), &out),
         Op::Delta(op) => pass.delta(op, &out),
         Op::Scan(op) => pass.scan(op, &out)?,
+        Op::Formula(op) => pass.formula(op, &out),
+        Op::Select(op) => pass.select(op, &out)?,
         Op::Matmul(op) => pass.matmul(op, &out)?,
         Op::HeadMatmul(op) => pass.head_matmul(op, &out)?,
         Op::Attention(op) => pass.attention(op, &out)?,
@@ -209,6 +213,12 @@ impl Pass<'_> {
             || SourceLaunch::new(self.nothing(), 0, 0),
             |view| self.columns(view).source(),
         )
+    }
+
+    fn sources(&self, views: impl Iterator<Item = View>) -> SourcesLaunch {
+        let mut all = SequenceArg::new();
+        views.for_each(|view| all.push(self.source(Some(view))));
+        SourcesLaunch::new(all)
     }
 
     fn sink(&self, Target { columns, epilogue }: &Target) -> SinkLaunch {

@@ -51,8 +51,9 @@ impl Reference {
             None => prepare(op.q, op.q_norm, op.rope),
         };
         if let Some(by) = op.position_scale {
-            let factors =
-                positions.iter().map(|(_, at)| 1.0 + by.beta * ((at / by.period) as f32).ln_1p());
+            let factors = positions
+                .iter()
+                .map(|(_, at)| 1.0 + by.beta * (((at + by.lead) / by.period) as f32).ln_1p());
             q = q * &Tensor::floats(&self.device, [1, positions.len(), 1], factors);
         }
         if let Some(write) = op.write {

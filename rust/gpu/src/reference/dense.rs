@@ -43,6 +43,10 @@ fn join(gate: Gate, g: Tensor, u: Tensor) -> Tensor {
     match gate {
         Gate::Silu => activate(g, Some(Activation::Silu)) * &u,
         Gate::Gelu => activate(g, Some(Activation::Gelu)) * &u,
+        Gate::CappedSilu { gate, up } => {
+            let capped = |x, cap| activate(x, Some(Activation::Softcap(cap)));
+            sigmoid(g.clone()) * &capped(g, gate) * &capped(u, up)
+        }
         Gate::ClampedSilu { alpha, limit } => {
             let g = g.clamp(f32::MIN, limit);
             sigmoid(g.clone() * alpha) * &g * &(u.clamp(-limit, limit) + 1.0)

@@ -6,6 +6,7 @@
 mod attention;
 mod dense;
 mod formats;
+mod formula;
 mod pages;
 mod recurrent;
 mod tensor;
@@ -19,8 +20,8 @@ use burn_backend::DType;
 use burn_backend::tensor::IndexingUpdateOp::{Add, Assign};
 use cubecl::Device;
 use cuca_graph::{
-    Backend, Draw, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Result, Sampled, Stage, Step,
-    Storage, Token, View, WeightId,
+    Backend, Draw, Error, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Result, Sampled, Stage,
+    Step, Storage, Token, View, WeightId,
 };
 
 use crate::cubecl_ext::waiting::block_on;
@@ -73,8 +74,17 @@ fn runs(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> 
     range.clone().step_by(most).map(move |start| start..range.end.min(start + most))
 }
 
+fn lacking() -> Error {
+    let what = "sparse attention and attention with a bias by distance";
+    Error::Config(format!("kernels=\"burn\" lacks {what}: use kernels=\"tuned\", or the CPU"))
+}
+
 impl Reference {
     pub fn new(device: &Device, graph: Graph, limits: Limits, monitor: Monitor) -> Result<Self> {
+        let has_extras = |op: &Op| matches!(op, Op::Attention(op) if op.extras().count() > 0);
+        if graph.nodes.iter().any(|node| has_extras(&node.op)) {
+            return Err(lacking());
+        }
         let caches = graph.stores(&limits).into_iter().map(|(storage, (shape, pages))| {
             let store = |size| Pages::new(device, &shape, size, pages * PAGE);
             let sizes =
@@ -103,7 +113,10 @@ impl Reference {
 
     fn run(&mut self, node: &Node, step: &Step) -> Result<Tensor> {
         let y = match &node.op {
-            Op::Embed { table } => self.embed(*table, step),
+            Op::Embed { table } => self.embed(*table, &self.ids(step), step),
+            Op::Ngrams(op) => self.embed(op.table, &op.rows(step, &self.ids(step)), step),
+            Op::Formula(op) => self.formula(op, step, self.graph.values[node.out].rows)?,
+            Op::Select(_) => return Err(lacking()),
             Op::Given { x, start, added } => self.given(*x, *start, *added, step),
             Op::Map { x } => self.operand(*x),
             Op::Pick { x } => {
@@ -166,19 +179,24 @@ impl Reference {
         Ok(self.epilogue(y, &node.epilogue))
     }
 
-    fn embed(&self, table: WeightId, step: &Step) -> Tensor {
-        let table = &self.graph.weights[table];
-        let mut rows = vec![0.0; step.tokens.len() * table.cols];
-        for (token, row) in step.tokens.iter().zip(rows.chunks_exact_mut(table.cols)) {
-            let id = match *token {
-                Token::Id(id) => id as usize,
-                Token::Given(_) => 0,
-                // A failed draw ends its sequence, so any token can stand in for it.
-                Token::Sampled(draw) => self.sampled[draw as usize].token.unwrap_or(0) as usize,
-            };
-            table.dequantize_row(id, row);
+    fn ids(&self, step: &Step) -> Vec<u32> {
+        let id = |token: &Token| match *token {
+            Token::Id(id) => id,
+            Token::Given(_) => 0,
+            // A failed draw ends its sequence, so any token can stand in for it.
+            Token::Sampled(draw) => self.sampled[draw as usize].token.unwrap_or(0),
+        };
+        step.tokens.iter().map(id).collect()
+    }
+
+    /// These rows of a table, of which each token has as many.
+    fn embed(&self, table: WeightId, ids: &[u32], step: &Step) -> Tensor {
+        let (table, count) = (&self.graph.weights[table], step.tokens.len());
+        let mut rows = vec![0.0; ids.len() * table.cols];
+        for (&id, row) in ids.iter().zip(rows.chunks_exact_mut(table.cols)) {
+            table.dequantize_row(id as usize, row);
         }
-        Tensor::floats(&self.device, [1, step.tokens.len(), table.cols], rows)
+        Tensor::floats(&self.device, [1, count, rows.len() / count], rows)
     }
 
     fn given(&self, x: View, start: usize, added: bool, step: &Step) -> Tensor {

@@ -2,13 +2,13 @@
 
 use serde::Deserialize;
 
-use crate::check::{Verdict, Walk, equal, positive, require, sizes};
+use crate::check::{Verdict, Walk, entry, equal, positive, require, sizes};
 use crate::*;
 
 /// Attention within each sequence. Query head `h` uses K/V head `h / (heads / K/V heads)`, and the
 /// result is [heads, value size].
 ///
-/// A query is normed, rotated, then scaled. Its score for a key is `softcap(scale * q·k)`.
+/// A query is normed, rotated, then scaled. Its score for a key is `softcap(scale * q·k + bias)`.
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Attention {
@@ -30,12 +30,20 @@ pub struct Attention {
     pub softcap: Option<f32>,
     /// One more score for each head, which takes its share of the softmax and has no value.
     pub sinks: Option<ConstantId>,
+    pub relative: Option<Relative>,
+    pub blocks: Option<Blocks>,
 }
 
 impl Attention {
     /// Of the queries.
     pub fn heads(&self, cache: &Cache) -> usize {
         self.q.width / cache.leading_columns()
+    }
+
+    /// The operands of its bias, and then that of its blocks.
+    pub fn extras(&self) -> impl Iterator<Item = View> {
+        let bias = self.relative.into_iter().flat_map(|it| [it.x, it.baseline]);
+        bias.chain(self.blocks.map(|blocks| blocks.chosen))
     }
 
     pub(super) fn needs(&self) -> Needs {
@@ -46,7 +54,7 @@ impl Attention {
         let new = self.write.iter().flat_map(|write| [write.k, write.v]);
         let halves = self.q.width.saturating_add(self.q_tail.map_or(0, |tail| tail.width));
         Needs {
-            operands: new.chain([self.q]).chain(self.q_tail).collect(),
+            operands: new.chain([self.q]).chain(self.q_tail).chain(self.extras()).collect(),
             rows: self.write.and(Some(Rows::Tokens)),
             constants: vec![
                 Norm::gain_of(self.q_norm),
@@ -56,6 +64,7 @@ impl Attention {
                 self.sinks,
                 self.rope.and_then(|rope| Some(rope.long?.frequencies)),
                 self.rope.and_then(|rope| rope.axes),
+                self.relative.map(|relative| relative.table),
             ],
             state,
             scratch: Scratch { halves, expanded: None, kv },
@@ -91,8 +100,15 @@ impl Attention {
         self.rope.map_or(Ok(()), |rope| rope.check(walk, head_size))?;
         self.q_tail.map_or(Ok(()), |tail| self.check_latent(walk.graph, tail))?;
         if let Some(scale) = self.position_scale {
-            sizes("its position scale", &[scale.period])?;
+            sizes("its position scale", &[scale.period, scale.lead.saturating_add(1)])?;
             require!(scale.beta.is_finite(), "its position scale is not finite");
+        }
+        self.relative.map_or(Ok(()), |bias| bias.check(walk, self.heads(&cache)))?;
+        if let Some(blocks) = self.blocks {
+            sizes("its blocks", &[blocks.size])?;
+            sizes("its budget", &[blocks.most_keys()])?;
+            let plain = self.mask == Mask::Causal && walk.graph.kv(self).window.is_none();
+            require!(plain, "only causal attention with no window can choose blocks");
         }
         positive("its scale", self.scale)?;
         positive("its cap", self.softcap.unwrap_or(1.0))?;
@@ -130,7 +146,7 @@ pub enum Storage {
     Uncached(Cache),
 }
 
-/// Which later positions a query sees. It sees all earlier ones that are in its window.
+/// Which later positions a query sees. It sees the earlier ones that are in its window.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
 #[serde(rename_all = "snake_case")]
 pub enum Mask {
@@ -140,6 +156,8 @@ pub enum Mask {
     BothWays,
     /// All of its span where [`Span::both_ways`](crate::Span) is set, as for an image; else none.
     BySpan,
+    /// None. And its window does not slide: it starts at a multiple of its size.
+    Chunked,
 }
 
 /// The step's own keys [K/V heads, head size] and values [K/V heads, value size]. Norms are by head.
@@ -152,10 +170,61 @@ pub struct CacheWrite {
     pub v_norm: Option<Norm>,
 }
 
-/// Multiplies a query by `1 + beta * ln(1 + floor(position / period))`.
+/// Multiplies a query by `1 + beta * ln(1 + floor((position + lead) / period))`.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct PositionScale {
     pub beta: f32,
     pub period: usize,
+    #[serde(default)]
+    pub lead: usize,
+}
+
+/// A bias on each score: `x · table[.., extent - 1 - distance] - baseline`, where the key is `distance`
+/// positions before the query. From `extent` on, and for a later key, the product is left out.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Relative {
+    /// [heads, rank].
+    pub x: View,
+    /// [rank, extent].
+    pub table: ConstantId,
+    /// One column a head. Against sinks of 0, it is a sink of the row's own.
+    pub baseline: View,
+}
+
+impl Relative {
+    pub fn rank(&self) -> usize {
+        self.x.width / self.baseline.width
+    }
+
+    pub fn extent(&self, graph: &Graph) -> usize {
+        graph.constants[self.table].len() / self.rank()
+    }
+
+    fn check(&self, walk: &Walk, heads: usize) -> Verdict {
+        equal("its baseline's width", self.baseline.width, heads)?;
+        require!(self.x.width.is_multiple_of(heads), "its bias is not for {heads} heads");
+        let len = entry("constant", &walk.graph.constants, self.table)?.len();
+        let whole = len > 0 && len.is_multiple_of(self.rank());
+        require!(whole, "its table of distances does not have {} rows", self.rank());
+        Ok(())
+    }
+}
+
+/// Sparse attention. A query sees the `chosen` blocks of `size` positions, and the positions after
+/// its last whole block. With no more whole blocks than `chosen` has columns, it sees all.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Blocks {
+    /// As a [`Select`] gives them.
+    pub chosen: View,
+    pub size: usize,
+}
+
+impl Blocks {
+    /// The most keys that a query sees.
+    pub fn most_keys(&self) -> usize {
+        (self.chosen.width + 1) * self.size - 1
+    }
 }

@@ -104,6 +104,8 @@ pub enum Gate {
     Gelu,
     /// `g * sigmoid(alpha * g) * (u + 1)`, after `g = min(g, limit)` and `u = clamp(u, ±limit)`.
     ClampedSilu { alpha: f32, limit: f32 },
+    /// `softcap(g, gate) * sigmoid(g) * softcap(u, up)`, where `softcap(x, c) = c * tanh(x / c)`.
+    CappedSilu { gate: f32, up: f32 },
 }
 
 impl Gate {
@@ -111,6 +113,9 @@ impl Gate {
         match self {
             Self::ClampedSilu { alpha, limit } => {
                 positive("its gate's alpha", alpha).and(positive("its gate's limit", limit))
+            }
+            Self::CappedSilu { gate, up } => {
+                positive("its gate's cap", gate).and(positive("its up side's cap", up))
             }
             Self::Silu | Self::Gelu => Ok(()),
         }

@@ -8,24 +8,31 @@ mod attention;
 mod delta;
 mod epilogue;
 mod experts;
+mod formula;
 mod matmul;
+mod ngrams;
 mod rope;
 mod scan;
+mod select;
 
 use serde::Deserialize;
 
 use crate::check::{HUGE, Verdict, Walk, entry, require, sizes};
 use crate::{AXES, ConstantId, Needs, RecurrenceId, Rows, State, View, WeightId};
-pub use attention::{Attention, CacheWrite, Mask, PositionScale, Storage};
+pub use attention::{Attention, Blocks, CacheWrite, Mask, PositionScale, Relative, Storage};
 pub use delta::Delta;
 pub use epilogue::{Activation, Epilogue, Factor};
 pub use experts::{Experts, Groups, Route, Score};
+pub use formula::{Binary, Formula, Read, Term, Unary};
 pub use matmul::{Gate, HeadMatmul, Matmul, Projection};
+pub use ngrams::{NgramHead, Ngrams};
 pub use rope::{LongRope, Pairs, Rope};
 pub use scan::Scan;
+pub use select::Select;
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+#[allow(clippy::large_enum_variant)] // a graph has some hundreds, and backends match on them
 pub enum Op {
     /// The table's row for each token; row 0 for a [`Token::Given`](crate::Token).
     Embed {
@@ -82,6 +89,9 @@ pub enum Op {
         /// A value for each column of a group.
         bias: Option<ConstantId>,
     },
+    Formula(Formula),
+    Ngrams(Ngrams),
+    Select(Select),
     Matmul(Matmul),
     HeadMatmul(HeadMatmul),
     Attention(Attention),
@@ -131,6 +141,9 @@ impl Op {
             Self::LayerNorm { x, norm, bias } => {
                 Needs { constants: vec![norm.gain, *bias], ..Needs::on(&[*x]) }
             }
+            Self::Formula(op) => op.needs(),
+            Self::Ngrams(op) => op.needs(),
+            Self::Select(op) => op.needs(),
             Self::Matmul(op) => op.needs(),
             Self::HeadMatmul(op) => op.needs(),
             Self::Attention(op) => op.needs(),
@@ -179,6 +192,9 @@ impl Op {
             Self::LayerNorm { x, norm, bias } => {
                 walk.constant("its bias", *bias, norm.group).and(norm.check(walk, *x))
             }
+            Self::Formula(op) => op.check(walk),
+            Self::Ngrams(op) => op.check(walk),
+            Self::Select(op) => op.check(walk),
             Self::Matmul(op) => op.check(walk),
             Self::HeadMatmul(op) => op.check(walk),
             Self::Attention(op) => op.check(walk),

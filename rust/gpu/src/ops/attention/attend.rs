@@ -3,11 +3,14 @@
 //! A cube of 256 or 512 units serves up to 4 query heads of one K/V head. A *squad* of lanes shares each
 //! key, 8 columns to a lane, and loads its next 4 keys and values while it weighs these. It keeps a running
 //! softmax of its own, so the loop has no barrier; squads, teams and splits are merged after.
+//!
+//! In sparse attention the loop counts the chosen keys, and looks up where each run of them lies.
 
 use cubecl::prelude::*;
 use cuca_graph::PAGE;
 
 use super::cache::{Cache, Store, cache_row, load_eight, store_halves, widen};
+use super::extras::{bias_floats, chosen_keys, key_position, lane_bias, load_bias};
 use super::heads::{
     Heads, KEY, QUERY, Reach, SINKS, Shape, VALUE, first_visible, head, last_visible, span_last,
     table_start,
@@ -16,7 +19,7 @@ use crate::ops::common::math::{
     BlockShape, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum, unrolls,
 };
 use crate::ops::common::overlap::{await_previous, overlaps, prefetch_constants};
-use crate::ops::common::rows::{NONE, Sink, Table, put, row_entry};
+use crate::ops::common::rows::{NONE, Sink, Sources, Table, put, row_entry};
 use crate::ops::common::{Floats, Quad};
 
 pub const MAX_SPLITS: usize = 64;
@@ -55,12 +58,14 @@ impl Spec {
 
     /// Whether [`attend`] can store a row's key and value itself.
     pub fn can_write(shape: Shape) -> bool {
-        !shape.quantized && (shape.size == shape.value_size || shape.latent.is_some())
+        let alike = shape.size == shape.value_size || shape.latent.is_some();
+        !shape.quantized && alike && shape.sparse.is_none()
     }
 
-    /// Keys that a squad has in flight.
+    /// Keys that a squad has in flight. They are neighbours, and so lie in one chosen block.
     fn together(&self) -> usize {
-        (self.in_flight / self.most_quads().next_power_of_two()).max(1)
+        let most = self.shape.sparse.map_or(usize::MAX, |it| 1 << it.size.trailing_zeros());
+        (self.in_flight / self.most_quads().next_power_of_two()).clamp(1, most)
     }
 
     /// Keys that a cube takes at a time.
@@ -90,10 +95,14 @@ struct Running {
 }
 
 /// The weights [key, head] of `count` keys from `first` on, of which those in `low..end` are seen.
+/// For a `bias`, the first of them is `back` positions before the query.
 #[cube]
 fn weigh(
     queries: &Array<Floats>,
     keys: &Array<Quad>,
+    bias: &Array<f32>,
+    constants: &[f32],
+    back: usize,
     first: usize,
     low: usize,
     end: usize,
@@ -108,6 +117,9 @@ fn weigh(
     for at in 0..comptime![count * heads] {
         let (key, h) = comptime![(at / heads, at % heads)];
         let mut score = 0.0f32;
+        if comptime![spec.shape.bias.is_some()] {
+            score = lane_bias(bias, constants, back - key, h, comptime![spec.squad()], spec.shape);
+        }
         #[unroll]
         for i in 0..fours {
             let four = halves_of(
@@ -196,6 +208,11 @@ fn load_rows(
             cache_row(page, kv_head, min(first + comptime![i / spec.quads()], end - 1), spec.shape);
         rows[i] = load_eight(cache, row, own_quad(comptime![i % spec.quads()], spec), spec.shape);
     }
+}
+
+#[cube]
+fn either(first: usize, second: usize, #[comptime] takes_first: bool) -> usize {
+    if takes_first { first } else { second }
 }
 
 /// Merges `count` softmaxes in shared memory, for one column: their peak, total and sum.
@@ -339,6 +356,7 @@ fn share_heads(
 #[cube(launch_unchecked)]
 pub fn attend(
     heads: &Heads,
+    extras: &Sources,
     table: &Table,
     reach: &Reach,
     cache: &mut Cache,
@@ -368,7 +386,9 @@ pub fn attend(
     }
     let (position, pages) = (entry.extract(1usize) as usize, table_start(entry, reach));
     let last = last_visible(position, span_last(table, row, position, shape), reach, shape);
-    let (low, end) = (first_visible(position, reach), last + 1 - writes as usize);
+    let (low, limit) = (first_visible(position, reach), last + 1 - writes as usize);
+    let sparse = comptime![shape.sparse.is_some()];
+    let end = if sparse { chosen_keys(limit, comptime![shape.sparse.unwrap()]) } else { limit };
     let leap = CUBE_COUNT_Y as usize * comptime![spec.stride()];
     let in_team = unit % block.lanes / squad * together;
     let start = low / together * together + split * comptime![spec.stride()];
@@ -378,9 +398,11 @@ pub fn attend(
         Array::<Quad>::new(comptime![together * value_quads]),
     );
     if start < end {
-        let page = table.words[pages + min(first, end - 1) / PAGE];
-        load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
-        load_rows(&cache.values, page, kv_head, first, end, &mut values, for_values);
+        let at = key_position(extras, row, min(first, end - 1), position, shape);
+        let page = table.words[pages + at / PAGE];
+        let from = either(at, first, sparse);
+        load_rows(&cache.keys, page, kv_head, from, limit, &mut keys, spec);
+        load_rows(&cache.values, page, kv_head, from, limit, &mut values, for_values);
     }
     let own_page = table.words[pages + position / PAGE];
     await_previous();
@@ -417,14 +439,37 @@ pub fn attend(
         running.totals[h] = 0.0f32;
     }
 
+    let mut bias = Array::<f32>::new(comptime![spec.heads * bias_floats(shape, squad)]);
+    #[unroll]
+    for h in 0..comptime![if shape.bias.is_some() { spec.heads } else { 0 }] {
+        let number = kv_head * shape.group + min(first_head + h, comptime![shape.group - 1]);
+        load_bias(extras, row, number, &mut bias, h, squad, shape);
+    }
+    let constants = &heads.constants;
+
     // The bound is the same for the whole cube, so compilers know that shuffles are convergent.
     for _ in range_stepped(start, end, leap) {
-        let page = table.words[pages + min(first + leap, end - 1) / PAGE];
-        let weights = weigh(&queries, &keys, first, low, end, &mut running, together, spec);
+        let at = key_position(extras, row, min(first + leap, end - 1), position, shape);
+        let page = table.words[pages + at / PAGE];
+        let back = position - key_position(extras, row, first, position, shape);
+        let weights = weigh(
+            &queries,
+            &keys,
+            &bias,
+            constants,
+            back,
+            first,
+            low,
+            end,
+            &mut running,
+            together,
+            spec,
+        );
         first += leap;
-        load_rows(&cache.keys, page, kv_head, first, end, &mut keys, spec);
+        let from = either(at, first, sparse);
+        load_rows(&cache.keys, page, kv_head, from, limit, &mut keys, spec);
         absorb(&weights, &values, &mut running, together, for_values);
-        load_rows(&cache.values, page, kv_head, first, end, &mut values, for_values);
+        load_rows(&cache.values, page, kv_head, from, limit, &mut values, for_values);
     }
     // The last team has the fewest keys, so it takes the row's own.
     if fresh & (unit / block.lanes == comptime![block.teams() - 1]) {
@@ -453,7 +498,19 @@ pub fn attend(
                 }
             }
         }
-        let weights = weigh(&queries, &keys, in_team, 0usize, 1usize, &mut running, 1usize, spec);
+        let weights = weigh(
+            &queries,
+            &keys,
+            &bias,
+            constants,
+            0usize,
+            in_team,
+            0usize,
+            1usize,
+            &mut running,
+            1usize,
+            spec,
+        );
         absorb(&weights, &values, &mut running, 1usize, for_values);
     }
 

@@ -12,10 +12,11 @@ use half::f16;
 
 use super::attend::{split_slot, with_sink};
 use super::cache::{Cache, Store, cache_row, load_eight, widen};
+use super::extras::{bias_floats, lane_bias, load_bias};
 use super::heads::{Reach, Shape, first_visible, last_visible, span_last, table_start};
 use crate::ops::common::math::{Curve, LOWEST, apply, exchange, put_halves, strided_sum};
 use crate::ops::common::overlap::await_previous;
-use crate::ops::common::rows::{Sink, Table, put, row_entry, span_entry};
+use crate::ops::common::rows::{Sink, Sources, Table, put, row_entry, span_entry};
 use crate::ops::common::{Floats, Halves, Quad};
 use crate::ops::matmul::gemm::{MatrixUnit, fragment, plane_index, zeros};
 
@@ -199,6 +200,7 @@ fn query_fragment(
 #[cube(launch_unchecked)]
 pub fn flash(
     queries: &[Halves],
+    extras: &Sources,
     constants: &[f32],
     table: &Table,
     reach: &Reach,
@@ -281,6 +283,13 @@ pub fn flash(
     fetch(&cache.keys, page, kv_head, opening, end, 0usize, &mut next_keys, padded, spec);
     fetch(&cache.values, page, kv_head, opening, end, from, &mut next_values, slice, for_values);
     let (mut reference, mut total) = (LOWEST.runtime(), 0.0f32.runtime());
+    let mut bias = Array::<f32>::new(comptime![bias_floats(shape, 1)]);
+    if comptime![shape.bias.is_some()] {
+        let query = min(first_query + at_lane.row, count - 1);
+        let (row, number) =
+            (first_row + query / shape.group, kv_head * shape.group + query % shape.group);
+        load_bias(extras, row, number, &mut bias, 0usize, 1usize, shape);
+    }
 
     for first in range_stepped(start, end, leap) {
         let following = min(first + leap, end - 1);
@@ -346,8 +355,14 @@ pub fn flash(
                 let four = scores[at_lane.row * pitch + at_lane.four + i];
                 #[unroll]
                 for j in 0..4usize {
+                    let score = if comptime![shape.bias.is_some()] {
+                        let back = position - first - 4 * at_lane.four - comptime![4 * i + j];
+                        four.extract(j) + lane_bias(&bias, constants, back, 0usize, 1usize, shape)
+                    } else {
+                        four.extract(j)
+                    };
                     let score = apply(
-                        four.extract(j),
+                        score,
                         comptime![shape.softcap.map_or(Curve::Identity, Curve::Softcap)],
                     );
                     let score = select(

@@ -10,10 +10,11 @@ use cuca_graph::PAGE;
 
 use super::attend::{split_slot, with_sink};
 use super::cache::{Cache, Store, cache_row, load_eight, widen};
+use super::extras::{bias_floats, lane_bias, load_bias};
 use super::heads::{Reach, Shape, first_visible, last_visible, span_last, table_start};
 use crate::ops::common::math::{BlockShape, Curve, LOWEST, apply, dot, halves_of, team_sum};
 use crate::ops::common::overlap::await_previous;
-use crate::ops::common::rows::{Sink, Table, put, row_entry, span_entry};
+use crate::ops::common::rows::{Sink, Sources, Table, put, row_entry, span_entry};
 use crate::ops::common::{Floats, Quad};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -98,6 +99,9 @@ struct Query {
     columns: Array<Floats>,
     low: usize,
     high: usize,
+    /// For a bias by distance: its own position, and this lane's part of the operands.
+    position: usize,
+    bias: Array<f32>,
     sums: Array<Floats>,
     /// The highest score so far, and the total of the weights against it.
     state: Array<f32>,
@@ -110,6 +114,7 @@ fn add_key(
     position: usize,
     key: &Array<Floats>,
     value: &Array<Floats>,
+    constants: &[f32],
     #[comptime] spec: Spec,
 ) {
     let (shape, mut score) = (comptime![spec.shape], 0.0f32.runtime());
@@ -117,6 +122,10 @@ fn add_key(
     #[unroll]
     for i in 0..comptime![2 * spec.eights(shape)] {
         score = dot(query.columns[i], key[i], score);
+    }
+    if comptime![shape.bias.is_some()] {
+        let back = query.position - position;
+        score += lane_bias(&query.bias, constants, back, 0usize, comptime![spec.team()], shape);
     }
     let curve = comptime![shape.softcap.map_or(Curve::Identity, Curve::Softcap)];
     let score = apply(team_sum(score, comptime![spec.team()]), curve);
@@ -144,6 +153,7 @@ fn add_key(
 #[cube(launch_unchecked)]
 pub fn flash_lanes(
     queries: &[Quad],
+    extras: &Sources,
     constants: &[f32],
     table: &Table,
     reach: &Reach,
@@ -186,9 +196,16 @@ pub fn flash_lanes(
             columns: own_columns(queries, row, shape, spec),
             low: first_visible(position, reach),
             high: last_visible(position, last, reach, shape),
+            position,
+            bias: Array::<f32>::new(comptime![bias_floats(shape, team)]),
             sums: Array::<Floats>::new(fours),
             state: Array::<f32>::new(2usize),
         };
+        if comptime![shape.bias.is_some()] {
+            let (token, head) =
+                (number / shape.group, kv_head * shape.group + number % shape.group);
+            load_bias(extras, first_row + token, head, &mut query.bias, 0usize, team, shape);
+        }
         query.state[0usize] = LOWEST;
         query.state[1usize] = 0.0f32;
         #[unroll]
@@ -211,7 +228,7 @@ pub fn flash_lanes(
             let value = own_columns(&values, row, of_values, spec);
             #[unroll]
             for i in 0..comptime![spec.together()] {
-                add_key(own.index_mut(i), first + row, &key, &value, spec);
+                add_key(own.index_mut(i), first + row, &key, &value, constants, spec);
             }
         }
     }

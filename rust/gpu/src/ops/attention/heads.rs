@@ -7,6 +7,7 @@ use cubecl::prelude::*;
 use cuca_graph::{Mask, PAGE, Pairs};
 
 use super::cache::{cache_row, store_halves, store_row};
+use super::extras::{Bias, Sparse};
 use crate::ops::common::math::{BlockShape, team_sum, unrolls};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{
@@ -47,9 +48,12 @@ pub struct Shape {
     pub norms: [Option<HeadNorm>; 3],
     pub rotation: Option<Rotation>,
     pub scale: Real,
-    pub position_scale: Option<(Real, usize)>,
+    /// Its beta, period and lead.
+    pub position_scale: Option<(Real, usize, usize)>,
     pub softcap: Option<Real>,
     pub sinks: bool,
+    pub bias: Option<Bias>,
+    pub sparse: Option<Sparse>,
     /// The cache holds 8-bit codes.
     pub quantized: bool,
     /// For a latent cache: each head's columns in `Attention::q_tail`, the third of the sources.
@@ -114,6 +118,8 @@ const FREQUENCIES: usize = 3;
 pub const SINKS: usize = 4;
 const LONG_FREQUENCIES: usize = 5;
 const AXES: usize = 6;
+/// Of any length, and so the last.
+pub const DISTANCES: usize = 7;
 
 /// The step's queries, keys and values, and the node's constants.
 #[derive(CubeLaunch, CubeType)]
@@ -131,6 +137,9 @@ pub struct Heads {
 pub struct Reach {
     pub windowed: u32,
     pub window: usize,
+    /// The window starts at a multiple of its size.
+    #[cube(comptime)]
+    pub chunked: bool,
 }
 
 #[cube]
@@ -141,7 +150,11 @@ pub fn table_start(entry: Vector<u32, Const<4>>, reach: &Reach) -> usize {
 /// The first position that a query sees.
 #[cube]
 pub fn first_visible(position: usize, reach: &Reach) -> usize {
-    position + 1 - min(position + 1, reach.window)
+    if comptime![reach.chunked] {
+        position - position % reach.window
+    } else {
+        position + 1 - min(position + 1, reach.window)
+    }
 }
 
 /// For [`last_visible`]: the last position of this row's span, or 0 if rows may not look ahead.
@@ -175,7 +188,7 @@ pub fn last_visible(
 
 /// Sine and cosine by series. Drivers' own differ widely for the angles that long contexts reach.
 #[cube]
-fn sin_cos(angle: f32) -> (f32, f32) {
+pub fn sin_cos(angle: f32) -> (f32, f32) {
     let turns = (angle * core::f32::consts::FRAC_1_PI + 0.5f32).floor();
     // π in three parts, so that the first product is exact.
     let x = fma(turns, -3.140_625f32, angle);
@@ -235,8 +248,9 @@ fn gained(
 /// What a query at this position is multiplied by, in a node with a position scale.
 #[cube]
 fn position_factor(position: usize, #[comptime] shape: Shape) -> f32 {
-    let (beta, period) = comptime![shape.position_scale.unwrap()];
-    1.0f32 + ((1 + position / period) as f32).ln() * comptime![beta.get()]
+    let (beta, period, lead) = comptime![shape.position_scale.unwrap()];
+    let place = if comptime![lead == 0] { position } else { position + lead };
+    1.0f32 + ((1 + place / period) as f32).ln() * comptime![beta.get()]
 }
 
 /// One head, by a team: value `2i + j` is column `2 * (i * lanes + lane) + j`, or 0 past the end.

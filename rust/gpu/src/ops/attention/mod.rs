@@ -3,9 +3,10 @@
 
 mod attend;
 pub mod cache;
+mod extras;
 mod flash;
 mod flash_lanes;
-mod heads;
+pub mod heads;
 mod nvidia;
 
 use cubecl::prelude::*;
@@ -18,6 +19,7 @@ use crate::device::tiles::for_head;
 use crate::exec::resident::Scratch;
 use attend::{MAX_SPLITS, MERGE_COLUMNS, merge_splits};
 use cache::{CacheLaunch, StoreLaunch, head_words};
+use extras::{Bias, Sparse};
 use heads::{HeadNorm, HeadsLaunch, ReachLaunch, Rotation, Shape, place_heads};
 
 /// The most rows that `attend` takes.
@@ -40,7 +42,8 @@ fn shape_of(graph: &Graph, op: &Attention) -> Shape {
     Shape {
         size: cache.head_size,
         value_size: cache.value_size,
-        mask: op.mask,
+        // `Reach` has the chunks.
+        mask: if op.mask == Mask::Chunked { Mask::Causal } else { op.mask },
         kv_heads: cache.heads,
         group: op.heads(&cache) / cache.heads,
         norms: [
@@ -59,9 +62,11 @@ fn shape_of(graph: &Graph, op: &Attention) -> Shape {
             before_gains: rope.before_gains,
         }),
         scale: Real::new(op.scale),
-        position_scale: op.position_scale.map(|scale| (Real::new(scale.beta), scale.period)),
+        position_scale: op.position_scale.map(|it| (Real::new(it.beta), it.period, it.lead)),
         softcap: op.softcap.map(Real::new),
         sinks: op.sinks.is_some(),
+        bias: op.relative.map(|it| Bias { rank: it.rank(), extent: it.extent(graph) }),
+        sparse: op.blocks.map(|it| Sparse { size: it.size, budget: it.chosen.width }),
         quantized: cache.quantized,
         latent: op.q_tail.map(|tail| tail.width / op.heads(&cache)),
     }
@@ -94,7 +99,8 @@ impl Pass<'_> {
 
     fn reach(&self, op: &Attention) -> ReachLaunch {
         let window = self.model.graph.kv(op).window;
-        ReachLaunch::new(u32::from(window.is_some()), window.unwrap_or(usize::MAX).min(1 << 31))
+        let size = window.unwrap_or(usize::MAX).min(1 << 31);
+        ReachLaunch::new(u32::from(window.is_some()), size, op.mask == Mask::Chunked)
     }
 
     fn cache(&self, op: &Attention) -> CacheLaunch {
@@ -115,12 +121,16 @@ impl Pass<'_> {
 
     /// The most keys that a query of this step sees.
     fn seen(&self, op: &Attention) -> usize {
-        let ahead = if op.mask == Mask::Causal { 0 } else { self.shape.longest };
-        let window = self.model.graph.kv(op).window;
+        let ahead =
+            if matches!(op.mask, Mask::Causal | Mask::Chunked) { 0 } else { self.shape.longest };
+        let window = self.model.graph.kv(op).window.or(op.blocks.map(|it| it.most_keys()));
         window.map_or(usize::MAX, |window| window + ahead).min(self.shape.depth)
     }
 
     pub fn attention(&self, op: &Attention, out: &Target) -> Result<()> {
+        // While every block is chosen, the kernels of dense attention serve.
+        let blocks = op.blocks.filter(|blocks| self.shape.depth > blocks.most_keys());
+        let op = &Attention { blocks, ..op.clone() };
         let general = shape_of(&self.model.graph, op);
         // A span of one row has no later rows to see, so decoding keeps the causal kernels.
         let causal = op.mask == Mask::BySpan && self.shape.longest == 1;
@@ -131,7 +141,7 @@ impl Pass<'_> {
         // `attend` reads the context again for each row, and a latent one for each head too.
         let rereads = self.shape.longest > 1 || shape.latent.is_some();
         let shares_context = rereads && self.seen(op) > SHORT_KEYS;
-        if self.count > FEW_ROWS || shares_context {
+        if (self.count > FEW_ROWS || shares_context) && blocks.is_none() {
             if let Some(spec) = self.prefill_spec(general) {
                 return self.prefill(op, spec, out);
             }
@@ -215,6 +225,7 @@ impl Pass<'_> {
                 grid,
                 units(spec.units()),
                 queries,
+                self.sources(op.extras()),
                 self.constant(0),
                 self.table(),
                 self.reach(op),
@@ -237,6 +248,7 @@ impl Pass<'_> {
                 grid,
                 units(spec.block.units),
                 queries,
+                self.sources(op.extras()),
                 self.constant(0),
                 self.table(),
                 self.reach(op),
@@ -318,7 +330,8 @@ impl Pass<'_> {
 
     fn attend(&self, op: &Attention, shape: Shape, writes: bool, out: &Target) -> Result<()> {
         let (hardware, seen) = (self.hardware, self.seen(op));
-        let in_flight = if hardware.software { 1 } else { 4 };
+        // The software driver gets short kernels, but it is what tests the runs of chosen keys.
+        let in_flight = if hardware.software && shape.sparse.is_none() { 1 } else { 4 };
         let spec = |heads: usize, units: usize| {
             let mut specs = [1, 2, 4, 8]
                 .map(|part| attend::Spec {
@@ -364,6 +377,7 @@ impl Pass<'_> {
                     grid,
                     units(spec.block.units),
                     self.heads(op),
+                    self.sources(op.extras()),
                     self.table(),
                     self.reach(op),
                     self.cache(op),

@@ -43,6 +43,7 @@ impl From<Option<Activation>> for Curve {
 pub enum Join {
     Plain(Curve),
     Clamped(Real, Real),
+    Capped(Curve, Curve),
 }
 
 impl From<Gate> for Join {
@@ -51,6 +52,9 @@ impl From<Gate> for Join {
             Gate::Silu => Self::Plain(Curve::Silu),
             Gate::Gelu => Self::Plain(Curve::Gelu),
             Gate::ClampedSilu { alpha, limit } => Self::Clamped(Real::new(alpha), Real::new(limit)),
+            Gate::CappedSilu { gate, up } => {
+                Self::Capped(Curve::Softcap(Real::new(gate)), Curve::Softcap(Real::new(up)))
+            }
         }
     }
 }
@@ -105,6 +109,7 @@ pub fn apply(x: f32, #[comptime] curve: Curve) -> f32 {
 pub fn join(gate: f32, up: f32, #[comptime] kind: Join) -> f32 {
     match kind {
         Join::Plain(curve) => apply(gate, curve) * up,
+        Join::Capped(first, second) => apply(gate, first) * sigmoid(gate) * apply(up, second),
         Join::Clamped(alpha, limit) => {
             let limit = f32::new(comptime![limit.get()]);
             let gate = at_most(gate, limit);

@@ -18,6 +18,12 @@ pub fn read(source: &Source, row: usize, column: usize) -> f32 {
     source.values[row * source.stride + source.start + column]
 }
 
+/// As many operands as a node has. Where it has none, a kernel's code shows no trace of them.
+#[derive(CubeLaunch, CubeType)]
+pub struct Sources {
+    pub all: Sequence<Source>,
+}
+
 /// The input of a product: as [`Source`] but counted in fours, and with the gain of its norm.
 #[derive(CubeLaunch, CubeType)]
 pub struct Input {

@@ -17,9 +17,12 @@ const LANE_SUMS: usize = 64;
 
 impl Pass<'_> {
     /// These kernels share their code between keys and values, which must be equally far apart.
+    /// They have neither a bias nor a choice of blocks.
     fn has_mma(&self, shape: Shape) -> bool {
         self.hardware.level >= Level::Mma
             && (shape.size == shape.value_size || shape.latent.is_some())
+            && shape.bias.is_none()
+            && shape.sparse.is_none()
     }
 
     pub fn decode_spec(&self, shape: Shape) -> Option<decode_mma::Spec> {
