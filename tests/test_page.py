@@ -218,7 +218,7 @@ def test_stop_keeps_the_text_and_hangs_up(page, prompter):
         say(page, "Go")
         expect(page.locator("[aria-busy=true] > .prose")).to_have_text("So far")
         stop()
-        expect(finished(page)).to_contain_text("Stopped")
+        expect(finished(page)).to_contain_text(re.compile("Stopped.*tiny.* · cpu"))
         eventually(prompter.left.is_set)
         expect(box(page)).to_be_focused()
     assert contents(prompter.asked[1]) == ["Go", "So far", "Go"]

@@ -6,6 +6,7 @@ import sys
 import threading
 
 import pytest
+from PIL import Image
 
 import cuca
 from cuca.cli import main
@@ -119,9 +120,10 @@ def test_a_misspelt_command_is_not_sent_but_other_slashes_are(run):
 
 def test_images_go_with_the_next_message_only(run, tmp_path, monkeypatch):
     monkeypatch.setattr(cuca.BlockingModel, "chat_tokens", lambda *_, **__: [])
-    for name in ("a.png", "my b.png"):
-        (tmp_path / name).write_bytes(name.encode())
-    a, b = ({"type": "image", "image": name} for name in (b"a.png", b"my b.png"))
+    files = {"red": tmp_path / "a.png", "blue": tmp_path / "my b.png"}
+    for colour, file in files.items():
+        Image.new("RGB", (8, 8), colour).save(file)
+    a, b = ({"type": "image", "image": file.read_bytes()} for file in files.values())
     text = {"type": "text", "text": "x"}
     keys = f"/image '{tmp_path}/my b.png'{ENTER}x{ENTER}y{ENTER}/image {tmp_path}/my b.png{ENTER}"
     keys += f"/clear{ENTER}z{ENTER}"
@@ -130,9 +132,11 @@ def test_images_go_with_the_next_message_only(run, tmp_path, monkeypatch):
 
 
 def test_an_image_that_cannot_be_used_is_refused_and_the_chat_goes_on(run, tmp_path):
-    (tmp_path / "a.png").write_bytes(b"not a picture")
-    keys = f"/image{ENTER}/image gone.png{ENTER}/image {tmp_path}/a.png{ENTER}x{ENTER}"
-    asked, screen = run(keys)
-    assert asked == ["x"] and screen.count("error: ") == 3 and "gone.png" in screen
+    (tmp_path / "bad.png").write_bytes(b"not a picture")
+    Image.new("RGB", (8, 8)).save(tmp_path / "good.png")
+    names = ("", "gone.png", tmp_path / "bad.png", tmp_path / "good.png")
+    asked, screen = run("".join(f"/image {name}{ENTER}" for name in names) + f"x{ENTER}")
+    causes = ("name the picture", "gone.png: No such", "bad.png is damaged", "reads no images")
+    assert asked == ["x"] and [cause for cause in causes if cause not in screen] == []
     assert "gone.png" in run("", "x", "--image", "gone.png", status=1)[1]
     assert "--raw takes no" in run("", "x", "--raw", "--image", "a.png", status=1)[1]

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import cuca
+from cuca._limits import IMAGE_BYTES
 from cuca.chat import Message
 from cuca.cli.output import note, print_error
 from cuca.cli.replies import show_reply
 
-MAX_IMAGE_BYTES = 64 << 20
 _COMMANDS = ("/image", "/clear", "/help", "/exit")
 _HELP = '''\
 Enter           Send. Pasted lines wait for it
@@ -29,13 +29,14 @@ Ctrl-C          End a reply, or drop what is typed
 
 def read_image(path: Path) -> bytes:
     """Its bytes, so that a file that changes later does not change the chat's past."""
+    from cuca.chat.pictures import Picture  # Only images pay for importing Pillow.
+
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MAX_IMAGE_BYTES + 1)
+            data = file.read(IMAGE_BYTES.most + 1)
     except OSError as error:
         raise cuca.ConfigError(f"cannot read the image {path}: {error.strerror}") from None
-    if len(data) > MAX_IMAGE_BYTES:
-        raise cuca.ConfigError(f"{path} is over the limit of {MAX_IMAGE_BYTES:,} bytes")
+    Picture({"type": "image", "image": data}, str(path))  # A bad file is refused by its name.
     return data
 
 
