@@ -98,42 +98,46 @@ def prompter(served):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests, since each new one starts a process."""
     with playwright.sync_playwright() as driver:
         names = ("chromium-headless-shell", "chromium", driver.chromium.executable_path)
         if not (found := next(filter(None, map(shutil.which, names)), None)):
             missing = pytest.fail if os.environ.get("CUCA_REQUIRE_BROWSER") == "1" else pytest.skip
             missing("needs Chromium: install it, or run `playwright install chromium`")
-        with contextlib.closing(driver.chromium.launch(executable_path=found)) as browser:
-            yield browser
+        # Without these, it emulates a GPU in software, which costs more than the tests do.
+        flags = ["--disable-gpu", "--disable-software-rasterizer"]
+        browser = driver.chromium.launch(executable_path=found, args=flags)
+        with contextlib.closing(browser):
+            yield browser.new_context(reduced_motion="reduce").new_page()
 
 
 @pytest.fixture
-def stranger(browser, server, prompter):
-    """A page that does not know the key. It may not fail, break its policy or leave the server."""
+def stranger(tab, server, prompter):
+    """The tab with nothing stored, not even the key. It may not fail, or break its policy."""
     faults = []
 
     def check_message(message):
         if message.type == "error" and "Failed to load resource" not in message.text:
             faults.append(message.text)
 
-    def check_request(request):
-        if not re.fullmatch(rf"data:.*|{server.url}(/llm)?/(page/.*|v1/[\w/]+)?", request.url):
-            faults.append(request.url)
-
-    with contextlib.closing(browser.new_context()) as context:
-        context.on("weberror", lambda failure: faults.append(failure.error))
-        context.on("console", check_message)
-        context.on("request", check_request)
-        yield context.new_page()
+    tab.goto(f"{server.url}/health")
+    tab.evaluate("localStorage.clear(), sessionStorage.clear(), indexedDB.deleteDatabase('cuca')")
+    tab.set_viewport_size({"width": 900, "height": 600})
+    listeners = {"console": check_message, "pageerror": lambda error: faults.append(error)}
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    for other in tab.context.pages[1:]:
+        other.close()
     assert faults == []
 
 
 @pytest.fixture
 def page(stranger, server):
-    stranger.context.add_init_script(
-        f"origin != 'null' && (localStorage['cuca.key'] = '\"{KEY}\"')"
-    )
+    stranger.evaluate("key => localStorage['cuca.key'] = key", json.dumps(KEY))
     stranger.goto(server.url)
     expect(models(stranger)).to_have_value("tiny")
     return stranger
@@ -265,7 +269,9 @@ def test_the_key_is_asked_for_until_it_is_right(stranger, server):
     expect(key).to_be_visible()
 
 
-def test_html_stays_text_and_nothing_is_fetched(page, prompter):
+def test_html_stays_text_and_nothing_is_fetched(page, server, prompter):
+    fetched = []
+    page.on("request", record := lambda request: fetched.append(request.url))
     with socket.create_server(("127.0.0.1", 0)) as elsewhere:
         url = f"http://127.0.0.1:{elsewhere.getsockname()[1]}"
         html = [
@@ -282,7 +288,7 @@ def test_html_stays_text_and_nothing_is_fetched(page, prompter):
         prompter.says = "\n\n".join([*html, *markdown])
         prompter.fields = {"messages": HELLO}
         say(page, "\n".join(html))
-        for _ in ("as streamed", "as stored"):
+        for stored in (False, True):
             reply = finished(page).locator("> .prose")
             expect(reply.locator("p")).to_have_text([*html, "Image: secret", "link"])
             expect(texts(page).first).to_have_text("\n".join(html))
@@ -292,7 +298,11 @@ def test_html_stays_text_and_nothing_is_fetched(page, prompter):
                 assert link.get_attribute("href").startswith(url)
                 assert link.get_attribute("rel") == "noopener noreferrer"
             assert page.title().startswith("<script>")
-            page.reload()
+            if not stored:
+                page.reload()
+        page.remove_listener("request", record)
+        own = rf"{server.url}/(page/.*|v1/models|v1/chat/completions)?"
+        assert len(fetched) > 10 and [url for url in fetched if not re.fullmatch(own, url)] == []
         elsewhere.setblocking(False)
         with pytest.raises(BlockingIOError):
             elsewhere.accept()
@@ -375,9 +385,13 @@ def test_models_are_chosen_and_images_go_to_those_that_see(page, prompter):
     say(page, "And now?")
     expect(page.locator("#notice")).to_contain_text("Choose another model")
     expect(box(page)).to_have_value("And now?")
+    models(page).select_option("text")
+    box(page).press("Enter")
+    expect(page.locator("#notice")).to_contain_text("images, which text cannot read")
+    assert len(prompter.asked) == 1
     prompter.cards = []
-    button(page, "Check again").click()
     button(page, "New chat").click()
+    page.reload()
     expect(page.get_by_text("This server has no chat model")).to_be_visible()
 
 

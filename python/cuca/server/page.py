@@ -22,6 +22,11 @@ from cuca.server.post import refusal
 _FOLDER = Path(__file__).with_name("static")
 # Not `mimetypes`, which on Windows reads the registry, where scripts are often text/plain.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+# Prism's components go out as one script, each after those that it extends.
+_PRISM = (
+    *("core", "markup", "css", "clike", "javascript", "typescript", "c", "cpp", "csharp", "java"),
+    *("go", "rust", "python", "bash", "sql", "json", "yaml", "toml", "diff"),
+)
 # The last defence, should a reply get past the Markdown renderer and the sanitiser.
 _POLICY = (
     "default-src 'none'",
@@ -47,13 +52,13 @@ _HEADERS = {
 @cache
 def _files() -> dict[str, tuple[bytes, str, str]]:
     """Each file's bytes, type and ETag, by its name in a URL. No request reaches the disk."""
-    files = {}
-    for path in _FOLDER.rglob("*"):
-        if kind := _TYPES.get(path.suffix):
-            data = path.read_bytes()
-            tag = f'"{hashlib.sha256(data).hexdigest()[:32]}"'
-            files[path.relative_to(_FOLDER).as_posix()] = data, kind, tag
-    return files
+    paths = (path for path in _FOLDER.rglob("*") if path.suffix in _TYPES)
+    files = {path.relative_to(_FOLDER).as_posix(): path.read_bytes() for path in paths}
+    files["prism.js"] = b";\n".join(files.pop(f"vendor/prism/prism-{n}.min.js") for n in _PRISM)
+    return {
+        name: (data, _TYPES[Path(name).suffix], f'"{hashlib.sha256(data).hexdigest()[:32]}"')
+        for name, data in files.items()
+    }
 
 
 def page_routes(access: Access) -> list[Route]:

@@ -1,5 +1,6 @@
 // The server's OpenAI routes, as the page uses them.
 
+import { isAble } from "./chat.js";
 import { askForKey, keyHeaders } from "./key.js";
 
 const ADVICE = {
@@ -26,10 +27,10 @@ async function request(path, options = {}) {
   }
 }
 
-/** The cards of the models that can chat. One whose capabilities are unknown is given the chance. */
+/** The cards of the models that can chat. */
 export async function chatModels() {
   const { data } = await (await request("v1/models")).json();
-  return data.filter(({ capabilities }) => !capabilities?.length || capabilities.includes("completion"));
+  return data.filter((card) => isAble(card, "completion"));
 }
 
 /** Gives the chunks of a streamed chat completion. Throws if it fails or breaks off. */

@@ -46,6 +46,9 @@ export function title(chat) {
   return first ? first.content.slice(0, 200).replace(/\s+/g, " ").trim() || first.images[0].name : "";
 }
 
+/** `card` is a model's, from /v1/models. One whose capabilities are unknown is given the chance. */
+export const isAble = (card, capability) => !card.capabilities?.length || card.capabilities.includes(capability);
+
 export const withoutOwner = (model) => model.slice(model.lastIndexOf("/") + 1);
 
 /** The body of the request for the next reply. Replies that have no text are left out of it. */

@@ -1,5 +1,6 @@
 // The message box, and the images attached to it.
 
+import { isAble } from "./chat.js";
 import { $, dismiss, element, fitHeight, iconButton, isSendKey, notify } from "./dom.js";
 import { recall, remember } from "./storage.js";
 
@@ -62,7 +63,7 @@ export class Composer {
 
   /** `card` is the chosen model's, if there is one. `busy`: its reply is being written. */
   show(card, busy) {
-    const blind = card?.capabilities?.length && !card.capabilities.includes("vision");
+    const blind = card && !isAble(card, "vision");
     this.#refusal = blind ? `${card.id} reads only text, not images.` : "";
     this.#ready = Boolean(card) && !busy;
     $("#attach").title = this.#refusal || "Attach images";

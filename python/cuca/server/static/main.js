@@ -1,7 +1,7 @@
 // The page's state, and what each of the user's actions does to it. The open chat's id is the URL's fragment.
 
 import { chatModels } from "./api.js";
-import { add, choose, newChat, title, withoutOwner } from "./chat.js";
+import { add, branch, choose, isAble, newChat, title, withoutOwner } from "./chat.js";
 import { Composer } from "./composer.js";
 import { $, announce, dismiss, element, notify, textButton } from "./dom.js";
 import { Run, STORE_MS } from "./run.js";
@@ -129,6 +129,11 @@ function ask(parent, question) {
   if (!chosenCard()) {
     const why = cards?.length ? `The server does not have ${chat.model}. Choose another model.` : "There is no model to ask.";
     notify(offline?.message ?? why, textButton("Check again", reconnect));
+    return false;
+  }
+  const sent = [...branch({ ...chat, leaf: parent }), question];
+  if (sent.some((message) => message?.images?.length) && !isAble(chosenCard(), "vision")) {
+    notify(`This chat has images, which ${chat.model} cannot read. Choose another model, or start a new chat.`);
     return false;
   }
   dismiss();
