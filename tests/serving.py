@@ -31,14 +31,16 @@ CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required"
 ONLY_CITY = {**CITY, "additionalProperties": False}
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+INFILL = "/infill"
 HELLO = [{"role": "user", "content": "Hello"}]
 _SMALL = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32, "layers": 1}
 _KEYS = {**SHAPES["tiny-llama"].keys, "pooling_type": 3}
 SHAPE = replace(SHAPES["tiny-llama"], **_SMALL, vocab=300, context=65536, type="F32", keys=_KEYS)
 
 
-def write_model(folder):
-    return synthetic.write(SHAPE, folder / "tiny.gguf")
+def write_model(folder, infill=False):
+    markers = {"fim_pre": 297, "fim_suf": 298, "fim_mid": 299} if infill else {}
+    return synthetic.write(SHAPE, folder / "tiny.gguf", special_tokens=markers)
 
 
 def eventually(condition, seconds=60):

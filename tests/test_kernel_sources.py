@@ -34,7 +34,17 @@ UNUSED = {
     "sm_89": {"CountSubmission", "Dp4aSmallBatch", "FlashLanes", "Gemm", "Wgmma", "FlashWgmma"},
     "sm_90": LANES_ONLY | SMALL_BATCH | {"CountSubmission", "Gemm", "MmaPipelined", "FlashMma"},
 }
-NEVER_RECORDED = {"Mask", "Adjust", "BlockMax", "Choose", "Repack", "CopyWithin"}
+NEVER_RECORDED = {
+    "Mask",
+    "Adjust",
+    "BlockMax",
+    "Choose",
+    "FollowChain",
+    "Report",
+    "Repack",
+    "CopyWithin",
+}
+DRAW = Draw(filters=[{"typical_p": 0.9}], adjustments=[(0, 1.0, 1.0)], logprobs=1)
 
 
 def kernel_names():
@@ -67,7 +77,7 @@ def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
             for spans, inputs in kit.steps(graph, case.schedule[:5]):
                 device.forward(spans, inputs)
                 if graph.outputs[0].output_rows:
-                    device.sample([Draw(1.0, 40, 0.9)] * sum(span.output_rows for span in spans))
+                    device.sample([DRAW] * sum(span.output_rows for span in spans))
                     with suppress(DeviceError):  # Metal notices that nothing ran.
                         device.collect()
             device.copy_page(0, 1)

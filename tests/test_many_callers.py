@@ -191,11 +191,14 @@ def gpu_matches_cpu_batched_cached_and_drafted(gpu_device, family, fields):
 
     async def test(model):
         await model.complete(prompts[0][:70], max_tokens=1)
-        return await asyncio.gather(*(model.complete(prompt, **options) for prompt in prompts))
+        replies = (model.complete(prompt, **options) for prompt in prompts)
+        return await asyncio.gather(*replies, model.score(prompts[0][:70], ids(40, 9)))
 
     small = {"context_length": 256, "batch_tokens": 32, "max_sequences": 4}
-    found = awaited(test, family, device=gpu_device, **small, **fields)
-    for ours, theirs in zip(found, awaited(test, family, **small), strict=True):
+    *found, scores = awaited(test, family, device=gpu_device, **small, **fields)
+    *wanted, wanted_scores = awaited(test, family, **small)
+    assert np.median(np.abs(scores - wanted_scores)) < 0.1
+    for ours, theirs in zip(found, wanted, strict=True):
         assert ours.usage.cached_tokens >= 70
         chosen = [[step[300] for step in reply.logprobs] for reply in (ours, theirs)]
         assert np.median(np.abs(np.subtract(*chosen))) < 0.1

@@ -3,6 +3,7 @@
 `-k attention`, `-k format-Q4_K` and the like select cases. On a GPU each compiles its own kernels.
 """
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -158,6 +159,10 @@ def draws_for(logits):
         Draw(2.0, top_p=0.0),
         Draw(3.0, min_p=0.2),
         Draw(2.0, 40, 0.9, 0.05, logprobs=20),
+        Draw(9.0, top_p=0.9, logprobs=128),
+        Draw(9.0, top_k=290, top_p=0.8, logprobs=200),
+        Draw(given=vocabulary - 1, logprobs=0),
+        Draw(given=best[19], logprobs=3),
     ]
     draws += [usual] * (len(logits) - len(draws))
     return [replace(draw, key=(977 * row + 1, 2**32 - 1 - row)) for row, draw in enumerate(draws)]
@@ -170,11 +175,13 @@ def test_sampler_draws_what_the_host_draws(vocabulary):
     logits = 3 * np.random.default_rng(0).standard_normal((33, vocabulary), np.float32)
     logits[0, [200, 17]] = 20.0  # a tie
     logits[30, 5], logits[31, 9] = np.nan, np.inf
+    logits[1, [250, 3, 4]] = 20.0
     draws = draws_for(logits)
+    draws[31] = Draw(given=3, logprobs=0)
     expected = _native.sample_on_host(logits.tobytes(), vocabulary, to_json(draws))
     assert [expected[row][0] for row in (0, 3, 5, 30, 31)] == [17, vocabulary - 1, None, None, None]
     with runner(kit.source, graph, ROOMY) as backend:
-        for rows in (slice(0, 33), slice(1, 2), slice(14, 17)):
+        for rows in (slice(0, 33), slice(1, 2), slice(14, 17), slice(17, 20), slice(18, 20)):
             backend.forward([Span([0])] * len(draws[rows]), [logits[rows] / 2])
             backend.sample(draws[rows])
             found = backend.collect()
@@ -182,6 +189,43 @@ def test_sampler_draws_what_the_host_draws(vocabulary):
             for (_, ours), (_, hosts) in zip(found, expected[rows], strict=True):
                 assert [token for token, _ in ours] == [token for token, _ in hosts]
                 assert dict(ours) == pytest.approx(dict(hosts), abs=1e-3)
+
+
+XTC = {"xtc": {"probability": 1.0, "threshold": 0.02}}
+DYNATEMP = {"dynatemp": {"low": 0.0, "high": 4.0, "exponent": 2.0}}
+CHAINS = [
+    [{"temperature": 5.0}, {"top_n_sigma": 1.5}],
+    [{"typical_p": 0.3}, {"temperature": 0.0}],
+    [{"top_k": 40}, {"typical_p": 0.8}, {"top_p": 0.9}, {"min_p": 0.05}, XTC, {"temperature": 2.0}],
+    [{"temperature": 4.0}, {"typical_p": 0.5}, {"min_p": 0.5}],
+    [{"top_p": 0.7}, {"temperature": 9.0}],
+    [XTC, {"top_k": 3}],
+    [{"top_k": 300}, DYNATEMP],
+    [{"top_p": 0.0}, DYNATEMP],
+    [{"temperature": 7.0}, {"top_p": 0.6}],  # no chain, but beyond the quick way's candidates
+    [{"temperature": 0.0}],
+]
+
+
+@pytest.mark.parametrize("vocabulary", [301, 50_257])
+def test_sampler_follows_chains_as_the_host_does(vocabulary):
+    kit, random = Kit(), np.random.default_rng(1)
+    graph = Graph.of(kit.input(vocabulary, output_rows=True) * 2.0)
+    with runner(kit.source, graph, ROOMY) as backend:
+        for round in range(int(os.environ.get("CUCA_SEEDS", 1))):
+            logits = 3 * random.standard_normal((40, vocabulary), np.float32)
+            logits[10:20] = logits[10:20].round() - 30  # many ties, all negative
+            logits[39, 5], logits[29] = np.nan, 1.0
+            draws = [Draw(filters=CHAINS[row % 10], key=(row, round)) for row in range(40)]
+            for row in range(20, 29):
+                draws[row].allowed = range(row, vocabulary, 7 if row % 2 else vocabulary)
+                draws[row].adjustments = [(row + 7, 1.0, -1e30 if row % 3 else 5.0)]
+            draws[30].allowed, draws[39].filters = [], CHAINS[0]
+            backend.forward([Span([0])] * 40, [logits / 2])
+            backend.sample(draws)
+            expected = _native.sample_on_host(logits.tobytes(), vocabulary, to_json(draws))
+            assert [row for row in range(40) if expected[row][0] is None] == [30, 39]
+            assert backend.collect() == expected
 
 
 @pytest.mark.parametrize("on_host", [False, True], ids=["table-on-device", "table-on-host"])

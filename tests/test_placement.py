@@ -100,12 +100,14 @@ def test_a_windowed_layers_memory_does_not_grow_with_the_context():
 
 
 def test_scratch_is_near_what_is_live_at_once():
-    found = plan("gemma4-e2b", machine(80 * GIB), context_length=16384)
+    found, roomy = (plan("gemma4-e2b", machine(n * GIB), context_length=16384) for n in (8, 80))
     embeddings, stream = 4 * 4096 * 35 * 256, 4 * 4096 * 1536
     working = 2 * 4096 * 6144 + embeddings  # a product's input as f16, and a table's rows
     live = 3 * embeddings + stream  # as the layers' embeddings are normed
     assert found.batch_tokens == 4096
     assert live <= found.parts[0].scratch_bytes - working <= 1.25 * live
+    # With memory to spare, `score` gets 1,024 rows of logits.
+    assert GIB / 2 < roomy.parts[0].scratch_bytes - found.parts[0].scratch_bytes <= GIB
 
 
 def test_fit_takes_as_many_layers_as_fit():

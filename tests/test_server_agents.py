@@ -84,7 +84,11 @@ def test_an_unknown_field_is_accepted_and_named(server, route, stream):
         (RESPONSES, {"input": [{"type": "web_search_call"}, *HELLO]}, ["input.web_search_call"]),
         (MESSAGES, {"tools": [{"type": "web_search_1", "name": "w"}]}, ["tools.web_search_1"]),
         (MESSAGES, {"speed": "fast", "diagnostics": {}}, ["diagnostics", "speed"]),
-        (CHAT, {"repeat_last_n": 64, "dry_base": 1.75}, ["dry_base", "repeat_last_n"]),
+        (
+            CHAT,
+            {"samplers": ["tfs_z", "top_k"], "mirostat_tau": 5},
+            ["mirostat_tau", "samplers.tfs_z"],
+        ),
         (CHAT, {"a\r\nb: é,\ud800": 1}, ["a%0D%0Ab%3A%20%C3%A9%2C%3F"]),
     ],
 )
@@ -121,9 +125,8 @@ def test_thinking_is_named_on_a_model_that_has_none(path):
         (RESPONSES, {"reasoning": {"efort": "low"}}, "`reasoning.effort`"),
         (RESPONSES, {"max_tokens": 5}, "`max_tokens` is not supported"),
         (MESSAGES, {"stop": ["a"]}, "`stop` is not supported"),
-        (CHAT, {"dry_multiplier": 0.8}, "`dry_multiplier` is not supported"),
-        (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
-        (CHAT, {"samplers": ["top_k"]}, "samplers"),
+        (CHAT, {"tfs_z": 0.8}, "`tfs_z` is not supported"),
+        (CHAT, {"samplers": ["top_q"]}, "`top_q`"),
         (CHAT, {"n_predict": 2}, "contradicts"),
         (CHAT, {"reasoning_effort": "high", "enable_thinking": False}, "contradicts"),
         (CHAT, {"tools": [FUNCTION], "tool_choice": {"type": "function", "name": "x"}}, "'x'"),
@@ -139,6 +142,11 @@ def test_what_would_change_the_answer_is_refused(server, route, fields, cause):
     [
         ({"repeat_penalty": 3}, {"repetition_penalty": 3}),
         ({"max_tokens": None, "n_predict": 3}, {"max_tokens": 3}),
+        (
+            {"typ_p": 0.1, "samplers": ["typ_p", "temperature"]},
+            {"typical_p": 0.1, "top_k": 0, "top_p": 1},
+        ),
+        ({"grammar": 'root ::= "7"'}, {"regex": "7"}),
         ({"n_cmpl": 2}, {"n": 2}),
         ({"n_probs": 2}, {"logprobs": True, "top_logprobs": 2}),
         ({"logit_bias": [[70, 90], [71, False]]}, {"logit_bias": {"70": 90}}),

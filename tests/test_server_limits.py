@@ -35,7 +35,7 @@ MOST_MIB, MOST_PROCESSOR_S, MOST_BYTES = 400, 20, 16 << 20
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("server"))
+    return write_model(tmp_path_factory.mktemp("server"), infill=True)
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +124,12 @@ GENERATING = [
     {"stream": True, "temperature": 1, "top_k": 2, "top_p": 1, "min_p": 0, "seed": 1},
     {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "ignore_eos": True},
     {"logit_bias": {"5": 1}, "regex": "a", "cache_salt": "s", "cache_prompt": True},
-    {"grammar": 'start: "a"', "repeat_last_n": -1, "samplers": []},
+    {"grammar": 'start: "a"', "repeat_last_n": -1, "samplers": ["top_k"]},
+    {
+        **{"dry_multiplier": 1, "dry_base": 2, "dry_allowed_length": 1, "dry_penalty_last_n": 9},
+        **{"dry_sequence_breakers": ["a"], "top_n_sigma": 1, "typical_p": 0.5},
+        **{"xtc_probability": 1, "xtc_threshold": 0, "dynatemp_range": 1, "dynatemp_exponent": 1},
+    },
     {"json_schema": {"enum": [1]}, "model": "m", "unknown": ["a"]},
 ]
 OPENAI = [*GENERATING, {"user": "u", "safety_identifier": "s"}]
@@ -188,7 +193,14 @@ BODIES = {
         {"prompt": "a", "max_tokens": 1},
         *CHOICES,
         {"prompt": [[5]], "echo": True, "response_format": {"type": "json_object"}},
-        {"prompt": ["a"], "logprobs": 1},
+        {"prompt": ["a"], "logprobs": 1, "echo": True},
+        {"suffix": "a", "grammar": 'root ::= "a"'},
+    ],
+    "/infill": [
+        {"input_prefix": "a", "input_suffix": "a", "n_predict": 1},
+        *GENERATING,
+        {"prompt": "a", "input_extra": [{"filename": "a", "text": "a"}], "stop": ["a"]},
+        {"n_indent": 1, "t_max_predict_ms": 1, "response_fields": ["content"]},
     ],
     RESPONSES: [
         {"input": "a", "max_output_tokens": 1},

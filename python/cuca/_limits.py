@@ -49,6 +49,10 @@ GRAMMAR = Limit(256 << 10, "characters")  # of `regex` or `grammar`
 STOPS = Limit(256, "stop strings")
 STOP_LENGTH = Limit(1024, "characters")
 BIASES = Limit(65_536, "tokens")
+BREAKERS = Limit(128, "strings")  # in `dry_sequence_breakers`
+BREAKER_LENGTH = Limit(64, "characters")
+DRY_LENGTH = Limit(256, "tokens")  # `dry_allowed_length`
+FILES = Limit(256, "files")  # beside a `suffix`
 NAME = Limit(1024, "characters")  # of a tool, a role, an id, a user or a cache scope
 
 COLUMNS = Limit(16_384, "columns")  # of a batch job's table, as of an Excel sheet
@@ -60,6 +64,7 @@ BODY_VALUES = Limit(2_000_000, "JSON values")  # numbers too, which cost less
 IGNORED = Limit(128, "fields and tools that have no effect")
 INPUTS = Limit(2048, "texts")  # to embed or to rank
 TOKENS = Limit(1 << 20, "tokens")  # to tokenize or detokenize, or in Ollama's `context`
+LISTED_NAMES = Limit(128, "names")  # in `samplers` or `response_fields`
 CHOICES = Limit(128, "choices")  # `n` times the number of prompts
 # What each choice needs a copy of, summed over a request's choices
 CHOICE_TOKENS = Limit(1 << 22, "prompt tokens in all choices")

@@ -141,6 +141,7 @@ class Engine:
         checkpoints: Sequence[int],
         media: Sequence[tuple[int, Media]],  # each with the position of its first row
     ) -> Ticket: ...
+    def score(self, tokens: list[int], last: int, options: object) -> Ticket: ...
     def read(
         self,
         tokens: bytes,  # uint32

@@ -16,6 +16,12 @@ from cuca.errors import ConfigError
 
 _MOST = 2**31 - 1
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+# What `Sampling.samplers` can name, in llama.cpp's order.
+PENALTY_SAMPLERS = ("penalties", "dry")
+SAMPLERS = (
+    *PENALTY_SAMPLERS,
+    *("top_n_sigma", "top_k", "typical_p", "top_p", "min_p", "xtc", "temperature"),
+)
 
 
 class Progress(NamedTuple):
@@ -39,6 +45,19 @@ class Sampling:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    repeat_last_n: int | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: Sequence[str] | None = None
+    top_n_sigma: float | None = None
+    typical_p: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
+    samplers: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -70,6 +89,24 @@ def _biases(name: str, value: object) -> dict[int, float]:
     return biases
 
 
+def _breakers(name: str, value: object) -> tuple[str, ...]:
+    if not isinstance(value, (list, tuple)) or "" in value:
+        check.refuse(name, "a list of strings, none of them empty", value)
+    limits.BREAKERS.check(f"`{name}`", len(value))
+    texts = tuple(check.text(f"an item of {name}", text) for text in value)
+    limits.BREAKER_LENGTH.check(f"an item of `{name}`", max(map(len, texts), default=0))
+    return texts
+
+
+def _samplers(name: str, value: object) -> tuple[str, ...]:
+    if not isinstance(value, (list, tuple)) or not 1 <= len(value) <= len(SAMPLERS):
+        check.refuse(name, f"a list of 1 to {len(SAMPLERS)} names", value)
+    names = tuple(check.choice(f"an item of {name}", each, SAMPLERS) for each in value)
+    if len(set(names)) < len(names):
+        check.refuse(name, "a list with each name at most once", value)
+    return names
+
+
 _SAMPLING_CHECKS: dict[str, Callable[[str, object], object]] = {
     "temperature": lambda name, value: check.real(name, value, 0),
     "top_k": lambda name, value: check.whole(name, value, 0, _MOST),
@@ -80,6 +117,19 @@ _SAMPLING_CHECKS: dict[str, Callable[[str, object], object]] = {
     "presence_penalty": check.real,
     "frequency_penalty": check.real,
     "logit_bias": _biases,
+    "repeat_last_n": lambda name, value: check.whole(name, value, -1, _MOST),
+    "dry_multiplier": lambda name, value: check.real(name, value, 0),
+    "dry_base": lambda name, value: check.real(name, value, 0),
+    "dry_allowed_length": lambda name, value: check.whole(name, value, 0, limits.DRY_LENGTH.most),
+    "dry_penalty_last_n": lambda name, value: check.whole(name, value, -1, _MOST),
+    "dry_sequence_breakers": _breakers,
+    "top_n_sigma": lambda name, value: check.real(name, value, -1),
+    "typical_p": lambda name, value: check.real(name, value, 0, 1),
+    "xtc_probability": lambda name, value: check.real(name, value, 0, 1),
+    "xtc_threshold": lambda name, value: check.real(name, value, 0, 1),
+    "dynatemp_range": lambda name, value: check.real(name, value, 0),
+    "dynatemp_exponent": lambda name, value: check.real(name, value, 0),
+    "samplers": _samplers,
 }
 
 

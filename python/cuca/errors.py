@@ -45,13 +45,13 @@ class ContextLengthError(CucaError):
         super().__init__(prompt_tokens, context_length, index)
         self.prompt_tokens = prompt_tokens
         self.context_length = context_length
-        self.index = index  # among the texts of `embed` or `rerank`
+        self.index = index  # among the texts of `embed`, `rerank` or `score_many`
 
     def __str__(self) -> str:
         sizes = f"has {self.prompt_tokens} tokens, but the context length is {self.context_length}"
         if self.index is None:
             return f"the prompt {sizes}"
-        return f"text {self.index} {sizes}: split it, or set `truncate`"
+        return f"text {self.index} {sizes}: split it, or to embed or rank it set `truncate`"
 
 
 class TemplateError(CucaError):

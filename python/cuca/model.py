@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias
 
 from cuca import _checks as check
-from cuca._engine import rows
+from cuca._engine import rows, scoring
 from cuca._engine.core import Core
 from cuca._engine.loading import Load, News, plan_for
 from cuca._engine.request import Many, Request
@@ -28,6 +28,7 @@ from cuca.stream import BlockingResults, BlockingStream, Results, Stream
 from cuca.tokenizer import Tokenizer
 
 TextOrTokens: TypeAlias = str | Iterable[int]
+Pairs: TypeAlias = Iterable[tuple[TextOrTokens, TextOrTokens | None]]
 Client: TypeAlias = str | tuple[str, ...] | None
 
 
@@ -73,7 +74,8 @@ class _Model:
     @property
     def capabilities(self) -> Capabilities:
         embeds = self._core.pooling not in (None, "rank")
-        return replace(self._core.format.capabilities, embeddings=embeds)
+        infill = self._core.infill_markers is not None
+        return replace(self._core.format.capabilities, embeddings=embeds, infill=infill)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -166,6 +168,16 @@ class LocalModel(_Model):
         """A row for each token, or for the `last` so many."""
         return await self._core.perform(rows.logits(self._core, tokens, last, adapter))
 
+    async def score(
+        self, prompt: TextOrTokens, continuation: TextOrTokens | None = None, **options: Any
+    ) -> Floats:
+        """The log-probability of each token after the first, or of each of the continuation's."""
+        return await self._core.perform(scoring.score(self._core, prompt, continuation, options))
+
+    async def score_many(self, pairs: Pairs, **options: Any) -> list[Floats]:
+        """`score(prompt, continuation)` for each pair, in order. They share steps and prefixes."""
+        return await self._core.perform(scoring.score_many(self._core, pairs, options))
+
     async def embed(
         self,
         texts: str | Iterable[str],
@@ -228,6 +240,14 @@ class BlockingModel(_Model):
         self, tokens: TextOrTokens, last: int | None = None, *, adapter: str | None = None
     ) -> Floats:
         return blocking(rows.logits(self._core, tokens, last, adapter))
+
+    def score(
+        self, prompt: TextOrTokens, continuation: TextOrTokens | None = None, **options: Any
+    ) -> Floats:
+        return blocking(scoring.score(self._core, prompt, continuation, options))
+
+    def score_many(self, pairs: Pairs, **options: Any) -> list[Floats]:
+        return blocking(scoring.score_many(self._core, pairs, options))
 
     def embed(
         self,

@@ -76,6 +76,15 @@ class Tokenizer:
         with _naming_bad_text():
             return self.native.encode_parts(parts, self._bounds)
 
+    def encode_continuation(self, text: str, special: bool = False) -> list[int]:
+        """For text that goes on from other text, so without the space that SentencePiece adds."""
+        ids = self.encode_parts([(text, special)])
+        if ids and self.decode(ids[:1]) != self.token_bytes(ids[0]).decode(errors="replace"):
+            # It adds none after a line break, which is a token of its own.
+            lead, both = self.encode("\n"), self.encode_parts([("\n" + text, special)])
+            return both[len(lead) :] if both[: len(lead)] == lead else ids
+        return ids
+
     def with_bos(self, ids: list[int]) -> list[int]:
         """`ids` as a prompt: with BOS put first where the model wants one and it is not there."""
         if self.add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:

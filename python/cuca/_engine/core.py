@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -18,12 +18,15 @@ from cuca import _limits as limits
 from cuca._engine.checkpoints import checkpoints
 from cuca._engine.framing import Framing
 from cuca._engine.grammars import GrammarCache
-from cuca._engine.options import Options, default_sampling
+from cuca._engine.infill import Markers
+from cuca._engine.options import Options
+from cuca._engine.sampling import default_sampling
 from cuca._engine.vision import Vision
 from cuca._engine.waiting import SLICE_S, Steps, T, awaiting
 from cuca._engine.workers import Workers
 from cuca._lower import Prepared
-from cuca.chat import ChatFormat, Prompt
+from cuca.chat import ChatFormat, ChatOptions, Prompt
+from cuca.chat.grammar.gbnf import in_lark
 from cuca.chat.interrupt import checkpoint
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, ContextLengthError
@@ -87,13 +90,18 @@ class Core:
 
     def prompt(self, given: Any, options: Options, chat: bool) -> tuple[Prompt, Grammar | None]:
         self.engine.check_open()
-        if chat:
-            prompt = self.format.chat(given, options.chat)
+        shaping = in_lark(options.chat, self.tokenizer)
+        if options.suffix is not None:
+            if chat:
+                raise ConfigError("`suffix` is an option of a completion, not of chat")
+            prompt = self._infill_prompt(given, options.suffix, options.files, shaping)
+        elif chat:
+            prompt = self.format.chat(given, shaping)
             if options.scope is not None and not self.engine.keeps_every_prefix():
-                lengths = checkpoints(self.format, given, options.chat, prompt)
+                lengths = checkpoints(self.format, given, shaping, prompt)
                 prompt = replace(prompt, checkpoints=lengths)
         else:
-            prompt = self.format.completion(self.tokens(given), options.chat)
+            prompt = self.format.completion(self.tokens(given), shaping)
         if prompt.grammar is not None and options.ignore_eos:
             raise ConfigError("ignore_eos cannot be used where a grammar decides the reply's end")
         costly = prompt.images or prompt.grammar is not None
@@ -110,6 +118,24 @@ class Core:
                     return prompt, compiled(looser, prompt.end_tokens)
             raise
         return prompt, grammar
+
+    @cached_property
+    def infill_markers(self) -> Markers | None:
+        return None if self.encoder else Markers.of(self.open_tokenizer, self.metadata)
+
+    def _infill_prompt(
+        self, given: Any, suffix: str, files: list[tuple[str, str]], shaping: ChatOptions
+    ) -> Prompt:
+        if (markers := self.infill_markers) is None:
+            raise ConfigError(
+                f"`{self.name}` cannot fill in before a `suffix`: its vocabulary has no tokens "
+                "for that, such as <|fim_prefix|>"
+            )
+        prefix = given if isinstance(given, str) else self.tokens(given)
+        limits.TEXT.check("the prompt with its `suffix`", len(prefix) + len(suffix))
+        tokens = markers.prompt(self.tokenizer, prefix, suffix, files)
+        prompt = self.format.completion(tokens, shaping)
+        return replace(prompt, end_tokens=prompt.end_tokens | markers.ends)
 
     def tokens(self, given: Any) -> list[int]:
         """Ids exactly as they are; text with its control tokens, and any BOS that is wanted."""

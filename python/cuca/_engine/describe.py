@@ -11,6 +11,7 @@ from typing import Any, cast
 from cuca import _lower, sources
 from cuca._engine import projectors
 from cuca._engine.core import Core
+from cuca._engine.infill import Markers
 from cuca._runtime import native_for
 from cuca.chat import Capabilities, ChatFormat
 from cuca.config import LocalModelConfig
@@ -91,6 +92,8 @@ def describe(config: LocalModelConfig) -> Description:
             tokenizer = Tokenizer(native_for(), header)
         able = ChatFormat.of(tokenizer, metadata, config.chat_template).capabilities
         able = replace(able, images=not isinstance(projectors.choose(config, located, header), str))
+        if not isinstance(header, Outline):
+            able = replace(able, infill=Markers.of(tokenizer, metadata) is not None)
     except CucaError as error:
         return Description(metadata, tensors, template, problem=str(error))
     return Description(metadata, tensors, template, _words(able, traced.encoder, traced.pooling))
@@ -112,6 +115,7 @@ def _words(able: Capabilities, encoder: bool, pooling: str | None) -> tuple[str,
         "tools": able.tools and not encoder,
         "thinking": able.reasoning and not encoder,
         "vision": able.images,
+        "insert": able.infill and not encoder,
         "embedding": pooling not in (None, "rank"),
         "rerank": pooling == "rank",
     }

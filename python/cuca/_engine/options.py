@@ -2,55 +2,30 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from cuca import _checks as check
-from cuca._limits import NAME, STOP_LENGTH, STOPS
+from cuca._engine.sampling import for_engine
+from cuca._limits import FILES, NAME, STOP_LENGTH, STOPS, TEXT
 from cuca.chat import ChatOptions
 from cuca.config import Sampling
 from cuca.errors import ConfigError
 
-log = logging.getLogger(__name__)
-
 _SAMPLING = frozenset(each.name for each in fields(Sampling))
 _CHAT = frozenset(each.name for each in fields(ChatOptions))
 _SHARING = {"cache", "cache_scope", "client"}
-_ALL = _SAMPLING | _CHAT | _SHARING | {"max_tokens", "stop", "ignore_eos", "logprobs", "adapter"}
+_OTHERS = {"max_tokens", "stop", "ignore_eos", "logprobs", "adapter", "suffix", "files"}
+_ALL = _SAMPLING | _CHAT | _SHARING | _OTHERS
 _PLAIN = ChatOptions()
 _ENDLESS = 2**31 - 1
 CLIENT_LEVELS = 4
 
-_DEFAULTS = Sampling(1.0, 64, 0.95, 0.0, None, 1.0, 0.0, 0.0)
-_FILE_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
-
-
-def default_sampling(configured: Sampling, metadata: Mapping[str, Any]) -> Sampling:
-    sampling = _DEFAULTS
-    for name, key in _FILE_KEYS.items():
-        value: Any = metadata.get(f"general.sampling.{key}")
-        if isinstance(value, float):
-            value = float(f"{value:.7g}")  # what was meant, before it was stored as an f32
-        try:
-            sampling = Sampling(**{name: value}).over(sampling)
-        except ConfigError as error:
-            log.warning("passing over the file's general.sampling.%s: %s", key, error)
-            sampling = replace(sampling, top_k=0) if (name, value) == ("top_k", -1) else sampling
-    return configured.over(sampling)
-
 
 class Options:
-    """The engine reads the sampling fields, `max_tokens`, `logprobs`, `adapter`, `scope` and
-    `client` from it."""
+    """The engine reads `sampling`, `max_tokens`, `logprobs`, `adapter`, `scope` and `client`."""
 
     def __init__(
         self, given: Mapping[str, Any], defaults: Sampling, adapters: Collection[str]
@@ -61,9 +36,8 @@ class Options:
         if own := _SAMPLING.intersection(given):
             checked = vars(Sampling(**{name: given[name] for name in own}))
             sampling.update((name, checked[name]) for name in own)
-        self._seed: int | None = sampling.pop("seed")
-        self.logit_bias = list((sampling.pop("logit_bias") or {}).items())
-        vars(self).update(sampling)
+        self._seed: int | None = sampling["seed"]
+        self.sampling = for_engine(sampling)
 
         self.chat = _PLAIN if _CHAT.isdisjoint(given) else ChatOptions.take(given)
         self.max_tokens = min(
@@ -71,6 +45,10 @@ class Options:
         )
         self.ignore_eos = check.flag("ignore_eos", given.get("ignore_eos", False))
         self.stop = _stops(given.get("stop", ()))
+        self.suffix = check.text("suffix", given["suffix"]) if "suffix" in given else None
+        self.files = _files(given.get("files", ()))
+        if self.files and self.suffix is None:
+            raise ConfigError("`files` are context for filling in the middle, and need a `suffix`")
         self.logprobs: int | None = None
         if "logprobs" in given:
             self.logprobs = check.whole("logprobs", given["logprobs"], 0, _ENDLESS)
@@ -115,3 +93,16 @@ def _stops(value: object) -> list[str]:
     texts = [check.text("a stop string", stop) for stop in stops]
     STOP_LENGTH.check("a stop string", max(map(len, texts), default=0))
     return texts
+
+
+def _files(value: object) -> list[tuple[str, str]]:
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if not isinstance(pairs, (list, tuple)):
+        check.refuse("files", "a mapping from names to texts, or a list of such pairs", value)
+    FILES.check("`files`", len(pairs))
+    for pair in pairs:
+        if not isinstance(pair, (list, tuple)) or len(pair) != 2:
+            check.refuse("an item of files", "a (name, text)", pair)
+    files = [(_name("a file's name", name), check.text("a file", text)) for name, text in pairs]
+    TEXT.check("`files`", sum(len(text) for _, text in files))
+    return files

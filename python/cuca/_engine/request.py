@@ -53,7 +53,7 @@ class Request:
             if isinstance(given, Iterator) and not self._chat:
                 given = list(given)  # a worker may have to start over
             work = Work(partial(self.core.prompt, given, options, self._chat), options.client)
-            brief = not isinstance(given, str) or len(given) < 2000
+            brief = (not isinstance(given, str) or len(given) < 2000) and options.suffix is None
             quick = brief and not self._chat and not options.chat.constrains_answer
             prompt, grammar = work() if quick else (yield work)
             if prompt.images and self.core.vision:

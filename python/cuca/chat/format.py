@@ -39,6 +39,7 @@ class Capabilities:
     can_disable_thinking: bool = False
     embeddings: bool = False
     images: bool = False
+    infill: bool = False
 
 
 @dataclass(frozen=True)

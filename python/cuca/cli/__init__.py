@@ -21,6 +21,7 @@ COMMANDS: tuple[str, ...] = (
     "serve",
     "batch",
     "embed",
+    "perplexity",
     "devices",
     "plan",
     "verify",

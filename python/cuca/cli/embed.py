@@ -12,9 +12,9 @@ import numpy as np
 import typer
 
 import cuca
-from cuca.cli.flags import ModelFlags, decoded
+from cuca.cli.flags import ModelFlags
 from cuca.cli.output import note, progress_bars
-from cuca.cli.piped import read_piped
+from cuca.cli.piped import file_or_piped
 from cuca.sources.cache import replacing
 
 
@@ -61,10 +61,5 @@ def command(
 
 def _lines(file: Path | None) -> list[str]:
     """An empty line is a text too, so that row `n` is line `n`'s."""
-    if file is None and (sys.stdin is None or sys.stdin.isatty()):
-        raise cuca.ConfigError("there is nothing to embed: give texts, --file or piped input")
-    try:
-        text = decoded(file.read_bytes()) if file else read_piped(required=True)
-    except UnicodeDecodeError as error:
-        raise cuca.ConfigError(f"{file} is not UTF-8 text: {error}") from None
+    text = file_or_piped(file, "there is nothing to embed: give texts, --file or piped input")
     return text.removesuffix("\n").split("\n") if text else []

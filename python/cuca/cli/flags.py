@@ -209,6 +209,56 @@ class SamplingFlags:
         list[str] | None,
         _flag("--logit-bias", metavar="ID=BIAS", help="Added to a token's logit. Repeatable."),
     ] = None
+    repeat_last_n: Annotated[
+        int | None, _number("--repeat-last-n", help="Tokens that those penalties see; -1 is all.")
+    ] = None
+    dry_multiplier: Annotated[
+        float | None, _number("--dry-multiplier", help="Penalty on extending a repeat; 0 is off.")
+    ] = None
+    dry_base: Annotated[
+        float | None, _number("--dry-base", help="Its growth with each token of the repeat.")
+    ] = None
+    dry_allowed_length: Annotated[
+        int | None, _number("--dry-allowed-length", help="Tokens that may repeat for free.")
+    ] = None
+    dry_penalty_last_n: Annotated[
+        int | None, _number("--dry-penalty-last-n", help="Tokens that DRY searches; -1 is all.")
+    ] = None
+    dry_sequence_breakers: Annotated[
+        list[str] | None,
+        _flag(
+            "--dry-sequence-breakers",
+            "--dry-sequence-breaker",
+            metavar="TEXT",
+            help="Ends a repeat. Repeatable; `none` for none.",
+        ),
+    ] = None
+    top_n_sigma: Annotated[
+        float | None,
+        _number(
+            "--top-n-sigma", "--top-nsigma", help="Keep logits within N deviations of the top."
+        ),
+    ] = None
+    typical_p: Annotated[
+        float | None,
+        _number("--typical-p", "--typical", help="Keep this much of the most typical; 1 is off."),
+    ] = None
+    xtc_probability: Annotated[
+        float | None, _number("--xtc-probability", help="How often to drop the top choices.")
+    ] = None
+    xtc_threshold: Annotated[
+        float | None, _number("--xtc-threshold", help="How likely a top choice is, at least.")
+    ] = None
+    dynatemp_range: Annotated[
+        float | None, _number("--dynatemp-range", help="Vary the temperature so far, by entropy.")
+    ] = None
+    dynatemp_exponent: Annotated[
+        float | None, _number("--dynatemp-exponent", "--dynatemp-exp", help="The entropy's power.")
+    ] = None
+    samplers: Annotated[
+        str | None,
+        _flag("--samplers", metavar="A;B", help="Which act, in order, as in top_k;temperature."),
+    ] = None
 
     def sampling(self) -> cuca.Sampling:
         names = {field.name for field in dataclasses.fields(cuca.Sampling)}
@@ -219,10 +269,13 @@ class SamplingFlags:
         return _given(
             self,
             logit_bias=lambda pairs: {int(id): float(bias) for id, bias in map(_pair, pairs)},
+            dry_sequence_breakers=lambda texts: [] if texts == ["none"] else texts,
+            samplers=lambda text: text.replace("typ_p", "typical_p").replace(",", ";").split(";"),
             max_tokens=lambda count: None if count == -1 else count,
             thinking=lambda text: {"on": True, "off": False}.get(text, text),
             schema=lambda text: json.loads(_text_or_file(text)),
             grammar=_text_or_file,
+            suffix=_text_or_file,
             template_args=lambda text: json.loads(_text_or_file(text)),
         )
 
@@ -254,7 +307,11 @@ class RequestFlags(SamplingFlags):
         str | None, _flag("--regex", metavar="PATTERN", help="What the reply must match.")
     ] = None
     grammar: Annotated[
-        str | None, _flag("--grammar", metavar="LARK", help="The reply's grammar, or @FILE.")
+        str | None, _flag("--grammar", metavar="TEXT", help="In GBNF or Lark, or @FILE.")
+    ] = None
+    suffix: Annotated[
+        str | None,
+        _flag("--suffix", metavar="TEXT", help="With --raw, fill in before this text or @FILE."),
     ] = None
     adapter: Annotated[
         str | None, _flag("--adapter", metavar="NAME", help="Which of --adapters to apply.")
@@ -311,13 +368,15 @@ def expand_groups(command: Callable[..., T]) -> Callable[..., T]:
 
 
 def respell(arguments: Sequence[str]) -> list[str]:
-    """Handles the spellings of llama.cpp that a flag cannot: `--list-devices`, and `-fa on`."""
+    """Handles the spellings of llama.cpp that a flag cannot, such as `-fa on`."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     if "--list-devices" in arguments[:end]:
         return ["devices"]
     kept: list[str] = []
     for previous, argument in zip(["", *arguments], arguments[:end], strict=False):
-        if previous not in ("-fa", "--flash-attn") or argument not in ("on", "auto", "off"):
+        if previous == "--grammar-file":
+            kept[-1:] = ["--grammar", f"@{argument}"]
+        elif previous not in ("-fa", "--flash-attn") or argument not in ("on", "auto", "off"):
             kept.append(argument)
         elif argument == "off":
             raise ConfigError("flash attention cannot be turned off")

@@ -24,6 +24,7 @@ _STAGES = {
     "compile": "Compiling kernels",
     "embed": "Embedding",
     "tune": "Timing tiles",
+    "score": "Scoring",
 }
 
 
@@ -84,7 +85,8 @@ def progress_bars() -> Iterator[Callable[[cuca.Progress], None]]:
     tasks: dict[str, progress.TaskID] = {}
 
     def update(event: cuca.Progress) -> None:
-        show: Callable[[int], str] = str if event.stage in ("compile", "embed", "tune") else size
+        counts = event.stage in ("compile", "embed", "tune", "score")
+        show: Callable[[int], str] = str if counts else size
         count = f"{show(event.done)} of {show(event.total)}" if event.total else show(event.done)
         if event.stage not in tasks:
             tasks[event.stage] = bars.add_task(_STAGES[event.stage], count=count)

@@ -46,6 +46,16 @@ def read_piped(required: bool) -> str:
         raise ConfigError(f"the piped input is not UTF-8 text: {error}") from None
 
 
+def file_or_piped(file: Path | None, if_neither: str) -> str:
+    """The text of `file`, or else of stdin. A terminal is refused, with the message given."""
+    if file is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise ConfigError(if_neither)
+    try:
+        return decoded(file.read_bytes()) if file else read_piped(required=True)
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{file} is not UTF-8 text: {error}") from None
+
+
 def _is_the_callers(stdin: os.stat_result) -> bool:
     """Whether a process that started this one holds the pipe's other end. In a shell's pipeline
     none does. Only Linux tells: elsewhere every pipe counts as a pipeline's."""

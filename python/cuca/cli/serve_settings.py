@@ -13,7 +13,8 @@ from typing import Any
 from cuca import ConfigError, LocalModelConfig
 from cuca import _checks as check
 from cuca._engine import drafters
-from cuca._engine.options import Options, default_sampling
+from cuca._engine.options import Options
+from cuca._engine.sampling import default_sampling
 from cuca._runtime.hardware import best_device
 from cuca.cli.flags import ModelFlags, RequestFlags, decoded, parse_devices
 from cuca.protocols.ollama.base import seconds

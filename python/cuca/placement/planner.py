@@ -26,6 +26,8 @@ LARGE_BATCHES = (4096, 2048, 1024)
 ENCODER_BATCH = 8192  # its layers are small, so a GPU needs more rows to be busy
 TEXT_TOKENS = 32  # an encoder's step has room for a text for every so many tokens
 OUTPUT_ROWS = 192
+SCORED_ROWS = (2048, 1024, 512)  # in a step of `score`, where each token has a row of logits
+SCORED_BYTES = 1 << 30  # of those logits, at most
 POOL_CONTEXTS = 4
 BURN_SCRATCH = 128 * 2**20  # four slices of unpacked weights, or of attention scores
 
@@ -105,7 +107,7 @@ class Planner:
         if config.context_length == "fit":
             context = self.max_context(layout) or context
         plan = Plan(layout, self._least(context, layout.tokens), frozenset())
-        return self._upload_tables(self._grow_pools(self._grow_steps(plan)))
+        return self._grow_rows(self._upload_tables(self._grow_pools(self._grow_steps(plan))))
 
     def max_context(self, layout: Layout) -> int:
         pages = _most(
@@ -263,6 +265,17 @@ class Planner:
             for table in footprint.tables if place != HOST else ():
                 grown = replace(plan, uploaded=plan.uploaded | {table})
                 plan = grown if self._affords(plan, grown, 1 / 10) else plan
+        return plan
+
+    def _grow_rows(self, plan: Plan) -> Plan:
+        """A GPU scores as quickly as it prefills only in steps of about that size."""
+        most = min(self.largest_buffer, SCORED_BYTES) // (4 * self.model.vocabulary)
+        scores = not (self.model.encoder or self._has_small_steps(plan.layout))
+        for rows in SCORED_ROWS if scores else ():
+            if plan.limits.output_rows < rows <= min(most, plan.limits.tokens):
+                grown = replace(plan, limits=replace(plan.limits, output_rows=rows))
+                if self._affords(plan, grown, 1 / 16):
+                    return grown
         return plan
 
     def _parts(self, plan: Plan) -> tuple[Part, ...]:

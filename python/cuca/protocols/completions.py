@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from contextlib import aclosing
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PrivateAttr
@@ -99,12 +100,23 @@ class _Choices(OpenAiGeneration):
     def logprobs_of(self, served: Served, top: int, tokens: Sequence[TextToken]) -> Json:
         raise NotImplementedError
 
+    async def begin(self, served: Served) -> None:
+        """What must be done before the replies are."""
+
+    def opening_tokens(self, index: int) -> list[TextToken]:
+        """Those with log-probabilities in a choice's text, before its reply."""
+        return []
+
+    def reply_tokens(
+        self, served: Served, index: int, seen: list[TextToken], ended: Reply | None
+    ) -> list[TextToken]:
+        """Those of its reply: the ones that are newly `seen`, and any more once it has `ended`."""
+        return seen
+
     def ask(self, served: Served, prompts: Sequence[Any], chat: bool, **own: Any) -> None:
         if self.response_format is not None:
             own.update(self.response_format.options())
         options = self.options(served, stop=self.stop or None, logprobs=self.top, **own)
-        if not chat:  # a completion's prompt is never added to
-            options.pop("show_schema", None)
         served.ask(prompts, options, chat, self.n)
 
     def _head(self, served: Served, kind: str) -> Json:
@@ -125,14 +137,20 @@ class _Choices(OpenAiGeneration):
         }
 
     async def answer(self, served: Served) -> Json:
+        await self.begin(served)
         replies, top = await served.replies(), self.top
+
+        def tokens(index: int, reply: Reply) -> list[TextToken]:
+            own = self.reply_tokens(served, index, reply.text_tokens or [], reply)
+            return self.opening_tokens(index) + own
+
         choices = [
             {
                 "index": index,
                 **self.whole(served, index, reply),
                 "logprobs": None
                 if top is None
-                else self.logprobs_of(served, top, reply.text_tokens or ()),
+                else self.logprobs_of(served, top, tokens(index, reply)),
                 "finish_reason": reply.finish_reason,
             }
             for index, reply in enumerate(replies)
@@ -153,6 +171,7 @@ class _Choices(OpenAiGeneration):
         # Nearly every chunk is plain text, so what stands around that is encoded once a choice.
         around: dict[int, list[str]] = {}
         replies: dict[int, Reply] = {}
+        await self.begin(served)
         async with aclosing(served.events()) as events:
             async for index, stream, event in events:
                 if index not in sent:
@@ -160,7 +179,9 @@ class _Choices(OpenAiGeneration):
                     sample = chunk(index, self.piece(served, index, Text("\0")) or {}, None, None)
                     around[index] = sample.rsplit(to_json("\0"), 1)
                     if first := self.piece(served, index, None):
-                        yield chunk(index, first, None, None)
+                        tokens = self.opening_tokens(index)
+                        odds = self.logprobs_of(served, top or 0, tokens) if tokens else None
+                        yield chunk(index, first, odds, None)
                 if top is None and type(event) is Text:
                     yield to_json(event.text).join(around[index])
                     continue
@@ -169,8 +190,10 @@ class _Choices(OpenAiGeneration):
                 odds = finish = None
                 if top is not None:
                     tokens = stream.text_tokens(sent[index])
-                    odds = self.logprobs_of(served, top, tokens)
                     sent[index] += len(tokens)
+                    ended = event if isinstance(event, Reply) else None
+                    tokens = self.reply_tokens(served, index, tokens, ended)
+                    odds = self.logprobs_of(served, top, tokens)
                 if isinstance(event, Reply):
                     replies[index], finish = event, event.finish_reason
                 yield chunk(index, piece, odds, finish)
@@ -323,13 +346,12 @@ class Completion(_Choices):
     logprobs: int | None = Field(None, ge=0, le=20)
     n_probs: int = Field(0, ge=0, le=20)  # llama-server's, for which 0 is off
     echo: bool = False
+    suffix: str | None = None
+    _scored: list[list[TextToken]] = PrivateAttr(default_factory=list)  # of each echoed prompt
 
     @property
     def top(self) -> int | None:
-        top = self.n_probs or self.logprobs
-        if self.echo and top is not None:
-            raise ApiError("`echo` with `logprobs` is not supported", param="echo")
-        return top
+        return self.n_probs or self.logprobs
 
     @property
     def _prompts(self) -> Sequence[Any]:
@@ -344,7 +366,38 @@ class Completion(_Choices):
     def read(self, served: Served) -> None:
         usual = served.defaults.get("max_tokens") or 16  # the API's own default
         limit = usual if self.max_tokens is None else self.max_tokens
-        self.ask(served, self._prompts, chat=False, max_tokens=limit)
+        if self.suffix and self.echo:
+            raise ApiError("`echo` cannot be used with `suffix`", param="echo")
+        # Clients send an empty suffix for none.
+        self.ask(served, self._prompts, chat=False, max_tokens=limit, suffix=self.suffix or None)
+
+    async def begin(self, served: Served) -> None:
+        if self.echo and self.top is not None:
+            for number, (ids, scored) in enumerate(await served.scores()):
+                text, tokenizer = self._echoed(served, number * self.n), served.model.tokenizer
+                work = partial(logprobs.echoed, tokenizer, text, ids, scored)
+                self._scored.append(await served.exchange.offload(work))
+
+    def opening_tokens(self, index: int) -> list[TextToken]:
+        return self._scored[index // self.n] if self._scored else []
+
+    def reply_tokens(
+        self, served: Served, index: int, seen: list[TextToken], ended: Reply | None
+    ) -> list[TextToken]:
+        """Evaluation harnesses count back from the end, so an echo lists the end token too."""
+        if not self._scored:
+            return seen
+        before, unseen = (
+            len(self._echoed(served, index)),
+            logprobs.unseen_end(ended) if ended else [],
+        )
+        return [replace(token, offset=before + token.offset) for token in seen + unseen]
+
+    def _usage(self, replies: list[Reply]) -> Json:
+        usage = super()._usage(replies)
+        if self._scored:  # the replies went on from the scoring, which computed every token
+            usage["prompt_tokens_details"]["cached_tokens"] = 0
+        return usage
 
     def _echoed(self, served: Served, index: int) -> str:
         prompt = self._prompts[number := index // self.n] if self.echo else ""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from typing import Any, ClassVar
 
 from cuca import _limits as limits
 from cuca.chat import Message
+from cuca.config import SAMPLERS, Sampling
 from cuca.protocols.bodies import Items, Request
 from cuca.protocols.errors import ApiError
 from cuca.protocols.served import ENDLESS, Served
@@ -17,10 +19,10 @@ from cuca.protocols.wire import Json
 # values that ask for nothing. A route that declares one of them as a field honours it.
 _OPTIONS_ELSEWHERE: dict[str, tuple[Any, ...]] = {
     # Samplers
-    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
+    "mirostat": (0,),
     **dict.fromkeys(("top_a", "smoothing_factor", "min_tokens", "n_indent", "n_probs"), (0,)),
-    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty", "best_of", "n"), (1,)),
-    **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (-1, 0)),
+    **dict.fromkeys(("tfs_z", "length_penalty", "best_of", "n"), (1,)),
+    **dict.fromkeys(("adaptive_target", "t_max_predict_ms"), (-1, 0)),
     **dict.fromkeys(("min_keep", "no_repeat_ngram_size"), (0, 1)),
     **dict.fromkeys(("use_beam_search", "post_sampling_probs", "grammar_lazy"), (False,)),
     **dict.fromkeys(("stop_token_ids", "bad_words", "allowed_token_ids", "lora"), ([],)),
@@ -44,17 +46,21 @@ _OPTIONS_ELSEWHERE: dict[str, tuple[Any, ...]] = {
     # State that the server would have to keep
     **dict.fromkeys(("previous_response_id", "conversation", "thread", "compaction"), ()),
 }
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_AS_THEY_ARE = ("temperature", "top_p", "min_p", "ignore_eos", *_PENALTIES)
-_SAMPLERS = {"temperature", "top_k", "top_p", "min_p"}
+# Each field of `Sampling` is a field here, and most have the same values.
+_AS_THEY_ARE = ("ignore_eos", *(field.name for field in dataclasses.fields(Sampling)))
+_SAMPLER_NAMES = {"typ_p": "typical_p", "temp": "temperature", **{name: name for name in SAMPLERS}}
 _LEVELS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "high"}
 _BILLING = re.compile(r"^x-anthropic-billing-header:(?: ?\w+=[^;\s]*;?){0,16}\s*", re.MULTILINE)
 
 
 class Generation(Request):
     only: ClassVar = _OPTIONS_ELSEWHERE
-    aliases: ClassVar = {"repeat_penalty": "repetition_penalty"}
-    lengths: ClassVar = {"logit_bias": limits.BIASES}
+    aliases: ClassVar = {"repeat_penalty": "repetition_penalty", "typ_p": "typical_p"}
+    lengths: ClassVar = {
+        "logit_bias": limits.BIASES,
+        "dry_sequence_breakers": limits.BREAKERS,
+        "samplers": limits.LISTED_NAMES,
+    }
 
     stream: bool = False
     temperature: float | None = None
@@ -73,7 +79,18 @@ class Generation(Request):
     # llama-server's
     json_schema: Json | None = None
     cache_prompt: bool | None = None
-    repeat_last_n: int = -1
+    repeat_last_n: int | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: Items[str] | None = None
+    top_n_sigma: float | None = None
+    typical_p: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
     samplers: Items[str] | None = None
 
     def users(self) -> set[str]:
@@ -85,6 +102,7 @@ class Generation(Request):
         # llama-server and vLLM spell "off", "random" and "no limit" as -1.
         given["top_k"] = 0 if self.top_k == -1 else self.top_k
         given["seed"] = None if self.seed == -1 else self.seed
+        given["samplers"] = self._samplers(served)
         if own.get("max_tokens") in (-1, -2):
             own["max_tokens"] = ENDLESS
         if self.json_schema is not None:
@@ -93,9 +111,7 @@ class Generation(Request):
             own.update(schema=self.json_schema, show_schema=False)
         given.update(regex=self.regex, grammar=self.grammar or None, cache=self.cache_prompt)
         given.update(logit_bias=self._biases(), **served.identity(self.users(), self.cache_salt))
-        options = {name: value for name, value in (given | own).items() if value is not None}
-        self._check_sampler_settings(served, options)
-        return options
+        return {name: value for name, value in (given | own).items() if value is not None}
 
     def _biases(self) -> Json | None:
         """llama-server also takes pairs, and false for a token that must never come."""
@@ -106,19 +122,19 @@ class Generation(Request):
             raise ApiError("`logit_bias` must pair token ids with numbers", param="logit_bias")
         return {token: -math.inf if bias is False else bias for token, bias in pairs}
 
-    def _check_sampler_settings(self, served: Served, options: Json) -> None:
-        """llama-server's clients send these two with every request, mostly at their defaults."""
-        if self.repeat_last_n != -1:
-            chosen = vars(served.model.sampling) | served.defaults | options
-            if [chosen[name] for name in _PENALTIES] != [1, 0, 0]:
-                message = "`repeat_last_n` must be -1: penalties have no window"
-                raise ApiError(message, 400, "unsupported_parameter", "repeat_last_n")
-            served.exchange.ignore("repeat_last_n")
-        if self.samplers:
-            if not _SAMPLERS.issubset(self.samplers):
-                message = "`samplers` cannot leave one out: turn it off with its own option"
-                raise ApiError(message, 400, "unsupported_parameter", "samplers")
-            served.exchange.ignore("samplers")
+    def _samplers(self, served: Served) -> list[str] | None:
+        """Clients list all that some server has. The settings of those that cuca lacks are refused
+        unless they are off, and `infill` has none."""
+        known: dict[str, None] = {}
+        for name in self.samplers or ():
+            if name in _SAMPLER_NAMES:
+                known[_SAMPLER_NAMES[name]] = None
+            elif name in ("tfs_z", "top_a", "adaptive_p", "infill"):
+                served.exchange.ignore(f"samplers.{name}")
+            else:
+                message = f"`samplers` can name only {', '.join(SAMPLERS)}; not `{name[:64]}`"
+                raise ApiError(message, param="samplers")
+        return list(known) or None
 
 
 class OpenAiGeneration(Generation):

@@ -12,8 +12,10 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from cuca import LocalModel, Reply, Stream
+from cuca import ContextLengthError, LocalModel, Reply, Stream
 from cuca import _limits as limits
+from cuca._engine import scoring
+from cuca._engine.options import Options
 from cuca._engine.request import Request
 from cuca.chat import Event, Message
 from cuca.protocols.errors import ApiError
@@ -55,6 +57,7 @@ class Served:
     earlier: Sequence[int] = ()  # tokens to put before the prompt
     prompt_tokens: Sequence[int] = ()  # of the last prompt, once it is prepared
     _prompts: list[Request] = field(default_factory=list)
+    _options: Options = field(init=False)  # of them all
     _choices: int = 1  # of each prompt
     _cap: int | None = None  # tokens of a reply whose log-probabilities reach their limit
 
@@ -83,8 +86,10 @@ class Served:
             self._cap_replies(options, choices)
         if chat:
             prompts = list(map(self.preamble.before, prompts))
+        else:  # a completion's prompt is never added to
+            options.pop("show_schema", None)
         core = self.model._core
-        checked = core.options(options)
+        checked = self._options = core.options(options)
         self._prompts = [Request(core, prompt, checked, chat, self.streams) for prompt in prompts]
         self._choices = n
 
@@ -111,6 +116,20 @@ class Served:
             limits.CHOICE_GRAMMARS.check("the request", characters)
             requests += [request, *map(request.choice, range(1, self._choices))]
         return requests
+
+    async def scores(self) -> list[tuple[list[int], scoring.Scored]]:
+        """Each prompt's tokens, and the log-probabilities of those after the first."""
+        core, options = self.model._core, self._options
+        requests = (await self._prepared())[:: self._choices]
+        prompts = [(await core.perform(each.prepare()))[0].tokens for each in requests]
+        if (longest := max(map(len, prompts))) > core.context_length:
+            raise ContextLengthError(longest, core.context_length)
+        count = sum(map(len, prompts)) * self._choices * ((options.logprobs or 0) + 1)
+        limits.LOGPROBS.check("the echoed prompt", count)
+        asked = [(tokens, max(len(tokens) - 1, 0)) for tokens in prompts]
+        return list(
+            zip(prompts, await core.perform(scoring.run(core, asked, options)), strict=True)
+        )
 
     async def replies(self) -> list[Reply]:
         async def whole(request: Request) -> Reply:

@@ -20,6 +20,7 @@ from cuca.protocols.cards import Card, card_named, unknown_model
 from cuca.protocols.completions import ChatCompletion, Completion
 from cuca.protocols.errors import ApiError
 from cuca.protocols.exchange import Exchange, IgnoredLog
+from cuca.protocols.infill import Infill
 from cuca.protocols.messages import Messages, TokenCount
 from cuca.protocols.ollama import embed, replies
 from cuca.protocols.responses import Responses
@@ -31,6 +32,7 @@ from cuca.protocols.wire import Frames, Json
 ROUTES: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
+    "/infill": Infill,
     "/v1/responses": Responses,
     "/v1/embeddings": Embeddings,
     "/v1/rerank": Rerank,

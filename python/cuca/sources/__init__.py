@@ -36,6 +36,7 @@ __all__ = [
     "convert",
     "header",
     "identity",
+    "is_checkpoint",
     "modelfile_of",
     "resolve",
     "vocabulary",
@@ -140,6 +141,12 @@ def convert(config: LocalModelConfig, out: Path | None, progress: OnProgress = N
 def header(config: LocalModelConfig) -> Gguf | Outline:
     """The metadata and tensor table that `resolve` would lead to, with no weights fetched."""
     return Located(config).header()
+
+
+def is_checkpoint(config: LocalModelConfig) -> bool:
+    """Whether the source is one that `quantize` applies to."""
+    found, _ = _locate(config, Watch())
+    return found.is_dir() if isinstance(found, Path) else found.is_checkpoint
 
 
 def identity(config: LocalModelConfig, progress: OnProgress = None) -> str:

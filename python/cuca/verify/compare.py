@@ -18,6 +18,7 @@ from cuca.graph.ops import NO_EPILOGUE, Experts, Input, Node, Uncached, Value, W
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.operations import Case, Kit
 from cuca.verify.steps import (
+    Choice,
     Draw,
     Machine,
     Rows,
@@ -118,7 +119,7 @@ class Comparison:
             )
         return checks
 
-    def sampler(self) -> Check:
+    def sampler(self, every_kernel: bool = False) -> Check:
         """`error` is the share of draws that differ from the host's on the same logits."""
         kinds = [
             Draw(),
@@ -126,6 +127,13 @@ class Comparison:
             Draw(2.0, min_p=0.1),
             Draw(1.0, allowed=range(0, 3001, 7)),
         ]
+        if every_kernel:
+            chain = [{"top_n_sigma": 3.0}, {"typical_p": 0.8}, {"temperature": 2.0}]
+            kinds += [
+                Draw(4.0, top_p=0.9),
+                Draw(filters=chain, logprobs=5),
+                Draw(given=9, logprobs=0),
+            ]
         draws = [replace(draw, key=(row, 7)) for row, draw in enumerate(kinds * 2)]
         kit, schedule = Kit(), [[(0, len(draws), len(draws))]]
         graph = Graph.of(kit.input(3001, output_rows=True) * 3.0)
@@ -134,7 +142,7 @@ class Comparison:
             ours.sample(draws)
             found = ours.collect()
         expected = self.native.sample_on_host(logits.tobytes(), logits.shape[1], to_json(draws))
-        wrong = [row for row in range(len(draws)) if found[row] != expected[row]]
+        wrong = [row for row in range(len(draws)) if not _same_choice(found[row], expected[row])]
         place = f"the token of {draws[wrong[0]]}" if wrong else None
         return Check("sampler", "sampler", not wrong, len(wrong) / len(draws), 0.0, None, place)
 
@@ -212,3 +220,9 @@ def _typical_error(by_step: Sequence[Rows]) -> float:
     rest = np.concatenate(later)
     finite = np.isfinite(prompt).all() and np.isfinite(rest).all()
     return float(max(np.median(prompt), np.median(rest))) if finite else np.inf
+
+
+def _same_choice(found: Choice, expected: Choice) -> bool:
+    ours, theirs = dict(found[1]), dict(expected[1])
+    same_tokens = (found[0], list(ours)) == (expected[0], list(theirs))
+    return same_tokens and all(abs(ours[token] - theirs[token]) < 1e-3 for token in ours)

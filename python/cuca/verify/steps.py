@@ -58,6 +58,8 @@ class Draw:
     adjustments: Sequence[tuple[int, float, float]] = ()  # token, penalty, bias
     allowed: Sequence[int] | None = None
     logprobs: int | None = None
+    filters: Sequence[dict[str, Any]] = ()  # with any, they replace the first four fields
+    given: int | None = None
 
 
 def to_json(items: Sequence[Span] | Sequence[Draw]) -> str:

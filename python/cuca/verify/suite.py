@@ -129,7 +129,7 @@ def _built_in(comparison: Comparison, only: str) -> Iterator[Check]:
 
     jobs: list[tuple[str, str, Callable[[], Check]]] = [
         *((name, "operation", partial(operation, name)) for name in CASES),
-        ("sampler", "sampler", comparison.sampler),
+        ("sampler", "sampler", partial(comparison.sampler, every_kernel=True)),
         *(
             (name, "model", partial(model, name, shape))
             for name, shape in synthetic_models().items()

@@ -325,11 +325,19 @@ def in_memory(s: Shape, seed: int = 0) -> InMemory:
     return model
 
 
-def write(s: Shape, path: Path, seed: int = 0, dequantized: bool = False) -> Path:
+def write(
+    s: Shape,
+    path: Path,
+    seed: int = 0,
+    dequantized: bool = False,
+    special_tokens: dict[str, int] | None = None,
+) -> Path:
     """Write the model; `dequantized` stores the same values as F32, for a reference run."""
     plan = list(typed_tensors(s))
     out = gguf.GGUFWriter(path, s.arch)
     add_metadata(out, s)
+    for role, token in (special_tokens or {}).items():
+        out.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
     for name, shape, _, kind in plan:
         stored: Any = Type.F32 if dequantized else kind
         # Any dtype but bytes says that the shape counts weights.

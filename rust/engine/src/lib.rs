@@ -5,6 +5,7 @@
 //! [`Request`] and read its [`Ticket`]. Inside the scheduler, a request is a *sequence*.
 
 mod client;
+mod dry;
 mod engine;
 mod grammar;
 mod kv;
@@ -20,11 +21,12 @@ mod tests;
 mod ticket;
 
 pub use client::Client;
+pub use dry::Dry;
 pub use engine::{Engine, Loaded, Loading, Settings, Stats};
 pub use grammar::{Grammar, Grammars};
 pub use media::{Media, Placed};
 pub use model::{Layout, Model, Output};
-pub use request::{Generation, Reading, Request, Sampling, Task, Vocabulary};
+pub use request::{Generation, Reading, Request, Sampling, Scoring, Task, Vocabulary};
 pub use signal::Signal;
 pub use speculate::{Drafter, Mtp};
 pub use ticket::{Finish, Ticket, Update};

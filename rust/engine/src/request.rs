@@ -1,8 +1,9 @@
 //! What callers ask for.
 
-use cuca_graph::{Error, Limits, Result};
+use cuca_graph::{Error, Filter, Limits, Result};
+use serde::Deserialize;
 
-use crate::{Client, Grammar, Layout, Output, Placed};
+use crate::{Client, Dry, Grammar, Layout, Output, Placed};
 
 /// What the engine needs of a tokenizer. Ids from `size` on are padding rows of the model.
 pub trait Vocabulary: Send + Sync {
@@ -13,18 +14,21 @@ pub trait Vocabulary: Send + Sync {
     fn is_marker(&self, token: u32) -> bool;
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Sampling {
-    pub temperature: f32,
-    pub top_k: u32,
-    pub top_p: f32,
-    pub min_p: f32,
+    /// In the order that they act in, after the penalties and biases.
+    pub filters: Vec<Filter>,
+    #[serde(skip)]
     pub seed: u64,
     /// On tokens of the prompt and the reply.
     pub repetition_penalty: f32,
     /// Like `frequency_penalty`, on tokens of the reply alone.
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
+    /// Those three see only so many of the latest tokens.
+    pub repeat_last_n: Option<usize>,
+    pub dry: Option<Dry>,
     pub logit_bias: Vec<(u32, f32)>,
 }
 
@@ -57,9 +61,21 @@ pub struct Reading {
     pub second: Option<usize>,
 }
 
+/// The log-probability of each of the last tokens, given those before it.
+#[derive(Clone, Debug)]
+pub struct Scoring {
+    pub last: usize,
+    /// Also report so many of the likeliest tokens at each of those positions.
+    pub alternatives: usize,
+    /// As a [`Generation`]'s. What is scored is always computed; only what lies before it is not.
+    pub scope: Option<String>,
+}
+
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are the large one, and move once")]
 pub enum Task {
     Generate(Generation),
+    Score(Scoring),
     /// It never touches the prefix cache.
     Read(Reading),
 }
@@ -108,6 +124,12 @@ impl Request {
                 require(!layout.whole_sequences, || "an encoder cannot generate text".into())?;
                 generation.sampling.logit_bias.iter().try_for_each(|(token, _)| known(token))?;
                 1
+            }
+            &Task::Score(Scoring { last, .. }) => {
+                require(!layout.whole_sequences, || "an encoder cannot score text".into())?;
+                require(self.media.is_empty(), || "given embeddings cannot be scored".into())?;
+                require(last < prompt_tokens, || "the first token has no probability".into())?;
+                last
             }
             &Task::Read(Reading { output, last, .. }) => {
                 layout.output(output)?;

@@ -1,11 +1,22 @@
 //! Makes each position's [`Draw`] from a request's settings and its tokens so far.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use cuca_graph::sampling::Adjustment;
 use cuca_graph::{Draw, Result};
 
-use crate::{Grammar, Sampling};
+use crate::{Grammar, Sampling, Vocabulary};
+
+/// What the penalties know of one token.
+#[derive(Clone, Copy)]
+struct Record {
+    /// In [`Sampler::adjustments`].
+    place: usize,
+    /// From `logit_bias`.
+    bias: f32,
+    /// How often it stands within the penalties' window: in the prompt, and in the reply.
+    counts: [i32; 2],
+}
 
 #[derive(Clone)]
 pub struct Sampler {
@@ -13,8 +24,9 @@ pub struct Sampler {
     logprobs: Option<usize>,
     pub grammar: Option<Grammar>,
     adjustments: Vec<Adjustment>,
-    /// For a token, its place in `adjustments` and whether the reply has had it.
-    places: HashMap<u32, (usize, bool)>,
+    records: HashMap<u32, Record>,
+    /// The tokens that will leave a window of `repeat_last_n`, and whether each is the reply's.
+    window: VecDeque<(u32, bool)>,
 }
 
 /// The finaliser of SplitMix64.
@@ -28,6 +40,10 @@ fn allows(draw: &Draw, token: u32) -> bool {
     draw.mask.as_ref().is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1)
 }
 
+fn last(tokens: &[u32], count: usize) -> &[u32] {
+    &tokens[tokens.len().saturating_sub(count)..]
+}
+
 impl Sampler {
     pub fn new(
         mut sampling: Sampling,
@@ -35,23 +51,44 @@ impl Sampler {
         grammar: Option<Grammar>,
         prompt: &[u32],
     ) -> Self {
-        let (biases, penalty) =
-            (std::mem::take(&mut sampling.logit_bias), sampling.repetition_penalty);
-        let mut sampler =
-            Self { sampling, logprobs, grammar, adjustments: vec![], places: HashMap::new() };
-        biases.into_iter().for_each(|(token, bias)| sampler.entry(token).0.bias = bias);
-        if penalty != 1.0 {
-            prompt.iter().for_each(|&token| sampler.entry(token).0.penalty = penalty);
+        let biases = std::mem::take(&mut sampling.logit_bias);
+        // The other penalties never act on the prompt.
+        let reach = sampling.repeat_last_n.unwrap_or(usize::MAX);
+        let prompt = last(prompt, if sampling.repetition_penalty == 1.0 { 0 } else { reach });
+        let (adjustments, records, window) = Default::default();
+        let mut sampler = Self { sampling, logprobs, grammar, adjustments, records, window };
+        for (token, bias) in biases {
+            sampler.update(token, |record| record.bias = bias);
         }
+        prompt.iter().for_each(|&token| sampler.count(token, false));
         sampler
     }
 
-    fn entry(&mut self, token: u32) -> (&mut Adjustment, &mut bool) {
-        let (place, present) = self.places.entry(token).or_insert_with(|| {
+    /// Changes a token's record, and its adjustment with it.
+    fn update(&mut self, token: u32, change: impl FnOnce(&mut Record)) {
+        let record = self.records.entry(token).or_insert_with(|| {
             self.adjustments.push(Adjustment { token, penalty: 1.0, bias: 0.0 });
-            (self.adjustments.len() - 1, false)
+            Record { place: self.adjustments.len() - 1, bias: 0.0, counts: [0; 2] }
         });
-        (&mut self.adjustments[*place], present)
+        change(record);
+        let (sampling, replied) = (&self.sampling, record.counts[1]);
+        let penalty = if record.counts == [0; 2] { 1.0 } else { sampling.repetition_penalty };
+        let bias = record.bias
+            - sampling.frequency_penalty * replied as f32
+            - sampling.presence_penalty * replied.min(1) as f32;
+        self.adjustments[record.place] = Adjustment { token, penalty, bias };
+    }
+
+    /// Lets a token into the penalties' window, and the oldest out.
+    fn count(&mut self, token: u32, replied: bool) {
+        self.update(token, |record| record.counts[usize::from(replied)] += 1);
+        let Some(reach) = self.sampling.repeat_last_n else { return };
+        self.window.push_back((token, replied));
+        if self.window.len() > reach
+            && let Some((oldest, replied)) = self.window.pop_front()
+        {
+            self.update(oldest, |record| record.counts[usize::from(replied)] -= 1);
+        }
     }
 
     /// Notes a token of the reply. The grammar is not told of one that ends it.
@@ -59,12 +96,7 @@ impl Sampler {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } =
             self.sampling;
         if (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0) {
-            let (adjustment, present) = self.entry(token);
-            adjustment.penalty = repetition_penalty;
-            adjustment.bias -= frequency_penalty;
-            if !std::mem::replace(present, true) {
-                adjustment.bias -= presence_penalty;
-            }
+            self.count(token, true);
         }
         self.grammar.as_mut().map_or(Ok(()), |grammar| grammar.push(token))
     }
@@ -77,25 +109,37 @@ impl Sampler {
     /// the seed and the position alone, so batching, caching and drafting cannot change it; and a
     /// drafter that uses it tends to choose as the model will.
     pub fn plain_draw(&self, position: usize) -> Draw {
-        let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
-        // A GPU would divide by a denormal as by zero.
-        let temperature = if temperature < 1e-20 { 0.0 } else { temperature };
         let step = (position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let key = scramble(scramble(seed).wrapping_add(step));
-        let key = [key as u32, (key >> 32) as u32];
-        Draw { temperature, top_k, top_p, min_p, key, ..Draw::default() }
+        let key = scramble(scramble(self.sampling.seed).wrapping_add(step));
+        Draw::new(&self.sampling.filters, [key as u32, (key >> 32) as u32])
     }
 
-    fn draw(&mut self, position: usize) -> Result<Draw> {
+    /// The draw after `tokens` and then `guesses`, all of which it has been told of.
+    fn draw(&mut self, tokens: &[u32], guesses: &[u32], words: &dyn Vocabulary) -> Result<Draw> {
         let mask = self.grammar.as_mut().map(Grammar::mask).transpose()?;
-        let (adjustments, logprobs) = (self.adjustments.clone(), self.logprobs);
-        Ok(Draw { mask, adjustments, logprobs, ..self.plain_draw(position) })
+        let (mut adjustments, logprobs) = (self.adjustments.clone(), self.logprobs);
+        if let Some(dry) = &self.sampling.dry {
+            let latest = [last(tokens, dry.last_n), guesses].concat();
+            for (token, loss) in dry.penalties(last(&latest, dry.last_n), words) {
+                match self.records.get(&token) {
+                    Some(record) => adjustments[record.place].bias -= loss,
+                    None => adjustments.push(Adjustment { token, penalty: 1.0, bias: -loss }),
+                }
+            }
+        }
+        Ok(Draw { mask, adjustments, logprobs, ..self.plain_draw(tokens.len() + guesses.len()) })
     }
 
-    /// The draw at `position`, then one after each token of `draft` as if that had been chosen.
+    /// The draw after `tokens`, then one after each token of `draft` as if that had been chosen.
     /// They stop at a token that cannot be chosen, or that would end the reply.
-    pub fn draws(&mut self, position: usize, draft: &[u32], ends: &[u32]) -> Result<Vec<Draw>> {
-        let mut draws = vec![self.draw(position)?];
+    pub fn draws(
+        &mut self,
+        tokens: &[u32],
+        draft: &[u32],
+        ends: &[u32],
+        vocabulary: &dyn Vocabulary,
+    ) -> Result<Vec<Draw>> {
+        let mut draws = vec![self.draw(tokens, &[], vocabulary)?];
         if !draft.is_empty() {
             let mut ahead = self.clone();
             for (index, token) in draft.iter().enumerate() {
@@ -103,7 +147,7 @@ impl Sampler {
                     break;
                 }
                 ahead.push(*token)?;
-                draws.push(ahead.draw(position + index + 1)?);
+                draws.push(ahead.draw(tokens, &draft[..=index], vocabulary)?);
             }
         }
         Ok(draws)

@@ -25,7 +25,7 @@ pub struct Update {
     pub tokens: Vec<u32>,
     /// One list a token, where they were asked for.
     pub logprobs: Vec<Vec<(u32, f32)>>,
-    /// Whole rows, for [`Task::Read`].
+    /// Whole rows, for [`Task::Read`]; one log-probability a token, for [`Task::Score`].
     pub rows: Vec<f32>,
     pub cached_tokens: usize,
     /// Time in the queue, on the prompt, and decoding.
@@ -151,6 +151,11 @@ impl Outlet {
     pub fn push_rows(&mut self, rows: &[f32]) {
         lock(&self.mailbox.update).rows.extend_from_slice(rows);
         self.mailbox.signal.raise();
+    }
+
+    pub fn push_scores(&mut self, scores: &[f32], alternatives: Vec<Vec<(u32, f32)>>) {
+        lock(&self.mailbox.update).logprobs.extend(alternatives);
+        self.push_rows(scores);
     }
 
     pub fn reader_lags(&self) -> bool {

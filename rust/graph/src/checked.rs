@@ -124,6 +124,8 @@ impl Bounds {
         for draw in draws {
             let last = draw.adjustments.iter().map(|change| change.token as usize).max();
             require!(last.is_none_or(|token| token < width), "a draw adjusts an unknown token");
+            let known = draw.given.is_none_or(|token| (token as usize) < width);
+            require!(known, "a draw is given an unknown token");
             let covers = draw.mask.as_ref().is_none_or(|mask| 32 * mask.len() >= width);
             require!(covers, "a draw's mask is shorter than the vocabulary");
         }

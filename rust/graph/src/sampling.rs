@@ -5,8 +5,12 @@
 //! choice is the kept token with the largest `logit + noise(key, token)`. Gumbel noise makes that
 //! an exact draw from their softmax which needs no sort and no running sum, so devices agree
 //! unless rounding swaps two near-equal scores.
+//!
+//! Any other [`Filter`], or another order, makes a draw a *chain*, which takes a slower way.
 
 use std::sync::Arc;
+
+use crate::filter::{COLDEST, Filter, Kept};
 
 #[derive(Clone, Debug, Default)]
 pub struct Draw {
@@ -18,6 +22,10 @@ pub struct Draw {
     pub top_p: f32,
     /// Keeps a token that is at least this likely, relative to the likeliest.
     pub min_p: f32,
+    /// Unless it is empty, these act in turn, in the place of the four above.
+    pub chain: Vec<Filter>,
+    /// Nothing is drawn: this is the token, whose log-probability is wanted.
+    pub given: Option<u32>,
     /// All the randomness of this draw.
     pub key: [u32; 2],
     /// At most one for a token.
@@ -90,6 +98,34 @@ fn largest(values: &[f32], count: usize) -> Vec<(u32, f32)> {
 }
 
 impl Draw {
+    /// The draw that `filters` make in turn. It is a chain only if it has to be.
+    pub fn new(filters: &[Filter], key: [u32; 2]) -> Self {
+        // The same hash as the noise, of an id that no token has.
+        let coin = (mix(mix(!key[0]) ^ key[1]) >> 8) as f32 / (1 << 24) as f32;
+        let mut chain: Vec<_> = filters.iter().copied().filter(|it| it.acts(coin)).collect();
+        let freezes = |filter: &Filter| matches!(*filter, Filter::Temperature(t) if t < COLDEST);
+        if let Some(end) = chain.iter().position(freezes) {
+            chain.truncate(end);
+            if !chain.iter().any(|filter| filter.drops_the_likeliest()) {
+                return Self { key, ..Self::default() };
+            }
+            chain.push(Filter::Temperature(0.0));
+        }
+        let mut draw = Self { temperature: 1.0, top_p: 1.0, key, ..Self::default() };
+        // Whether a filter has come that the temperature would have changed.
+        let mut weighed = false;
+        for &filter in &chain {
+            match filter {
+                Filter::Temperature(factor) if !weighed => draw.temperature *= factor,
+                Filter::TopK(count) if draw.top_p == 1.0 => draw.top_k = count,
+                Filter::TopP(share) if draw.min_p == 0.0 => (draw.top_p, weighed) = (share, true),
+                Filter::MinP(least) => (draw.min_p, weighed) = (least, true),
+                _ => return Self { chain, key, ..Self::default() },
+            }
+        }
+        draw
+    }
+
     pub fn run(&self, logits: &[f32]) -> Sampled {
         self.report(logits, self.choose(logits))
     }
@@ -114,6 +150,9 @@ impl Draw {
         if logits.iter().fold(false, |bad, logit| bad | !logit.is_finite()) {
             return None;
         }
+        if self.given.is_some() {
+            return self.given;
+        }
         let mut logits = std::borrow::Cow::Borrowed(logits);
         for change in &self.adjustments {
             let logit = &mut logits.to_mut()[change.token as usize];
@@ -126,6 +165,9 @@ impl Draw {
                     *logit = f32::NEG_INFINITY;
                 }
             }
+        }
+        if !self.chain.is_empty() {
+            return self.follow_chain(&logits);
         }
         if self.temperature == 0.0 {
             return largest(&logits, 1).first().map(|top| top.0);
@@ -147,5 +189,18 @@ impl Draw {
         let kept = kept.iter().take_while(|entry| entry.1 >= floor);
         let scores = kept.map(|&(token, logit)| (token, logit + noise(self.key, token)));
         scores.min_by(descending).map(|best| best.0)
+    }
+
+    fn follow_chain(&self, logits: &[f32]) -> Option<u32> {
+        let allowed = (0..).zip(logits).filter(|entry| *entry.1 > f32::MIN);
+        let tokens: Vec<_> = allowed.map(|(token, logit)| (token, logit.min(f32::MAX))).collect();
+        let mut kept = (!tokens.is_empty()).then_some(Kept { tokens, temperature: 1.0 })?;
+        self.chain.iter().for_each(|&filter| kept.apply(filter));
+        let (peak, temperature) = (kept.peak(), kept.temperature);
+        let score = |&(token, logit): &(u32, f32)| match temperature {
+            ..COLDEST => (token, logit),
+            _ => (token, (logit - peak) / temperature + noise(self.key, token)),
+        };
+        kept.tokens.iter().map(score).min_by(descending).map(|best| best.0)
     }
 }

@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use cuca_engine::{
-    Client, Generation, Output, Placed, Reading, Request, Sampling, Task, Vocabulary,
+    Client, Generation, Output, Placed, Reading, Request, Sampling, Scoring, Task, Vocabulary,
 };
 use cuca_gguf::Kind;
 use cuca_graph::{Error, Stage};
@@ -61,14 +61,8 @@ struct Options {
     adapter: usize,
     client: Vec<String>,
     scope: Option<String>,
-    temperature: f32,
-    top_k: u32,
-    top_p: f32,
-    min_p: f32,
-    repetition_penalty: f32,
-    presence_penalty: f32,
-    frequency_penalty: f32,
-    logit_bias: Vec<(u32, f32)>,
+    #[pyo3(from_py_with = crate::graph::read)]
+    sampling: Sampling,
 }
 
 /// The fields of `cuca.Stats`.
@@ -118,19 +112,8 @@ impl Engine {
         checkpoints: Vec<usize>,
         media: Vec<(usize, PyRef<'_, Media>)>,
     ) -> PyResult<Ticket> {
-        let Options { max_tokens, logprobs, adapter, temperature, top_k, top_p, min_p, .. } =
-            options;
-        let sampling = Sampling {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            seed,
-            repetition_penalty: options.repetition_penalty,
-            presence_penalty: options.presence_penalty,
-            frequency_penalty: options.frequency_penalty,
-            logit_bias: options.logit_bias,
-        };
+        let Options { max_tokens, logprobs, adapter, .. } = options;
+        let sampling = Sampling { seed, ..options.sampling };
         let stop = stop.into_iter().map(String::into_bytes).collect();
         let grammar = grammar.map(|grammar| grammar.0.clone());
         let generation = Generation {
@@ -151,6 +134,12 @@ impl Engine {
             &options.client,
             Task::Generate(generation),
         )
+    }
+
+    fn score(&self, tokens: Vec<u32>, last: usize, options: Options) -> PyResult<Ticket> {
+        let Options { logprobs, adapter, client, scope, .. } = options;
+        let scoring = Scoring { last, alternatives: logprobs.unwrap_or(0), scope };
+        self.submit(tokens, vec![], adapter, &client, Task::Score(scoring))
     }
 
     #[pyo3(signature = (tokens, last, output, adapter, client, second = None))]

@@ -5,7 +5,8 @@ use std::thread::{self, JoinHandle};
 
 use cuca_graph::sampling::Adjustment;
 use cuca_graph::{
-    AXES, Backend, Draw, Embeddings, Error, Limits, Pool, Result, Sampled, Slots, Span, Step, Token,
+    AXES, Backend, Draw, Embeddings, Error, Filter, Limits, Pool, Result, Sampled, Slots, Span,
+    Step, Token,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -74,12 +75,17 @@ struct DrawDescription {
     adjustments: Vec<(u32, f32, f32)>,
     allowed: Option<Vec<u32>>,
     logprobs: Option<usize>,
+    /// With any, they take the place of the first four fields.
+    filters: Vec<Filter>,
+    given: Option<u32>,
 }
 
 impl DrawDescription {
     fn draw(self, vocabulary: usize) -> Result<Draw> {
-        let Self { temperature, top_k, top_p, min_p, key, adjustments, allowed, logprobs } = self;
-        let mut tokens = adjustments.iter().map(|entry| &entry.0).chain(allowed.iter().flatten());
+        let Self { temperature, top_k, top_p, min_p, key, logprobs, given, .. } = self;
+        let Self { adjustments, allowed, filters, .. } = self;
+        let adjusted = adjustments.iter().map(|entry| &entry.0);
+        let mut tokens = adjusted.chain(allowed.iter().flatten()).chain(&given);
         if let Some(token) = tokens.find(|&&token| token as usize >= vocabulary) {
             return Err(Error::Config(format!("a draw names the token {token}")));
         }
@@ -91,7 +97,9 @@ impl DrawDescription {
             allowed.iter().for_each(|&token| words[token as usize / 32] |= 1 << (token % 32));
             Arc::from(words)
         });
-        Ok(Draw { temperature, top_k, top_p, min_p, key, adjustments, mask, logprobs })
+        let plain = Draw { temperature, top_k, top_p, min_p, key, ..Draw::default() };
+        let filtered = if filters.is_empty() { plain } else { Draw::new(&filters, key) };
+        Ok(Draw { adjustments, mask, logprobs, given, ..filtered })
     }
 }
 

@@ -68,7 +68,7 @@ class _Replying(OllamaRequest):
         if not self._is_empty(vars(self)):
             self.ask(served)
 
-    def asked_options(self, served: Served, chat: bool, **own: Any) -> Json:
+    def asked_options(self, served: Served, **own: Any) -> Json:
         given = self.options
         if self.format:
             schema = None if isinstance(self.format, str) else self.format
@@ -80,8 +80,6 @@ class _Replying(OllamaRequest):
         options |= served.identity({self.user} - {""}, self.cache_salt or given.cache_salt)
         if self.cache_prompt is not None:
             options["cache"] = self.cache_prompt
-        if not chat:
-            options.pop("show_schema", None)
         return options
 
     def thinking_options(self, served: Served) -> Json:
@@ -203,7 +201,7 @@ class Chat(_Replying):
                 own["continue_final_message"] = True
         if self.think is not None or "continue_final_message" not in own:
             own |= self.thinking_options(served)
-        served.ask([history], self.asked_options(served, True, **own))
+        served.ask([history], self.asked_options(served, **own))
 
     @classmethod
     def content(cls, text: str = "", thinking: str = "", calls: Sequence[ToolCall] = ()) -> Json:
@@ -241,7 +239,7 @@ class Generate(_Replying):
             for name in ("system", "context", "images", "think"):
                 if getattr(self, name):
                     raise ApiError(f"`{name}` cannot be used with `raw` or `suffix`", param=name)
-            options = self.asked_options(served, False, suffix=self.suffix or None)
+            options = self.asked_options(served, suffix=self.suffix or None)
             served.ask([self.prompt], options, chat=False)
             return
         if self.context and self.images:
@@ -250,7 +248,7 @@ class Generate(_Replying):
         if self.system:
             history.insert(0, {"role": "system", "content": self.system})
         served.earlier = self.context
-        served.ask([history], self.asked_options(served, True, **self.thinking_options(served)))
+        served.ask([history], self.asked_options(served, **self.thinking_options(served)))
 
     @classmethod
     def content(cls, text: str = "", thinking: str = "", calls: Sequence[ToolCall] = ()) -> Json:

@@ -52,7 +52,7 @@ impl Scheduler {
     fn release(&mut self, index: usize, cache: bool) {
         let sequence = &mut self.running[index];
         let state = std::mem::take(&mut sequence.state);
-        let cache = cache && sequence.generator.is_some();
+        let cache = cache && (sequence.generates() || sequence.scores());
         if cache {
             self.memory.checkpoint(&sequence.tokens, &state);
             for &len in sequence.checkpoints.iter().filter(|&&len| len != sequence.prompt_len) {
@@ -98,7 +98,7 @@ impl Scheduler {
             if long_rope != sequence.state.long_rope && !sequence.is_full() {
                 self.release(index, self.running[index].shares);
                 let sequence = &mut self.running[index];
-                sequence.state = self.memory.find(&sequence.tokens, sequence.len() - 1, true).0;
+                sequence.state = self.memory.find(&sequence.tokens, sequence.reusable(), true).0;
             }
         }
     }
@@ -117,9 +117,8 @@ impl Scheduler {
                 break;
             }
             if self.running.len() < self.capacity() {
-                // The last token is always computed, for its logits.
                 let long_rope = self.model.layout.is_long(next.len());
-                let (state, seen) = self.memory.find(&next.tokens, next.len() - 1, long_rope);
+                let (state, seen) = self.memory.find(&next.tokens, next.reusable(), long_rope);
                 let awaited = self.awaited_prefix(next, &state);
                 if awaited.is_none() && (self.running.is_empty() || self.has_room(next, &state)) {
                     self.start(&client, id, state, seen);
@@ -168,7 +167,7 @@ impl Scheduler {
         };
         self.running.iter().enumerate().filter(|(_, other)| reads(other)).find_map(
             |(index, other)| {
-                let most = other.prompt_len.min(newcomer.len() - 1);
+                let most = other.prompt_len.min(newcomer.reusable());
                 let common = other.tokens.boundary(newcomer.tokens.common(&other.tokens, most));
                 (common >= state.len + PAGE && common > other.state.len).then_some((index, common))
             },

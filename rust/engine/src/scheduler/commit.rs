@@ -1,4 +1,4 @@
-//! A step's last part: its drawn tokens join their sequences.
+//! A step's last part: its drawn tokens join their sequences, and its scores go to their callers.
 
 use cuca_graph::{Result, Sampled};
 
@@ -15,7 +15,12 @@ impl Scheduler {
         self.speculation.time_step(batch.parts.len(), drafted, batch.mixed);
         for part in &batch.parts {
             let Some(index) = self.index(part.id) else { continue };
-            let ending = self.accept(index, &mut sampled[part.row..][..part.rows]);
+            let rows = &mut sampled[part.row..][..part.rows];
+            let ending = if self.running[index].scores() {
+                self.running[index].push_scores(rows)
+            } else {
+                self.accept(index, rows)
+            };
             if let Some(outcome) = ending.transpose() {
                 self.finish(index, outcome);
             }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use cuca_graph::{Backend, Draw, Result};
 
-use super::sequence::not_finite;
+use super::sequence::{Purpose, not_finite};
 use super::{Batch, Scheduler, Sequence};
 use crate::Finish;
 
@@ -92,10 +92,9 @@ impl Scheduler {
     fn read(&mut self, batch: &Batch) -> Result<()> {
         let mut outputs = HashMap::new();
         for part in batch.parts.iter().filter(|part| part.rows > 0) {
-            let index =
-                self.index(part.id).filter(|&index| self.running[index].generator.is_none());
-            let Some(index) = index else { continue };
-            let (wanted, width) = self.model.layout.output(self.running[index].output)?;
+            let Some(index) = self.index(part.id) else { continue };
+            let Purpose::Read(output) = self.running[index].purpose else { continue };
+            let (wanted, width) = self.model.layout.output(output)?;
             if let Entry::Vacant(unread) = outputs.entry(wanted) {
                 unread.insert(self.model.backend.read(wanted)?);
                 self.check_files()?;
@@ -120,10 +119,11 @@ impl Scheduler {
         let mut draws = vec![];
         batch.parts.retain(|part| {
             let index = self.index(part.id).filter(|_| part.rows > 0);
-            let own = index.map(|index| (index, self.running[index].draws()));
+            let own = index.map(|at| (at, self.running[at].draws(part.rows, &*self.vocabulary)));
             match own {
                 Some((index, Ok(own))) if !own.is_empty() => {
-                    self.running[index].pending = Some(part.row as u32);
+                    let sequence = &mut self.running[index];
+                    sequence.pending = sequence.generates().then_some(part.row as u32);
                     draws.extend(own);
                 }
                 Some((index, Err(error))) => self.finish(index, Err(error)),

@@ -2,8 +2,12 @@
 
 use cuca_graph::{Error, Result, Span};
 
-use super::{Batch, Part, Scheduler};
+use super::{Batch, Part, Scheduler, Sequence};
 use crate::kv::Growth;
+
+/// How far sequences that read or score may fill a step's output rows, unless all of them score.
+/// More would delay the streams beside them, and take large copies of the logits.
+const SHARED_ROWS: usize = 192;
 
 impl Scheduler {
     pub(super) fn schedule(&mut self) -> Result<Batch> {
@@ -28,6 +32,7 @@ impl Scheduler {
     fn fill(&mut self, batch: &mut Batch) {
         let (limits, budget) = (self.model.limits, self.budget());
         let (mut index, mut row) = (0, 0);
+        let shared = !self.running.iter().all(Sequence::scores);
         while index < self.running.len() {
             let later = self.running.len() - index - 1;
             let taken = batch.step.tokens.len();
@@ -40,8 +45,11 @@ impl Scheduler {
             let sequence = &mut self.running[index];
             let rests =
                 sequence.is_full() || (sequence.pending.is_some() && sequence.outlet.reader_lags());
-            let growth =
-                (!rests).then(|| sequence.growth(tokens, left.1.saturating_sub(later).max(1)));
+            let mut rows = left.1.saturating_sub(later);
+            if shared && !sequence.generates() {
+                rows = rows.min(SHARED_ROWS.saturating_sub(row));
+            }
+            let growth = (!rests).then(|| sequence.growth(tokens, rows.max(1)));
             let Some(growth) = growth.filter(|it| it.len <= left.0 && it.output_rows <= left.1)
             else {
                 sequence.draft.clear();

@@ -18,6 +18,15 @@ pub struct Generator {
     tail: Vec<u8>,
 }
 
+/// What becomes of a sequence's output rows.
+pub enum Purpose {
+    Generate(Box<Generator>),
+    /// Each gives the next token's log-probability, and those of so many alternatives.
+    Score(usize),
+    /// They go to the caller whole.
+    Read(Output),
+}
+
 pub struct Sequence {
     /// Lower is older, and goes first in a step.
     pub id: u64,
@@ -28,10 +37,8 @@ pub struct Sequence {
     /// The length at which it ends.
     pub max_len: usize,
     pub adapter: usize,
-    /// Absent where rows are read instead.
-    pub generator: Option<Generator>,
-    /// The output that is read, and the first position whose row is still to be.
-    pub output: Output,
+    pub purpose: Purpose,
+    /// The first position whose row is still to be read or scored.
     pub unread: usize,
     /// The first position whose token type is 1, and not 0.
     second: Option<usize>,
@@ -58,21 +65,20 @@ impl Sequence {
         let Request { tokens, media, adapter, client, task } = request;
         let prompt_len = tokens.len();
         let second = if let Task::Read(reading) = &task { reading.second } else { None };
-        let (max_tokens, (output, unread), generator, scope, checkpoints) = match task {
+        let (max_tokens, unread, purpose, scope, checkpoints) = match task {
             Task::Read(reading) => {
-                (0, (reading.output, prompt_len - reading.last), None, None, vec![])
+                (0, prompt_len - reading.last, Purpose::Read(reading.output), None, vec![])
+            }
+            Task::Score(asked) => {
+                // Other continuations of the same prompt go on from its last token.
+                let unread = prompt_len - asked.last - 1;
+                (0, unread, Purpose::Score(asked.alternatives), asked.scope, vec![unread])
             }
             Task::Generate(asked) => {
                 let sampler = Sampler::new(asked.sampling, asked.logprobs, asked.grammar, &tokens);
                 let (ends, stop) = (asked.ends, asked.stop);
-                let generator = Generator { sampler, ends, stop, tail: vec![] };
-                (
-                    asked.max_tokens,
-                    (Output::Logits, 0),
-                    Some(generator),
-                    asked.scope,
-                    asked.checkpoints,
-                )
+                let generator = Generator { sampler, ends, stop, tail: vec![] }.into();
+                (asked.max_tokens, 0, Purpose::Generate(generator), asked.scope, asked.checkpoints)
             }
         };
         let within = scope.as_deref().map_or(Scope::Private(id), Scope::Named);
@@ -84,8 +90,7 @@ impl Sequence {
             prompt_len,
             max_len: prompt_len.saturating_add(max_tokens).min(bounds.limits.context),
             adapter,
-            generator,
-            output,
+            purpose,
             unread,
             second,
             state: State::default(),
@@ -111,8 +116,9 @@ impl Sequence {
     pub fn start(&mut self, state: State) {
         self.outlet.start(state.len);
         self.state = state;
-        let sampler = self.generator.as_mut().map(|generator| &mut generator.sampler);
-        if let Some(grammar) = sampler.and_then(|sampler| sampler.grammar.as_mut()) {
+        if let Purpose::Generate(generator) = &mut self.purpose
+            && let Some(grammar) = &mut generator.sampler.grammar
+        {
             *grammar = grammar.fresh();
         }
     }
@@ -122,6 +128,19 @@ impl Sequence {
         self.tokens.len() + usize::from(self.pending.is_some())
     }
 
+    pub fn generates(&self) -> bool {
+        matches!(self.purpose, Purpose::Generate(_))
+    }
+
+    pub fn scores(&self) -> bool {
+        matches!(self.purpose, Purpose::Score(_))
+    }
+
+    /// The most tokens that it can take from the prefix cache, which holds no logits.
+    pub fn reusable(&self) -> usize {
+        if self.generates() { self.len() - 1 } else { self.unread }
+    }
+
     /// Tokens that the model has yet to see.
     pub fn backlog(&self) -> usize {
         self.len() - self.state.len
@@ -129,7 +148,12 @@ impl Sequence {
 
     /// Whether it has no use for another step.
     pub fn is_full(&self) -> bool {
-        self.generator.is_some() && self.len() >= self.max_len
+        match self.purpose {
+            Purpose::Generate(_) => self.len() >= self.max_len,
+            // The last token's own logits would score nothing.
+            Purpose::Score(_) => self.backlog() == 1,
+            Purpose::Read(_) => false,
+        }
     }
 
     /// Where its next chunk ends, given so many tokens and output rows. Only rows that cannot be
@@ -143,20 +167,21 @@ impl Sequence {
         let end = match self.tokens.unsplittable().find(|run| run.end > start) {
             Some(run) if run.start == start => return run.end,
             Some(run) => run.start,
-            None => self.len(),
+            None => self.len() - usize::from(self.scores()),
         };
         // Recurrent state can be cached only where a chunk ends.
         let cuts =
             self.checkpoints.iter().copied().filter(|&len| self.layout.recurrent && len > start);
-        let last_row = self.generator.is_none().then_some(self.unread + rows);
+        // Rows before `start` that are still unread are those of the step in flight.
+        let last_row = (!self.generates()).then_some(self.unread.max(start) + rows);
         cuts.chain(last_row).fold(end.min(start + tokens), usize::min)
     }
 
     /// Its share of a step that has so many tokens and output rows for it, at least one of each.
     pub fn growth(&mut self, tokens: usize, rows: usize) -> Growth {
         let (start, end) = (self.state.len, self.chunk_end(tokens, rows));
-        if self.generator.is_none() {
-            let output_rows = end.saturating_sub(self.unread);
+        if !self.generates() {
+            let output_rows = end.saturating_sub(self.unread.max(start));
             return Growth { len: end - start, output_rows, tentative: false };
         }
         let draws = usize::from(end == self.len());
@@ -207,14 +232,38 @@ impl Sequence {
 
     /// For a proposer, after so many of its guesses.
     pub fn guessing_draw(&self, guesses: usize) -> Draw {
-        let draw = |generator: &Generator| generator.sampler.plain_draw(self.len() + guesses);
-        self.generator.as_ref().map_or_else(Draw::default, draw)
+        let Purpose::Generate(generator) = &self.purpose else { return Draw::default() };
+        generator.sampler.plain_draw(self.len() + guesses)
     }
 
-    /// At most one for each output row; the other rows are never reached.
-    pub fn draws(&mut self) -> Result<Vec<Draw>> {
-        let Some(generator) = &mut self.generator else { return Ok(vec![]) };
-        generator.sampler.draws(self.tokens.len(), &self.draft, &generator.ends)
+    /// At most one for each of its `rows` in a step; the other rows are never reached.
+    pub fn draws(&mut self, rows: usize, vocabulary: &dyn Vocabulary) -> Result<Vec<Draw>> {
+        let tokens = self.tokens.ids();
+        match &mut self.purpose {
+            Purpose::Generate(generator) => {
+                generator.sampler.draws(tokens, &self.draft, &generator.ends, vocabulary)
+            }
+            &mut Purpose::Score(alternatives) => {
+                let logprobs = Some(alternatives);
+                let draw = |&token: &u32| Draw { given: Some(token), logprobs, ..Draw::default() };
+                Ok(tokens[self.unread + 1..][..rows].iter().map(draw).collect())
+            }
+            Purpose::Read(_) => Ok(vec![]),
+        }
+    }
+
+    /// Hands over the scores of its next rows, and says whether those were the last.
+    pub fn push_scores(&mut self, rows: &mut [Sampled]) -> Result<Option<Finish>> {
+        let score = |row: &Sampled| {
+            let own = row.logprobs.iter().find(|entry| Some(entry.0) == row.token);
+            own.map(|entry| entry.1).ok_or_else(not_finite)
+        };
+        let scores = rows.iter().map(score).collect::<Result<Vec<_>>>()?;
+        let listed = rows.iter_mut().filter(|_| matches!(self.purpose, Purpose::Score(1..)));
+        let alternatives = listed.map(|row| std::mem::take(&mut row.logprobs)).collect();
+        self.outlet.push_scores(&scores, alternatives);
+        self.unread += scores.len();
+        Ok((self.unread + 1 == self.tokens.len()).then_some(Finish::Stop))
     }
 
     /// Adds a token to the reply, and says whether that ends it.
@@ -223,7 +272,7 @@ impl Sequence {
         sampled: Sampled,
         vocabulary: &dyn Vocabulary,
     ) -> Result<Option<Finish>> {
-        let Some(generator) = &mut self.generator else { return Ok(None) };
+        let Purpose::Generate(generator) = &mut self.purpose else { return Ok(None) };
         let token = sampled.token.ok_or_else(|| generator.no_token())?;
         self.tokens.push(token);
         self.outlet.push(token, sampled);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::Receiver;
 
-use cuca_graph::Limits;
+use cuca_graph::{Draw, Filter, Limits};
 
 use crate::engine::{Message, Shared};
 use crate::sampler::Sampler;
@@ -62,14 +62,13 @@ impl Random {
 
 fn generation(max_tokens: usize, temperature: f32, seed: u64) -> Generation {
     let sampling = Sampling {
-        temperature,
-        top_k: 0,
-        top_p: 1.0,
-        min_p: 0.0,
+        filters: vec![Filter::Temperature(temperature)],
         seed,
         repetition_penalty: 1.0,
         presence_penalty: 0.0,
         frequency_penalty: 0.0,
+        repeat_last_n: None,
+        dry: None,
         logit_bias: vec![],
     };
     Generation {
@@ -120,6 +119,17 @@ fn expected(request: &Request, model: &Model) -> Update {
     let mut update = Update { outcome: Some(Ok(Finish::Stop)), ..Update::default() };
     let asked = match request.task.clone() {
         Task::Generate(asked) => asked,
+        Task::Score(asked) => {
+            for end in prompt.len() - asked.last..prompt.len() {
+                let draw = Draw { logprobs: Some(asked.alternatives), ..Draw::default() };
+                let all = draw.report(&logits(&prompt[..end], prompt.len()), Some(prompt[end]));
+                update
+                    .rows
+                    .extend(all.logprobs.iter().find(|it| it.0 == prompt[end]).map(|it| it.1));
+                update.logprobs.extend((asked.alternatives > 0).then_some(all.logprobs));
+            }
+            return update;
+        }
         Task::Read(reading) => {
             let ends = prompt.len() - reading.last + 1..=prompt.len();
             update.rows = ends.flat_map(|end| logits(&prompt[..end], prompt.len())).collect();
@@ -129,7 +139,7 @@ fn expected(request: &Request, model: &Model) -> Update {
     let mut sampler = Sampler::new(asked.sampling, asked.logprobs, asked.grammar, &prompt);
     let mut tokens = prompt;
     while update.tokens.len() < asked.max_tokens && tokens.len() < context {
-        let draw = sampler.draws(tokens.len(), &[], &[]).unwrap().remove(0);
+        let draw = sampler.draws(&tokens, &[], &[], &fake::Letters).unwrap().remove(0);
         let sampled = draw.run(&logits(&tokens, tokens.len()));
         let token = sampled.token.unwrap();
         tokens.push(token);

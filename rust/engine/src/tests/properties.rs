@@ -3,7 +3,7 @@
 use cuca_graph::{Limits, PAGE};
 
 use super::*;
-use crate::{Grammar, Grammars, Reading};
+use crate::{Dry, Grammar, Grammars, Reading, Scoring};
 
 struct Caller {
     request: Request,
@@ -48,6 +48,7 @@ fn any_request(
     // Pictures are of few kinds and at few places, so that prompts often have the same ones.
     let (mut media, kind) = (vec![], random.below(12));
     let reads = matches!(task, Task::Read(_));
+    let kind = if matches!(task, Task::Score(_)) { usize::MAX } else { kind };
     for (start, side) in [(30, 2), (60, 4), (76, 1), (120, 7)].into_iter().filter(|_| kind < 4) {
         let both_ways = kind < 2 && side * side <= limits.tokens && !reads;
         let picture = media::picture(start, side, random.below(5) / 4, kind % 2 == 0, both_ways);
@@ -64,15 +65,27 @@ fn any_task(random: &mut Random, prompt_len: usize, grammar: &Grammar) -> Task {
             second: None,
         });
     }
+    let scope = [Some("a"), Some("a"), Some("b"), None][random.below(4)].map(String::from);
+    if prompt_len > 1 && random.below(5) == 0 {
+        let most = [5, prompt_len][random.below(2)].min(prompt_len - 1);
+        let (last, alternatives) = (1 + random.below(most), random.below(3));
+        return Task::Score(Scoring { last, alternatives, scope });
+    }
     let most = [3, 40, 400][random.below(3)];
     let mut asked = generation(random.below(most), random.below(3) as f32 / 3.0, random.0);
-    asked.scope = [Some("a"), Some("a"), Some("b"), None][random.below(4)].map(String::from);
+    asked.scope = scope;
     asked.stream = random.below(2) == 0;
     asked.checkpoints = (0..random.below(3)).map(|_| random.below(prompt_len + 2)).collect();
     if random.below(3) == 0 {
         asked.ends = vec![fake::END, 7];
         asked.sampling.frequency_penalty = 0.05;
         asked.sampling.repetition_penalty = 1.1;
+        asked.sampling.repeat_last_n = Some(random.below(40)).filter(|&reach| reach < 20);
+    } else if random.below(6) == 0 {
+        let (multiplier, base, breakers) = (0.3, 1.5, vec!["ab".into()]);
+        asked.sampling.dry =
+            Some(Dry { multiplier, base, allowed_length: 1, last_n: 50, breakers });
+        asked.sampling.filters.insert(0, Filter::Xtc { probability: 0.2, threshold: 0.1 });
     } else if random.below(6) == 0 {
         (asked.ends, asked.grammar) = (vec![fake::END], Some(grammar.fresh()));
     }
@@ -83,6 +96,7 @@ fn any_task(random: &mut Random, prompt_len: usize, grammar: &Grammar) -> Task {
 fn entitlement(request: &Request, others: &[(Request, Update)]) -> usize {
     let scope = |request: &Request| match &request.task {
         Task::Generate(asked) => Some((asked.scope.clone()?, request.adapter)),
+        Task::Score(asked) => Some((asked.scope.clone()?, request.adapter)),
         Task::Read(_) => None,
     };
     let kin =

@@ -45,6 +45,9 @@ pub enum Scratch {
     Runs,
     /// Logits after penalties, biases and masks.
     Adjusted,
+    /// Which log-probabilities each row wants, and those.
+    Wanted,
+    Reported,
     /// Streamed weights, as the file has them.
     Raw,
 }

@@ -2,10 +2,11 @@
 //!
 //! [`block_max`] finds the peak of each of up to [`GROUPS`] runs of logits. The k-th highest peak is
 //! a bound that at least k logits reach, so [`choose`] looks only into those k runs. Where the few
-//! logits above the bound do not settle the draw, it bisects over all of them instead.
+//! logits above the bound do not settle the draw, it searches all of them instead ([`reach`]).
 
 use cubecl::prelude::*;
 
+use super::band::{ANY_RADIUS, BINS, Band, WHOLE, best_within, reach, survey};
 use crate::ops::common::Floats;
 use crate::ops::common::math::{
     BlockShape, cube_max, cube_sum, from_ordinal, ordinal, team_max, team_sum,
@@ -17,10 +18,10 @@ pub const GROUPS: usize = 512;
 const RUNS: usize = 256;
 const CANDIDATES: usize = 1024;
 /// Words in a row's draw: temperature, top_k, top_p, ln(min_p), the key's two, where its mask
-/// starts (or [`NONE`]), and one spare.
+/// starts, and where its chain does (each or [`NONE`]).
 pub const DRAW_WORDS: usize = 8;
 /// A token that is not allowed.
-const BARRED: f32 = f32::MIN;
+pub const BARRED: f32 = f32::MIN;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
@@ -34,7 +35,7 @@ impl Spec {
         self.vocabulary.div_ceil(4)
     }
 
-    fn run(&self) -> usize {
+    pub fn run(&self) -> usize {
         self.fours().div_ceil(GROUPS).next_multiple_of(self.block.lanes)
     }
 
@@ -81,7 +82,7 @@ pub fn adjust(draws: &[u32], adjusted: &mut [f32], first: usize, count: usize) {
 
 /// Logits `4 * four..` of a row; [`BARRED`] past its end.
 #[cube]
-fn four_logits(logits: &[Floats], four: usize, #[comptime] spec: Spec) -> Floats {
+pub fn four_logits(logits: &[Floats], four: usize, #[comptime] spec: Spec) -> Floats {
     let mut values = logits
         [CUBE_POS_Y as usize * comptime![spec.fours()] + min(four, comptime![spec.fours() - 1])];
     #[unroll]
@@ -142,16 +143,16 @@ fn mix(x: u32) -> u32 {
 }
 
 #[derive(CubeType)]
-struct Draw {
-    temperature: f32,
-    peak: f32,
-    key: u32,
-    other_key: u32,
+pub struct Draw {
+    pub temperature: f32,
+    pub peak: f32,
+    pub key: u32,
+    pub other_key: u32,
 }
 
 /// The logit over the temperature plus Gumbel noise, or for a greedy draw the logit.
 #[cube]
-fn score(logit: f32, token: u32, draw: &Draw) -> f32 {
+pub fn score(logit: f32, token: u32, draw: &Draw) -> f32 {
     let bits = mix(mix(token ^ draw.key) ^ draw.other_key);
     let uniform = (f32::cast_from(bits >> 9u32) + 0.5f32) * comptime![1.0f32 / (1 << 23) as f32];
     // A driver's logarithm has too few digits just below 1.
@@ -166,56 +167,9 @@ fn score(logit: f32, token: u32, draw: &Draw) -> f32 {
 
 /// The sum over the cube, where `parts` may still be in use by the last one.
 #[cube]
-fn sum_all(x: f32, parts: &mut [f32], #[comptime] block: BlockShape) -> f32 {
+pub fn sum_all(x: f32, parts: &mut [f32], #[comptime] block: BlockShape) -> f32 {
     sync_cube();
     cube_sum(x, parts, block)
-}
-
-/// The number, or the mass, of the logits that reach `floor`.
-#[cube]
-fn measure(
-    logits: &[Floats],
-    floor: f32,
-    by_mass: bool,
-    draw: &Draw,
-    parts: &mut [f32],
-    #[comptime] spec: Spec,
-) -> f32 {
-    let mut total = 0.0f32;
-    for four in range_stepped(UNIT_POS as usize, comptime![spec.fours()], spec.block.units) {
-        let values = four_logits(logits, four, spec);
-        #[unroll]
-        for i in 0..4usize {
-            if values.extract(i) >= floor {
-                total +=
-                    select(by_mass, mass(values.extract(i), draw.peak, draw.temperature), 1.0f32);
-            }
-        }
-    }
-    sum_all(total, parts, spec.block)
-}
-
-/// The highest floor, from `lowest` up, that leaves a measure of `wanted`.
-#[cube]
-fn bisect(
-    logits: &[Floats],
-    lowest: f32,
-    wanted: f32,
-    by_mass: bool,
-    draw: &Draw,
-    parts: &mut [f32],
-    #[comptime] spec: Spec,
-) -> f32 {
-    let (mut low, mut high) = (ordinal(lowest), ordinal(draw.peak));
-    while low < high {
-        let middle = high - (high - low) / 2;
-        if measure(logits, from_ordinal(middle), by_mass, draw, parts, spec) >= wanted {
-            low = middle;
-        } else {
-            high = middle - 1;
-        }
-    }
-    from_ordinal(low)
 }
 
 /// How many of the first `count` entries come before this one: by value, then by lowest id.
@@ -365,27 +319,24 @@ pub fn choose(
             }
         }
     } else {
-        floor = select(temperature == 0.0f32, peak, least);
+        let bins = Shared::<[Atomic<u32>]>::new_slice(BINS);
+        let (mut radius, mut left) = (ANY_RADIUS.runtime(), total);
         if top_k > 0 {
-            floor = bisect(logits, floor, top_k as f32, false, &draw, &mut parts, spec);
+            let all = Band { floor: least, ceiling: peak, centre: peak, radius };
+            radius = reach(logits, &all, top_k as u32, 0.0f32, &draw, &bins, spec);
         }
         if top_p < 1.0f32 {
-            let left = measure(logits, floor, true, &draw, &mut parts, spec);
-            floor = bisect(logits, floor, top_p * left, true, &draw, &mut parts, spec);
-        }
-        for four in range_stepped(unit, comptime![spec.fours()], block.units) {
-            let loaded = four_logits(logits, four, spec);
-            #[unroll]
-            for i in 0..4usize {
-                if loaded.extract(i) >= max(floor, by_min_p) {
-                    let own = score(loaded.extract(i), (4 * four + i) as u32, &draw);
-                    if own > best {
-                        best = own;
-                        token = (4 * four + i) as u32;
-                    }
-                }
+            let band = Band { floor: least, ceiling: peak, centre: peak, radius };
+            if top_k > 0 {
+                left = survey(logits, &band, &draw, &mut parts, spec).total;
             }
+            let share = u32::cast_from(top_p * WHOLE);
+            radius = min(radius, reach(logits, &band, share, WHOLE / left, &draw, &bins, spec));
         }
+        let band = Band { floor: by_min_p, ceiling: peak, centre: peak, radius };
+        let own = best_within(logits, &band, &draw, spec);
+        best = own.score;
+        token = own.token;
     }
     sync_cube();
     let winning = cube_max::<f32>(best, &mut parts, block);
