@@ -122,6 +122,14 @@ def test_the_self_check_remembers_what_passed(self_check, monkeypatch):
     assert self_check("tiny-llama") == 2
 
 
+@pytest.mark.parametrize("name", [name for name in SHAPES if name.startswith("tiny-")])
+def test_the_self_check_has_a_case_for_all_that_a_family_uses(name, monkeypatch):
+    wanted = set()
+    monkeypatch.setattr(selfcheck, "check", lambda *given: wanted.update(given[-1]))
+    selfcheck.ensure(None, DEVICE, None, [trace(synthetic.in_memory(SHAPES[name])).graph])
+    assert wanted - CASES.keys() == {"sampler"}
+
+
 def test_the_self_check_names_the_way_out_every_time(self_check, wrong_attention):
     for _ in range(2):
         with pytest.raises(DeviceError, match=r'`attention-128` is wrong.*kernels="burn"'):

@@ -47,7 +47,8 @@ def ensure(
     for partition in partitions:
         wanted |= _cases_of(node.op.kind for node in partition.nodes)
         wanted |= {f"format-{weight.format}" for weight in partition.uses(Weight)}
-        wanted |= {"experts-ungated" for op in partition.uses(Experts) if op.selection_bias}
+        experts = [node.op for node in partition.nodes if isinstance(node.op, Experts)]
+        wanted |= {"experts-ungated" for op in experts if op.selection_bias}
         wanted |= {"attention-latent-512" for cache in partition.uses(Cache) if cache.latent}
         wanted |= {"attention-q8_0-128" for cache in partition.uses(Cache) if cache.quantized}
         wanted |= {"attention-relative-128" for _ in partition.uses(Relative)}
