@@ -160,6 +160,7 @@ def huge_png(width, height):
         ),
         ([shown(saved(UPRIGHT, "EPS"))], "none of these"),
         ([shown(huge_png(9000, 9000))], "9000 by 9000, is over the limit of 80,000,000 pixels"),
+        ([shown(huge_png(1, 70_000))], "over the limit of 65,535 pixels along a side"),
         ([shown(huge_png(99000, 99000))], "over the limit of 80,000,000 pixels"),
         ([shown(saved(UPRIGHT, "TIFF", save_all=True, append_images=[UPRIGHT]))], "several pages"),
         ([shown(UPRIGHT)] * 129, "over the limit of 128 images"),
@@ -216,6 +217,9 @@ def test_a_later_turn_is_cached_and_encodes_nothing_again(model, encodings):
     second = model.chat(later, **FIRST)
     assert second.usage.cached_tokens >= first.usage.prompt_tokens and len(encodings) == 1
     assert second.logprobs[0] == top(model.chat(later, cache=False, **FIRST))
+    # This model is recurrent, so it must have kept its state at the image's end.
+    other = model.chat(user(url_part(drawing(4)), said("Why?")), max_tokens=1)
+    assert other.usage.cached_tokens >= len("user:") + 40 and len(encodings) == 2
     assert model.chat(asked, max_tokens=1, cache_scope="other").usage.cached_tokens == 0
     assert len(encodings) == 3
 

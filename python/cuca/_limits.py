@@ -37,6 +37,7 @@ TOKEN_NAMES = Limit(200_000, "control tokens written as text")  # each is cut ou
 IMAGES = Limit(128, "images")  # of all messages together
 IMAGE_BYTES = Limit(64 << 20, "bytes")  # of an image's file
 PIXELS = Limit(80_000_000, "pixels")  # of an image, by its header
+SIDE = Limit(65_535, "pixels along a side")  # resizing takes memory for each row and column
 
 # Tools, schemas and grammars
 TOOLS = Limit(1024, "tools")

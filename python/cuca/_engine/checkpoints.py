@@ -21,8 +21,13 @@ def checkpoints(
     form: ChatFormat, messages: Any, options: ChatOptions, prompt: Prompt
 ) -> tuple[int, ...]:
     """Prefix lengths of `prompt`, which `form` made of `messages`. The most wanted is last."""
-    found = (_turn_end(prompt), _before_tool_loop(form, messages, options, prompt))
+    found = (_images_end(prompt), _turn_end(prompt), _before_tool_loop(form, messages, options, prompt))
     return tuple(length for length in found if length)
+
+
+def _images_end(prompt: Prompt) -> int | None:
+    """Another question about the same images goes on from the last of them."""
+    return prompt.images[-1].runs[-1].stop if prompt.images else None
 
 
 def _turn_end(prompt: Prompt) -> int | None:

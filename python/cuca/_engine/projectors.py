@@ -25,7 +25,9 @@ from cuca.verify import selfcheck
 
 log = logging.getLogger("cuca")
 
-_NONE_FOUND = "no projector came with it; name its mmproj file as `projector` (--mmproj)"
+_CURE = "name its mmproj file as `projector` (--mmproj)"
+_NONE_FOUND = f"no projector came with it; {_CURE}"
+_WITHIN = f"the projector inside its file, where Ollama puts it, is not read; {_CURE}"
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,8 @@ def choose(
         raise problems[0] if problems else ModelFileError(f"`{config.projector}` has no projector")
     if problems:
         log.info("%s", problems[0])
-    return str(problems[0]) if problems else _NONE_FOUND
+        return str(problems[0])
+    return _WITHIN if any(name.startswith("v.") for name in model.tensors()) else _NONE_FOUND
 
 
 def fetch(

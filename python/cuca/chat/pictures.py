@@ -39,10 +39,12 @@ class Picture:
     def __init__(self, part: Mapping[str, Any], where: str) -> None:
         self._where, self._content = where, _content(part, where)
         with self._opened() as image:
-            limits.PIXELS.check(f"{where}, of {image.width} by {image.height},", _area(image))
+            sized = f"{where}, of {image.width} by {image.height},"
+            limits.PIXELS.check(sized, image.width * image.height)
+            limits.SIDE.check(sized, max(image.size))
             if image.format == "TIFF" and getattr(image, "is_animated", False):
                 raise ConfigError(f"{where} has several pages; give each as an image of its own")
-            if not _area(image):
+            if 0 in image.size:
                 raise ConfigError(f"{where} is empty")
             self.size: tuple[int, int] = image.size[::-1] if _orientation(image) > 4 else image.size
             if not isinstance(self._content, bytes):  # the caller may change it, or close it
@@ -123,10 +125,6 @@ def _from_file(path: str, where: str) -> bytes:
         raise ConfigError(f"{where}: {path} cannot be read: {cause}") from None
 
 
-def _area(image: Image.Image) -> int:
-    return image.width * image.height
-
-
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # which Pillow turns as it reads it
         return 1
@@ -147,7 +145,8 @@ def _as_shown(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("1", "L", "LA", "La") else "RGBA")
         alpha = image.getchannel("A")
-    image = (_in_srgb(image, profile) if profile else image).convert("RGB")
+    image = _in_srgb(image, profile) if profile else image
+    image = image if image.mode == "RGB" else image.convert("RGB")
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
     return image if turn is None else image.transpose(turn)
