@@ -76,6 +76,8 @@ CASES = {
         "vision": QWEN["vision"] | {"deepstack_visual_indexes": [0, 1]},
     },
     "qwen3_5": QWEN | {"text": DELTA_NET | {"model_type": "qwen3_5_text"}},
+    "qwen4_exp": QWEN
+    | {"text": checkpoints.CONFIGS["qwen4_exp_text"] | {"model_type": "qwen4_exp_text"}},
     "gemma3": {
         "text": GEMMA | ALTERNATING | {"num_hidden_layers": 2, "sliding_window": 24},
         "vision": TOWER | {"image_size": 32, "vision_use_head": False},
@@ -164,6 +166,8 @@ def weights(shapes):
     """Seeded by name, and exact in f16."""
 
     def fill(name, shape):
+        if hashes := checkpoints.HASHES.get(name.rpartition(".")[2]):
+            return np.array(hashes, "<i8")
         raw = np.random.PCG64(zlib.crc32(name.encode())).random_raw(shape)
         values = np.asarray((raw % 65).astype(np.float32) / 32 - 1)
         if bound := re.search(r"put_(min|max)$", name):

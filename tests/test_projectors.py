@@ -18,7 +18,6 @@ from cuca.sources import stored
 from seeing import CASES, CONVERSATION, RECORD, VOCABULARY, drawing, shown
 from test_sources import hub, repositories  # noqa: F401
 
-READ = sorted(CASES.keys() - {"qwen3_vl", "gemma4-small"})  # DeepStack and clamps are refused
 ASKED = [{"role": "user", "content": [shown(drawing(1))]}]
 
 
@@ -52,17 +51,17 @@ def check_against_transformers(case, model):
     assert np.abs(found - record[case]).max() < 0.02 * record[case].std()
 
 
-@pytest.mark.parametrize("case", READ)
+@pytest.mark.parametrize("case", CASES)
 def test_a_conversation_with_images_gets_transformers_logits(converted, case):
     # Small steps split an image's rows, unless they must see each other.
     with load(converted(case), batch_tokens=72) as model:
         check_against_transformers(case, model)
 
 
-@pytest.mark.parametrize("case", READ)
-def gpu_projector_matches_cpu_reference(gpu_device, converted, case):
+@pytest.mark.parametrize("case", CASES)
+def test_a_gpu_gets_transformers_logits(gpu_device, converted, case):
     if "software" in str(gpu_device) and not os.environ.get("CUCA_SLOW"):
-        pytest.skip("a software driver takes a minute to compile a model: set CUCA_SLOW=1")
+        pytest.skip("a software driver takes 15 s to compile each model: set CUCA_SLOW=1")
     with load(converted(case), device=gpu_device) as model:
         check_against_transformers(case, model)
 
@@ -172,7 +171,7 @@ def test_an_unsound_projector_is_refused(converted, tmp_path, keys, problem):
 
 
 def test_the_projector_of_another_model_is_refused(converted):
-    for other in ["gemma3"]:
+    for other in "gemma3", "qwen3_vl":  # another family's; one with rows for layers that this lacks
         with pytest.raises(ModelFileError, match="for another model"):
             load(converted("qwen3_5"), projector=projector_of(converted(other)))
     with pytest.raises(ModelFileError, match="not a vision projector"):

@@ -21,7 +21,11 @@ def checkpoints(
     form: ChatFormat, messages: Any, options: ChatOptions, prompt: Prompt
 ) -> tuple[int, ...]:
     """Prefix lengths of `prompt`, which `form` made of `messages`. The most wanted is last."""
-    found = (_images_end(prompt), _turn_end(prompt), _before_tool_loop(form, messages, options, prompt))
+    found = (
+        _images_end(prompt),
+        _turn_end(prompt),
+        _before_tool_loop(form, messages, options, prompt),
+    )
     return tuple(length for length in found if length)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from cuca.errors import ConfigError, ModelFileError
 from cuca.graph import Builder, Layer, Value
+from cuca.graph.formula import numbers, parts
 from cuca.graph.ops import Attention, CacheWrite, Constant, Floats, LayerNorm, Pick, Rope, Uncached
 from cuca.models.projectors.base import COLUMN, ROW, Projector, Size, axial_rope, looked_up
 
@@ -42,11 +43,13 @@ class Gemma4(Projector):
             inner = _linear(layer, "ffn_gate", normed).activate("gelu")
             inner *= _linear(layer, "ffn_up", normed)
             x += layer.norm("ffn_post_norm", _linear(layer, "ffn_down", inner))
-        x *= math.sqrt(m.width)
+        x = self.merged(m, x, mean=True) * math.sqrt(m.width)
         if m.has("v.std_bias", ""):
-            x += looked_up(m, m.constant("v.std_bias", m.width) * -1.0, m.width)
-            x *= looked_up(m, m.constant("v.std_scale", m.width), m.width)
-        return m.linear("mm.input_projection", m.norm(None, self.merged(m, x, mean=True)))
+            (bias,), (scale,) = (
+                parts(m.constant(f"v.std_{n}", m.width)) for n in ("bias", "scale")
+            )
+            x = m.compute("standardized", (parts(x)[0] - bias) * scale)
+        return m.linear("mm.input_projection", m.norm(None, x))
 
     def _with_positions(self, m: Builder, x: Value) -> Value:
         """The file has a table for columns and one for rows, far longer than any image needs."""
@@ -116,4 +119,17 @@ def _attention(layer: Layer, x: Value, rotation: Rope) -> Value:
 
 
 def _linear(layer: Layer, name: str, x: Value) -> Value:
-    return layer.linear(name, x)
+    """In E2B and E4B, training has fixed the range of each product's input and output."""
+    product = layer.linear(name, _clamped(layer, f"{name}.input", x))
+    return _clamped(layer, f"{name}.output", product)
+
+
+def _clamped(layer: Layer, name: str, x: Value) -> Value:
+    if not layer.has(f"{name}_min", ""):
+        return x
+    (y,) = parts(x)
+    low, high = (layer.constant(f"{name}_{end}", 1) for end in ("min", "max"))
+    # The least of two is the greatest of their negatives, negated. GPUs get no infinite bound.
+    bounds = Constant(2, lambda: np.nan_to_num(np.concatenate([low.values(), -high.values()])))
+    floor, negated_ceiling = numbers(bounds)
+    return layer.compute(name, (y.max(floor) * -1.0).max(negated_ceiling) * -1.0)

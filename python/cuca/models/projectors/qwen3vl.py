@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cuca.graph import Builder, Value
+from cuca.graph.formula import parts
 from cuca.graph.ops import Floats
 from cuca.models.projectors.base import COLUMN, ROW, Positions, Projector, Size, axial_rope, given
 from cuca.models.projectors.siglip import encoder_layer
@@ -42,10 +43,18 @@ class Qwen3Vl(Projector):
         x = self.embedded(m, pixels) + given(m, pixels.width, m.width)
         x += self.embedded(m, pixels, "v.patch_embd.weight.1")
         rotation = axial_rope(head_size(m.layers[0]), "halves", 1e4, (ROW, COLUMN))
+        deep = []  # DeepStack: what some layers saw, for the model's first layers
         for layer in m.layers:
             x = encoder_layer(layer, x, rotation)
-        x = m.linear("mm.0", self.merged(m, m.layer_norm("v.post_ln", x)))
-        return m.linear("mm.2", x.activate("exact_gelu"))
+            if m.has((name := f"v.deepstack.{layer.index}") + ".fc1"):
+                normed = m.layer_norm(f"{name}.norm", self.merged(m, x))
+                deep.append(_mlp(m, f"{name}.fc1", f"{name}.fc2", normed))
+        x = _mlp(m, "mm.0", "mm.2", self.merged(m, m.layer_norm("v.post_ln", x)))
+        return m.compute("rows", *(parts(y)[0] for y in (x, *deep))) if deep else x
+
+    @property
+    def token_width(self) -> int:
+        return self.m.weight("mm.2").rows
 
     def scaled(self, width: int, height: int) -> Size:
         side, sizes = self.token_side, (width, height)
@@ -84,3 +93,7 @@ class Qwen3Vl(Projector):
         places = np.linspace(0, self._learned_side - 1, count)[:, None]
         shares = np.maximum(1 - np.abs(places - np.arange(self._learned_side)), 0)
         return np.asarray(shares, np.float32)
+
+
+def _mlp(m: Builder, first: str, second: str, x: Value) -> Value:
+    return m.linear(second, m.linear(first, x).activate("exact_gelu"))
