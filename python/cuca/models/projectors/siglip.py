@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _LONGEST_EDGE = 4096  # the processor's own bound, in pixels
+_MOST_ACROSS = 16  # tiles
 
 
 def encoder_layer(layer: Layer, x: Value, rotation: Rope | None = None) -> Value:
@@ -74,6 +75,8 @@ class Idefics3(_Siglip):
     def configure(self, m: Builder, most_tokens: int | None) -> None:
         self.set_tile(m, 2, most_tokens)
         self.edge = min(m.integer("preproc_image_size", 4 * self.side), _LONGEST_EDGE)
+        if self.edge > _MOST_ACROSS * self.side:
+            raise m.disagrees("preproc_image_size", f"a tile is only {self.side} pixels wide")
         if most_tokens:
             across = math.isqrt(max(most_tokens // self.tile_tokens - 1, 1))
             self.edge = min(self.edge, across * self.side)
