@@ -93,3 +93,9 @@ def test_an_editors_request(server):
     answer = server.ok(INFILL, body | {"n_indent": 2})
     assert answer["content"] == "a\n  b\n\n   c\n " and answer["tokens_cached"] > 50
     assert server.ok(INFILL, body | {"t_max_predict_ms": 1e-6})["content"] == "a\n"
+
+
+def test_ollamas_generate_takes_a_suffix(server):
+    body = {"prompt": "a", "suffix": "b", "stream": False, "options": {"num_predict": 1}}
+    tokens = [BOS, PREFIX, *b"a", SUFFIX, *b"b", MIDDLE]
+    assert server.ok("/api/generate", body)["prompt_eval_count"] == len(tokens)

@@ -85,6 +85,7 @@ def test_what_is_damaged_or_in_the_cloud_is_passed_over(home, run, path):
 def test_a_load_takes_ollamas_names_and_sampling(home, path):
     with cuca.load("Tiny", threads=1, sampling=cuca.Sampling(temperature=0.5)) as model:
         assert (model.sampling.temperature, model.sampling.repetition_penalty) == (0.5, 1.5)
+        assert model.sampling.repeat_last_n == 64
         model.metadata.clear()
         assert model.metadata["general.architecture"] == "llama"
     for name in (f"{LIBRARY}/tiny:latest", "tiny-q4_0"):

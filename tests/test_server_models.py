@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import gc
 import io
 import os
 import shutil
@@ -54,7 +55,12 @@ def run(models, scenario):
         finally:
             await models.pool.close()
 
-    asyncio.run(main())
+    gc.collect()
+    gc.freeze()  # as the command does, or each load would search all that pytest has imported
+    try:
+        asyncio.run(main())
+    finally:
+        gc.unfreeze()
 
 
 async def ask(models, name, route=GENERATE, **body):

@@ -43,6 +43,17 @@ def test_a_chat_is_the_librarys_whole_or_streamed(server, client):
         assert end.total_duration > end.prompt_eval_duration + end.eval_duration > 2
 
 
+def test_a_penalty_has_ollamas_window(server, client):
+    prompt, own = "".join(map(chr, range(33, 127))) + "a" * 64, {}
+    for window in (64, -1):
+        options = {"temperature": 0, "max_tokens": 40, "ignore_eos": True, "repeat_last_n": window}
+        own[window] = server.run(
+            server.model.complete(prompt, repetition_penalty=9, **options)
+        ).text
+    options = GREEDY | {"num_predict": 40, "repeat_penalty": 9}
+    assert client.generate("m", prompt, raw=True, options=options).response == own[64] != own[-1]
+
+
 def test_it_streams_lines_unasked_and_thinks_unasked(server):
     lines = server.ok(CHAT, {"messages": HELLO, "options": {"num_predict": 6, "seed": 1}})
     assert any(line["message"].get("thinking") for line in lines) and lines[-1]["done"]

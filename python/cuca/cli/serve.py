@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -114,6 +115,9 @@ def command(
         for entry in named if len(named) > 1 else ():
             if entry.problem:
                 note(f"warning: `{entry.name}` cannot be loaded: {entry.problem}")
+        # Each load and unload collects cycles, which need not search the imported modules.
+        gc.collect()
+        gc.freeze()
         asyncio.run(serve(listener, Catalog(named or partial(on_this_machine, settings.common))))
 
 

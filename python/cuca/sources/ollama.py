@@ -20,6 +20,7 @@ from cuca.config import Sampling
 
 log = logging.getLogger(__name__)
 
+PENALTY_WINDOW = 64  # tokens; Ollama's default for `repeat_last_n`
 _USUAL_PREFIXES = ("registry.ollama.ai/", "library/")  # which Ollama leaves out of a name
 _LAYER = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
@@ -39,8 +40,10 @@ class Modelfile:
 
     def sampling(self) -> Sampling:
         given = {**self.parameters, "repetition_penalty": self.parameters.get("repeat_penalty")}
+        if any(name.endswith("_penalty") for name in self.parameters):
+            given.setdefault("repeat_last_n", PENALTY_WINDOW)
         known = {each.name: given.get(each.name) for each in fields(Sampling)}
-        return Sampling(**{name: value for name, value in known.items() if value != -1})
+        return Sampling(**known | {name: None for name in ("seed", "top_k") if known[name] == -1})
 
 
 def short_name(name: str) -> str:

@@ -19,6 +19,7 @@ from cuca.protocols.ollama.base import OllamaRequest, nanoseconds, timestamp
 from cuca.protocols.served import Served
 from cuca.protocols.tools import Tools
 from cuca.protocols.wire import Frames, Json, json_line, new_id
+from cuca.sources.ollama import PENALTY_WINDOW
 
 
 class _Replying(OllamaRequest):
@@ -78,6 +79,11 @@ class _Replying(OllamaRequest):
             served, logprobs=self.top_logprobs if self.logprobs else None, **own
         )
         options |= served.identity({self.user} - {""}, self.cache_salt or given.cache_salt)
+        if (
+            "repeat_last_n" not in served.defaults
+            and served.model.config.sampling.repeat_last_n is None
+        ):
+            options.setdefault("repeat_last_n", PENALTY_WINDOW)
         if self.cache_prompt is not None:
             options["cache"] = self.cache_prompt
         return options
