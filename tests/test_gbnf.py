@@ -110,6 +110,12 @@ def test_text_that_nothing_can_run_into_stays_one_lexeme():
     assert not re.search(r"(?m)^r\d+: /", gbnf_as_lark(grammar, {}))
 
 
+def test_a_large_grammar_keeps_its_lexemes():
+    members = ' "," '.join(f'"\\"key{n}\\":" value' for n in range(300))
+    lark = gbnf_as_lark(f'root ::= "{{" {members} "}}"\nvalue ::= "\\"" [^"]* "\\"" | root', {})
+    assert "key299" in lark and not re.search(r"(?m)^r\d+: /", lark)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     path = custom(tmp_path_factory.mktemp("gbnf") / "m.gguf", {"tokenizer.chat_template": CHATML})

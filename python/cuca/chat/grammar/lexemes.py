@@ -86,7 +86,8 @@ class _Search:
     def __init__(self, nodes: list[Node]) -> None:
         """`nodes` end with the root."""
         self._nodes, self._steps = nodes, 0
-        self._size = sum(1 + len(node.children) for node in nodes)
+        # A pass over the graph, in steps. An edge costs far less than a step of a match.
+        self._size = 1 + sum(1 + len(node.children) for node in nodes) // 4
         self._empty: set[Node] = set()  # those that can match no text
         # For each node, the characters that its matches can hold.
         self._within: dict[Node, int] = defaultdict(int, _character_sets(nodes))
@@ -146,7 +147,7 @@ class _Search:
         self._spend(self._size)
         found = set()
         for node in (node for node in chosen if node.kind != "class"):
-            self._spend(len(chosen))
+            self._spend(1 + len(chosen) // 8)
             # Two lexemes compete only if they can start at the same place.
             rivals = (
                 other
@@ -161,6 +162,10 @@ class _Search:
 
     def _runs_past(self, node: Node, other: Node) -> bool:
         """Whether `node` can match on, after a match of `other`, with what may follow that."""
+        if all(each.kind == "sequence" and each.lark for each in (node, other)):  # two literals
+            shared = len(other.children)
+            if len(node.children) <= shared or node.children[:shared] != other.children:
+                return False
         pending: list[tuple[_State, _State]] = [(((node, 0),), ((other, 0),))]
         seen = set[tuple[_State, _State]]()
         while pending:
