@@ -6,6 +6,7 @@ import pytest
 import chat_families
 import cuca
 from cuca._engine.describe import describe
+from cuca.batch.context import may_be_limited
 from serving import COMPLETIONS, INFILL, serving
 from tiny_models import custom, load
 
@@ -77,6 +78,8 @@ def test_both_routes_answer_as_the_library(server):
     assert whole["content"] == "".join(chunk["content"] for chunk in chunks) == wanted.text
     assert [chunk["stop"] for chunk in chunks] == [False] * 9 + [True]
     assert (whole["stop_type"], whole["tokens_predicted"]) == ("limit", 9)
+    result = {"error": None, "response": {"body": whole}}  # as a batch job keeps it
+    assert [may_be_limited(result, ceiling) for ceiling in (9, 10)] == [False, True]
     assert server.post(COMPLETIONS, {"prompt": "a", "suffix": "b", "echo": True}).status == 400
 
 

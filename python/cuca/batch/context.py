@@ -23,6 +23,8 @@ def may_be_limited(result: Json, ceiling: float | None) -> bool:
     if result["error"]:
         return bool(result["error"]["code"] == "context_length_exceeded")
     body = result["response"]["body"]
+    if body.get("stop_type") == "limit":  # /infill's
+        return ceiling is None or bool(body.get("tokens_predicted", 0) < ceiling)
     endings = [choice.get("finish_reason") for choice in body.get("choices", ())]
     endings = endings or [body.get("stop_reason") or body.get("status")]
     if not {"length", "max_tokens", "model_context_window_exceeded", "incomplete"} & set(endings):
