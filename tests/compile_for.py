@@ -1,11 +1,12 @@
 """Has a maker's own compiler build our kernels for a card that this machine lacks. Nothing runs.
 
-    compile_for.py sm_89 > docs/compiled/sm_89.json     # NVRTC, from the cuda wheel's dependencies
-    compile_for.py gfx1030                              # hipRTC, under $ROCM_PATH
-    LD_PRELOAD=libamdgpu_noop_drm_shim.so compile_for.py navi31    # RADV, and spirv-val
+    compile_for.py sm_89 > docs/compiled/sm_89.json   # NVRTC, as the cuda wheel installs it
+    compile_for.py gfx1030                            # hipRTC, under $ROCM_PATH
+    AMDGPU_GPU_ID=navi31 LD_PRELOAD=libamdgpu_noop_drm_shim.so compile_for.py radv   # and spirv-val
 
 The kernels are those of `cuca verify`'s operations, and of a product and attention at a real size.
-It prints a record with the kernels that failed, and the most that each kind spills.
+It prints a record with the kernels that failed, and the bytes that a unit spills at most: for each
+kind of kernel, or under RADV, which does not name them, for each case.
 """
 
 import argparse
@@ -16,7 +17,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import cuca
@@ -73,7 +73,7 @@ def runtime_compile(library, prefix, source, options):
 
 
 def from_source(card, folder, only):
-    """Each kernel's name, the bytes that it spills, and any error."""
+    """The compiler's name, the number of kernels, what each spills, and the errors."""
     if card.startswith("sm_"):
         version = nvrtc.prepare((13, 0), (7, 5), cache=folder)
         compiler, prefix = "NVRTC {}.{}".format(*version), "nvrtc"
@@ -95,37 +95,32 @@ def from_source(card, folder, only):
         compiled, log = runtime_compile(library, prefix, source, options)
         spills.append((source.name.split("-")[0], max(map(int, re.findall(spill, log)), default=0)))
         errors |= {} if compiled else {source.stem: log[:600]}
-    return compiler, spills, errors
+    return compiler, len(spills), spills, errors
 
 
 def under_radv(card, folder, only):
     """Mesa's shim makes its AMD driver see that chip. The driver prints each kernel's figures."""
-    os.environ.update(AMDGPU_GPU_ID=card, MESA_SPIRV_DUMP_PATH=str(folder))
-    os.environ.update(RADV_DEBUG="shaderstats,nocache")
-    native, stderr = _runtime.module_with("vulkan"), os.dup(2)
-    with open(folder / "log", "wb") as log:
-        os.dup2(log.fileno(), 2)
-        try:
-            (found,) = (it for it in native.devices("vulkan")["devices"] if "RADV" in it["name"])
-            errors = launch(native, found["device"], folder, only)
-        finally:
-            os.dup2(stderr, 2)
-    spills = re.findall(r"Scratch size: (\d+)", (folder / "log").read_text())
-    modules = {file.read_bytes(): file for file in sorted(folder.glob("*.spirv"))}
-    names = []
-    for code, file in modules.items():
-        names.append(entry_point(code))
-        command = ["spirv-val", "--target-env", "vulkan1.3", "--scalar-block-layout", file]
+    os.environ.update(MESA_SPIRV_DUMP_PATH=str(folder), RADV_DEBUG="shaderstats")
+    native, stderr, spills, errors = _runtime.module_with("vulkan"), os.dup(2), [], {}
+    (found,) = (it for it in native.devices("vulkan")["devices"] if card.upper() in it["name"])
+    for name in filter(re.compile(only).search, WORK):
+        with tempfile.TemporaryFile("w+") as log:
+            os.dup2(log.fileno(), 2)
+            try:
+                errors |= launch(native, found["device"], folder, f"^{re.escape(name)}$")
+            finally:
+                os.dup2(stderr, 2)
+            log.seek(0)
+            # It counts scratch memory by waves of 64.
+            spills += [
+                (name, int(size) // 64) for size in re.findall(r"Scratch size: (\d+)", log.read())
+            ]
+    modules = {file.read_bytes(): file for file in folder.glob("*.spirv")}
+    for file in modules.values():
+        command = ["spirv-val", "--target-env", "vulkan1.3", file]
         checked = subprocess.run(command, capture_output=True, text=True)
-        errors |= {f"{names[-1]}-{file.stem}": checked.stderr[:600]} if checked.returncode else {}
-    return found["driver"], list(zip(names, map(int, spills), strict=False)), errors
-
-
-def entry_point(code):
-    words, at = memoryview(code).cast("I"), 5
-    while words[at] & 0xFFFF != 15:  # OpEntryPoint
-        at += words[at] >> 16
-    return code[4 * (at + 3) :].split(b"\0")[0].decode()
+        errors |= {file.stem: checked.stderr[:600]} if checked.returncode else {}
+    return found["driver"], len(modules), spills, errors
 
 
 def main():
@@ -135,18 +130,17 @@ def main():
     parser.add_argument("card")
     parser.add_argument("--only", default="", help="a regex for the names of the cases")
     parser.add_argument("--folder", type=Path, help="an empty folder that keeps the kernels")
-    parser.add_argument("--radv", action="store_true", help="for a chip that is named gfx")
     args = parser.parse_args()
-    backend = {"sm_": "cuda", "gfx": "vulkan" if args.radv else "rocm"}.get(args.card[:3], "vulkan")
+    backend = {"sm_": "cuda", "gfx": "rocm"}.get(args.card[:3], "vulkan")
+    card = os.environ["AMDGPU_GPU_ID"] if backend == "vulkan" else args.card
     with tempfile.TemporaryDirectory() as scratch:
         build = under_radv if backend == "vulkan" else from_source
-        compiler, spills, errors = build(args.card, args.folder or Path(scratch), args.only)
-    record = {"format": 1, "version": cuca.__version__, "backend": backend, "card": args.card}
-    record |= {"compiler": compiler, "only": args.only, "kernels": len(spills), "errors": errors}
+        compiler, kernels, spills, errors = build(card, args.folder or Path(scratch), args.only)
+    record = {"format": 1, "version": cuca.__version__, "backend": backend, "card": card}
+    record |= {"compiler": compiler, "only": args.only, "kernels": kernels, "errors": errors}
     record["spilled_bytes"] = {name: size for name, size in sorted(spills) if size}
-    with suppress(BrokenPipeError):
-        print(json.dumps(record, indent=2))
-    return bool(errors) or not spills
+    print(json.dumps(record, indent=2))
+    return bool(errors) or not kernels
 
 
 if __name__ == "__main__":

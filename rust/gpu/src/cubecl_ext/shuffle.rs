@@ -1,4 +1,4 @@
-//! A shuffle among lanes that are all known to be active.
+//! A shuffle among, and a count of, lanes that are all known to be active.
 
 use cubecl::prelude::*;
 
@@ -17,4 +17,11 @@ pub fn exchange<T: Numeric>(x: T, #[comptime] bit: u32) -> T {
     } else {
         plane_shuffle_xor(x, apart)
     }
+}
+
+/// The size that the driver chose for this kernel's planes, all of whose lanes must call it. They are
+/// counted, since CubeCL writes invalid SPIR-V for `PLANE_DIM`, `PLANE_POS` and `UNIT_POS_PLANE`.
+#[cube]
+pub fn plane_size() -> usize {
+    plane_sum(1u32) as usize
 }

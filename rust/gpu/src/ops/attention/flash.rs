@@ -14,6 +14,7 @@ use super::attend::{split_slot, with_sink};
 use super::cache::{Cache, Store, cache_row, load_eight, widen};
 use super::extras::{bias_floats, lane_bias, load_bias};
 use super::heads::{Reach, Shape, first_visible, last_visible, span_last, table_start};
+use crate::cubecl_ext::shuffle::plane_size;
 use crate::ops::common::math::{Curve, LOWEST, apply, exchange, put_halves, strided_sum};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{Sink, Sources, Table, put, row_entry, span_entry};
@@ -239,8 +240,11 @@ pub fn flash(
     let for_values = comptime![Spec { shape: shape.values(), ..spec }];
 
     let plane = plane_index(unit);
-    let lane =
-        if unit.plane_is_fixed { UNIT_POS as usize % unit.plane } else { UNIT_POS_PLANE as usize };
+    let lane = if unit.plane_is_fixed {
+        UNIT_POS as usize % unit.plane
+    } else {
+        UNIT_POS as usize % plane_size()
+    };
     let at_lane = LanePosition {
         plane,
         row: plane * unit.m + lane % unit.m,

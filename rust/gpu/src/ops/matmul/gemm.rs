@@ -9,6 +9,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use super::prepare::PADDING;
+use crate::cubecl_ext::shuffle::plane_size;
 use crate::ops::common::math::{Join, dot, join, put_halves, unrolls};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{NONE, Sink, finish, operands};
@@ -169,7 +170,11 @@ pub fn own_bias(matrix: &Matrix, row: usize) -> f32 {
 
 #[cube]
 pub fn plane_index(#[comptime] unit: MatrixUnit) -> usize {
-    if unit.plane_is_fixed { UNIT_POS as usize / unit.plane } else { PLANE_POS as usize }
+    if unit.plane_is_fixed {
+        UNIT_POS as usize / unit.plane
+    } else {
+        UNIT_POS as usize / plane_size()
+    }
 }
 
 #[cube]
