@@ -287,3 +287,20 @@ def test_the_plan_command(tmp_path, capsys):
     assert "A context of 1000 fits. The longest that fits is 4096." in text
     (part,) = json.loads("{" + record)["parts"]
     assert part["kv_bytes"] == cuca.plan(path, context_length=1000).parts[0].kv_bytes > 0
+
+
+def test_sequences_and_the_pool_fill_only_a_large_free_card():
+    def sizes(name, gigabytes, **fields):
+        found = plan(name, machine(gigabytes * GIB), **fields)
+        assert found.fits
+        return found.max_sequences, found.kv_tokens
+
+    assert sizes("llama-8b", 8)[0] == sizes("llama-8b", 16)[0] == 32
+    assert sizes("llama-8b", 16)[1] <= 4 * 8192
+    assert sizes("llama-8b", 24)[0] == 64
+    sequences, tokens = sizes("llama-8b", 79)
+    assert sequences == 256 and tokens >= 256 * 1024
+    assert sizes("llama-8b", 79, max_sequences=8) == (8, 4 * 8192)
+    assert sizes("llama-8b", 79, memory_limit="12GiB")[0] == 32
+    assert sizes("llama-8b", 79, kv_tokens=16384) == (32, 16384)
+    assert plan("llama-8b", machine(), "cpu").max_sequences == 32

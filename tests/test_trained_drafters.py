@@ -87,3 +87,16 @@ def test_a_drafter_that_does_not_belong_raises(files, tmp_path):
         other = mtp_drafters.assistant(replace(SHAPES["tiny-gemma4"], **change), tmp_path / "other")
         with pytest.raises(cuca.ModelFileError, match="for another model"):
             cuca.load(model, drafter=str(other))
+
+
+@pytest.mark.parametrize("has_block", [True, False])
+def test_auto_drafts_with_what_the_file_has_and_a_reply_counts_its_own(files, has_block):
+    source = files["qwen35"][0] if has_block else tiny("llama")
+    fields = {"threads": 1, "context_length": 256}
+    named = cuca.plan(source, drafter="mtp" if has_block else "lookup", **fields)
+    assert cuca.plan(source, drafter="auto", **fields) == named
+    with cuca.load(source, drafter="auto", **fields) as model:
+        options = {"max_tokens": 40, "temperature": 0, "ignore_eos": True, "logit_bias": {7: 100}}
+        usage, stats = model.complete([7] * 20, **options).usage, model.stats()
+    assert (usage.drafted_tokens, usage.accepted_tokens) == (stats.drafted, stats.accepted)
+    assert usage.drafted_tokens > 0

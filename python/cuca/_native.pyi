@@ -182,6 +182,7 @@ class _Update(TypedDict):
     logprobs: list[list[tuple[int, float]]]
     rows: bytes
     cached_tokens: int
+    drafts: tuple[int, int]  # The tokens that were drafted, and those accepted.
     timings: list[float]
     finish: Literal["stop", "length", "cancelled"] | None
     error: CucaError | None

@@ -154,7 +154,7 @@ class LocalModelConfig:
     kv_type: str = "f16"
     kv_tokens: int | None = None
     batch_tokens: int | None = None
-    max_sequences: int = 32
+    max_sequences: int | None = None
     max_queue: int | None = None
     drafter: str | os.PathLike[str] | None = None
     draft_tokens: int = 5

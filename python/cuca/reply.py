@@ -20,6 +20,8 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    drafted_tokens: int = 0  # guessed by a drafter
+    accepted_tokens: int = 0  # of those
 
 
 @dataclass(frozen=True)

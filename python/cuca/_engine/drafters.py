@@ -10,27 +10,30 @@ from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import ConfigError
 from cuca.graph import Source
-from cuca.models.drafters import ASSISTANT
+from cuca.models.drafters import ASSISTANT, has_mtp_block
 from cuca.placement import Placement
 from cuca.tokenizer import Tokenizer
 
 _OWN_BLOCK = ("mtp", "in-trunk")  # two names for the MTP block in the model's own file
-_SHARED_FIELDS = ("batch_tokens", "max_sequences", "threads", "cache_dir")
+_SHARED_FIELDS = ("batch_tokens", "threads", "cache_dir")
 _PADDING = 1024  # how many of their last tokens the vocabularies of one family may differ in
 
 
 def source(config: LocalModelConfig) -> LocalModelConfig | None:
     """What finds the drafter's file, where it has one."""
-    if config.drafter is None or config.drafter in ("lookup", *_OWN_BLOCK):
+    if config.drafter is None or config.drafter in ("auto", "lookup", *_OWN_BLOCK):
         return None
     return LocalModelConfig(config.drafter, cache_dir=config.cache_dir, hf_token=config.hf_token)
 
 
-def mtp(config: LocalModelConfig, file: Source | None) -> Source | Literal["mtp"] | None:
+def mtp(
+    config: LocalModelConfig, model: Source, file: Source | None
+) -> Source | Literal["mtp"] | None:
     """The drafter, if it is one that reads the model's hidden states. `file` is its own."""
     if file and file.metadata().get("general.architecture") == ASSISTANT:
         return file
-    return "mtp" if config.drafter in _OWN_BLOCK else None
+    found = config.drafter == "auto" and has_mtp_block(model)
+    return "mtp" if found or config.drafter in _OWN_BLOCK else None
 
 
 def _home(main: Placement) -> int:
@@ -51,6 +54,7 @@ def draft_config(config: LocalModelConfig, main: Placement) -> LocalModelConfig:
         device,
         context_length=main.context_length,
         kv_tokens=main.kv_tokens,
+        max_sequences=main.max_sequences,
         memory_limit=left,
         kernels=config.kernels if device.required_feature else "tuned",
         **{name: getattr(config, name) for name in _SHARED_FIELDS},

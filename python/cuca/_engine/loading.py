@@ -66,7 +66,7 @@ def plan_for(config: LocalModelConfig, freed: Freed | None = None) -> Placement:
     located = sources.Located(config)
     header, source = located.header(), drafters.source(config)
     drafter = sources.header(source) if source else None
-    bundle = Bundle(header, _adapters(native_for(), config), drafters.mtp(config, drafter))
+    bundle = Bundle(header, _adapters(native_for(), config), drafters.mtp(config, header, drafter))
     if isinstance(choice := projectors.choose(config, located, header), Choice):
         bundle.projector = choice.projector
     main = _lower.plan(bundle, config, freed)
@@ -211,7 +211,7 @@ class Load(_Task[Core]):
         open_tokenizer = cache(partial(Tokenizer, native, file))
         choice = projectors.choose(config, located, file, open_tokenizer)
         _loads.add(self)
-        bundle = Bundle(file, adapters, drafters.mtp(config, drafter_file))
+        bundle = Bundle(file, adapters, drafters.mtp(config, file, drafter_file))
         prepared, choice = _prepare_seeing(native, bundle, config, choice)
         tokenizer = open_tokenizer()
         _check_embeddings(tokenizer, prepared.model.vocabulary)

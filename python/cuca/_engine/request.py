@@ -165,6 +165,7 @@ class Request:
             decoder.parser,
             decoder.text,
         )
+        drafts = update["drafts"] if update else (0, 0)
         return Reply(
             text,
             self._tokens.copy(),
@@ -172,7 +173,7 @@ class Request:
             parser.tool_calls,
             {**parser.message, "content": text},
             self.finish_reason,
-            Usage(self._prompt_tokens, cached, count, decoder.reasoning_tokens),
+            Usage(self._prompt_tokens, cached, count, decoder.reasoning_tokens, *drafts),
             Timings(*update["timings"]) if update else Timings(),
             None if self._options.logprobs is None else self._logprobs[:count],
             self._options.chat.schema,

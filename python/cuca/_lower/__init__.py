@@ -131,7 +131,7 @@ def budgets_for(native: Any, config: LocalModelConfig, freed: Freed | None = Non
 def trace_for(gguf: Source, config: LocalModelConfig) -> Traced:
     """The model, with its keys and values stored as `kv_type` says."""
     model = trace(gguf)
-    if model.encoder and (config.drafter or config.kv_type == "q8_0"):
+    if model.encoder and (config.drafter not in (None, "auto") or config.kv_type == "q8_0"):
         raise ConfigError(
             "an encoder writes no text and keeps no K/V: leave out drafter and kv_type"
         )

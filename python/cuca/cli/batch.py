@@ -107,7 +107,8 @@ async def _run_here(job: Job, config: cuca.LocalModelConfig, settings: Settings)
         sources.confirm_identity(config, settings.weights)
         service = ModelService(model, defaults=settings.defaults)
         with _row_progress(job.tally) as on_row:
-            await job.run(service.answer, requests_at_once(config), model.context_length, on_row)
+            at_once = requests_at_once(config, model.placement.max_sequences)
+            await job.run(service.answer, at_once, model.context_length, on_row)
 
 
 async def _run_on_ray(

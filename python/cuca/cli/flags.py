@@ -116,7 +116,7 @@ class ModelFlags:
     ] = None
     max_queue: Annotated[int | None, _number("--max-queue", help="Requests that may wait.")] = None
     drafter: Annotated[
-        str | None, _flag("--drafter", metavar="DRAFTER", help="lookup, mtp or a model.")
+        str | None, _flag("--drafter", metavar="DRAFTER", help="auto, lookup, mtp or a model.")
     ] = None
     draft_tokens: Annotated[
         int | None, _number("--draft-tokens", help="Tokens drafted in a step.")

@@ -23,6 +23,10 @@ def command(flags: ModelFlags, as_json: Json = False) -> None:
     if placement.projector_bytes:
         own = size(placement.projector_bytes)
         print(f"The projector for images takes {own} of that; --no-projector leaves it out.")
+    if placement.kv_tokens:
+        print(
+            f"Up to {placement.max_sequences} requests share {placement.kv_tokens} tokens of K/V."
+        )
     verdict = "fits" if placement.fits else "does not fit"
     longest = f"The longest that fits is {placement.max_context}."
     if not placement.max_context:

@@ -15,6 +15,7 @@ from cuca.models.gemma4 import ropes
 from cuca.models.rotary import head_size, heads, rope
 
 ASSISTANT = "gemma4-assistant"
+_WITH_MTP = ("qwen35", "qwen3next")  # how the names of those architectures begin
 _MODEL_TABLE = "model_embd"  # the model's embeddings, among an assistant's tensors
 
 
@@ -46,11 +47,17 @@ def _of_both(layer: Builder | Layer, name: str, first: Value, second: Value) -> 
     return layer.linear(left, first) + layer.linear(right, second)
 
 
+def has_mtp_block(model: Source) -> bool:
+    """Whether the file has one that `mtp_block` can run."""
+    is_qwen = str(model.metadata().get("general.architecture")).startswith(_WITH_MTP)
+    return is_qwen and sum(name.endswith("nextn.eh_proj.weight") for name in model.tensors()) == 1
+
+
 def mtp_block(model: Builder) -> Mtp:
     """Qwen 3.5's multi-token prediction: one more attention layer, in the model's own file."""
     m = Builder(model.source)
     layer = Layer(m, len(m.layers))
-    is_qwen = m.architecture.startswith(("qwen35", "qwen3next"))
+    is_qwen = m.architecture.startswith(_WITH_MTP)
     if not (is_qwen and layer.has("nextn.eh_proj") and model.hidden):
         raise ConfigError(
             'drafter="mtp" needs a Qwen file with an MTP block, and this one has none'

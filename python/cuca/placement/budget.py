@@ -11,6 +11,8 @@ from cuca.device import LocalDevice
 
 HEADROOM = 768 * 2**20
 """Left free on a GPU: for the driver's own allocations, compiled kernels and a desktop."""
+ROOMY = 18 * 2**30
+"""What a GPU must have to give before pools grow to fill it: more than a laptop's has."""
 HOST_CARD = "host"
 Freed = Mapping[str, int]
 """Bytes to count as free, by `Budget.card`: those of models that would be unloaded first."""
@@ -27,6 +29,7 @@ class Budget:
     shares_host_memory: bool = False
     software: bool = False
     reserved: int = 0  # of shared memory, what the firmware set aside for the GPU
+    roomy: bool = False  # a large card that others hardly use
 
     @property
     def largest_buffer(self) -> int:
@@ -46,7 +49,11 @@ def gpu_budget(
         memory_limit -= min(HEADROOM, (memory_limit - 2**30) // 8)
     most = min((size for size in (usable, memory_limit) if size is not None), default=None)
     shared, software = card["shared_memory"], card["kind"] == "software"
-    return Budget(device, card["id"], most, most, shared, software, card["reserved_memory"])
+    roomy = (
+        not shared and (most or 0) >= ROOMY and 4 * (free or 0) >= 3 * (card["total_memory"] or 0)
+    )
+    reserved = card["reserved_memory"]
+    return Budget(device, card["id"], most, most, shared, software, reserved, roomy)
 
 
 def host_budget(native: Any, memory_limit: int | None = None, freed: Freed | None = None) -> Budget:

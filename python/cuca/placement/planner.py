@@ -29,6 +29,9 @@ OUTPUT_ROWS = 192
 SCORED_ROWS = (2048, 1024, 512)  # in a step of `score`, where each token has a row of logits
 SCORED_BYTES = 1 << 30  # of those logits, at most
 POOL_CONTEXTS = 4
+SEQUENCES = 32  # that run at once, unless a roomy GPU has a pool for one of the next
+MANY_SEQUENCES = (256, 128, 64)
+SEQUENCE_TOKENS = 2048  # of such a pool for each sequence; it must afford half of that
 BURN_SCRATCH = 128 * 2**20  # four slices of unpacked weights, or of attention scores
 
 
@@ -76,6 +79,7 @@ class Planner:
                     f"an encoder reads a text in one step, so batch_tokens={config.batch_tokens} "
                     f"needs a context_length of no more, not {self.context}"
                 )
+        self.sequences = config.max_sequences or SEQUENCES
         graph, gpus = model.graph, budgets[:-1]
         self.window = max((cache.window or 0 for cache in graph.uses(Cache)), default=0)
         self.recurrent = bool(graph.uses(Recurrence))
@@ -106,8 +110,8 @@ class Planner:
         context = self.context
         if config.context_length == "fit":
             context = self.max_context(layout) or context
-        plan = Plan(layout, self._least(context, layout.tokens), frozenset())
-        return self._grow_rows(self._upload_tables(self._grow_pools(self._grow_steps(plan))))
+        plan = self._with_most_sequences(layout, context)
+        return self._grow_rows(self._upload_tables(plan))
 
     def max_context(self, layout: Layout) -> int:
         pages = _most(
@@ -126,6 +130,7 @@ class Planner:
             context_length=limits.context,
             kv_tokens=0 if self.model.encoder else limits.pages * PAGE,
             batch_tokens=limits.tokens,
+            max_sequences=limits.sequences,
             cpu_expert_layers=len(split.host_experts),
             projector_bytes=self.projector.total(),
         )
@@ -206,10 +211,10 @@ class Planner:
         pages = pages_for(max(context, config.kv_tokens or 0))
         if self.model.encoder:
             tokens = config.batch_tokens or max(tokens, context)
-            sequences = max(config.max_sequences, tokens // TEXT_TOKENS)
+            sequences = max(self.sequences, tokens // TEXT_TOKENS)
         else:
             tokens = config.batch_tokens or min(tokens, POOL_CONTEXTS * pages * PAGE)
-            sequences = config.max_sequences
+            sequences = self.sequences
         limits = Limits(context, tokens, 0, sequences, pages, 0, 0)
         needs = self._needs(limits)
         return replace(
@@ -229,6 +234,28 @@ class Planner:
         slow |= self.config.kernels == "burn"  # whose temporaries grow with the step
         return slow or bool(self.shards)  # which make many partitions, each with its own scratch
 
+    def _is_roomy(self, layout: Layout) -> bool:
+        """Whether the model has large GPUs to itself. A draft model would need a pool as large."""
+        draft_model = self.config.drafter not in (None, "auto", "lookup") and not self.model.mtp
+        alone = not (draft_model or self.model.encoder or layout.split.host_experts)
+        large = all(budget.roomy for budget in self.budgets[:-1])
+        return alone and large and not self._has_small_steps(layout)
+
+    def _with_most_sequences(self, layout: Layout, context: int) -> Plan:
+        """Steps and pools for as many sequences as those pools can keep running."""
+        usual = self.sequences
+        many = MANY_SEQUENCES if self._is_roomy(layout) and not self.config.max_sequences else ()
+        for self.sequences in (*many, usual):
+            least = Plan(layout, self._least(context, layout.tokens), frozenset())
+            plan = self._grow_pools(self._grow_steps(least))
+            limits, each = plan.limits, min(context, SEQUENCE_TOKENS // 2)
+            slots = limits.slots if self.recurrent else limits.sequences
+            running = min(limits.pages * PAGE // each, slots, limits.output_rows)
+            if running >= self.sequences and not self._shortfalls(plan):
+                break
+        self.sequences = usual
+        return plan
+
     def _grow_steps(self, plan: Plan) -> Plan:
         """The largest step that takes at most half of the memory that is left."""
         sizes = (ENCODER_BATCH, *LARGE_BATCHES) if self.model.encoder else LARGE_BATCHES
@@ -246,7 +273,10 @@ class Planner:
         """All pools grow towards what the scheduler wants, within half of the memory left."""
         least, steps = plan.limits, 48
         page = max(1, *(footprint.largest_page for _, _, footprint in plan.layout.partitions))
-        most_pages = min(POOL_CONTEXTS * least.pages, self.largest_buffer // page)
+        wanted = POOL_CONTEXTS * least.pages
+        if self._is_roomy(plan.layout):
+            wanted = max(wanted, least.sequences * pages_for(min(least.context, SEQUENCE_TOKENS)))
+        most_pages = min(wanted, self.largest_buffer // page)
         more_pages = 0 if self.config.kv_tokens else max(0, most_pages - least.pages)
         more_slots = self._needs(least)["slots"]["wanted"] - least.slots
 

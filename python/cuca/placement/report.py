@@ -46,6 +46,7 @@ class Placement:
     batch_tokens: int
     cpu_expert_layers: int  # GPU layers whose experts stay on the host
     projector_bytes: int = 0  # of the main device's weights and scratch, or else the host's
+    max_sequences: int = 0
 
     def __str__(self) -> str:
         parts = "; ".join(str(part) for part in self.parts if part.total_bytes)

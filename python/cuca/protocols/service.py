@@ -15,6 +15,8 @@ from cuca import ConfigError, LocalModel, LocalModelConfig, Sampling
 from cuca._engine.describe import Description, describe_loaded
 from cuca._engine.options import adapter_number
 from cuca.chat import ChatOptions
+from cuca.device import LocalDevice
+from cuca.placement.planner import MANY_SEQUENCES, SEQUENCES
 from cuca.protocols.bodies import Request
 from cuca.protocols.cards import Card, card_named, unknown_model
 from cuca.protocols.completions import ChatCompletion, Completion
@@ -76,11 +78,14 @@ def name_of(config: LocalModelConfig) -> str:
     return Path(source).name.removesuffix(".gguf") if local else source
 
 
-def requests_at_once(config: LocalModelConfig) -> int:
-    """Enough that a request is waiting whenever one ends, and too few to be refused."""
-    if config.max_queue is None:
-        return 2 * config.max_sequences
-    return max(1, min(2 * config.max_sequences, config.max_queue))
+def requests_at_once(config: LocalModelConfig, sequences: int | None = None) -> int:
+    """Enough that a request is waiting whenever one ends, and too few to be refused.
+
+    Without the loaded model's `sequences`, it is enough for any device that the config may get.
+    """
+    usual = SEQUENCES if config.device == LocalDevice.cpu() else MANY_SEQUENCES[0] // 2
+    wanted = 2 * (sequences or config.max_sequences or usual)
+    return wanted if config.max_queue is None else max(1, min(wanted, config.max_queue))
 
 
 def checked_defaults(options: Json, config: LocalModelConfig) -> Json:

@@ -12,6 +12,7 @@ from typing import Any
 
 from cuca import LocalModelConfig
 from cuca._extras import require
+from cuca.placement.planner import SEQUENCES
 from cuca.protocols import ApiError, Exchange
 from cuca.protocols.cards import Card, card_named
 from cuca.protocols.service import COUNTERS, GAUGES, checked_defaults, name_of, requests_at_once
@@ -95,7 +96,7 @@ class Router:
         self.name, self._handles = name, list(handles)
         self._running = [0] * len(handles)
         self._by_client: Counter[tuple[str, str]] = Counter()  # of the running ones
-        self._full = config.max_sequences
+        self._full = config.max_sequences or SEQUENCES
         self._most = requests_at_once(config) * len(handles) + (config.max_queue or _MAX_QUEUE)
         self._up = [True] * len(handles)
         self._probes: dict[int, asyncio.Task[Any]] = {}

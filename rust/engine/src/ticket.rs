@@ -28,6 +28,8 @@ pub struct Update {
     /// Whole rows, for [`Task::Read`]; one log-probability a token, for [`Task::Score`].
     pub rows: Vec<f32>,
     pub cached_tokens: usize,
+    /// The tokens that were drafted, and those accepted.
+    pub drafts: (usize, usize),
     /// Time in the queue, on the prompt, and decoding.
     pub timings: [Duration; 3],
     pub outcome: Option<Result<Finish>>,
@@ -69,9 +71,9 @@ impl Ticket {
     pub fn take(&self) -> Update {
         self.mailbox.signal.lower();
         let mut held = lock(&self.mailbox.update);
-        let (cached_tokens, timings) = (held.cached_tokens, held.timings);
+        let Update { cached_tokens, drafts, timings, .. } = *held;
         let outcome = held.outcome.clone();
-        let kept = Update { cached_tokens, timings, outcome, ..Update::default() };
+        let kept = Update { cached_tokens, drafts, timings, outcome, ..Update::default() };
         let update = std::mem::replace(&mut *held, kept);
         drop(held);
         if self.stream && update.tokens.len() >= MOST_UNREAD {
@@ -146,6 +148,11 @@ impl Outlet {
         if self.stream {
             self.mailbox.signal.raise();
         }
+    }
+
+    pub fn count_draft(&self, drafted: usize, accepted: usize) {
+        let drafts = &mut lock(&self.mailbox.update).drafts;
+        *drafts = (drafts.0 + drafted, drafts.1 + accepted);
     }
 
     pub fn push_rows(&mut self, rows: &[f32]) {

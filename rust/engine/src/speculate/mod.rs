@@ -176,6 +176,7 @@ impl Speculation {
     /// In the step that was last timed, `sequence` had so many tokens drafted and accepted.
     pub fn record(&mut self, sequence: &mut Sequence, drafted: usize, accepted: usize) {
         sequence.pace.record(sequence.tokens.len(), accepted, self.cost * drafted as f64);
+        sequence.outlet.count_draft(drafted, accepted);
         self.drafted += drafted as u64;
         self.accepted += accepted as u64;
     }
