@@ -16,7 +16,7 @@ use super::heads::{
     table_start,
 };
 use crate::ops::common::math::{
-    BlockShape, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum, unrolls,
+    BlockShape, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum,
 };
 use crate::ops::common::overlap::{await_previous, overlaps, prefetch_constants};
 use crate::ops::common::rows::{NONE, Sink, Sources, Table, put, row_entry};
@@ -317,8 +317,6 @@ fn share_heads(
         if job < spec.heads {
             let number = kv_head * shape.group + min(first_head + job, comptime![shape.group - 1]);
             let values = head(heads, row, number, position, QUERY, shape, lanes);
-            let unrolled = unrolls();
-            #[unroll(unrolled)]
             for i in 0..comptime![2 * shape.lane_pairs(lanes)] {
                 let column = 2 * (i / 2 * lanes + lane) + i % 2;
                 if column < padded {

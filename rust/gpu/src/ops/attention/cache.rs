@@ -9,7 +9,7 @@ use cuca_graph::PAGE;
 use half::f16;
 
 use super::heads::Shape;
-use crate::ops::common::math::{exchange, team_max, unrolls};
+use crate::ops::common::math::{exchange, team_max};
 use crate::ops::common::{Pair, Quad};
 use crate::weights::reader::pack;
 
@@ -94,8 +94,6 @@ pub fn store_halves(
     #[comptime] lanes: usize,
 ) {
     let words = comptime![shape.padded() / 2];
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for i in 0..comptime![shape.lane_pairs(lanes)] {
         let pair = i * lanes + UNIT_POS as usize % lanes;
         if pair < words {
@@ -115,8 +113,6 @@ fn store_codes(
 ) {
     let (lane, pairs) = (UNIT_POS as usize % lanes, comptime![shape.lane_pairs(lanes)]);
     let (codes, scales) = quantized_row(row, shape);
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for word in 0..comptime![shape.padded().div_ceil(64)] {
         // As integers, magnitudes rank a NaN highest, so it reaches the scale.
         let (mut low, mut high) = (0x0d00_0000u32.runtime(), 0x0d00_0000u32.runtime());

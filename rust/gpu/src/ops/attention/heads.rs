@@ -8,7 +8,7 @@ use cuca_graph::{Mask, PAGE, Pairs};
 
 use super::cache::{cache_row, store_halves, store_row};
 use super::extras::{Bias, Sparse};
-use crate::ops::common::math::{BlockShape, team_sum, unrolls};
+use crate::ops::common::math::{BlockShape, team_sum};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{
     BOTH_WAYS, LATER, LONG_ROPE, NONE, ROW_QUADS, Source, Table, read, row_entry, row_flags,
@@ -291,8 +291,6 @@ fn latent_head(
     let tail_at = (number + 1) * each - comptime![shape.size - rank];
     let mut values = Array::<f32>::new(comptime![2 * pairs]);
     let mut squares = 0.0f32;
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for i in 0..pairs {
         let column = 2 * (i * lanes + UNIT_POS as usize % lanes);
         values[2 * i] = 0.0f32;
@@ -321,8 +319,6 @@ fn latent_head(
         let mean = team_sum(squares, lanes) * comptime![1.0 / rank as f32];
         divisor = (mean + comptime![shape.norms[which].unwrap().epsilon.get()]).inverse_sqrt();
     }
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for i in 0..comptime![2 * pairs] {
         let column = 2 * (i / 2 * lanes + UNIT_POS as usize % lanes);
         values[i] *= select(column < rank, scale * divisor, scale);
@@ -344,8 +340,6 @@ fn plain_head(
     let (source, pairs) = (&heads.sources[which], comptime![shape.lane_pairs(lanes)]);
     let mut values = Array::<f32>::new(comptime![2 * pairs]);
     let mut squares = 0.0f32;
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for i in 0..pairs {
         let pair = i * lanes + UNIT_POS as usize % lanes;
         #[unroll]
@@ -390,8 +384,6 @@ fn plain_head(
     if comptime![which == QUERY && shape.position_scale.is_some()] {
         scale *= position_factor(position, shape);
     }
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for i in 0..comptime![2 * pairs] {
         values[i] *= scale;
     }

@@ -153,8 +153,8 @@ pub struct BlockShape {
     pub lanes: usize,
 }
 
-/// Whether to unroll a loop in which a team covers a row. Mesa's software driver has few lanes, which
-/// makes such loops long, and it takes minutes to compile long kernels.
+/// Whether to unroll a long loop: Mesa's software driver takes minutes to compile long kernels. Write
+/// `#[unroll(comptime![unrolled])]`, since CubeCL silently takes any other expression for `false`.
 #[cube]
 pub fn unrolls() -> comptime_type!(bool) {
     let properties = device_properties().comptime();

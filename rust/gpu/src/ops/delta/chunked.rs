@@ -15,7 +15,7 @@ use cubecl::prelude::*;
 
 use super::stepwise::{DeltaInputs, DeltaSpec, log_decay};
 use crate::ops::common::Floats;
-use crate::ops::common::math::{dot, sigmoid, team_sum, unrolls};
+use crate::ops::common::math::{dot, sigmoid, team_sum};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{NONE, Sink, Table, put, read, span_entry};
 
@@ -68,8 +68,6 @@ fn stage(
 ) {
     let (unit, head) = (UNIT_POS as usize, CUBE_POS_Y as usize);
     let (size, units, keys) = comptime![(spec.size, spec.block.units, spec.key_heads * spec.size)];
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for round in 0..comptime![2 * RUN * SQUAD / units] {
         let staged = (round * units + unit) / SQUAD;
         let (row, start) = (
@@ -131,8 +129,6 @@ fn relate(run: &mut Run, #[comptime] spec: DeltaSpec) {
         let (down, across) = (at / RUN, at % RUN);
         let (later, earlier) = (max(down, across), min(down, across));
         let (left, mut sum) = (select(across > down, RUN + later, later), 0.0f32.runtime());
-        let unrolled = unrolls();
-        #[unroll(unrolled)]
         for four in 0..comptime![pitch - 1] {
             sum =
                 dot(run.heads[left * pitch + four], run.heads[(RUN + earlier) * pitch + four], sum);

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use super::gemm::{Batch, destination, expert_of};
 use super::matvec::InputNorm;
 use super::rounded::{self, Weights, round_half};
-use crate::ops::common::math::{BlockShape, Join, cube_sum, dot, join, strided_sum, unrolls};
+use crate::ops::common::math::{BlockShape, Join, cube_sum, dot, join, strided_sum};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{Input, NONE, Sink, put};
 use crate::ops::common::{Floats, Quad};
@@ -48,8 +48,6 @@ pub fn round_rows(
     await_previous();
     let (unit, row, block) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.block]);
     let (halves, mut squares) = (comptime![2 * spec.chunks], 0.0f32.runtime());
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for round in 0..comptime![halves.div_ceil(block.units)] {
         let half = round * block.units + unit;
         let (mut values, mut own_squares) = (Array::<Floats>::new(4usize), 0.0f32.runtime());

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::ops::common::math::{dot, team_sum, unrolls};
+use crate::ops::common::math::{dot, team_sum};
 use crate::ops::common::rows::Input;
 use crate::ops::common::{Floats, Real};
 
@@ -40,8 +40,6 @@ pub fn fold(
         residuals[i] = node.residual[node.residual_start + first + i];
     }
     let mut squares = 0.0f32;
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for round in 0..comptime![fours.div_ceil(lanes)] {
         let wanted = round * lanes + UNIT_POS as usize % lanes;
         let value = x.values[x.start + min(wanted, comptime![fours - 1])];

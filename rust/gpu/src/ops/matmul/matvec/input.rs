@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use super::folded::{Folded, fold};
 use super::{InputNorm, Scratch, Spec};
 use crate::ops::common::Floats;
-use crate::ops::common::math::{dot, team_sum, unrolls};
+use crate::ops::common::math::{dot, team_sum};
 use crate::ops::common::rows::Input;
 use crate::ops::matmul::rounded::round_half;
 
@@ -57,8 +57,6 @@ pub fn round_input(
     let (unit, block) = (UNIT_POS as usize, comptime![spec.block]);
     let halves = comptime![2 * spec.chunks * spec.inputs()];
     let mut squares = first_squares;
-    let unrolled = unrolls();
-    #[unroll(unrolled)]
     for round in 0..comptime![halves.div_ceil(block.units)] {
         if comptime![halves > block.units] {
             if round > 0 {

@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use super::input::gained;
 use super::{Mode, Part, Scratch, Spec};
 use crate::ops::common::Floats;
-use crate::ops::common::math::{dot, unrolls};
+use crate::ops::common::math::dot;
 use crate::ops::common::rows::Input;
 use crate::ops::matmul::rounded;
 use crate::weights::layout::TILE;
@@ -135,8 +135,6 @@ pub fn row_total(
     for input in 0..comptime![spec.inputs()] {
         let first = (row / TILE * comptime![spec.inputs()] + input) * comptime![spec.segments()];
         let mut sum = 0.0f32;
-        let unrolled = unrolls();
-        #[unroll(unrolled)]
         for segment in 0..comptime![spec.segments()] {
             sum += scratch.sums[(first + segment) * TILE + row % TILE];
         }
