@@ -62,8 +62,8 @@ def refusal(name, native, device="cuda", **fields):
     return caught.value
 
 
-def test_a_roomy_card_takes_everything_with_four_contexts():
-    found = plan("llama-8b", machine(80 * GIB))
+def test_a_card_with_room_takes_everything_with_four_contexts():
+    found = plan("llama-8b", machine(80 * GIB), max_sequences=16)
     gpu, host = found.parts
     assert (found.fits, found.gpu_layers, found.max_context) == (True, 32, 131072)
     assert (found.context_length, found.kv_tokens, found.batch_tokens) == (8192, 32768, 4096)
@@ -92,8 +92,11 @@ def test_the_longest_context_fits_and_a_page_more_does_not():
 
 
 def test_a_windowed_layers_memory_does_not_grow_with_the_context():
+    native = machine(80 * GIB)
     short, long = (
-        plan("gemma4-e2b", machine(80 * GIB), context_length=n, kv_tokens=n).parts[0].kv_bytes
+        plan("gemma4-e2b", native, context_length=n, kv_tokens=n, max_sequences=32)
+        .parts[0]
+        .kv_bytes
         for n in (65536, 131072)
     )
     assert long - short == 65536 * 3 * 2 * 512 * 2  # three full layers have K/V of their own
