@@ -35,7 +35,8 @@ pub enum Scratch {
     /// For each pair of a token and an expert: the gate's output, and the expert's.
     Hidden,
     PairOutputs,
-    Routes,
+    /// For each count of experts, since the warm-up follows those that an earlier node left.
+    Routes(usize),
     Order,
     Splits,
     /// For sparse attention: [rows, blocks].
@@ -307,7 +308,7 @@ impl Resident {
         if scratch.get(&kind).is_none_or(|handle| (handle.size_in_used() as usize) < bytes) {
             let handle = self.memory.allocate(bytes, "a step's working memory")?;
             // These hold indexes, which the warm-up follows without having written them all.
-            if matches!(kind, Scratch::Routes | Scratch::Order) {
+            if matches!(kind, Scratch::Routes(_) | Scratch::Order) {
                 self.memory.write(&handle, 0, vec![0; bytes / 4]);
             }
             scratch.insert(kind, handle);

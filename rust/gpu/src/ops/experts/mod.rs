@@ -30,8 +30,8 @@ impl Pass<'_> {
             scaled: op.scales.is_some(),
             biased: op.selection_bias.is_some(),
         };
-        let routes =
-            Routes { logits: op.logits, routes: self.model.scratch(Scratch::Routes, 8 * pairs)? };
+        let routes = self.model.scratch(Scratch::Routes(experts), 8 * pairs)?;
+        let routes = Routes { logits: op.logits, routes };
         let (x, gate) = (self.operand(op.x, op.norm)?, op.gate.map(|_| Join::from(op.join)));
         let width = if up.interleaved || gate.is_none() { up.outputs } else { up.outputs / 2 };
         let hidden =
