@@ -87,6 +87,10 @@ SAVED = {
     "spare delimiters": CLEAN.replace(",\n", ",,\n").replace("e\n", "e,\n").replace("y\n", "y,\n"),
     "a short row": CLEAN.replace(",\n", "\n"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
+    "spaces in the rows alone": CLEAN.replace(',"', ', "'),
+    "a title with commas": "Reviews, March, 2025\n" + CLEAN,
+    "a title over short rows": "March\n" + CLEAN.replace(",\n", "\n").replace("y\n", "y,\n"),
+    "joined files": CLEAN.replace("008", "\ufeffid,review,note\n008"),
     "a pasted block": f"```csv\n{CLEAN}```\n",
 }
 
@@ -110,6 +114,8 @@ def test_a_table_as_people_save_it(echo, form):
         ('id\treview\n1\t"Dune is long\n2\tof 5"\n', ['"Dune is long', 'of 5"']),
         ('id\treview\n1\t"say ""hi"""\n', ['say "hi"']),
         ("id,review\n1,a,,\n2,b\n", ["a", "b"]),
+        ('id,review\n1, "Dune" is long\n', ['"Dune" is long']),
+        ("review\nprice, review, all\ngood, cheap\n", ["price, review, all", "good, cheap"]),
     ],
 )
 def test_data_is_not_taken_for_layout(echo, data, replies):
@@ -122,6 +128,7 @@ def test_data_is_not_taken_for_layout(echo, data, replies):
         ("A title\nid;text\n1;a\n2;b\n", "no column `review`. Its columns are `id`, `text`"),
         ("id,kind\n1,memo\n2,review\n3,memo\n", "`id`, `kind`. If the header is line 3"),
         ("Review\nid,text\n1,a\n", "names one column, but each row below has 2"),
+        ("A title\nid,review\n1,a,b\n", "is line 2, give --header-line 2"),
         ("Review,REVIEW\na,b\n", "fits both column 1"),
         ('id,review\n1,a\n2,"open\n3,c\n', "row at line 3"),
         ("id,review\n1,good, cheap\n", "line 2 .* has 3 cells"),
@@ -131,7 +138,7 @@ def test_data_is_not_taken_for_layout(echo, data, replies):
         ("", "no rows"),
         ("review" + ",a" * 20_000 + "\n1", "16,384 columns"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_an_ambiguous_table_is_refused_with_the_cause(echo, tmp_path, data, cause):
     with pytest.raises(cuca.ConfigError, match=cause):

@@ -12,7 +12,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,6 +28,7 @@ log = logging.getLogger("cuca.batch")
 
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _WHOLLY_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_LATE_QUOTE = re.compile(r' +"(?:[^"]|"")*"?')
 _TOTALS = re.compile(r"(grand )?totals?:?", re.I)
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0]*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?", re.A)
@@ -47,15 +48,27 @@ class DelimitedTable(Table):
             log.info("The header of %s is line %d; what is above is left out", path, header.line)
         self._dialect: dict[str, Any] = {
             "delimiter": header.delimiter,
-            "skipinitialspace": f"{header.delimiter} " in sample[header.line - first],
+            "skipinitialspace": header.is_spaced or self._spaces_lead_quotes(),
             "quoting": csv.QUOTE_NONE if self._quotes_are_text() else csv.QUOTE_MINIMAL,
         }
+        self._first_repeat = 0  # the line of a second header
         self.columns = [Column(name) for name in header.cells[: self._checked_width()]]
+        if self._first_repeat:
+            log.info("Line %d repeats the header; such lines are left out", self._first_repeat)
         with path.open("rb") as file:
             self.needs_mark = file.read(3).startswith(_MARKS) or options.encoding is not None
 
     def _body(self) -> Iterator[str]:
         return islice(read_lines(self.path, self._encoding), self._header.last_line, None)
+
+    def _spaces_lead_quotes(self) -> bool:
+        """As in `1, "good, cheap"`, which people type below a header that has no spaces."""
+        if (delimiter := self._header.delimiter) not in ",;|":
+            return False
+        with suppress(csv.Error):  # the check of the rows names it
+            rows = csv.reader(self._body(), delimiter=delimiter)
+            return any(_LATE_QUOTE.fullmatch(cell) for cells in rows for cell in cells[1:])
+        return False
 
     def _quotes_are_text(self) -> bool:
         """Spreadsheets quote in TSV, and most programs do not. In a file of theirs each line is
@@ -71,17 +84,22 @@ class DelimitedTable(Table):
         return stray
 
     def _rows(self) -> Iterator[Record]:
-        """Those that are not empty, each with as many cells as the file gives it."""
+        """Those that hold data, each with as many cells as the file gives it."""
         reader = csv.reader(self._body(), strict=True, **self._dialect)
         line = first = self._header.last_line + 1
         try:
             for cells in reader:
-                if any(map(str.strip, cells)) and cells != ["```"]:  # the end of a pasted block
+                bare = [cell.strip() for cell in cells]
+                # Joined files repeat their header. In a single column, its name may be a value.
+                if bare == self._header.cells and self._header.filled > 1:
+                    self._first_repeat = self._first_repeat or line
+                elif any(bare) and cells != ["```"]:  # the end of a pasted block
                     yield Record(line, cells)
                 line = first + reader.line_num
         except csv.Error as error:
+            cause = "text follows a closing quote" if "expected after" in str(error) else error
             raise ConfigError(
-                f"the row at line {line} of {self.path} cannot be read ({error}). A cell that "
+                f"the row at line {line} of {self.path} cannot be read ({cause}). A cell that "
                 'begins with a quote must end with one, and a quote inside it is written ""'
             ) from None
 

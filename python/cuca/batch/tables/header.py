@@ -27,7 +27,8 @@ class SampleRow:
     line: int
     last_line: int
     cells: list[str]
-    after_gap: bool  # an empty row is above it
+    after_gap: bool = False  # an empty row is above it
+    is_spaced: bool = False  # a space follows a delimiter, as in prose
 
     @property
     def filled(self) -> int:
@@ -58,14 +59,13 @@ def find_header(
     for rows in samples:
         below = [row for row in rows if row.line > header.line]
         widths = {len(row.cells) for row in below}
-        is_prose = below and f"{below[0].delimiter} " in lines[below[0].line - first]
-        if len(below) > 1 and len(widths) == 1 and widths != {1} and not is_prose:
+        if len(below) > 1 and len(widths) == 1 and widths != {1} and not below[0].is_spaced:
             raise ConfigError(
                 f"line {header.line} of {path} names one column, but each row below has "
                 f"{len(below[0].cells)} cells. If it is a title, give the header's line with "
                 f"--header-line; if it is the header, give --header-line {header.line}"
             )
-    return SampleRow(_NO_DELIMITER, header.line, header.last_line, header.cells, False)
+    return SampleRow(_NO_DELIMITER, header.line, header.last_line, header.cells)
 
 
 def _rows(lines: list[str], first: int, delimiter: str) -> Iterator[SampleRow]:
@@ -75,7 +75,8 @@ def _rows(lines: list[str], first: int, delimiter: str) -> Iterator[SampleRow]:
         for cells in reader:
             cells, end = [cell.strip() for cell in cells], first + reader.line_num
             if any(cells):
-                yield SampleRow(delimiter, start, end - 1, cells, after_gap)
+                is_spaced = f"{delimiter} " in lines[start - first]
+                yield SampleRow(delimiter, start, end - 1, cells, after_gap, is_spaced)
             start, after_gap = end, not any(cells)
 
 
@@ -93,10 +94,17 @@ def _header(rows: list[SampleRow], names: Sequence[str]) -> SampleRow | None:
 
 def _has_titles(above: list[SampleRow], header: SampleRow, below: list[SampleRow]) -> bool:
     """Data must not be taken for titles because one of its cells is the name that was asked for."""
-    alike = sum(header.filled <= len(row.cells) <= len(header.cells) for row in below)
+    # Rows may leave out their last cells. But a row above that has the name of one of the columns
+    # may head a single column of prose, so then the rows must be whole.
+    may_be_short = not any(header.has(row.cells[:1]) for row in above if row.filled == 1)
+    least = min(header.filled, 2) if may_be_short else header.filled
+    alike = sum(
+        least <= len(row.cells) and not any(row.cells[len(header.cells) :]) for row in below
+    )
     if not alike or 2 * alike < len(below):
         return False
-    rivals = [row for row in above if row.filled >= header.filled and row.cells[0][:1] != "#"]
+    above = [r for r in above if r.cells[0][:1] != "#" and r.is_spaced <= header.is_spaced]
+    rivals = [row for row in above if row.filled >= header.filled]
     return not rivals or header.after_gap or (len(rivals) == 1 and header.filled == 1)
 
 
@@ -110,7 +118,8 @@ def _missing(path: Path, samples: list[list[SampleRow]], names: Sequence[str]) -
     rows = max(filter(None, samples), key=usual)
     width = usual(rows)[1]
     header = next(row for row in rows if row.filled >= width or 1 < row.filled == width - 1)
-    name = next((name for name in names if not header.has([name])), names[0])
     other = next((row for rows in samples for row in rows if row.has(names)), None)
     hint = other and f"If the header is line {other.line}, give --header-line {other.line}"
+    if (name := next((name for name in names if not header.has([name])), None)) is None:
+        return ConfigError(f"the header of {path} cannot be told from the rows above it. {hint}")
     return unknown_column(path, name, header.cells, hint or "")
