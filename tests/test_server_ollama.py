@@ -97,6 +97,15 @@ def test_a_last_message_of_the_assistants_is_continued(server, client):
     messages = [*HELLO, {"role": "assistant", "content": "Well"}]
     count = client.chat("m", messages, options=GREEDY).prompt_eval_count
     assert count == len(server.model.chat_tokens(messages, continue_final_message=True))
+    count = client.chat("m", messages, tools=[WEATHER], options=GREEDY).prompt_eval_count
+    assert count == len(server.model.chat_tokens(messages, tools=[WEATHER], thinking=True))
+
+
+def test_what_clients_leave_blank_is_unset(server):
+    tool = {"type": "", "function": {"name": "now", "parameters": {"type": "", "properties": None}}}
+    body = {"messages": HELLO, "stream": False, "options": GREEDY | {"stop": [""]}}
+    plain, armed = server.ok(CHAT, body), server.ok(CHAT, body | {"tools": [tool]})
+    assert armed["prompt_eval_count"] > plain["prompt_eval_count"]
 
 
 def test_generate_goes_on_from_its_context(server, client):

@@ -74,7 +74,8 @@ class _Replying(OllamaRequest):
         if self.format:
             schema = None if isinstance(self.format, str) else self.format
             own.update(format_options("json_object", schema))  # the prompt is not added to
-        own.update(max_tokens=given.num_predict, stop=given.stop or None)
+        stops = [given.stop] if isinstance(given.stop, str) else given.stop or ()
+        own.update(max_tokens=given.num_predict, stop=[stop for stop in stops if stop] or None)
         options = given.options(
             served, logprobs=self.top_logprobs if self.logprobs else None, **own
         )
@@ -189,6 +190,19 @@ def _history(messages: Sequence[ChatMessage]) -> list[Message]:
     return history
 
 
+def _without_blanks(tool: Json) -> Json:
+    """Go's clients send "" and null for the parts of a tool that they leave unset."""
+
+    def filled(fields: Json) -> Json:
+        return {key: value for key, value in fields.items() if value not in ("", None)}
+
+    function = tool.get("function")
+    if isinstance(function, dict) and isinstance(function.get("parameters"), dict):
+        parameters = {"type": "object", **filled(function["parameters"])}
+        tool = {**tool, "function": {**function, "parameters": parameters}}
+    return filled(tool)
+
+
 class Chat(_Replying):
     subject = "messages"
     lengths: ClassVar = {"messages": limits.MESSAGES, "tools": limits.TOOLS}
@@ -198,12 +212,13 @@ class Chat(_Replying):
 
     def ask(self, served: Served) -> None:
         history = _history(self.messages)
-        own = Tools(served.exchange, self.tools).options(None, None)
-        # Ollama goes on with a last message of the assistant's.
+        own = Tools(served.exchange, map(_without_blanks, self.tools or ())).options(None, None)
+        # Ollama goes on with a last message of the assistant's. Thinking, a call and a format
+        # all begin a message, so with those another one follows it.
         if len(history) > 1 and history[-1]["role"] == "assistant":
             if not history[-1]["content"] and "tool_calls" not in history[-1]:
                 history.pop()
-            elif "tool_calls" not in history[-1]:
+            elif not ("tool_calls" in history[-1] or self.think or self.tools or self.format):
                 own["continue_final_message"] = True
         if self.think is not None or "continue_final_message" not in own:
             own |= self.thinking_options(served)
