@@ -79,6 +79,9 @@ def test_what_is_damaged_or_in_the_cloud_is_passed_over(home, run, path):
     put(manifests / "bad/cut", b'{"layers": [\xff')
     in_ollama(home, f"{LIBRARY}/bad/params", model=path, params=[1])
     put(home / ".lmstudio-home-pointer", b"\xff")
+    for gone in ("snapshots/abc", "blobs/def.incomplete"):
+        (link := put(home / "hub/models--me--gone" / gone, b"")).unlink()
+        link.symlink_to("nowhere")
     assert {row["name"] for row in json.loads(run("list", "--json"))} == set(LISTED)
 
 
@@ -95,6 +98,22 @@ def test_a_load_takes_ollamas_names_and_sampling(home, path):
     in_ollama(home, f"{LIBRARY}/tuned/latest", model=path, adapter="a LoRA file")
     with pytest.raises(cuca.ConfigError, match="LoRA adapter"):
         cuca.load("tuned")
+
+
+def test_ollamas_template_serves_a_file_that_has_none(home, path, run):
+    bare = put(home / "bare.gguf", path.read_bytes().replace(b"chat_template", b"chat_templatx"))
+    turns = "{{ range .Messages }}{{ .Role }}={{ .Content }};{{ end }}"
+    for name, file, template in [
+        ("bare", bare, turns),
+        ("own", path, turns),
+        ("base", bare, "{{ .Prompt }}"),
+        ("odd", bare, '{{ template "other" }}'),
+    ]:
+        in_ollama(home, f"{LIBRARY}/{name}/latest", model=file, template=template)
+    with cuca.load("bare", threads=1, context_length=64) as model:
+        assert model.tokenizer.decode(model.chat_tokens(serving.HELLO)).endswith("user=Hello;")
+    shown = {name: run("show", name, "--template") for name in ("own", "tiny", "base", "odd")}
+    assert shown["own"] == shown["tiny"] != shown["base"] == shown["odd"] == "\n"
 
 
 def test_a_downloaded_repository_keeps_its_name(home):

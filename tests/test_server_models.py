@@ -218,6 +218,9 @@ def test_with_none_named_it_serves_what_is_on_the_machine(folder, tmp_path, monk
         for name in ("me/raw", "me/tiny-gguf:Q8_0", "Tiny-Q8_0:latest"):
             assert (await ask(models, name))["model"] == name
         assert [card.name for card in await models.cards()] == names
+        converted = models.pool.slots["me/raw"]
+        await ask(models, "me/raw")
+        assert models.pool.slots["me/raw"] is converted
         for name in (str(path), "me/other", "qwen3-0.6b-q8_0", ["me/raw"]):
             with pytest.raises(ApiError, match=r"not found.*`me/raw`, `me/Tiny") as caught:
                 await ask(models, name)
@@ -229,6 +232,10 @@ def test_with_none_named_it_serves_what_is_on_the_machine(folder, tmp_path, monk
         tokenizer = models.pool.slots["new:latest"].service.model.tokenizer
         assert "system: Be brief.user: Hellouser: a" in tokenizer.decode(answer["context"])
         assert answer["eval_count"] == 3
+
+        in_ollama(home, "registry.ollama.ai/library/odd/latest", model=path, params={"top_p": 9})
+        with pytest.raises(ApiError, match=r"`odd:latest` could not be loaded.*Modelfile, top_p"):
+            await ask(models, "odd")
 
     run(Models(Catalog(partial(on_this_machine, common))), scenario)
 

@@ -25,7 +25,8 @@ def command(
 ) -> None:
     """Show a model's family, size, context, capabilities and chat template."""
     config = LocalModelConfig(source, quantize=quantize, cache_dir=cache_dir, hf_token=hf_token)
-    model, modelfile = describe(config), sources.modelfile_of(source)
+    modelfile = sources.modelfile_of(source)
+    model = describe(modelfile.under(config))
     facts = {
         "family": model.family,
         "parameters": model.parameters,

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from cuca import ConfigError, LocalModelConfig, ModelFileError, sources
 from cuca._engine import drafters, projectors
-from cuca.protocols.errors import log
 from cuca.protocols.served import Preamble
 from cuca.protocols.service import name_of
 from cuca.protocols.wire import Json
@@ -40,7 +39,7 @@ class Entry:
     adapters: tuple[str, ...] = ()  # those that are offered as models
     least_context: int = 0
     digest: str = ""
-    problem: str = ""  # why it has no file
+    problem: str = ""  # why it cannot be loaded
     stored: Stored | None = None  # where it was found, and so may still have to be converted
 
     @property
@@ -65,8 +64,13 @@ class Entry:
 
     def _over(self, modelfile: Modelfile) -> Entry:
         """What the operator has not set comes from Ollama's settings for the model."""
-        config, given = self.config, modelfile.parameters
-        config = replace(config, sampling=config.sampling.over(modelfile.sampling()))
+        given = modelfile.parameters
+        try:
+            config = modelfile.under(self.config)
+            if len(modelfile.adapters) > 1:
+                raise ConfigError("it has several adapters, and cuca applies one")
+        except ConfigError as error:
+            return replace(self, problem=f"in Ollama's Modelfile, {error}")
         limit, context = given.get("num_predict"), given.get("num_ctx")
         own = {
             "stop": given.get("stop"),
@@ -74,8 +78,6 @@ class Entry:
         }
         if modelfile.projector and config.projector == "auto":
             config = replace(config, projector=Found(modelfile.projector))
-        if len(modelfile.adapters) > 1:
-            raise ConfigError(f"Ollama's `{self.name}` has several adapters, and cuca applies one")
         if modelfile.adapters:
             own["adapter"] = name = f"{self.name} adapter"
             config = replace(config, adapters={**config.adapters, name: modelfile.adapters[0]})
@@ -100,10 +102,7 @@ def on_this_machine(common: Entry) -> Iterator[Entry]:
         entry = replace(
             common, name=name, aliases=_aliases(name, model), config=config, stored=model
         )
-        try:
-            yield entry._over(model.modelfile or Modelfile())
-        except ConfigError as error:
-            log.warning("passing over `%s`: %s", name, error)
+        yield entry._over(model.modelfile or Modelfile())
 
 
 def _aliases(name: str, model: Stored) -> tuple[str, ...]:

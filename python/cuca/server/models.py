@@ -16,6 +16,7 @@ from cuca import _limits as limits
 from cuca._engine.describe import Description, describe
 from cuca.protocols import ApiError, Exchange, ModelService
 from cuca.protocols.cards import Card, unknown_model
+from cuca.protocols.errors import log
 from cuca.protocols.ollama.base import OllamaRequest
 from cuca.protocols.service import COUNTERS, GAUGES, SERVER_ROUTES
 from cuca.protocols.wire import Frames, Json, json_line
@@ -158,5 +159,7 @@ def _read(entry: Entry) -> Description:
     """A model whose file is damaged is listed too, with no capabilities."""
     try:
         return Description(problem=entry.problem) if entry.problem else describe(entry.config)
-    except (CucaError, OSError) as error:
+    except Exception as error:  # whatever it is, it must not spoil the list of the others
+        if not isinstance(error, (CucaError, OSError)):
+            log.warning("`%s` could not be read", entry.name, exc_info=error)
         return Description(problem=str(error))

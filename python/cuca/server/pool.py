@@ -45,6 +45,14 @@ class Slot:
             return self.keep_s
         return 0 if self.leaving else self.last_used + self.keep_s - time.monotonic()
 
+    def serves(self, entry: Entry) -> bool:
+        """A checkpoint's own load converts it, and it is then listed as that file."""
+        if self.entry == entry:
+            return True
+        own, loaded = self.entry.stored, self.service and self.service.model.config.source
+        was_converted = own and own.path != loaded
+        return bool(was_converted) and loaded == entry.config.source
+
     @property
     def gone(self) -> bool:
         """Whether it is being unloaded, or is about to be."""
@@ -110,7 +118,7 @@ class Pool:
                 reach = min(context, slot.longest)
                 if reach > max(model.context_length, slot.least_context):
                     self._contexts[name] = max(context, self._contexts.get(name, 0))
-                outdated = name in self._contexts or model.closed or slot.entry != entry
+                outdated = name in self._contexts or model.closed or not slot.serves(entry)
                 if outdated and not slot.leaving:
                     slot.leaving = True
                     self._notify()

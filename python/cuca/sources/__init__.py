@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -114,7 +113,7 @@ def with_modelfile(config: LocalModelConfig) -> LocalModelConfig:
         )
     if modelfile.system or modelfile.messages:
         log.warning("only `cuca serve` sends the system prompt that Ollama keeps for `%s`", name)
-    return replace(config, sampling=config.sampling.over(modelfile.sampling()))
+    return modelfile.under(config)
 
 
 def convert(config: LocalModelConfig, out: Path | None, progress: OnProgress = None) -> Path:

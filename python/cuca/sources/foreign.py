@@ -75,5 +75,7 @@ def _lm_studio_folders() -> Iterator[Path]:
         homes.insert(0, Path((user / ".lmstudio-home-pointer").read_text("utf-8-sig").strip()))
     for home in filter(Path.is_absolute, homes):
         with suppress(OSError, ValueError, LookupError, TypeError):
-            yield Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"])
+            chosen = Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"])
+            if chosen.is_absolute():  # an empty one would mean the working folder
+                yield chosen
         yield home / "models"

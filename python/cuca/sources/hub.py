@@ -315,8 +315,8 @@ def snapshots(folder: Path, revision: str | None = None) -> Iterator[tuple[Path,
     commit = revision or "main"
     with suppress(OSError, ValueError):
         commit = (folder / "refs" / commit).read_text().strip()
-    found = sorted(folder.glob("snapshots/*"), key=lambda p: (p.name != commit, -p.stat().st_mtime))
-    for snapshot in found:
+    found = filter(os.path.isdir, folder.glob("snapshots/*"))
+    for snapshot in sorted(found, key=lambda p: (p.name != commit, -p.stat().st_mtime)):
         if revision in (None, "main") or snapshot.name == commit:
             files = (path for path in snapshot.rglob("*") if os.path.isfile(path))
             yield snapshot, sorted(path.relative_to(snapshot).as_posix() for path in files)

@@ -12,11 +12,15 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from cuca.config import Sampling
+from cuca._runtime import native_for
+from cuca.config import LocalModelConfig, Sampling
+from cuca.errors import ModelFileError
+from cuca.sources.go_template import as_jinja
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +33,7 @@ _MOST_BYTES = 1 << 20  # of a manifest, or of a layer of text
 
 @dataclass(frozen=True)
 class Modelfile:
-    """What a model has beside its weights. Its template is Go's, which cuca does not run."""
+    """What a model has beside its weights."""
 
     system: str = ""
     messages: tuple[dict[str, Any], ...] = ()
@@ -37,13 +41,37 @@ class Modelfile:
     adapters: tuple[Path, ...] = ()
     projector: Path | None = None
     digest: str = ""  # of the manifest, which is the model's id in Ollama
+    template: str = ""  # in Go's language
+    weights: Path | None = None
 
-    def sampling(self) -> Sampling:
+    def under(self, config: LocalModelConfig) -> LocalModelConfig:
+        """`config`, with the sampling and the template that it leaves open."""
+        if config.chat_template is None and self.weights and self.template:
+            config = replace(config, chat_template=_missing_template(self.weights, self.template))
+        return replace(config, sampling=config.sampling.over(self._sampling()))
+
+    def _sampling(self) -> Sampling:
         given = {**self.parameters, "repetition_penalty": self.parameters.get("repeat_penalty")}
         if any(name.endswith("_penalty") for name in self.parameters):
             given.setdefault("repeat_last_n", PENALTY_WINDOW)
         known = {each.name: given.get(each.name) for each in fields(Sampling)}
         return Sampling(**known | {name: None for name in ("seed", "top_k") if known[name] == -1})
+
+
+@cache  # a blob is named after its content
+def _missing_template(weights: Path, template: str) -> str | None:
+    """`template` in Jinja, if the file has none of its own."""
+    # This is no chat format: the model has none, or Ollama writes its prompts in code.
+    if "".join(template.split()) == "{{.Prompt}}":
+        return None
+    try:
+        has_own = native_for().Gguf(weights).metadata().get("tokenizer.chat_template")
+        return None if has_own else as_jinja(template)
+    except (ModelFileError, OSError):
+        return None  # its load will say what is wrong
+    except (ValueError, RecursionError) as error:
+        log.warning("Ollama's template for %s cannot be used: %s", weights.name, error)
+        return None
 
 
 def short_name(name: str) -> str:
@@ -90,9 +118,9 @@ def _read(store: Path, manifest: Path) -> tuple[Path, Modelfile]:
     if "model" not in layers:
         raise ValueError("it has no GGUF file, as with a model in the cloud")
     layers["model"][0].stat()
-    system, messages, parameters = (
+    system, messages, parameters, template = (
         _text(layers[kind][-1]) if kind in layers else ""
-        for kind in ("system", "messages", "params")
+        for kind in ("system", "messages", "params", "template")
     )
     return layers["model"][0], Modelfile(
         system,
@@ -101,6 +129,8 @@ def _read(store: Path, manifest: Path) -> tuple[Path, Modelfile]:
         tuple(layers.get("adapter", ())),
         layers["projector"][0] if "projector" in layers else None,
         hashlib.sha256(text.encode()).hexdigest(),
+        template,
+        layers["model"][0],
     )
 
 

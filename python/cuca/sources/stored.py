@@ -103,12 +103,15 @@ def _checkpoint_of(source: str) -> Path | None:
 
 
 def _own(config: LocalModelConfig) -> list[Stored]:
-    found = [
-        Stored(record.source, CONVERTED + record.format, path, path.stat().st_size)
-        for path, record in converted.entries(cache_dir(config))
-    ]
+    """What cannot be read, or is just being deleted or renamed, does not hide the rest."""
+    found = []
+    for path, record in converted.entries(cache_dir(config)):
+        with suppress(OSError):
+            size = path.stat().st_size
+            found.append(Stored(record.source, CONVERTED + record.format, path, size))
     for repository, folder in hub.cached_repositories().items():
-        found += _downloads(repository, folder)
+        with suppress(OSError):
+            found += _downloads(repository, folder)
     return found
 
 
