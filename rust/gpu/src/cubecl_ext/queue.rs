@@ -83,7 +83,7 @@ pub fn set_metal_options(device: &WgpuDevice, client: &cubecl::prelude::Client) 
     let adopt = move || {
         // SAFETY: only the device's class is looked at, and `adapter` keeps it alive.
         if let Some(hal) = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() } {
-            super::metal_options::adopt_this_thread((**hal.raw_device()).as_ref());
+            super::metal_options::adopt_this_thread(hal.raw_device().as_ref());
         }
     };
     client.exclusive(adopt).map_err(|error| error.to_string())
