@@ -82,7 +82,7 @@ def test_a_verify_record_makes_its_row_and_has_todays_fields(stored, capsys):
     then = json.loads((stored / "verify.json").read_bytes())
     table = runpy.run_path(str(TESTS.parent / ".ci/support_table.py"))["table"]
     row = "| AMD EPYC (avx512) | real: checkpoint-q8_0 | 97.4% | 1.2e-02 |"
-    assert row in table({"card.json": then}, "0.1.0")
+    assert row in table({"card.json": then}, {}, "0.1.0")
     arguments = "verify", stored / "converted.gguf", "--device", "cpu", "--json"
     now = json.loads(run(capsys, *arguments)[1])
     assert (now["format"], now["passed"]) == (1, True) and then.keys() <= now.keys()
