@@ -17,17 +17,22 @@ from cuca.batch import Job, Settings
 from cuca.cli import main
 from cuca.protocols import ApiError, Exchange, ModelService
 from serving import HELLO, KEY, Server, answers, batch_file, eventually, read_results, write_model
+from tiny_models import ids, tiny
 
 ray = pytest.importorskip("ray")
 
-from cuca.ray import build_app, embed, generate, local_cluster  # noqa: E402
+from cuca.ray import build_app, embed, generate, load, local_cluster  # noqa: E402
 from cuca.ray.cluster import Share  # noqa: E402
 from cuca.ray.pool import Pool  # noqa: E402
 from cuca.ray.replica import Replica  # noqa: E402
-from cuca.ray.serve import Router  # noqa: E402
+from cuca.ray.serve import Router, staged_service  # noqa: E402
+from cuca.server.catalog import Entry  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
 PATIENCE_S = 300  # only so that a fault cannot hang the suite
+slow = pytest.mark.skipif(
+    os.environ.get("CUCA_TEST_SLOW") != "1", reason="it starts many workers; set CUCA_TEST_SLOW=1"
+)
 
 
 @pytest.fixture(scope="module")
@@ -78,8 +83,80 @@ def test_a_job_survives_a_killed_replica_and_equals_a_local_one(cluster, config,
     assert set(notes) == {"warning: a replica died; its rows are done again"}
 
 
+def stage_workers():
+    """The processes of this cluster's stages."""
+    actors = ray._private.state.actors().values()
+    return [a["Pid"] for a in actors if (a["ActorClassName"], a["State"]) == ("Worker", "ALIVE")]
+
+
+def test_stages_equal_one_process_and_come_back_after_a_death(cluster):
+    config = cuca.LocalModelConfig(tiny("qwen35"), threads=1, batch_tokens=32)
+    prompt, seeded = ids(100), {"seed": 1, "max_tokens": 12, "ignore_eos": True}
+    with cuca.load(config) as model:
+        expected = model.complete(prompt, **seeded).tokens
+    with load(config, stages=2) as model:
+        assert model.complete(prompt, **seeded).tokens == expected
+        endless = model.complete_stream(prompt, ignore_eos=True)
+        next(iter(endless))
+        os.kill(stage_workers()[0], signal.SIGKILL)
+        with pytest.raises(cuca.DeviceError, match=r"stage . of 2 \(on 127.0.0.1\)"):
+            list(endless)
+        reply = model.complete(prompt, **seeded)
+        assert (reply.tokens, reply.usage.cached_tokens) == (expected, 0)
+    eventually(lambda: not stage_workers())
+
+
+def test_too_few_workers_for_the_stages_are_refused(cluster):
+    with pytest.raises(cuca.ConfigError, match=r"stages=4 needs 4 workers .* room for 3"):
+        load(tiny(), stages=4, threads=1)
+    with pytest.raises(cuca.ConfigError, match=r"a GPU each.* room for 0"):
+        load(tiny(), stages=2, device="cuda")
+
+
+def test_a_stage_of_another_version_is_refused(cluster, monkeypatch):
+    monkeypatch.setattr("cuca.ray.stages.version", lambda: "0.0.1")
+    with pytest.raises(cuca.ConfigError, match=r"stage 1 of 1 .* but this is 0\.0\.1"):
+        load(tiny(), stages=1, threads=1)
+
+
+@slow
+def test_a_stage_that_dies_while_idle_costs_no_served_request(cluster):
+    entry = Entry(cuca.LocalModelConfig(tiny(), threads=1), "tiny")
+    body = {"prompt": [3, 4, 5], "max_tokens": 4, "seed": 1}
+    with staged_service(entry, 2, 1, None) as (router, _):
+        first = asyncio.run(router.answer("/v1/completions", body, Exchange()))
+        os.kill(stage_workers()[-1], signal.SIGKILL)
+        again = asyncio.run(router.answer("/v1/completions", body, Exchange()))
+        assert again["choices"] == first["choices"]
+        assert asyncio.run(router.stats())["completion_tokens"] == 8
+
+
+@slow
+def test_a_job_on_stages_loses_no_row_to_a_killed_one(cluster, tmp_path):
+    config, source = cuca.LocalModelConfig(tiny(), threads=1, max_sequences=4), tmp_path / "in"
+    source.write_text(batch_file(40), encoding="utf-8")
+
+    async def here(job):
+        async with await cuca.LocalModel.load(config) as model:
+            await job.run(ModelService(model).answer, 8, model.context_length)
+
+    def kill_one(tally):
+        if tally.done == 10:
+            os.kill(stage_workers()[0], signal.SIGKILL)
+
+    async def on_ray(job):
+        async with Pool(config, {}, 1, print, sources.identity(config), stages=2) as pool:
+            await job.run(pool.answer, pool.capacity, await pool.context_length(), kill_one)
+
+    for run in (here, on_ray):
+        with closing(Job(source, tmp_path / run.__name__, Settings())) as job:
+            asyncio.run(asyncio.wait_for(run(job), PATIENCE_S))
+    results = read_results(tmp_path / "on_ray")
+    assert len(results) == 40 and answers(results) == answers(read_results(tmp_path / "here"))
+
+
 def test_a_table_on_ray_equals_a_local_one(cluster, config, tmp_path, monkeypatch):
-    monkeypatch.setattr("cuca.ray.cluster.connected", nullcontext)  # `cluster` is joined already
+    monkeypatch.setattr("cuca.ray.cluster.connected", lambda *_: nullcontext())  # it is joined
     (tmp_path / "in.csv").write_text("id,text\n007,One\n008,\n009,Three\n")
     command = ["batch", str(config.source), str(tmp_path / "in.csv"), "--prompt", "{text}"]
     command += ["--embed", "--device", "cpu", "-t", "1", "-c", "64"]

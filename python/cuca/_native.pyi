@@ -94,6 +94,29 @@ def sample_on_host(
     logits: bytes, vocabulary: int, draws: str
 ) -> list[tuple[int | None, list[tuple[int, float]]]]: ...
 
+# stages.rs
+
+@final
+class Relay:
+    """Between an engine and the thread that carries its jobs to the stages."""
+
+    def __new__(cls, stages: int) -> Relay: ...
+    def order(self) -> dict[str, object]:
+        """Waits. Its `kind` is "send" (with `job`, `inputs` and `ask`), "receive" or "close"."""
+
+    def answer(self, answer: object) -> None:
+        """To "receive": the last stage's result for the oldest job."""
+
+    def fail(self, why: str) -> None:
+        """To "receive", for all jobs: the engine forgets what the stages held."""
+
+    def close(self) -> None: ...
+
+def run_stage(
+    runner: Runner, outputs: int, files: Sequence[Gguf], job: object, inputs: object, ask: object
+) -> object:
+    """With no `ask`, it gives the graph's `outputs` as the next stage's `inputs`."""
+
 # footprint.rs
 
 @type_check_only

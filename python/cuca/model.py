@@ -6,7 +6,7 @@ import asyncio
 import copy
 import inspect
 import queue
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias
@@ -290,11 +290,15 @@ class BlockingModel(_Model):
 
 def load(source: Source | None = None, **fields: Any) -> BlockingModel:
     """Loads a config, or a source with the config's `fields`. Ctrl-C ends it."""
-    config = LocalModelConfig.of(source, **fields)
+    return BlockingModel(loaded_by(Load, LocalModelConfig.of(source, **fields)))
+
+
+def loaded_by(start: Callable[..., Load], config: LocalModelConfig) -> Core:
+    """Blocks on a `Load` of some kind, and tells `on_progress` on this thread."""
     if inspect.iscoroutinefunction(config.on_progress):
         raise ConfigError("an async on_progress needs `await LocalModel.load(...)`")
     inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
-    with Load(config, inbox.put) as loading:
+    with start(config, inbox.put) as loading:
         while True:
             news = None
             with suppress(queue.Empty):
@@ -302,7 +306,7 @@ def load(source: Source | None = None, **fields: Any) -> BlockingModel:
             if isinstance(news, Progress) and config.on_progress:
                 config.on_progress(news)
             elif isinstance(news, (Core, BaseException)):
-                return BlockingModel(loading.outcome(news))
+                return loading.outcome(news)
 
 
 def plan(source: Source | None = None, **fields: Any) -> Placement:

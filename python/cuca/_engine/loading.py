@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache, partial
@@ -22,13 +22,15 @@ from cuca._engine.vision import Encoder, Starter, Vision
 from cuca._engine.waiting import SLICE_S
 from cuca._lower import Prepared
 from cuca._lower.spec import LoadSpec
+from cuca._lower.stages import for_stages, stage_budget
 from cuca._runtime import native_for
 from cuca._runtime.hardware import best_device, card_file
 from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ClosedError, ModelFileError, OutOfMemoryError
 from cuca.graph import Bundle, Source
 from cuca.placement import Placement
-from cuca.placement.budget import Freed
+from cuca.placement.budget import Budget, Freed
+from cuca.placement.stages import StagePlanner, check_stage_count
 from cuca.sources.files import Watch
 from cuca.sources.projectors import is_auto
 from cuca.tokenizer import Tokenizer
@@ -62,11 +64,13 @@ def _close_engines() -> None:
 
 
 def plan_for(config: LocalModelConfig, freed: Freed | None = None) -> Placement:
-    config = _settled(config)
+    config = settled(config)
     located = sources.Located(config)
     header, source = located.header(), drafters.source(config)
     drafter = sources.header(source) if source else None
-    bundle = Bundle(header, _adapters(native_for(), config), drafters.mtp(config, header, drafter))
+    bundle = Bundle(
+        header, open_adapters(native_for(), config), drafters.mtp(config, header, drafter)
+    )
     if isinstance(choice := projectors.choose(config, located, header), Choice):
         bundle.projector = choice.projector
     main = _lower.plan(bundle, config, freed)
@@ -79,12 +83,26 @@ def plan_for(config: LocalModelConfig, freed: Freed | None = None) -> Placement:
     return main
 
 
-def _adapters(native: ModuleType, config: LocalModelConfig) -> dict[str, Gguf]:
+def stage_planner(
+    config: LocalModelConfig, stages: int, budgets: Callable[[], Sequence[Budget]] | None = None
+) -> StagePlanner:
+    """From the file's header. Without `budgets`, each stage has a machine like this one."""
+    config = for_stages(config)
+    bundle = Bundle(sources.header(config), open_adapters(native_for(), config))
+    check_stage_count(model := _lower.trace_for(bundle, config), stages)
+    if budgets:
+        return StagePlanner(model, config, budgets(), native_for())
+    config = settled(config)
+    native = native_for(config.devices[0], config)
+    return StagePlanner(model, config, [stage_budget(native, config, 1)] * stages, native)
+
+
+def open_adapters(native: ModuleType, config: LocalModelConfig) -> dict[str, Gguf]:
     files = config.adapters.items()
     return {name: native.Gguf(os.path.expanduser(path), adapter=True) for name, path in files}
 
 
-def _settled(config: LocalModelConfig) -> LocalModelConfig:
+def settled(config: LocalModelConfig) -> LocalModelConfig:
     if config.device != "auto":
         return config
     device = best_device()
@@ -196,14 +214,14 @@ class Load(_Task[Core]):
         return file
 
     def _load_what_compiles(self, config: LocalModelConfig) -> Core:
-        config = _settled(sources.with_modelfile(config))
+        config = settled(sources.with_modelfile(config))
         native = native_for(config.devices[0], config)
         # This also refuses a missing device before a long download.
         files = [card_file(native, device, config) for device in config.devices]
         return selfcheck.giving_way(files, lambda: self._load(native, config))
 
     def _load(self, native: ModuleType, config: LocalModelConfig) -> Core:
-        adapters = _adapters(native, config)
+        adapters = open_adapters(native, config)
         file = self._open(native, located := sources.Located(config, self._watch()))
         drafter_file = None
         if drafter_source := drafters.source(config):
@@ -214,7 +232,7 @@ class Load(_Task[Core]):
         bundle = Bundle(file, adapters, drafters.mtp(config, file, drafter_file))
         prepared, choice = _prepare_seeing(native, bundle, config, choice)
         tokenizer = open_tokenizer()
-        _check_embeddings(tokenizer, prepared.model.vocabulary)
+        check_embeddings(tokenizer, prepared.model.vocabulary)
         drafter = None
         if drafter_file and not bundle.mtp:
             drafters.check_vocabulary(native, tokenizer, Tokenizer(native, drafter_file), config)
@@ -255,7 +273,7 @@ class Load(_Task[Core]):
         return core
 
 
-def _check_embeddings(tokenizer: Tokenizer, rows: int) -> None:
+def check_embeddings(tokenizer: Tokenizer, rows: int) -> None:
     """Only markers may lie past the table: Gemma 3's text models have none for an image."""
     beyond = [token for token in range(rows, len(tokenizer)) if tokenizer.token_bytes(token)]
     if beyond and set(beyond) - set(tokenizer.markers.values()):

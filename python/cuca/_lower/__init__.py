@@ -21,12 +21,13 @@ from cuca.models import Pooling, Traced, trace
 from cuca.models.projectors import Projector
 from cuca.placement.budget import Budget, Freed, gpu_budget, host_budget
 from cuca.placement.limits import projector_limits
-from cuca.placement.planner import Planner
+from cuca.placement.planner import Plan, Planner
 from cuca.placement.report import Placement
 
 __all__ = [
     "Prepared",
     "budgets_for",
+    "placed",
     "plan",
     "planner_for",
     "prepare",
@@ -61,14 +62,7 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
     """`config.device` must not be "auto". A model that does not fit raises `OutOfMemoryError`."""
     planner = planner_for(native, gguf, config)
     chosen, model = planner.plan(), planner.model
-    placement, context = planner.placement(chosen), chosen.limits.context
-    if not placement.fits:
-        raise planner.refusal(chosen)
-    if context > model.builder.trained_context:
-        _log.warning(
-            "context_length=%d is past the %d tokens that the model was trained on",
-            *(context, model.builder.trained_context),
-        )
+    placement = placed(planner, chosen)
     partitions, graphs, mtp = [], [], model.mtp
     for where, graph, footprint in chosen.layout.partitions:
         on_host = footprint.tables.keys() - chosen.uploaded
@@ -80,6 +74,19 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
     proposer = partitions.pop() if mtp else None
     spec = ModelSpec(partitions, chosen.limits, model.vocabulary)
     return Prepared(spec, proposer, placement, model.pooling, model.encoder, graphs, gguf.tensors())
+
+
+def placed(planner: Planner, chosen: Plan) -> Placement:
+    """For a load: it raises unless the plan fits."""
+    placement, trained = planner.placement(chosen), planner.model.builder.trained_context
+    if not placement.fits:
+        raise planner.refusal(chosen)
+    if chosen.limits.context > trained:
+        _log.warning(
+            "context_length=%d is past the %d tokens that the model was trained on",
+            *(chosen.limits.context, trained),
+        )
+    return placement
 
 
 def prepare_projector(

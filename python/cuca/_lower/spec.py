@@ -10,7 +10,7 @@ from cuca._runtime.tuning import Tuning
 from cuca.placement.limits import Limits
 
 if TYPE_CHECKING:
-    from cuca._native import Gguf, Graph, Tokenizer
+    from cuca._native import Gguf, Graph, Relay, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class ModelSpec:
     partitions: Sequence[Partition]  # one's outputs are the next one's inputs
     limits: Limits
     vocabulary: int  # how many token ids it takes
+    relay: Relay | None = None  # to the stages that run its one partition, in place of the target
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 import cuca
 from cuca import sources
+from cuca.cli.cluster_flags import RayFlag, ReplicasFlag, StagesFlag, check_cluster_flags, cluster
 from cuca.cli.flags import Json, ModelFlags, RequestFlags, files_read
 from cuca.cli.output import note, print_json, progress_bars, showing_log
 from cuca.cli.table_flags import TableFlags
@@ -37,12 +38,9 @@ def command(
         Path | None,
         Argument(metavar="IN", help="A table, with --prompt, or OpenAI's batch format."),
     ] = None,
-    ray: Annotated[
-        str | None, Option("--ray", metavar="ADDRESS", help="A Ray cluster, or local to start one.")
-    ] = None,
-    replicas: Annotated[
-        int | None, Option("--replicas", metavar="N", min=1, help="Copies of the model, on Ray.")
-    ] = None,
+    ray: RayFlag = None,
+    replicas: ReplicasFlag = None,
+    stages: StagesFlag = None,
     as_json: Json = False,
 ) -> None:
     """Answer each row of a table or a file of requests, here or on a Ray cluster."""
@@ -54,8 +52,7 @@ def command(
         requests, flags = Path(flags.source), replace(flags, source=None)
     if requests is None:
         raise cuca.ConfigError("name a model and an input file")
-    if replicas is not None and ray is None:
-        raise cuca.ConfigError("--replicas needs --ray")
+    check_cluster_flags(ray, stages, replicas)
     config = flags.config()
     options = checked_defaults(request.options(), config)
     inputs = [str(requests), *files_read(flags, request), *table.files()]
@@ -84,10 +81,8 @@ def command(
         if job.has_work(context) and ray is None:
             asyncio.run(_run_here(job, config, settings))
         elif job.has_work(context) and ray is not None:
-            from cuca.ray.cluster import connected
-
-            with connected(ray):
-                asyncio.run(_run_on_ray(job, config, settings, replicas or 1))
+            with cluster(ray, config, stages, replicas):
+                asyncio.run(_run_on_ray(job, config, settings, replicas or 1, stages))
         if isinstance(job, TableJob):
             with showing_log():
                 job.write(table.text_options().delimiter)
@@ -112,11 +107,11 @@ async def _run_here(job: Job, config: cuca.LocalModelConfig, settings: Settings)
 
 
 async def _run_on_ray(
-    job: Job, config: cuca.LocalModelConfig, settings: Settings, replicas: int
+    job: Job, config: cuca.LocalModelConfig, settings: Settings, replicas: int, stages: int | None
 ) -> None:
     from cuca.ray.pool import Pool
 
-    async with Pool(config, settings.defaults, replicas, note, settings.weights) as pool:
+    async with Pool(config, settings.defaults, replicas, note, settings.weights, stages) as pool:
         context_length = await pool.context_length()
         with _row_progress(job.tally) as on_row:
             await job.run(pool.answer, pool.capacity, context_length, on_row)

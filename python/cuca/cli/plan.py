@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import cuca
+from cuca._engine.loading import stage_planner
+from cuca.cli.cluster_flags import RayFlag, StagesFlag, cluster
 from cuca.cli.flags import Json, ModelFlags
 from cuca.cli.output import print_json, print_table, size
 
 
-def command(flags: ModelFlags, as_json: Json = False) -> None:
+def command(
+    flags: ModelFlags, ray: RayFlag = None, stages: StagesFlag = None, as_json: Json = False
+) -> None:
     """Show the memory that a load would take, from the file's header alone."""
-    placement = cuca.plan(flags.config())
+    placement = _placement(flags.config(), ray, stages)
     if as_json:
         print_json({**vars(placement), "parts": [vars(part) for part in placement.parts]})
         return
@@ -17,7 +21,17 @@ def command(flags: ModelFlags, as_json: Json = False) -> None:
     for part in placement.parts:
         sizes = (part.weights_bytes, part.kv_bytes, part.scratch_bytes, part.total_bytes)
         rows.append((part.device, part.layers, *map(size, (*sizes, part.available_bytes))))
-    print_table(("DEVICE", "LAYERS", "WEIGHTS", "K/V", "SCRATCH", "TOTAL", "AVAILABLE"), rows)
+    columns = ("DEVICE", "LAYERS", "WEIGHTS", "K/V", "SCRATCH", "TOTAL", "AVAILABLE")
+    if ray is None and stages is None:
+        print_table(columns, rows)
+    else:
+        links = enumerate([*placement.link_bytes, "-"])
+        print_table(("STAGE", *columns, "BYTES/TOKEN"), [(n + 1, *rows[n], to) for n, to in links])
+        print("BYTES/TOKEN go from a stage to the next.")
+        if tables := placement.parts[-1].total_bytes:
+            print(f"{size(tables)} of embedding tables stay in the file, beside their GPU.")
+        if ray is None:
+            print("Each stage is taken to have a machine like this one; --ray asks a cluster.")
     if placement.cpu_expert_layers:
         print(f"The experts of {placement.cpu_expert_layers} GPU layers run on the CPU.")
     if placement.projector_bytes:
@@ -32,3 +46,17 @@ def command(flags: ModelFlags, as_json: Json = False) -> None:
     if not placement.max_context:
         longest = "None does: try --gpu-layers fit, or a smaller model."
     print(f"A context of {placement.context_length} {verdict}. {longest}")
+
+
+def _placement(
+    config: cuca.LocalModelConfig, ray: str | None, stages: int | None
+) -> cuca.Placement:
+    if ray is not None:
+        from cuca.ray import plan
+
+        with cluster(ray, config, stages):
+            return plan(config, stages=stages or 1)
+    if stages is None:
+        return cuca.plan(config)
+    planner = stage_planner(config, stages)
+    return planner.placement(planner.plan())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +14,7 @@ from typer import Argument, Exit, Option
 import cuca
 from cuca._paths import cache_dir
 from cuca.cli.chat import Chat, read_image, user_message
+from cuca.cli.cluster_flags import RayFlag, StagesFlag, check_cluster_flags, cluster
 from cuca.cli.flags import Json, ModelFlags, RequestFlags
 from cuca.cli.output import print_json, progress_bars
 from cuca.cli.piped import read_piped
@@ -40,11 +43,14 @@ def command(
     no_history: Annotated[
         bool, Option("--no-history", help="Do not keep what is typed for later chats.")
     ] = False,
+    ray: RayFlag = None,
+    stages: StagesFlag = None,
     as_json: Json = False,
 ) -> None:
     """Answer a prompt, or chat where there is none."""
     if flags.model is not None and prompt is None:
         flags, prompt = dataclasses.replace(flags, source=None), flags.source
+    check_cluster_flags(ray, stages)
     options = request.options()
     flags.config(sampling=request.sampling())  # Checks them before any wait for input or a model.
     if raw and system is not None:
@@ -58,9 +64,7 @@ def command(
     if (prompt == "" and not images) or (prompt is None and (raw or as_json)):
         raise cuca.ConfigError("give a prompt, as an argument or as piped input")
 
-    with progress_bars() as on_progress:
-        model = cuca.load(flags.config(on_progress=on_progress))
-    with model:
+    with _loaded(flags, ray, stages or 1) as model:
         history = [] if system is None else [{"role": "system", "content": system}]
         if prompt is None:
             typed = None if no_history else cache_dir(model.config) / "chat-history"
@@ -84,3 +88,19 @@ def command(
         raise Exit(130)
     if "schema" in options:
         _ = reply.parsed  # Raises where the JSON was cut short.
+
+
+@contextmanager
+def _loaded(flags: ModelFlags, ray: str | None, stages: int) -> Iterator[cuca.BlockingModel]:
+    with cluster(ray, flags.config(), stages):
+        with progress_bars() as on_progress:
+            config = flags.config(on_progress=on_progress)
+            if ray is None:
+                model = cuca.load(config)
+            else:
+                from cuca.ray import load
+
+                model = load(config, stages=stages)
+        # Even after Ctrl-C, workers are ended before the cluster is left.
+        with model if ray is None else closing(model):
+            yield model

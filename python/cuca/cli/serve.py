@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import gc
 import logging
+import math
 import os
 import socket
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated, cast
@@ -15,6 +17,7 @@ from typer import Argument, Option
 
 import cuca
 from cuca._extras import require
+from cuca.cli.cluster_flags import RayFlag, ReplicasFlag, StagesFlag, check_cluster_flags, cluster
 from cuca.cli.flags import ModelFlags, RequestFlags, decoded
 from cuca.cli.output import note, progress_bars
 
@@ -72,10 +75,14 @@ def command(
     drain_seconds: Annotated[
         int, Option("--drain-seconds", metavar="N", min=0, help="How long to finish, on SIGTERM.")
     ] = 120,
+    ray: RayFlag = None,
+    stages: StagesFlag = None,
+    replicas: ReplicasFlag = None,
 ) -> None:
     """Serve models to OpenAI, Anthropic and Ollama clients."""
     require("server", "uvicorn", "httptools")
     from cuca.cli.serve_settings import read_settings
+    from cuca.protocols.service import Service
     from cuca.server.access import Access, address_of
     from cuca.server.app import application
     from cuca.server.catalog import Catalog, on_this_machine
@@ -83,24 +90,32 @@ def command(
     from cuca.server.running import Server
 
     # A wrong flag is reported before the port is taken.
+    check_cluster_flags(ray, stages, replicas)
     settings = read_settings(flags, request, more or (), file, name, idle_timeout)
+    if ray is not None and (len(settings.named) != 1 or settings.named[0].idle_s != math.inf):
+        raise cuca.ConfigError("--ray serves one MODEL, and keeps it loaded: no --idle-timeout")
     access = Access.of(
         _keys(api_keys or [], key_files or []), [host, *(hosts or ())], origins or ()
     )
+
+    async def listen(
+        listener: socket.socket, service: Service, names: str, context: int | None
+    ) -> None:
+        logging.getLogger("cuca").addHandler(logging.StreamHandler())
+        bound, bound_port = listener.getsockname()[:2]
+        url = f"http://{f'[{bound}]' if ':' in bound else bound}:{bound_port}"
+        ready = f"Serving {names or 'no model yet (see `cuca pull`)'} at {url}/v1"
+        ready += f", with a context of {context}" * bool(context) + f". Chat at {url}/"
+        server = Server(application(service, access, max_body_bytes, replicas or 1), drain_seconds)
+        await server.serve_on(listener, lambda: note(ready))
 
     async def serve(listener: socket.socket, catalog: Catalog) -> None:
         models = Models(catalog, cast(int | None, settings.common.config.memory_limit))
         try:
             with progress_bars() as on_progress:
                 context = await models.start(on_progress)
-            logging.getLogger("cuca").addHandler(logging.StreamHandler())
-            bound, bound_port = listener.getsockname()[:2]
-            url = f"http://{f'[{bound}]' if ':' in bound else bound}:{bound_port}"
             names = ", ".join(entry.name for entry in catalog.entries)
-            ready = f"Serving {names or 'no model yet (see `cuca pull`)'} at {url}/v1"
-            ready += f", with a context of {context}" * bool(context) + f". Chat at {url}/"
-            server = Server(application(models, access, max_body_bytes), drain_seconds)
-            await server.serve_on(listener, lambda: note(ready))
+            await listen(listener, models, names, context)
         finally:
             await models.pool.close()
 
@@ -110,6 +125,15 @@ def command(
             note(
                 f"warning: anyone who can reach {host} can use the model, as there is no --api-key"
             )
+        if ray is not None:
+            from cuca.ray.serve import staged_service
+
+            entry = settings.named[0]
+            with cluster(ray, entry.config, stages or 1, replicas), ExitStack() as loaded:
+                with progress_bars() as on_progress:
+                    staged = staged_service(entry, stages or 1, replicas or 1, on_progress)
+                    router, context = loaded.enter_context(staged)
+                return asyncio.run(listen(listener, router, router.name, context))
         with progress_bars() as on_progress:
             named = [entry.fetched(on_progress) for entry in settings.named]
         for entry in named if len(named) > 1 else ():

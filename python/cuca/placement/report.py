@@ -35,7 +35,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Placement:
-    """`parts` has each GPU in the order given, then the host."""
+    """`parts` has each GPU in the order given, or each stage, and then the host."""
 
     fits: bool
     gpu_layers: int
@@ -47,6 +47,7 @@ class Placement:
     cpu_expert_layers: int  # GPU layers whose experts stay on the host
     projector_bytes: int = 0  # of the main device's weights and scratch, or else the host's
     max_sequences: int = 0
+    link_bytes: tuple[int, ...] = ()  # that each stage hands to the next, for a token
 
     def __str__(self) -> str:
         parts = "; ".join(str(part) for part in self.parts if part.total_bytes)

@@ -41,9 +41,10 @@ def local_cluster(**options: Any) -> Iterator[None]:
 
 
 @contextmanager
-def connected(address: str) -> Iterator[None]:
+def connected(address: str, cpus: int | None = None) -> Iterator[None]:
+    """`cpus` is how many a local cluster counts, if not the machine's."""
     if address == "local":
-        with local_cluster():
+        with local_cluster(num_cpus=cpus):
             yield
         return
     import ray
@@ -60,7 +61,7 @@ def connected(address: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Share:
-    """One replica's part of the cluster."""
+    """One replica's or stage's part of the cluster."""
 
     config: LocalModelConfig
     cpus: int
@@ -122,12 +123,17 @@ def _anchored(source: str | os.PathLike[str]) -> str:
     return os.path.abspath(path) if os.path.exists(path) else path
 
 
-def _nodes() -> list[dict[str, float]]:
-    """The resources of each living node."""
+def living_nodes() -> dict[str, Any]:
+    """By their ids."""
     import ray
 
     listing: Any = ray.nodes
-    return [node["Resources"] for node in listing() if node["Alive"]]
+    return {node["NodeID"]: node for node in listing() if node["Alive"]}
+
+
+def _nodes() -> list[dict[str, float]]:
+    """The resources of each."""
+    return [node["Resources"] for node in living_nodes().values()]
 
 
 def _places(sizes: list[int], threads: int, spare: int) -> int:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -18,6 +20,7 @@ from cuca.protocols.service import name_of, requests_at_once
 from cuca.protocols.wire import Json
 from cuca.ray.cluster import Share
 from cuca.ray.replica import Replica
+from cuca.ray.stages import Staging
 
 _TRIES = 4  # of one row, in case it is the row that kills its replica
 _MOST_DEATHS = 5  # of one replica, with no row answered in between
@@ -40,9 +43,15 @@ class Pool:
         replicas: int,
         note: Callable[[str], None],
         weights: str,
+        stages: int | None = None,
     ) -> None:
         """`weights` is the `sources.identity` that each replica's model must have."""
-        share, self._note = Share.of(config, replicas), note
+        share, self._note, staging = Share.of(config, replicas), note, None
+        if stages is not None:
+            # A replica that loses a stage dies with it, so that its rows are done again.
+            staging = Staging(stages, replicas, on_loss=partial(os._exit, 1))
+            staging.shares(config)  # refuses a cluster that is too small
+            share = Share(replace(share.config, threads=config.threads), 0, 0)
         if (room := share.room()) is not None and room < replicas:
             kind = "GPUs" if share.gpus else "CPUs"
             lack = f"the cluster has {kind} for {room} of {replicas} replicas"
@@ -54,10 +63,8 @@ class Pool:
         start = ray.remote(Replica).options(
             num_cpus=share.cpus, num_gpus=share.gpus, max_restarts=-1, scheduling_strategy="SPREAD"
         )
-        self._members = [
-            _Member(start.remote(share, name_of(config), defaults, weights), asyncio.Event())
-            for _ in range(replicas)
-        ]
+        each = share, name_of(config), defaults, weights, staging
+        self._members = [_Member(start.remote(*each), asyncio.Event()) for _ in range(replicas)]
         self._log = IgnoredLog()  # a replica's own log does not reach the user
         self._changed = asyncio.Condition()
         self._given_up: list[CucaError] = []

@@ -11,20 +11,30 @@ from cuca.protocols import ApiError, Exchange, ModelService
 from cuca.protocols.cards import Card
 from cuca.protocols.wire import Json
 from cuca.ray.cluster import Share
+from cuca.ray.loading import load_awaitable
+from cuca.ray.stages import Staging
 
 
 class Replica:
     """Errors are returned, not raised: Ray would wrap them and add its own traceback."""
 
     def __init__(
-        self, share: Share, name: str | None, defaults: Json, weights: str | None = None
+        self,
+        share: Share,
+        name: str | None,
+        defaults: Json,
+        weights: str | None = None,
+        staging: Staging | None = None,
     ) -> None:
         self._share, self._name, self._defaults = share, name, defaults
-        self._weights = weights
+        self._weights, self._staging = weights, staging
         self._loading: asyncio.Task[ModelService] | None = None
 
     async def _load(self) -> ModelService:
-        model = await LocalModel.load(self._share.config_here())
+        if self._staging:
+            model = await asyncio.to_thread(load_awaitable, self._share.config, self._staging)
+        else:
+            model = await LocalModel.load(self._share.config_here())
         if self._weights is not None:
             await asyncio.to_thread(sources.confirm_identity, model.config, self._weights)
         return ModelService(model, self._name, self._defaults)

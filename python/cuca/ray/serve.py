@@ -6,19 +6,27 @@ import asyncio
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, aclosing, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from cuca import LocalModelConfig
+from cuca import BlockingModel, LocalModelConfig
 from cuca._extras import require
+from cuca._lower.stages import for_stages
 from cuca.placement.planner import SEQUENCES
-from cuca.protocols import ApiError, Exchange
+from cuca.protocols import ApiError, Exchange, ModelService
 from cuca.protocols.cards import Card, card_named
 from cuca.protocols.service import COUNTERS, GAUGES, checked_defaults, name_of, requests_at_once
 from cuca.protocols.wire import Frames, Json
 from cuca.ray.cluster import Share
+from cuca.ray.loading import load_awaitable
 from cuca.ray.replica import Replica
+from cuca.ray.stages import Staging
+from cuca.sources import OnProgress
+
+if TYPE_CHECKING:
+    from cuca.server.catalog import Entry
 
 _PREFIX_CHARACTERS = 4096
 _MAX_QUEUE = 256  # requests that wait for any replica
@@ -77,6 +85,26 @@ def build_app(
     gateway = serve.deployment(serve.ingress()(Gateway))
     options = {"max_ongoing_requests": _MAX_CONNECTIONS, "ray_actor_options": {"num_cpus": 0}}
     return gateway.options(name="gateway", **options).bind(*models)
+
+
+@contextmanager
+def staged_service(
+    entry: Entry, stages: int, replicas: int, on_progress: OnProgress
+) -> Iterator[tuple[Router, int]]:
+    """For `cuca serve`: copies of a model that is loaded in stages, and their shortest context."""
+    named = for_stages(entry.config)
+    entry = replace(entry, config=named).fetched(on_progress)
+    # Each worker finds the file for itself, by the name that was given.
+    config = replace(entry.config, source=named.source, quantize=named.quantize)
+    with ExitStack() as loaded:
+        services = []
+        for _ in range(replicas):
+            watched = replace(config, on_progress=on_progress)
+            model = load_awaitable(watched, Staging(stages, replicas))
+            loaded.callback(BlockingModel(model._core).close)
+            services.append(ModelService(model, entry.name, entry.defaults, entry.preamble))
+        context = min(service.model.context_length for service in services)
+        yield LocalRouter(entry.name, services, config), context
 
 
 def prefix_of(body: Json) -> bytes:
@@ -177,26 +205,47 @@ class Router:
                 call.cancel()
 
     async def stats(self) -> dict[str, int]:
-        each = await self._from_all(lambda handle: handle.stats.remote())
+        each = await self._from_all("stats")
         return {key: sum(stats[key] for stats in each) for key in (*GAUGES, *COUNTERS)}
 
     async def cards(self, loaded: bool = False) -> list[Card]:
         """Those of the replica with the shortest context."""
-        each = await self._from_all(lambda handle: handle.cards.remote(loaded))
+        each = await self._from_all("cards", loaded)
         cards: list[Card] = min(each, key=lambda cards: cards[0].context_length)
         return cards
 
     async def card(self, name: object) -> Card:
         return card_named(await self.cards(), name)
 
-    async def _from_all(self, call: Callable[[Any], Any]) -> list[Any]:
+    def _call(self, handle: Any, method: str, *arguments: object) -> Any:
+        return getattr(handle, method).remote(*arguments)
+
+    async def _from_all(self, method: str, *arguments: object) -> list[Any]:
         """What each replica answers, if it does so in time."""
 
         async def one(handle: Any) -> Any:
-            return await call(handle)
+            return await self._call(handle, method, *arguments)
 
         asked = [asyncio.wait_for(one(handle), _STATS_PATIENCE_S) for handle in self._handles]
         results = await asyncio.gather(*asked, return_exceptions=True)
         if not (each := [result for result in results if not isinstance(result, BaseException)]):
             raise ApiError("no replica is running", 503)
         return each
+
+
+class LocalRouter(Router):
+    """Over `ModelService`s in this process, whose models' stages are on the cluster."""
+
+    async def answer(self, route: str, body: Json, exchange: Exchange) -> Json:
+        with self.admitted(body, exchange) as index:
+            answer: Json = await self._handles[index].answer(route, body, exchange)
+            return answer
+
+    async def frames(self, route: str, body: Json, exchange: Exchange) -> Frames:
+        with self.admitted(body, exchange) as index:
+            async with aclosing(self._handles[index].frames(route, body, exchange)) as frames:
+                async for frame in frames:
+                    yield frame
+
+    def _call(self, handle: Any, method: str, *arguments: object) -> Any:
+        return getattr(handle, method)(*arguments)

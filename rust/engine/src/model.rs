@@ -87,6 +87,8 @@ pub struct Model {
     /// A token's row of the graph's one input: under no adapter, then under each. Empty where the
     /// model has neither adapters nor that input.
     pub masks: Vec<Vec<f32>>,
+    /// How many there are, where `backend` is a [`Pipeline`](crate::Pipeline).
+    pub stages: Option<usize>,
 }
 
 impl Model {
@@ -110,7 +112,7 @@ impl Model {
         if !earlier.is_empty() {
             backend = Box::new(Chain { earlier, last: backend, sampled: vec![], drawing: false });
         }
-        Ok(Self { backend, layout, limits, vocabulary, masks: vec![] })
+        Ok(Self { backend, layout, limits, vocabulary, masks: vec![], stages: None })
     }
 
     pub(crate) fn bounds(&self) -> Bounds {

@@ -3,9 +3,9 @@
 //! Each keeps an interval of logits, so tokens that tie are kept or dropped together. Probabilities
 //! are those among the tokens still kept, at the temperature so far.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Filter {
     /// Divides the logits. 0 keeps only the largest, the lowest id winning a tie.

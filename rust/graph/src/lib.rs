@@ -1,5 +1,6 @@
 //! What the engine and every backend share: the graph, the weight formats, the step and the trait.
 
+pub mod as_bytes;
 mod backend;
 mod check;
 mod checked;

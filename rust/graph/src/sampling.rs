@@ -10,9 +10,11 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::filter::{COLDEST, Filter, Kept};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Draw {
     /// 0 takes the largest logit, the lowest id winning a tie.
     pub temperature: f32,
@@ -31,12 +33,13 @@ pub struct Draw {
     /// At most one for a token.
     pub adjustments: Vec<Adjustment>,
     /// Bit `token % 32` of word `token / 32` allows the token.
+    #[serde(with = "crate::as_bytes::shared")]
     pub mask: Option<Arc<[u32]>>,
     /// How many of the likeliest tokens to report, beside the chosen one.
     pub logprobs: Option<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Adjustment {
     pub token: u32,
     /// Divides a positive logit and multiplies a negative one.
@@ -45,7 +48,7 @@ pub struct Adjustment {
     pub bias: f32,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Sampled {
     /// `None` where the model gave a NaN or an infinity, or no token was allowed.
     pub token: Option<u32>,

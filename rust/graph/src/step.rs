@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Mask, Rows};
 
 /// Rotary positions that a row has: for M-RoPE, time, height and width.
@@ -13,14 +15,14 @@ pub const HISTORY: usize = 7;
 /// Tokens in a K/V page.
 pub const PAGE: usize = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub enum Pool {
     /// The pages of the caches without a window.
     Full,
     Windowed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Token {
     Id(u32),
     /// What draw `n` of the latest [`Backend::sample`](crate::Backend::sample) chose, which the
@@ -30,7 +32,7 @@ pub enum Token {
     Given(u32),
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Step {
     /// The spans' tokens, one span after another.
     pub tokens: Vec<Token>,
@@ -39,9 +41,10 @@ pub struct Step {
 }
 
 /// Rows that stand for no token, such as an image's: [rows, width].
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Embeddings {
     pub width: usize,
+    #[serde(with = "crate::as_bytes")]
     pub values: Vec<f32>,
 }
 
@@ -56,7 +59,7 @@ impl Embeddings {
 }
 
 /// Consecutive tokens of one sequence.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Span {
     /// The position of the first: its place in the sequence, and so in the caches.
     pub position: usize,
@@ -84,7 +87,7 @@ pub struct Span {
 
 /// Where a span's recurrent state is read and written. They may be one slot; if they are not,
 /// `from` stays as it was, and so is a snapshot.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Slots {
     /// `None` starts from zeros.
     pub from: Option<u32>,

@@ -10,6 +10,7 @@ pub mod graph;
 pub mod interrupt;
 pub mod runner;
 pub mod spec;
+pub mod stages;
 pub mod tokenizer;
 
 use pyo3::prelude::*;
@@ -41,6 +42,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     gguf::register(module)?;
     graph::register(module)?;
     runner::register(module)?;
+    stages::register(module)?;
     tokenizer::register(module)?;
     Ok(())
 }

@@ -130,7 +130,7 @@ fn closed() -> Error {
 
 impl Runner {
     /// Does `work` on the backend's thread, and waits without the GIL.
-    fn call<T: Send + 'static>(
+    pub fn call<T: Send + 'static>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&mut dyn Backend) -> Result<T> + Send + 'static,

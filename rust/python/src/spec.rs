@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use cuca_engine::{Drafter, Loaded, Model, Mtp, Settings};
-use cuca_graph::{Error, Limits, Monitor, Port, Result};
+use cuca_engine::{Drafter, Loaded, Model, Mtp, Pipeline, Settings};
+use cuca_graph::{Backend, Error, Limits, Monitor, Port, Result};
 use pyo3::prelude::*;
 
 use crate::backend::Target;
 use crate::gguf::Gguf;
 use crate::graph::{Graph, read};
+use crate::stages::{Relay, Relayed};
 use crate::tokenizer::{Tokenizer, Words};
 
 // The spec goes to the engine's thread, so it holds what Python's objects wrap, and not them.
@@ -25,6 +26,10 @@ fn files(objects: &Bound<'_, PyAny>) -> PyResult<Vec<Arc<cuca_gguf::Gguf>>> {
     objects.try_iter()?.map(|object| Ok(object?.cast::<Gguf>()?.get().file.clone())).collect()
 }
 
+fn relayed(object: &Bound<'_, PyAny>) -> PyResult<Option<Relayed>> {
+    Ok(if object.is_none() { None } else { object.cast::<Relay>()?.get().link() })
+}
+
 #[derive(FromPyObject)]
 struct Partition {
     #[pyo3(from_py_with = graph)]
@@ -39,6 +44,8 @@ struct ModelSpec {
     #[pyo3(from_py_with = read)]
     limits: Limits,
     vocabulary: usize,
+    #[pyo3(from_py_with = relayed)]
+    relay: Option<Relayed>,
 }
 
 #[derive(FromPyObject)]
@@ -57,11 +64,16 @@ pub struct LoadSpec {
 
 impl ModelSpec {
     fn open(self, monitor: Monitor) -> Result<Model> {
-        let Self { partitions, limits, vocabulary } = self;
+        let Self { partitions, limits, vocabulary, mut relay } = self;
+        let stages = relay.as_ref().map(|relay| relay.stages);
         let partitions = partitions.into_iter().map(|it| (it.graph, it.target)).collect();
-        Model::open(partitions, limits, vocabulary, |graph, target| {
-            target.open(graph, limits, monitor)
-        })
+        let open = |graph, target: Target| -> Result<Box<dyn Backend>> {
+            match relay.take() {
+                Some(link) => Ok(Box::new(Pipeline::new(link))),
+                None => target.open(graph, limits, monitor),
+            }
+        };
+        Ok(Model { stages, ..Model::open(partitions, limits, vocabulary, open)? })
     }
 }
 

@@ -58,7 +58,7 @@ def process(card: Card) -> Json:
     return {
         **_summary(card),
         "size": sum(part.total_bytes for part in parts),
-        "size_vram": sum(part.total_bytes for part in parts[:-1]),
+        "size_vram": sum(part.total_bytes for part in parts if part.device.required_feature),
         "expires_at": _NEVER if card.expires is None else timestamp(card.expires),
         "context_length": card.context_length,
     }

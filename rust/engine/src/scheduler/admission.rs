@@ -73,8 +73,18 @@ impl Scheduler {
 
     /// It goes on later from what is left of it in the cache, and draws the same numbers.
     pub(super) fn preempt(&mut self, index: usize) {
+        let sequence = self.set_aside(index);
+        self.waiting.push(sequence);
+    }
+
+    /// Its scores in flight are dropped, since it will compute them again.
+    fn set_aside(&mut self, index: usize) -> Sequence {
         self.release(index, true);
-        self.waiting.push(self.running.remove(index));
+        let sequence = self.running.remove(index);
+        for batch in &mut self.in_flight {
+            batch.parts.retain(|part| part.id != sequence.id);
+        }
+        sequence
     }
 
     /// Frees the places of streams that nobody is reading.
@@ -82,8 +92,7 @@ impl Scheduler {
         for index in (0..self.running.len()).rev() {
             let sequence = &self.running[index];
             if sequence.pending.is_none() && sequence.outlet.reader_lags() {
-                self.release(index, true);
-                let sequence = self.running.remove(index);
+                let sequence = self.set_aside(index);
                 self.paused.insert(sequence.id, sequence);
             }
         }
@@ -134,7 +143,7 @@ impl Scheduler {
             match victim {
                 None => self.blocked = true,
                 // Its draw has to be known first, which may also free a place.
-                Some(_) if self.in_flight.is_some() => self.commit()?,
+                Some(_) if !self.in_flight.is_empty() => self.commit()?,
                 Some(index) => self.preempt(index),
             }
         }

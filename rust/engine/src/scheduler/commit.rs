@@ -6,9 +6,9 @@ use super::Scheduler;
 use crate::Finish;
 
 impl Scheduler {
-    /// Waits for the draws of the step in flight, if there is one.
+    /// Waits for the draws of the oldest step in flight, if there is one.
     pub(super) fn commit(&mut self) -> Result<()> {
-        let Some(batch) = self.in_flight.take() else { return Ok(()) };
+        let Some(batch) = self.in_flight.pop_front() else { return Ok(()) };
         let mut sampled = self.model.backend.collect()?;
         self.check_files()?;
         let drafted = batch.parts.iter().map(|part| part.rows - 1).sum();

@@ -4,6 +4,7 @@
 //! 3. *commit*: give the drawn tokens to their sequences, and end those that are done.
 //!
 //! A GPU runs one step ahead: a step is committed only after the next one's forward pass is queued.
+//! A pipeline has a step under way for each of its stages.
 
 mod admission;
 mod commit;
@@ -11,8 +12,9 @@ mod queue;
 mod run;
 mod schedule;
 mod sequence;
+mod stages;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use cuca_graph::{PAGE, Result, Step};
@@ -60,8 +62,8 @@ pub struct Scheduler {
     finished: Vec<Sequence>,
     /// The next that waits did not fit, and nothing has changed since.
     blocked: bool,
-    /// The step whose draws are not yet committed.
-    in_flight: Option<Batch>,
+    /// The steps whose draws are not yet committed, the oldest first.
+    in_flight: VecDeque<Batch>,
     burst: Burst,
 }
 
@@ -80,29 +82,38 @@ impl Scheduler {
             paused: BTreeMap::new(),
             finished: vec![],
             blocked: false,
-            in_flight: None,
+            in_flight: VecDeque::new(),
             burst: Burst::default(),
         }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty() && self.in_flight.is_none()
+        self.running.is_empty() && self.waiting.is_empty() && self.in_flight.is_empty()
     }
 
     /// An error is the backend's or a file's, and the model's state is unknown after it.
     pub fn step(&mut self) -> Result<()> {
-        let batch = self.schedule()?;
-        self.run(batch)?;
-        if self.in_flight.is_some() && !self.may_run_ahead() {
-            self.commit()?;
-        }
+        self.check_stages()?;
+        self.advance().or_else(|error| self.survive(error))?;
         self.publish();
         Ok(())
     }
 
-    /// Whether the next step can be queued before this one's tokens are known.
-    fn may_run_ahead(&mut self) -> bool {
-        self.model.backend.queues_ahead() && !self.speculation.needs_tokens(&self.running)
+    fn advance(&mut self) -> Result<()> {
+        let batch = self.schedule()?;
+        self.run(batch)?;
+        let lead = self.lead();
+        while self.in_flight.len() > lead {
+            self.commit()?;
+        }
+        Ok(())
+    }
+
+    /// How many steps' tokens may still be unknown when the next is queued.
+    fn lead(&mut self) -> usize {
+        let ahead = usize::from(self.model.backend.queues_ahead());
+        let most = self.model.stages.map_or(ahead, |stages| stages - 1).min(self.in_flight.len());
+        if most == 0 || self.speculation.needs_tokens(&self.running) { 0 } else { most }
     }
 
     /// Fails if a file that the weights come from has changed. Results reach a caller only after it.

@@ -39,13 +39,17 @@ impl Scheduler {
         let started = Instant::now();
         self.forward(&batch)?;
         // The step before, if the device ran ahead: this one's draws depend on its tokens.
-        self.commit()?;
+        // In a pipeline they never do, and it waits here only if it has nothing to send.
+        let staged = self.model.stages.is_some();
+        if !staged || batch.parts.is_empty() {
+            self.commit()?;
+        }
         if batch.parts.is_empty() {
             return Ok(());
         }
         let step = std::mem::take(&mut batch.step);
         let ids: Vec<_> = batch.parts.iter().map(|part| part.id).collect();
-        if batch.parts.iter().any(|part| part.rows > 0) {
+        if staged || batch.parts.iter().any(|part| part.rows > 0) {
             self.burst.queued = None;
             self.read(&batch)?;
             self.sample(batch)?;
@@ -133,9 +137,12 @@ impl Scheduler {
             draws.resize_with(part.row + part.rows, Draw::default);
             drawn
         });
-        if !batch.parts.is_empty() {
+        if batch.parts.is_empty() {
+            draws.clear();
+        }
+        if !draws.is_empty() || self.model.stages.is_some() {
             self.model.backend.sample(&draws)?;
-            self.in_flight = Some(batch);
+            self.in_flight.push_back(batch);
         }
         Ok(())
     }

@@ -19,7 +19,7 @@ impl Scheduler {
             self.publish();
         }
         let mut batch = Batch::default();
-        if self.in_flight.is_none() {
+        if self.in_flight.is_empty() {
             batch.mixed =
                 self.speculation.propose(&mut self.model, &mut self.memory, &mut self.running)?;
         }
@@ -31,7 +31,7 @@ impl Scheduler {
     /// Only rows that cannot be split take more, and then some of the rest sit the step out.
     fn fill(&mut self, batch: &mut Batch) {
         let (limits, budget) = (self.model.limits, self.budget());
-        let (mut index, mut row) = (0, 0);
+        let (mut index, mut row, mut places) = (0, 0, self.group_size());
         let shared = !self.running.iter().all(Sequence::scores);
         while index < self.running.len() {
             let later = self.running.len() - index - 1;
@@ -43,8 +43,11 @@ impl Scheduler {
             let tokens = budget.saturating_sub(taken + later).max(1);
             let tokens = tokens - self.owed_to_shorter(index).min(tokens / 2);
             let sequence = &mut self.running[index];
-            let rests =
-                sequence.is_full() || (sequence.pending.is_some() && sequence.outlet.reader_lags());
+            let decodes = sequence.generates() && sequence.backlog() == 1;
+            // A pipeline's first stage cannot know what its last is drawing.
+            let awaits_draw = sequence.pending.is_some()
+                && (self.model.stages.is_some() || sequence.outlet.reader_lags());
+            let rests = sequence.is_full() || awaits_draw || (decodes && places == 0);
             let mut rows = left.1.saturating_sub(later);
             if shared && !sequence.generates() {
                 rows = rows.min(SHARED_ROWS.saturating_sub(row));
@@ -64,6 +67,7 @@ impl Scheduler {
                 }
                 batch.parts.push(Part { id: sequence.id, row, rows: span.output_rows });
                 row += span.output_rows;
+                places -= usize::from(decodes);
                 sequence.join(&mut batch.step, span);
                 index += 1;
             } else if growth.tentative {
@@ -74,7 +78,7 @@ impl Scheduler {
                 if self.running.len() == 1 {
                     self.finish(0, Err(Error::Internal("the pools cannot hold a request".into())));
                 }
-                // The rest sit this step out. By the next, they have no draw in flight.
+                // The rest sit this step out. Soon they have no draw in flight.
                 self.running.iter_mut().skip(index).for_each(|sequence| sequence.draft.clear());
                 break;
             }
@@ -87,6 +91,7 @@ impl Scheduler {
         let prompts = self.running.iter().filter(|sequence| sequence.backlog() > 1);
         let depth = prompts.map(|sequence| sequence.len().min(sequence.state.len + most)).max();
         let timely = depth.and_then(|depth| self.model.backend.step_tokens(depth));
+        let timely = timely.or_else(|| self.chunk_tokens());
         timely.map_or(most, |tokens| tokens.max(2 * self.running.len()).min(most))
     }
 

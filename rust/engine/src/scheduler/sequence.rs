@@ -172,7 +172,7 @@ impl Sequence {
         // Recurrent state can be cached only where a chunk ends.
         let cuts =
             self.checkpoints.iter().copied().filter(|&len| self.layout.recurrent && len > start);
-        // Rows before `start` that are still unread are those of the step in flight.
+        // Rows before `start` that are still unread are those of steps in flight.
         let last_row = (!self.generates()).then_some(self.unread.max(start) + rows);
         cuts.chain(last_row).fold(end.min(start + tokens), usize::min)
     }
@@ -246,7 +246,7 @@ impl Sequence {
             &mut Purpose::Score(alternatives) => {
                 let logprobs = Some(alternatives);
                 let draw = |&token: &u32| Draw { given: Some(token), logprobs, ..Draw::default() };
-                Ok(tokens[self.unread + 1..][..rows].iter().map(draw).collect())
+                Ok(tokens[self.state.len + 1 - rows..][..rows].iter().map(draw).collect())
             }
             Purpose::Read(_) => Ok(vec![]),
         }

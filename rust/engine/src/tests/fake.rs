@@ -119,7 +119,14 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
     };
     let layout = Layout { outputs: [Some((0, WIDTH)), None], media_width: 2, ..layout };
     let masks = (0..=ADAPTERS).map(|adapter| vec![adapter as f32]).collect();
-    Model { backend: Box::new(fake), layout, limits, vocabulary: PANIC as usize + 1, masks }
+    Model {
+        backend: Box::new(fake),
+        layout,
+        limits,
+        vocabulary: PANIC as usize + 1,
+        masks,
+        stages: None,
+    }
 }
 
 fn place(span: &Span, pool: usize, position: usize) -> usize {

@@ -5,6 +5,7 @@ mod media;
 mod mtp;
 mod prefixes;
 mod properties;
+mod stages;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -128,6 +128,9 @@ fn scenario(seed: u64, grammar: &Grammar) -> [usize; 3] {
     };
     let mut rig =
         Rig::new(any_layout(&mut random, seed as usize), limits, seed.is_multiple_of(2), drafts);
+    if seed % 7 < 3 {
+        rig.put_on_stages(1 + random.below(4));
+    }
     let (mut earlier, mut callers) = (vec![random.tokens(150), vec![]], Vec::<Caller>::new());
     let (mut arrivals, mut ended) = (24, vec![]);
     for step in 0.. {

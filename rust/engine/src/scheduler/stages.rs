@@ -1,0 +1,55 @@
+//! What only a [`Pipeline`](crate::Pipeline) needs: steps that keep all its stages busy, and a new
+//! start when one is lost.
+
+use cuca_graph::{Error, Result};
+
+use super::Scheduler;
+use crate::kv::Memory;
+
+/// A prompt is cut into about so many chunks for each stage. While the first and last chunks pass,
+/// some stages stand idle; but a chunk under this fraction of a whole step makes slow products.
+const CHUNKS: usize = 4;
+
+impl Scheduler {
+    /// The most sequences that decode in one step, so that each stage has a group of them.
+    pub(super) fn group_size(&mut self) -> usize {
+        match self.model.stages {
+            Some(stages) if !self.speculation.needs_tokens(&self.running) => {
+                self.running.len().div_ceil(stages)
+            }
+            _ => usize::MAX,
+        }
+    }
+
+    /// The tokens of a step, if it is to have fewer than it could.
+    pub(super) fn chunk_tokens(&self) -> Option<usize> {
+        let stages = self.model.stages.filter(|&stages| stages > 1)?;
+        let reading = self.running.iter().filter(|sequence| sequence.backlog() > 1);
+        let prompts: usize = reading.map(|sequence| sequence.len()).sum();
+        let least = self.model.limits.tokens / CHUNKS;
+        (prompts > 0).then_some(prompts.div_ceil(CHUNKS * stages).max(least))
+    }
+
+    /// After a time with nothing to do. A stage that was lost meanwhile then costs no request.
+    pub(super) fn check_stages(&mut self) -> Result<()> {
+        let resumes = self.running.is_empty() && !self.waiting.is_empty();
+        if self.model.stages.is_none() || !resumes {
+            return Ok(());
+        }
+        self.model.backend.wait().or_else(|error| self.survive(error))
+    }
+
+    /// A lost stage ends the sequences that run, and empties the prefix cache. The link brings the
+    /// stage back for those that come next. Any other error is handed on.
+    pub(super) fn survive(&mut self, error: Error) -> Result<()> {
+        if self.model.stages.is_none() || !matches!(error, Error::Device(_)) {
+            return Err(error);
+        }
+        self.in_flight.clear();
+        for index in (0..self.running.len()).rev() {
+            self.finish(index, Err(error.clone()));
+        }
+        self.memory = Memory::new(self.model.layout, &self.model.limits);
+        Ok(())
+    }
+}
