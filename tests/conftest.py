@@ -16,7 +16,7 @@ NO_GPU = "SKIP: set CUCA_LOCAL_DEVICE to a GPU device"
 # Each compiles kernels of its own for seconds.
 SLOW = re.compile(
     r"Q[12]_0|\[NVFP4|resident.*NVFP4|matmul-scaled|head_matmul-odd|experts-ungated"
-    r"|deepseek2|nemotron_h|granitehybrid"
+    r"|deepseek2|nemotron_h|granitehybrid|projector_on_a_gpu"
     r"|qwen4exp|inkling2|llama4|gemma3n|matmul-capped|formula-wide|select-long"
     r"|attention-(chunked-32|relative-32|sparse)"
 )

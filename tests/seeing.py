@@ -122,6 +122,12 @@ CASES = {
         "written": "[IMG]",
     },
 }
+# As in SmolVLM's 2B models: three patches a token, and a tile's last pixels are in no patch.
+CASES["idefics3-margin"] = CASES["idefics3"] | {
+    "vision": TOWER | {"image_size": 26},
+    "processor": COLOURS | {"size": {"longest_edge": 78}, "max_image_size": {"longest_edge": 26}},
+    "config": {"scale_factor": 3},
+}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{{ p.text if p.type == 'text' else 'WRITTEN' }}{% endfor %}"
@@ -218,7 +224,7 @@ def processed(case):
         "idefics3": (
             "Idefics3",
             {"fake_image_token": "<fake_token_around_image>", "global_image_tag": "<global-img>"}
-            | {"image_seq_len": 16},
+            | {"image_seq_len": 16 if case == kind else 4},
             {"return_row_col_info": True},
         ),
         "gemma3": ("Gemma3", {"full_image_sequence": "\n\n{1}{0}{2}\n\n"}, {}),

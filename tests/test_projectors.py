@@ -1,7 +1,6 @@
 """Each projector against transformers, and how a model finds its own."""
 
 import json
-import os
 import shutil
 
 import numpy as np
@@ -59,9 +58,7 @@ def test_a_conversation_with_images_gets_transformers_logits(converted, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_gpu_gets_transformers_logits(gpu_device, converted, case):
-    if "software" in str(gpu_device) and not os.environ.get("CUCA_SLOW"):
-        pytest.skip("a software driver takes 15 s to compile each model: set CUCA_SLOW=1")
+def test_a_projector_on_a_gpu_gets_transformers_logits(gpu_device, converted, case):
     with load(converted(case), device=gpu_device) as model:
         check_against_transformers(case, model)
 
@@ -186,6 +183,11 @@ def test_max_image_tokens_bounds_an_image_of_any_shape(converted, case):
             asked = [{"role": "user", "content": [shown(drawing(1, size))]}]
             assert 0 < model.chat_tokens(asked).count(placeholder) <= 40
             assert model.chat(asked, max_tokens=1).tokens
+
+
+def test_a_step_holds_an_image_whose_tokens_see_each_other(converted):
+    with load(converted("gemma4_unified"), max_image_tokens=700) as model:
+        assert model.chat(ASKED, max_tokens=1).usage.prompt_tokens > 600
 
 
 def test_the_plan_counts_the_projector_and_auto_gives_way(converted, capsys):

@@ -11,7 +11,7 @@ from typing import Any
 from cuca.config import LocalModelConfig
 from cuca.errors import ConfigError, OutOfMemoryError
 from cuca.graph import Graph
-from cuca.graph.ops import Cache, Embed, Experts, Recurrence, Weight
+from cuca.graph.ops import Attention, Cache, Embed, Experts, Recurrence, Weight
 from cuca.graph.program import Footprint
 from cuca.models import Traced
 from cuca.placement.budget import Budget
@@ -95,7 +95,10 @@ class Planner:
         if config.split_mode == "row" and len(gpus) > 1:
             self.shards, self.shares = shard(graph, divisible, self.shares, native.formats()), [1]
         self.projector = Counter[str]()  # its bytes, which go on the main device
+        self.unsplittable = 0  # the tokens of an image, where they see each other
         if projector := model.builder.projector:
+            if any(isinstance(n.op, Attention) and n.op.mask == "by_span" for n in graph.nodes):
+                self.unsplittable = projector.tile_tokens
             limits = projector_limits(projector, on_gpu=bool(gpus))
             self.projector.update(projector.graph.footprint(native).sizes(vars(limits))[0])
         self.largest_buffer = min(budget.largest_buffer for budget in budgets)
@@ -213,6 +216,7 @@ class Planner:
             tokens = config.batch_tokens or max(tokens, context)
             sequences = max(self.sequences, tokens // TEXT_TOKENS)
         else:
+            tokens = max(tokens, self.unsplittable)
             tokens = config.batch_tokens or min(tokens, POOL_CONTEXTS * pages * PAGE)
             sequences = self.sequences
         limits = Limits(context, tokens, 0, sequences, pages, 0, 0)

@@ -107,7 +107,8 @@ class Projector:
         """The graph's input [patches, channel * row * column], and each patch's positions."""
         patch, merge = self.patch, self.merge
         rows, columns = tile.height // patch, tile.width // patch
-        cut = np.asarray(tile).reshape(rows // merge, merge, patch, -1, merge, patch, 3)
+        whole = np.asarray(tile)[: rows * patch, : columns * patch]
+        cut = whole.reshape(rows // merge, merge, patch, -1, merge, patch, 3)
         values = cut.transpose(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, patch**2).astype(np.float32)
         values *= (1 / (255 * self.deviation))[:, None]
         values -= (self.mean / self.deviation)[:, None]

@@ -30,7 +30,8 @@ class _Siglip(Projector):
 
     def set_tile(self, m: Builder, merge: int, most_tokens: int | None) -> None:
         self.side, self.merge = m.integer("image_size"), m.integer("projector.scale_factor", merge)
-        if self.side % self.token_side:
+        # SmolVLM's 2B models have 27 patches of 14 pixels in a side of 384, and ignore the rest.
+        if self.side // self.patch % self.merge:
             raise m.disagrees("image_size", f"a token is {self.token_side} pixels wide")
         self.tile_tokens = (self.side // self.token_side) ** 2
         if most_tokens and most_tokens < self.tile_tokens:
