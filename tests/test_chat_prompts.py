@@ -368,3 +368,25 @@ def test_images_stand_where_the_template_puts_them(family, mark):
     )
     assert tokenizer().decode(made.tokens).removeprefix("<s>") == expected.removeprefix("<s>")
     assert [len(shown.runs[0]) for shown in made.images] == [1, 2, 3]
+
+
+def test_deepseek_31_gets_its_tools_in_the_system_message():
+    start, end = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+    call = "<｜tool▁call▁begin｜>{}<｜tool▁sep｜>{}<｜tool▁call▁end｜>".format
+    never_reads_them = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{% if m.tool_calls %}"
+        + start
+        + "{% for c in m.tool_calls %}"
+        + call("{{ c.function.name }}", "{{ c.function.arguments | tojson }}")
+        + "{% endfor %}"
+        + end
+        + "{% endif %}</s>{% endfor %}"
+    )
+    asked = [{"role": "system", "content": "Be brief."}, user("Rain?")]
+    text = rendered(never_reads_them, asked, tools=[WEATHER])
+    assert "Be brief.\n\n## Tools\n" in text and "### weather\nDescription: é <b>\n" in text
+    assert "Tools" not in rendered(never_reads_them, asked)
+    parser = prompt(never_reads_them, asked, tools=[WEATHER]).parser()
+    parser.feed(start + call("weather", '{"city": "Oslo"}') + end)
+    parser.finish()
+    assert [each.arguments for each in parser.tool_calls] == [{"city": "Oslo"}]

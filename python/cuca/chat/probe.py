@@ -11,6 +11,7 @@ from typing import Any
 from cuca.chat.interrupt import uninterrupted
 from cuca.chat.messages import Message
 from cuca.chat.template import Template
+from cuca.chat.tool_lists import with_tools_listed
 from cuca.errors import TemplateError
 
 ANSWER, THINKING = "cuca_answer", "cuca_thinking"
@@ -41,12 +42,8 @@ class Probe:
     def run(self, messages: list[Message], tools: Any, variables: Mapping[str, Any]) -> str:
         for change in self._changes:
             messages = list(map(change, messages))
-        if tools and "<|tool|>" in self.source and "<|/tool|>" in self.source:
-            # Phi 4 mini reads its tools as JSON text in the system message.
-            if messages[0]["role"] != "system":
-                messages = [{"role": "system", "content": ""}, *messages]
-            listed = json.dumps([each["function"] for each in tools], ensure_ascii=False)
-            messages = [{**messages[0], "tools": listed}, *messages[1:]]
+        if tools:
+            messages = with_tools_listed(self.source, messages, tools)
         return self._render(messages, tools, variables)
 
     def __call__(self, messages: list[Message], tools: Any = None, **variables: Any) -> str:
