@@ -119,6 +119,16 @@ def test_an_early_file_of_deepseek_matches_transformers(tmp_path):
     assert checkpoints.matches(found[-2:], "deepseek_v2")
 
 
+def test_ollamas_file_of_glm_flash_matches_transformers(tmp_path):
+    file = converted(tmp_path, "deepseek_v2")
+    keys = {key.replace("deepseek2", "glm4moelite"): v for key, v in file.metadata().items()}
+    keys |= {"general.architecture": "glm4moelite", "glm4moelite.attention.head_count_kv": 4}
+    for key in "glm4moelite.attention.key_length", "glm4moelite.attention.value_length":
+        keys[key], keys[f"{key}_mla"] = keys[f"{key}_mla"], keys[key]
+    found = logits(packed(keys, unpacked(file)), checkpoints.PROMPT)
+    assert checkpoints.matches(found[-2:], "deepseek_v2")
+
+
 @pytest.mark.parametrize("name", ["deepseek2", "nemotron_h_moe", "gpt-oss"])
 def test_a_scale_beside_a_matrix_multiplies_it(name):
     """Powers of two, so that the matrices divided by them are exact."""

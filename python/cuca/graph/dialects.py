@@ -31,6 +31,8 @@ def keys_of(metadata: Mapping[str, Any], architecture: str) -> dict[str, Any]:
     shared = own.get(_SHARED)
     if isinstance(shared, float) and shared.is_integer():  # as in Gemma 3n's first files
         own[_SHARED] = int(shared)
+    if architecture == "glm4moelite":  # where these describe the cache, and not what is expanded
+        own = {key: value for key, value in own.items() if not key.endswith("_length_mla")}
     return _left_out(architecture, own) | renamed | own
 
 

@@ -11,7 +11,7 @@ from cuca.models.registry import family
 from cuca.models.rotary import original_context, rope
 
 
-@family("deepseek2")
+@family("deepseek2", "glm4moelite")  # the latter is Ollama's name for GLM's
 def deepseek2(m: Builder) -> Value:
     x, rotation, gain = m.embed(), rope(m, "adjacent"), 1.0
     slope = m.number("rope.scaling.yarn_log_multiplier", 0.0)
