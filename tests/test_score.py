@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import cuca
+import lora
 from cuca.cli import main
 from cuca.cli.perplexity import windows_of
+from cuca.verify.shapes import SHAPES
 from serving import COMPLETIONS, serving, write_model
 from tiny_models import KINDS, ids, load, tiny
 
@@ -149,6 +151,12 @@ def test_perplexity_and_divergence_follow_the_logits(model, tmp_path, capfd):
     wanted = (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean()
     assert compared["kl_divergence"] == pytest.approx(wanted, 1e-4)
     assert compared["perplexity"] == pytest.approx(plain["perplexity"], 1e-4)
+    adapter = lora.write(tmp_path / "a.gguf", SHAPES["tiny-llama"])
+    adapted = "--adapters", f"a={adapter}", "--adapter", "a"
+    compared = figures(*adapted, "--reference", str(tiny()))
+    assert compared["kl_divergence"] > 0.001
+    assert compared["perplexity"] == pytest.approx(figures(*adapted)["perplexity"], 1e-4)
+    assert compared["reference_perplexity"] == pytest.approx(plain["perplexity"], 1e-4)
     assert "different vocabularies" in figures("--reference", str(write_model(tmp_path)))
     assert "--stride" in figures("-c", "16", "--stride", "16")
     file.write_text("")

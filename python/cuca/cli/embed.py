@@ -12,7 +12,7 @@ import numpy as np
 import typer
 
 import cuca
-from cuca.cli.flags import ModelFlags
+from cuca.cli.flags import AdapterFlag, ModelFlags
 from cuca.cli.output import note, progress_bars
 from cuca.cli.piped import file_or_piped
 from cuca.sources.cache import replacing
@@ -36,6 +36,7 @@ def command(
         bool, typer.Option("--truncate", help="Cut a text that is too long, instead of failing.")
     ] = False,
     normalize: Annotated[bool, typer.Option(help="Give each vector the length 1.")] = True,
+    adapter: AdapterFlag = None,
 ) -> None:
     """Print the embedding of each text, as one JSON array a line."""
     if texts and file:
@@ -49,6 +50,7 @@ def command(
             normalize=normalize,
             prompt_name=prompt_name,
             truncate=truncate,
+            adapter=adapter,
             on_progress=on_progress,
         )
     if output is None:

@@ -53,6 +53,9 @@ QuantizeFlag = Annotated[
 HfTokenFlag = Annotated[
     str | None, _flag("--hf-token", metavar="TOKEN", help="By default the Hub's login.")
 ]
+AdapterFlag = Annotated[
+    str | None, _flag("--adapter", metavar="NAME", help="Which of --adapters to apply.")
+]
 NoProjectorFlag = Annotated[
     bool, _flag("--no-projector", "--no-mmproj", help="Text only: leave out the projector.")
 ]
@@ -313,9 +316,7 @@ class RequestFlags(SamplingFlags):
         str | None,
         _flag("--suffix", metavar="TEXT", help="With --raw, fill in before this text or @FILE."),
     ] = None
-    adapter: Annotated[
-        str | None, _flag("--adapter", metavar="NAME", help="Which of --adapters to apply.")
-    ] = None
+    adapter: AdapterFlag = None
     template_args: Annotated[
         str | None, _flag("--template-args", metavar="JSON", help="Variables for the template.")
     ] = None

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import cuca
 from cuca import ConfigError, sources
-from cuca.cli.flags import Json, ModelFlags
+from cuca.cli.flags import AdapterFlag, Json, ModelFlags
 from cuca.cli.output import print_json, print_table, progress_bars
 from cuca.cli.piped import file_or_piped
 
@@ -51,6 +51,7 @@ def command(
             help="Also give the KL divergence from this model. A checkpoint is read as f16.",
         ),
     ] = None,
+    adapter: AdapterFlag = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model's perplexity on a text, and its KL divergence from another model."""
@@ -62,7 +63,7 @@ def command(
     if not (text := file_or_piped(path or file, "there is no text: give a FILE or piped input")):
         raise ConfigError("the text is empty")
     with progress_bars() as on_progress, ExitStack() as stack:
-        config = flags.config(on_progress=on_progress)
+        config = replace(flags.config(on_progress=on_progress), projector=None)
         if flags.context_length is None:
             config = replace(config, context_length=min(WINDOW, cuca.plan(config).context_length))
         model = stack.enter_context(cuca.load(config))
@@ -72,11 +73,11 @@ def command(
             on_progress(cuca.Progress("score", done, len(windows)))
 
         if reference is None:
-            figures = _perplexity(_scores(model, windows, report))
+            figures = _perplexity(_scores(model, adapter, windows, report))
         else:
             other = stack.enter_context(cuca.load(_reference_config(model, reference)))
             _check_vocabularies(model, other)
-            figures = _comparison(model, other, windows, report)
+            figures = _comparison(model, adapter, other, windows, report)
     tokens = sum(len(window.scored) for window in windows)
     figures |= {"tokens": tokens, "windows": len(windows), "context_length": model.context_length}
     if as_json:
@@ -105,13 +106,16 @@ def windows_of(
 
 
 def _scores(
-    model: cuca.BlockingModel, windows: list[Window], report: Callable[[int], None]
+    model: cuca.BlockingModel,
+    adapter: str | None,
+    windows: list[Window],
+    report: Callable[[int], None],
 ) -> NDArray[np.float64]:
     scores = []
     for first in range(0, len(windows), _WINDOWS_AT_ONCE):
         report(first)
         pairs = [(it.context, it.scored) for it in windows[first : first + _WINDOWS_AT_ONCE]]
-        scores += model.score_many(pairs, cache=False)
+        scores += model.score_many(pairs, adapter=adapter, cache=False)
     return np.concatenate(scores, dtype=np.float64)
 
 
@@ -142,6 +146,7 @@ def _check_vocabularies(model: cuca.BlockingModel, other: cuca.BlockingModel) ->
 
 def _comparison(
     model: cuca.BlockingModel,
+    adapter: str | None,
     reference: cuca.BlockingModel,
     windows: list[Window],
     report: Callable[[int], None],
@@ -150,7 +155,7 @@ def _comparison(
     parts: list[NDArray[np.float64]] = []
     for done, window in enumerate(windows):
         report(done)
-        parts += _compared(model, reference, window)
+        parts += _compared(model, adapter, reference, window)
     scores, reference_scores, divergences, agreements = np.concatenate(parts, axis=1)
     return {
         **_perplexity(scores),
@@ -165,11 +170,12 @@ def _comparison(
 
 
 def _compared(
-    model: cuca.BlockingModel, reference: cuca.BlockingModel, window: Window
+    model: cuca.BlockingModel, adapter: str | None, reference: cuca.BlockingModel, window: Window
 ) -> Iterator[NDArray[np.float64]]:
     """For some tokens at a time, four rows: both scores, the divergence, and whether tops agree."""
     tokens, count = window.context + window.scored, len(window.scored)
-    tables = [each.logits(tokens, count + 1)[:-1] for each in (model, reference)]
+    asked = (model, adapter), (reference, None)
+    tables = [each.logits(tokens, count + 1, adapter=name)[:-1] for each, name in asked]
     width = min(table.shape[1] for table in tables)  # past the vocabulary, rows may be padded
     for first in range(0, count, _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
