@@ -8,15 +8,17 @@ import struct
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageSequence
 
 import cuca
 import seeing
 from cuca import ConfigError, TemplateError, sources
-from cuca._engine import tiles
+from cuca._engine import request, tiles
 from cuca.chat.pictures import Picture
 from cuca.cli import main
 from seeing import drawing, said, shown
@@ -114,6 +116,13 @@ def test_a_file_reads_as_a_viewer_shows_it(file, seen, gap):
     picture = Picture(shown(file), "it")
     assert picture.size == seen.size
     assert np.abs(np.array(picture.pixels(), int) - np.array(seen.convert("RGB"))).mean() <= gap
+
+
+def test_a_scans_pages_can_be_given_one_by_one():
+    pages = [drawing(1), drawing(2, (30, 20))]
+    scan = Image.open(io.BytesIO(saved(pages[0], "TIFF", save_all=True, append_images=pages[1:])))
+    for page, wanted in zip(ImageSequence.Iterator(scan), pages, strict=True):
+        assert Picture(shown(page), "here").pixels().tobytes() == wanted.tobytes()
 
 
 def test_a_colour_profile_is_applied():
@@ -222,6 +231,11 @@ def test_a_later_turn_is_cached_and_encodes_nothing_again(model, encodings):
     assert other.usage.cached_tokens >= len("user:") + 40 and len(encodings) == 2
     assert model.chat(asked, max_tokens=1, cache_scope="other").usage.cached_tokens == 0
     assert len(encodings) == 3
+
+
+def test_a_replys_timings_count_its_images(model, monkeypatch):
+    monkeypatch.setattr(request, "time", SimpleNamespace(monotonic=count(step=1000).__next__))
+    assert model.chat(user(shown(UPRIGHT)), max_tokens=1).timings.prompt_s > 1000
 
 
 def test_images_of_one_size_are_not_confused_in_a_batch(model):

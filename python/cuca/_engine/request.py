@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
@@ -33,6 +34,7 @@ class Request:
         self._given, self._options, self._chat, self._stream = given, options, chat, stream
         self._prepared: tuple[Prompt, Grammar | None] | None = None
         self._media: list[tuple[int, Media]] = []  # the rows of the prompt's images
+        self._encoding_s = 0.0  # the time that those took
         self._choice = 0
         self.ticket: Ticket | None = None
         self._decoder: Decoder | None = None
@@ -57,7 +59,9 @@ class Request:
             quick = brief and not self._chat and not options.chat.constrains_answer
             prompt, grammar = work() if quick else (yield work)
             if prompt.images and self.core.vision:
+                began = time.monotonic()
                 self._media = yield from self.core.vision.media(prompt.images, options)
+                self._encoding_s = time.monotonic() - began
             self._prepared = prompt, grammar
         return self._prepared
 
@@ -75,6 +79,7 @@ class Request:
         """Another request that shares what `prepare` made. Its seed is `number` higher."""
         other = Request(self.core, None, self._options, self._chat, self._stream)
         other._prepared, other._media, other._choice = self._prepared, self._media, number
+        other._encoding_s = self._encoding_s
         return other
 
     def start(self) -> Steps[None]:
@@ -166,6 +171,7 @@ class Request:
             decoder.text,
         )
         drafts = update["drafts"] if update else (0, 0)
+        queue_s, prompt_s, decode_s = update["timings"] if update else (0.0, 0.0, 0.0)
         return Reply(
             text,
             self._tokens.copy(),
@@ -174,7 +180,7 @@ class Request:
             {**parser.message, "content": text},
             self.finish_reason,
             Usage(self._prompt_tokens, cached, count, decoder.reasoning_tokens, *drafts),
-            Timings(*update["timings"]) if update else Timings(),
+            Timings(queue_s, self._encoding_s + prompt_s, decode_s),
             None if self._options.logprobs is None else self._logprobs[:count],
             self._options.chat.schema,
             decoder.stop,

@@ -42,17 +42,17 @@ class Picture:
             sized = f"{where}, of {image.width} by {image.height},"
             limits.PIXELS.check(sized, image.width * image.height)
             limits.SIDE.check(sized, max(image.size))
-            if image.format == "TIFF" and getattr(image, "is_animated", False):
+            is_file = isinstance(self._content, bytes)  # a Pillow image is at the caller's page
+            if is_file and image.format == "TIFF" and getattr(image, "is_animated", False):
                 raise ConfigError(f"{where} has several pages; give each as an image of its own")
             if 0 in image.size:
                 raise ConfigError(f"{where} is empty")
             self.size: tuple[int, int] = image.size[::-1] if _orientation(image) > 4 else image.size
-            if not isinstance(self._content, bytes):  # the caller may change it, or close it
+            if not is_file:  # the caller may change it, or close it
                 self._content = _as_shown(image).copy()
                 self._content.info = {}
         data = self._content if isinstance(self._content, bytes) else self._content.tobytes()
-        kind = f"{isinstance(self._content, bytes)} {self.size}"
-        self.key = kind, hashlib.sha256(data).digest()
+        self.key = is_file, self.size, hashlib.sha256(data).digest()
 
     def pixels(self) -> Image.Image:
         """In RGB, and of `size`."""

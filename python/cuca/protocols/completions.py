@@ -21,6 +21,7 @@ from cuca.protocols.generation import (
     OpenAiGeneration,
     format_options,
     thinking_options,
+    timings_of,
     without_billing,
 )
 from cuca.protocols.served import Served
@@ -199,27 +200,12 @@ class _Choices(OpenAiGeneration):
                 yield chunk(index, piece, odds, finish)
         if with_usage:
             usage = self._usage([replies[index] for index in sorted(replies)])
-            figures = _figures(served, replies[0]) if len(replies) == 1 else {}
-            yield data_frame({**head, "choices": [], "usage": usage, **figures})
+            last = {**head, "choices": [], "usage": usage}
+            if len(replies) == 1:
+                last["timings"] = timings_of(replies[0].usage, replies[0].timings)
+                last["placement"] = str(served.model.placement)
+            yield data_frame(last)
         yield "data: [DONE]\n\n"
-
-
-def _figures(served: Served, reply: Reply) -> Json:
-    """How fast a reply came, in llama-server's `timings`, and where the model ran."""
-
-    def phase(name: str, tokens: int, timed: int, seconds: float) -> Json:
-        rate = timed / seconds if timed > 0 and seconds > 0 else None
-        return {f"{name}_n": tokens, f"{name}_ms": 1000 * seconds, f"{name}_per_second": rate}
-
-    usage, timings = reply.usage, reply.timings
-    read, written = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
-    prompt = phase("prompt", read, read, timings.prompt_s)
-    # The first token comes out of the prompt's last step.
-    predicted = phase("predicted", written, written - 1, timings.decode_s)
-    return {
-        "timings": {"cache_n": usage.cached_tokens, **prompt, **predicted},
-        "placement": str(served.model.placement),
-    }
 
 
 class ChatCompletion(_Choices):

@@ -7,6 +7,7 @@ import math
 import re
 from typing import Any, ClassVar
 
+from cuca import Timings, Usage
 from cuca import _limits as limits
 from cuca.chat import Message
 from cuca.config import SAMPLERS, Sampling
@@ -189,3 +190,24 @@ def without_billing(history: list[Message], served: Served) -> list[Message]:
     if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
         content = [{**part, "text": cleaned(part["text"])} for part in content]
     return [{**history[0], "content": content}, *history[1:]]
+
+
+def timings_of(usage: Usage, timings: Timings) -> Json:
+    """How fast a reply came, as llama-server tells it."""
+
+    def phase(name: str, tokens: int, timed: int, seconds: float) -> Json:
+        known = timed > 0 and seconds > 0
+        return {
+            f"{name}_n": tokens,
+            f"{name}_ms": 1000 * seconds,
+            f"{name}_per_token_ms": 1000 * seconds / timed if known else None,
+            f"{name}_per_second": timed / seconds if known else None,
+        }
+
+    read, written = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
+    return {
+        "cache_n": usage.cached_tokens,
+        **phase("prompt", read, read, timings.prompt_s),
+        # The first token comes out of the prompt's last step.
+        **phase("predicted", written, written - 1, timings.decode_s),
+    }

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -13,7 +14,7 @@ from pydantic import Field
 from cuca import Reply
 from cuca import _limits as limits
 from cuca.protocols.bodies import Body, Items
-from cuca.protocols.generation import Generation
+from cuca.protocols.generation import Generation, timings_of
 from cuca.protocols.served import Served
 from cuca.protocols.wire import Frames, Json, data_frame
 
@@ -95,8 +96,7 @@ class Infill(Generation):
                     return
 
     def _ending(self, served: Served, reply: Reply, has_break: bool) -> Json:
-        usage, timings = reply.usage, reply.timings
-        count = usage.completion_tokens if self.n_predict != 0 else 0
+        usage = reply.usage if self.n_predict != 0 else replace(reply.usage, completion_tokens=0)
         ended = reply.finish_reason == "stop"
         return {
             "index": 0,
@@ -109,22 +109,9 @@ class Infill(Generation):
             "truncated": False,
             "tokens_evaluated": usage.prompt_tokens,
             "tokens_cached": usage.cached_tokens,
-            "tokens_predicted": count,
-            "timings": {
-                "cache_n": usage.cached_tokens,
-                **_rates("prompt", usage.prompt_tokens - usage.cached_tokens, timings.prompt_s),
-                **_rates("predicted", count, timings.decode_s),
-            },
+            "tokens_predicted": usage.completion_tokens,
+            "timings": timings_of(usage, reply.timings),
         }
-
-
-def _rates(name: str, tokens: int, seconds: float) -> Json:
-    return {
-        f"{name}_n": tokens,
-        f"{name}_ms": 1000 * seconds,
-        f"{name}_per_token_ms": 1000 * seconds / max(tokens, 1),
-        f"{name}_per_second": tokens / seconds if seconds else 0.0,
-    }
 
 
 def _selected(answer: Json, paths: list[str] | None) -> Json:
