@@ -43,7 +43,8 @@ def tiny(name, **keys):
 
 def test_every_family_has_a_synthetic_model():
     encoders = {"bert", "nomic-bert", "modern-bert", "gemma-embedding"}  # see test_encoders.py
-    assert {SHAPES[name].arch for name in TINY} == set(families()) - encoders
+    other_names = {"glm4moelite"}  # see test_layouts.py
+    assert {SHAPES[name].arch for name in TINY} == set(families()) - encoders - other_names
 
 
 @pytest.mark.parametrize("case", REFERENCE)

@@ -102,6 +102,7 @@ def files():
     yield "one-bit", saved(grey.convert("1"), "TIFF", compression="group4"), grey.convert("1"), 0
     yield "16-bit", saved(Image.fromarray(deep)), grey, 0
     yield "16-bit-tiff", saved(Image.fromarray(deep.astype(">u2")), "TIFF"), grey, 0
+    yield "float", saved(Image.fromarray(deep.astype(np.float32) / 65535), "TIFF"), grey, 0
     yield "palette", saved(palette, "GIF"), palette, 0
     yield "palette-holed", saved(palette, transparency=0), Image.fromarray(holed), 0
     yield "alpha", saved(half), over_white, 0

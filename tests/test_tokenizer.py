@@ -146,6 +146,8 @@ def test_replies_end_on_declared_ids_and_known_markers(tmp_path):
     assert "<|end|>" in harmony.markers and not harmony.is_control(0)
     gemma = {"</s>": NORMAL, "<turn|>": CONTROL, "<|tool_response>": USER_DEFINED}
     assert small(tmp_path, gemma).end_ids == {1, 2}
+    from_ollama = small(tmp_path, dict.fromkeys("abc", CONTROL), eos_token_ids=[0, 2, 99])
+    assert from_ollama.end_ids == {0, 2}
 
 
 @pytest.mark.parametrize(

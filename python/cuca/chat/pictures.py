@@ -141,6 +141,8 @@ def _as_shown(image: Image.Image) -> Image.Image:
     image.load()
     if image.mode.startswith("I"):
         image = _in_8_bits(image)
+    elif image.mode == "F" and image.format:  # in a file, white is 1
+        image = image.point(lambda level: level * 255 + 0.5)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("1", "L", "LA", "La") else "RGBA")

@@ -102,6 +102,10 @@ impl Vocabulary {
         let mut ends = mark(ENDS, Kind::Control);
         let mut spared = mark(if harmony { HARMONY } else { &[] }, Kind::UserDefined);
         spared.extend(mark(if html.is_some() { &["</s>"] } else { &[] }, Kind::Normal));
+        // Ollama writes this list in place of the EOT and EOM keys.
+        let listed = metadata.numbers("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
+        let ids = 0.0..tokens.len() as f32;
+        ends.extend(listed.into_iter().filter(|id| ids.contains(id)).map(|id| id as u32));
         ends.retain(|id| !spared.contains(id));
         let eos = declared("eos", defaults[2])?;
         ends.extend([eos, declared("eot", None)?, declared("eom", None)?].into_iter().flatten());
