@@ -9,7 +9,7 @@ import pytest
 import cuca
 import mtp_drafters
 from cuca.verify.shapes import SHAPES
-from tiny_models import ids, script, tiny
+from tiny_models import accepted, ids, tiny
 
 RECORD = json.loads(mtp_drafters.RECORD.read_text())
 
@@ -18,15 +18,6 @@ RECORD = json.loads(mtp_drafters.RECORD.read_text())
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mtp_drafters")
     return {family: mtp_drafters.write(family, folder) for family in mtp_drafters.FAMILIES}
-
-
-def accepted(model, tokens, draft):
-    """How much of `draft` is guessed after `tokens`, the last of which the model has just said."""
-    before = model.stats()
-    reply = [tokens[-1], *draft, 3]
-    said = model.complete(tokens[:-1], temperature=0, max_tokens=len(reply), **script(reply))
-    assert said.tokens == reply
-    return model.stats().accepted - before.accepted
 
 
 def check_drafts(family, source, drafter, **fields):

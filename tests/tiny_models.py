@@ -53,6 +53,15 @@ def script(tokens):
     return {"grammar": "start: " + " ".join(f"<[{token}]>" for token in tokens)}
 
 
+def accepted(model, tokens, draft):
+    """How much of `draft` is guessed after `tokens`, the last of which the model has just said."""
+    before = model.stats()
+    reply = [tokens[-1], *draft, 3]
+    said = model.complete(tokens[:-1], temperature=0, max_tokens=len(reply), **script(reply))
+    assert said.tokens == reply
+    return model.stats().accepted - before.accepted
+
+
 def eventually(holds):
     deadline = time.monotonic() + 60
     while not holds():

@@ -10,7 +10,7 @@ from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import ConfigError
 from cuca.graph import Source
-from cuca.models.drafters import ASSISTANT, has_mtp_block
+from cuca.models.drafters import FILES, has_mtp_block
 from cuca.placement import Placement
 from cuca.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ def mtp(
     config: LocalModelConfig, model: Source, file: Source | None
 ) -> Source | Literal["mtp"] | None:
     """The drafter, if it is one that reads the model's hidden states. `file` is its own."""
-    if file and file.metadata().get("general.architecture") == ASSISTANT:
+    if file and str(file.metadata().get("general.architecture")) in FILES:
         return file
     found = config.drafter == "auto" and has_mtp_block(model)
     return "mtp" if found or config.drafter in _OWN_BLOCK else None

@@ -28,6 +28,8 @@ from cuca._runtime.hardware import best_device, card_file
 from cuca.config import LocalModelConfig, Progress
 from cuca.errors import ClosedError, ModelFileError, OutOfMemoryError
 from cuca.graph import Bundle, Source
+from cuca.graph.builder import architecture_of
+from cuca.models.drafters import ASSISTANT
 from cuca.placement import Placement
 from cuca.placement.budget import Budget, Freed
 from cuca.placement.stages import StagePlanner, check_stage_count
@@ -234,8 +236,9 @@ class Load(_Task[Core]):
         tokenizer = open_tokenizer()
         check_embeddings(tokenizer, prepared.model.vocabulary)
         drafter = None
-        if drafter_file and not bundle.mtp:
+        if drafter_file and architecture_of(drafter_file.metadata()) != ASSISTANT:
             drafters.check_vocabulary(native, tokenizer, Tokenizer(native, drafter_file), config)
+        if drafter_file and not bundle.mtp:
             own = _prepare(native, drafter_file, drafters.draft_config(config, prepared.placement))
             drafter, placement = own.model, drafters.together(prepared.placement, own.placement)
             prepared = replace(prepared, placement=placement)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cuca._lower.spec import ModelSpec, Partition, Target
+from cuca._lower.spec import ModelSpec, Partition, Target, TrainedDrafter
 from cuca._paths import cache_dir
 from cuca._runtime import module_with, native_for
 from cuca._runtime.hardware import card_file
@@ -44,7 +44,7 @@ class Prepared:
     """A model, ready to load. Its last partition gives the logits, and any rows to pool."""
 
     model: ModelSpec
-    mtp: Partition | None  # a drafter that reads the model's hidden states
+    mtp: TrainedDrafter | None
     placement: Placement
     pooling: Pooling | None
     encoder: bool
@@ -67,11 +67,14 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
     for where, graph, footprint in chosen.layout.partitions:
         on_host = footprint.tables.keys() - chosen.uploaded
         device = planner.budgets[where].device
-        source = mtp.builder.source if mtp and graph is mtp.graph else gguf
+        source = mtp.drafter.builder.source if mtp and graph is mtp.graph else gguf
         described = target(device, config, footprint.host_nodes)
         partitions.append(Partition(graph.to_native(native, source, on_host), described))
         graphs.append((device, graph))
-    proposer = partitions.pop() if mtp else None
+    proposer = None
+    if mtp:
+        limits = planner.limits_of(mtp.graph, chosen.limits)
+        proposer = TrainedDrafter(partitions.pop(), limits, mtp.drafter.shifted, mtp.drafter.block)
     spec = ModelSpec(partitions, chosen.limits, model.vocabulary)
     return Prepared(spec, proposer, placement, model.pooling, model.encoder, graphs, gguf.tensors())
 

@@ -41,6 +41,16 @@ class ModelSpec:
     relay: Relay | None = None  # to the stages that run its one partition, in place of the target
 
 
+@dataclass(frozen=True)
+class TrainedDrafter:
+    """One that reads the model's hidden states. `cuca.models.drafters.Drafter` has the last two."""
+
+    partition: Partition
+    limits: Limits
+    shifted: bool
+    block: tuple[int, int] | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadSpec:
     model: ModelSpec
@@ -51,4 +61,4 @@ class LoadSpec:
     draft_tokens: int  # 0 is no speculative decoding
     # Drafts come from one of these two, or else from n-gram lookup.
     draft_model: ModelSpec | None
-    mtp: Partition | None
+    mtp: TrainedDrafter | None

@@ -10,6 +10,9 @@ import numpy as np
 from cuca.graph.adapters import Adapters
 from cuca.graph.program import ImageEncoder, Source
 
+OF_DRAFTER = "drafter."
+"""Begins the name of a drafter's tensor that the model's own graph uses."""
+
 
 class Bundle:
     """It serves as the model's own file, and also finds the weights that the others add."""
@@ -42,5 +45,7 @@ class Bundle:
 
     def raw(self, name: str) -> bytes | tuple[Source, str]:
         """For `_native.Graph`: a tensor's bytes, or where it is to be found."""
+        if self.mtp and not isinstance(self.mtp, str) and name.startswith(OF_DRAFTER):
+            return self.mtp, name.removeprefix(OF_DRAFTER)
         stack = self.adapters.stack(name)
         return (self.model, name) if stack is None else stack.tobytes()

@@ -16,6 +16,12 @@ from cuca.models.registry import family_of
 
 
 @dataclass(frozen=True)
+class TracedDrafter:
+    graph: Graph  # its inputs are named as the model's outputs
+    drafter: drafters.Drafter
+
+
+@dataclass(frozen=True)
 class Traced:
     """The graph's first output is `logits`. With pooling, `pooled` has the rows to pool.
 
@@ -26,7 +32,7 @@ class Traced:
     builder: Builder
     vocabulary: int
     pooling: Pooling | None
-    mtp: Traced | None = None  # a drafter, whose inputs are named as this graph's outputs
+    mtp: TracedDrafter | None = None
     encoder: bool = False
 
     @property
@@ -36,8 +42,8 @@ class Traced:
 
 def trace(source: Source, fused: bool = True) -> Traced:
     name = architecture_of(source.metadata())
-    if name == drafters.ASSISTANT:
-        raise ModelFileError(f"a `{name}` cannot run alone: name it as a Gemma 4 model's drafter")
+    if name in drafters.FILES:
+        raise ModelFileError(f"`{name}` cannot run alone: name the file as its model's drafter")
     describe = family_of(name)
     bundle = source if isinstance(source, Bundle) else Bundle(source)
     model = Builder(bundle.model, bundle.adapters)
@@ -59,12 +65,12 @@ def trace(source: Source, fused: bool = True) -> Traced:
     if isinstance(bundle.mtp, str):
         drafter = drafters.mtp_block(model)
     else:
-        drafter = drafters.assistant(model, outputs["logits"], bundle.mtp)
+        of_file = drafters.FILES[architecture_of(bundle.mtp.metadata())]
+        drafter = of_file(model, outputs["logits"], bundle.mtp)
         check_file(drafter.builder)
-    mtp = Traced(_lowered(drafter.outputs, fused), drafter.builder, vocabulary, None)
-    names = (node.name for node in mtp.graph.inputs)
-    outputs |= zip(names, [drafter.hidden, *drafter.shared], strict=True)
-    whole = sum(not node.output_rows for node in mtp.graph.inputs)
+    mtp = TracedDrafter(_lowered(drafter.outputs, fused), drafter)
+    outputs |= drafter.feeds
+    whole = len(drafter.feeds) - sum(node.output_rows for node in mtp.graph.inputs)
     return Traced(_lowered(outputs, fused, whole), model, vocabulary, pooling, mtp)
 
 

@@ -138,6 +138,12 @@ class Planner:
             projector_bytes=self.projector.total(),
         )
 
+    def limits_of(self, partition: Graph, limits: Limits) -> Limits:
+        """A block drafter's windowed layers go by the model's full pages, as its others do."""
+        mtp = self.model.mtp
+        drafts_blocks = mtp and partition is mtp.graph and mtp.drafter.block
+        return replace(limits, windowed_pages=limits.pages) if drafts_blocks else limits
+
     def refusal(self, plan: Plan) -> OutOfMemoryError:
         """For a plan that does not fit: the sizes, and the settings that would."""
         budget, needed, available = self._shortfalls(plan)[0]
@@ -314,8 +320,8 @@ class Planner:
 
     def _parts(self, plan: Plan) -> tuple[Part, ...]:
         sizes = [Counter[str]() for _ in self.budgets]
-        for place, _, footprint in plan.layout.partitions:
-            own, hosted = footprint.sizes(vars(plan.limits))
+        for place, graph, footprint in plan.layout.partitions:
+            own, hosted = footprint.sizes(vars(self.limits_of(graph, plan.limits)))
             sizes[place].update(own)
             sizes[HOST].update(hosted)
             for table, size in footprint.tables.items():

@@ -30,7 +30,7 @@ pub use model::{Layout, Model, Output};
 pub use pipeline::{Answer, Ask, Job, Link, Pipeline};
 pub use request::{Generation, Reading, Request, Sampling, Scoring, Task, Vocabulary};
 pub use signal::Signal;
-pub use speculate::{Drafter, Mtp};
+pub use speculate::{Block, Drafter, Mtp};
 pub use ticket::{Finish, Ticket, Update};
 
 /// What our locks guard is whole at every point, so a panic elsewhere does not spoil it.

@@ -101,7 +101,9 @@ impl Entry {
             *extent = cursor.count("items along a tensor", limits::EXTENT)?;
         }
         let id = cursor.u32()?;
-        let format = Format::by_id(id).ok_or_else(|| unknown_format(name, id))?;
+        // A drafter's `d2t` lists the model's ids of its tokens.
+        let ids = (name == "d2t" && id == Format::IDS.id).then_some(&Format::IDS);
+        let format = Format::by_id(id).or(ids).ok_or_else(|| unknown_format(name, id))?;
         let offset = cursor.u64()?;
 
         let (rows, cols) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuca_engine::{Drafter, Loaded, Model, Mtp, Pipeline, Settings};
+use cuca_engine::{Block, Drafter, Loaded, Model, Mtp, Pipeline, Settings};
 use cuca_graph::{Backend, Error, Limits, Monitor, Port, Result};
 use pyo3::prelude::*;
 
@@ -49,6 +49,15 @@ struct ModelSpec {
 }
 
 #[derive(FromPyObject)]
+struct TrainedDrafter {
+    partition: Partition,
+    #[pyo3(from_py_with = read)]
+    limits: Limits,
+    shifted: bool,
+    block: Option<(u32, usize)>,
+}
+
+#[derive(FromPyObject)]
 pub struct LoadSpec {
     model: ModelSpec,
     adapter_masks: Vec<Vec<f32>>,
@@ -59,7 +68,7 @@ pub struct LoadSpec {
     max_queue: Option<usize>,
     draft_tokens: usize,
     draft_model: Option<ModelSpec>,
-    mtp: Option<Partition>,
+    mtp: Option<TrainedDrafter>,
 }
 
 impl ModelSpec {
@@ -77,6 +86,26 @@ impl ModelSpec {
     }
 }
 
+impl TrainedDrafter {
+    /// `outputs` are the model's.
+    fn open(self, outputs: &[Port], monitor: Monitor) -> Result<Drafter> {
+        let Partition { graph, target } = self.partition;
+        let source = |name: &str| {
+            let found = outputs.iter().position(|output| output.name == name);
+            found.ok_or_else(|| Error::Internal(format!("the model has no output `{name}`")))
+        };
+        let input = |port: &Port| Ok((graph.values[port.value], source(&port.name)?));
+        let inputs = graph.inputs.iter().map(input).collect::<Result<_>>()?;
+        let backend = target.open(graph, self.limits, monitor)?;
+        Ok(match self.block {
+            Some((mask, size)) => {
+                Drafter::Block(Block::new(backend, source("hidden")?, mask, size))
+            }
+            None => Drafter::Mtp(Mtp::new(backend, inputs, self.shifted)),
+        })
+    }
+}
+
 impl LoadSpec {
     pub fn settings(&self) -> Settings {
         Settings { max_queue: self.max_queue, draft_tokens: self.draft_tokens }
@@ -88,16 +117,7 @@ impl LoadSpec {
             self.model.partitions.last().map_or(vec![], |last| last.graph.outputs.clone());
         let model = Model { masks: self.adapter_masks, ..self.model.open(monitor)? };
         let drafter = match (self.mtp, self.draft_model) {
-            (Some(Partition { graph, target }), _) => {
-                let input = |port: &Port| {
-                    let source = outputs.iter().position(|output| output.name == port.name);
-                    let missing =
-                        || Error::Internal(format!("the model has no output `{}`", port.name));
-                    Ok((graph.values[port.value], source.ok_or_else(missing)?))
-                };
-                let inputs = graph.inputs.iter().map(input).collect::<Result<_>>()?;
-                Drafter::Mtp(Mtp::new(target.open(graph, model.limits, monitor)?, inputs))
-            }
+            (Some(trained), _) => trained.open(&outputs, monitor)?,
             (_, Some(spec)) => Drafter::Model(spec.open(monitor)?),
             _ => Drafter::Ngram,
         };

@@ -32,7 +32,7 @@ impl<S: Simd> Matrix<S> {
     pub fn new(simd: S, weight: Weight) -> Result<Self> {
         let method = match &weight.format.encoding {
             Encoding::Float(kind) => Method::Float(*kind),
-            Encoding::Quantized(_) => {
+            _ => {
                 let (routines, codebook) = generic::find(&weight).ok_or_else(|| {
                     Error::ModelFile(format!(
                         "the CPU cannot read the layout or the codebook of {}, the format of {}",

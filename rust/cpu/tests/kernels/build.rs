@@ -67,7 +67,7 @@ impl Builder {
             Encoding::Float(Float::F32) => value.to_le_bytes().into(),
             Encoding::Float(Float::F16) => f16::from_f32(value).to_le_bytes().into(),
             Encoding::Float(Float::Bf16) => bf16::from_f32(value).to_le_bytes().into(),
-            Encoding::Quantized(_) => loop {
+            _ => loop {
                 let block: Vec<_> = (0..format.bytes).map(|_| self.random() as u8).collect();
                 format.dequantize(&block, codebook, &mut weights);
                 let small = weights.iter().all(|weight| weight.abs() < 1.0);

@@ -4,6 +4,7 @@
 //! Each position is drawn as it would have been anyway, and a guess counts only if it equals that
 //! draw. So no proposer can change the output, only the time that it takes.
 
+mod block;
 mod model;
 mod mtp;
 mod ngram;
@@ -11,6 +12,7 @@ mod pace;
 
 use cuca_graph::{Pool, Result, Step};
 
+pub use self::block::Block;
 use self::model::DraftModel;
 pub use self::mtp::Mtp;
 #[cfg(test)]
@@ -31,6 +33,7 @@ pub enum Drafter {
     /// A smaller model with the same vocabulary.
     Model(Model),
     Mtp(Mtp),
+    Block(Block),
 }
 
 /// A sequence that may draft, and the most tokens that it may.
@@ -69,11 +72,13 @@ trait Proposer {
     }
 
     /// `sequence` has stopped running. With `cache`, later ones may use what was computed for it.
-    fn forget(&mut self, sequence: &Sequence, cache: bool);
+    fn forget(&mut self, _sequence: &Sequence, _cache: bool) {}
 
     /// Whether it holds nothing but what its cache can give up.
     #[cfg(test)]
-    fn is_clear(&mut self) -> bool;
+    fn is_clear(&mut self) -> bool {
+        true
+    }
 }
 
 /// A proposer, and the judgement of when it is worth asking.
@@ -94,6 +99,7 @@ impl Speculation {
             Drafter::Ngram => Box::<Ngram>::default(),
             Drafter::Model(model) => Box::new(DraftModel::new(model)),
             Drafter::Mtp(mtp) => Box::new(mtp),
+            Drafter::Block(block) => Box::new(block),
         };
         let clock = StepClock::default();
         Self { proposer, draft_tokens, clock, cost: 0.0, drafted: 0, accepted: 0 }

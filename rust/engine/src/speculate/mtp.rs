@@ -1,5 +1,5 @@
-//! The multi-token prediction (MTP) proposer: a small network that was trained on the model's own
-//! hidden states.
+//! The proposer for multi-token prediction (MTP) and EAGLE-3: a small network that was trained on
+//! the model's own hidden states, and guesses one token a step.
 //!
 //! It runs after every step of the model, on rows that the model outputs, and keeps its K/V under
 //! the model's page numbers. So it shares, copies and forgets prefixes with no pools of its own.
@@ -23,14 +23,16 @@ pub struct Mtp {
     inputs: Vec<Value>,
     /// Which of the model's outputs each of those is.
     sources: Vec<usize>,
+    /// Whether a token's K/V lies at the position before it, so that the first token has none.
+    shifted: bool,
     hidden_states: HashMap<u64, HiddenStates>,
 }
 
 impl Mtp {
     /// `inputs` are those of its graph, each with the number of the model's output that fills it.
-    pub fn new(backend: Box<dyn Backend>, inputs: Vec<(Value, usize)>) -> Self {
+    pub fn new(backend: Box<dyn Backend>, inputs: Vec<(Value, usize)>, shifted: bool) -> Self {
         let (inputs, sources) = inputs.into_iter().unzip();
-        Self { backend, inputs, sources, hidden_states: HashMap::new() }
+        Self { backend, inputs, sources, shifted, hidden_states: HashMap::new() }
     }
 
     /// Whether it makes K/V of its own, from each token and the hidden state before that token.
@@ -38,6 +40,22 @@ impl Mtp {
     fn runs_ahead(&self) -> bool {
         self.inputs[0].rows == Rows::Tokens
     }
+}
+
+/// Moves every row one position back. A span loses its first row unless it `follows` a known hidden
+/// state. `hidden` is [tokens, width].
+fn shift_back(step: Step, hidden: &[f32], width: usize, follows: &[bool]) -> (Step, Vec<f32>) {
+    let (mut shifted, mut kept, mut end) = (Step::default(), vec![], 0);
+    for (mut span, &follows) in step.spans.into_iter().zip(follows) {
+        let lost = usize::from(!follows);
+        let rows = end + lost..end + span.len;
+        (end, span.position, span.len) = (rows.end, span.position + lost - 1, rows.len());
+        span.rotary = span.rotary.iter().skip(lost).map(|at| at.map(|it| it.max(1) - 1)).collect();
+        kept.extend(&hidden[rows.start * width..end * width]);
+        shifted.tokens.extend(&step.tokens[rows]);
+        shifted.spans.extend(Some(span).filter(|span| span.len > 0));
+    }
+    (shifted, kept)
 }
 
 impl Proposer for Mtp {
@@ -49,12 +67,13 @@ impl Proposer for Mtp {
         let outputs = self.sources.iter().map(|&output| model.backend.read(output));
         let mut given = outputs.collect::<Result<Vec<_>>>()?;
         let (ahead, width) = (self.runs_ahead(), self.inputs[0].width);
-        let mut ends = vec![0; given.len()];
+        let (mut ends, mut follows) = (vec![0; given.len()], vec![]);
         for (span, id) in step.spans.iter_mut().zip(ids) {
             let mut gone = HiddenStates::new();
             let states = id.map_or(&mut gone, |id| self.hidden_states.entry(id).or_default());
             // A recurrent model goes back to this position if it rejects a guess.
             states.retain(|&position, _| position + 1 == span.position);
+            follows.push(!states.is_empty());
             // After a cached prefix there is none, which costs one poor key.
             let before = states.values().next().map_or(vec![0.0; width], |rows| rows[0].clone());
             for (end, value) in ends.iter_mut().zip(&self.inputs) {
@@ -82,7 +101,10 @@ impl Proposer for Mtp {
         if !ahead {
             given[0].clear();
         }
-        self.backend.forward(&step, &given)
+        if self.shifted {
+            (step, given[0]) = shift_back(step, &given[0], width, &follows);
+        }
+        if step.spans.is_empty() { Ok(()) } else { self.backend.forward(&step, &given) }
     }
 
     fn propose(
@@ -111,7 +133,8 @@ impl Proposer for Mtp {
             let mut inputs = vec![vec![]; self.inputs.len()];
             for (sequence, _, rows) in &drafting {
                 let (known, guessed) = (sequence.tokens.len(), sequence.draft.len());
-                let position = if ahead { known - 1 + guessed } else { known - 2 };
+                let own = known - 1 + guessed - usize::from(self.shifted);
+                let position = if ahead { own } else { known - 2 };
                 let span = Span { output_rows: 1, ..sequence.state.span(position, 1) };
                 step.spans.push(sequence.with_rotary(span));
                 let latest = sequence.draft.last().unwrap_or(&sequence.tokens.ids()[known - 1]);

@@ -129,7 +129,7 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
     }
 }
 
-fn place(span: &Span, pool: usize, position: usize) -> usize {
+pub fn place(span: &Span, pool: usize, position: usize) -> usize {
     let table = span.table([Pool::Full, Pool::Windowed][pool]);
     table[position / PAGE] as usize * PAGE + position % PAGE
 }

@@ -1,4 +1,5 @@
 mod behaviour;
+mod block;
 mod fairness;
 mod fake;
 mod media;
@@ -173,6 +174,8 @@ enum Drafts {
     Lookup(usize),
     Model(usize, Layout),
     Mtp(usize),
+    /// Only where the model is paged.
+    Block(usize),
 }
 
 impl Rig {
@@ -183,6 +186,7 @@ impl Rig {
             Drafts::None => (0, Drafter::Ngram),
             Drafts::Lookup(count) => (count, Drafter::Ngram),
             Drafts::Mtp(count) => (count, Drafter::Mtp(mtp::oracle(layout))),
+            Drafts::Block(count) => (count, Drafter::Block(block::oracle(limits))),
             Drafts::Model(count, own) => {
                 (count, Drafter::Model(fake::model(own, limits, ahead, &drafter_work)))
             }

@@ -20,7 +20,7 @@ pub fn oracle(layout: Layout) -> Mtp {
     let runs_ahead = layout.recurrent || layout.window.is_none();
     let (rows, source) = if runs_ahead { (Rows::Tokens, 1) } else { (Rows::Outputs, 2) };
     let backend = Box::new(Oracle { runs_ahead, ..Oracle::default() });
-    Mtp::new(backend, vec![(Value { rows, width: WIDTH }, source)])
+    Mtp::new(backend, vec![(Value { rows, width: WIDTH }, source)], false)
 }
 
 impl Backend for Oracle {

@@ -117,17 +117,18 @@ fn any_layout(random: &mut Random, kind: usize) -> Layout {
 fn scenario(seed: u64, grammar: &Grammar) -> [usize; 3] {
     let mut random = Random(seed << 32);
     let limits = tight_limits(&mut random);
-    let drafts = match random.below(4) {
+    let layout = any_layout(&mut random, seed as usize);
+    let drafts = match random.below(5) {
         0 => Drafts::None,
         2 => Drafts::Mtp(1 + random.below(6)),
+        3 if layout.paged => Drafts::Block(1 + random.below(6)),
         1 => Drafts::Lookup(1 + random.below(6)),
         _ => Drafts::Model(
             1 + random.below(6),
             any_layout(&mut random, seed as usize / LAYOUTS.len()),
         ),
     };
-    let mut rig =
-        Rig::new(any_layout(&mut random, seed as usize), limits, seed.is_multiple_of(2), drafts);
+    let mut rig = Rig::new(layout, limits, seed.is_multiple_of(2), drafts);
     if seed % 7 < 3 {
         rig.put_on_stages(1 + random.below(4));
     }

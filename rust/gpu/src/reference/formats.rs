@@ -54,6 +54,7 @@ impl Reader {
                 return builder.lookup(HALF, |i| [bf16::from_bits(i as u16).to_f32()]);
             }
             Encoding::Quantized(parts) => parts,
+            Encoding::Ids => unreachable!("no weight is a list of ids"),
         };
         let codes = builder.codes(&parts.codes, &weight.codebook);
         let scaled = Self::Product([codes, builder.scale(&parts.scale)].into());

@@ -75,14 +75,14 @@ impl Layout {
     pub fn float(self) -> Option<Float> {
         match self.0.encoding {
             Encoding::Float(kind) => Some(kind),
-            Encoding::Quantized(_) => None,
+            _ => None,
         }
     }
 
     pub fn parts(self) -> &'static Quantized {
         match &self.0.encoding {
             Encoding::Quantized(parts) => parts,
-            Encoding::Float(_) => unreachable!("{} has no codes", self.0.name),
+            _ => unreachable!("{} has no codes", self.0.name),
         }
     }
 

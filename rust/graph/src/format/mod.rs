@@ -26,6 +26,8 @@ pub struct Format {
 pub enum Encoding {
     Float(Float),
     Quantized(Quantized),
+    /// See [`Format::IDS`].
+    Ids,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -104,6 +106,9 @@ pub struct Scale {
 }
 
 impl Format {
+    /// A list of token ids. It is no row of [`FORMATS`], so no backend is given it as a weight.
+    pub const IDS: Self = Self { name: "I64", id: 27, block: 1, bytes: 8, encoding: Encoding::Ids };
+
     pub fn by_id(id: u32) -> Option<&'static Format> {
         FORMATS.iter().find(|format| format.id == id)
     }

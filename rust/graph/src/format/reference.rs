@@ -82,6 +82,9 @@ impl Format {
                 }
                 Encoding::Float(Float::F16) => out[0] = f16::from_bits(half()).to_f32(),
                 Encoding::Float(Float::Bf16) => out[0] = bf16::from_bits(half()).to_f32(),
+                Encoding::Ids => {
+                    out[0] = i64::from_le_bytes(std::array::from_fn(|byte| block[byte])) as f32;
+                }
                 Encoding::Quantized(_) => {
                     for (number, out) in out.chunks_exact_mut(CHUNK).enumerate() {
                         let chunk = self.chunk(block, number, codebook).unwrap_or_default();

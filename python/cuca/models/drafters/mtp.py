@@ -1,15 +1,14 @@
-"""Drafters trained on a model's hidden states. `rust/engine/src/speculate/mtp.rs` runs them."""
+"""Multi-token prediction (MTP): drafters that go on from the model's last hidden state."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from cuca.errors import ConfigError, ModelFileError
 from cuca.graph import Builder, Graph, Layer, Source, Value
-from cuca.graph.ops import Attention, Cache, CacheWrite, Input, Projection, emit
+from cuca.graph.ops import Attention, Cache, CacheWrite, Projection
 from cuca.models.blocks import attention, feed_forward, kv_heads, window
+from cuca.models.drafters.base import Borrowing, Drafter, fed
 from cuca.models.gemma2 import gemma_ffn
 from cuca.models.gemma4 import ropes
 from cuca.models.rotary import head_size, heads, rope
@@ -17,20 +16,6 @@ from cuca.models.rotary import head_size, heads, rope
 ASSISTANT = "gemma4-assistant"
 _WITH_MTP = ("qwen35", "qwen3next")  # how the names of those architectures begin
 _MODEL_TABLE = "model_embd"  # the model's embeddings, among an assistant's tensors
-
-
-@dataclass(frozen=True)
-class Mtp:
-    """Its inputs, in the order of tracing, are `hidden` and then `shared`."""
-
-    builder: Builder
-    outputs: Mapping[str, Value]  # `logits`, `hidden` for the next guess, and any K/V writers
-    hidden: Value
-    shared: Sequence[Value] = ()  # the model's keys and values, where it has none of its own
-
-
-def _input(m: Builder, name: str, like: Value) -> Value:
-    return emit(name, Input(), like.width, len(m.layers))
 
 
 def _of_both(layer: Builder | Layer, name: str, first: Value, second: Value) -> Value:
@@ -53,7 +38,7 @@ def has_mtp_block(model: Source) -> bool:
     return is_qwen and sum(name.endswith("nextn.eh_proj.weight") for name in model.tensors()) == 1
 
 
-def mtp_block(model: Builder) -> Mtp:
+def mtp_block(model: Builder) -> Drafter:
     """Qwen 3.5's multi-token prediction: one more attention layer, in the model's own file."""
     m = Builder(model.source)
     layer = Layer(m, len(m.layers))
@@ -67,7 +52,7 @@ def mtp_block(model: Builder) -> Mtp:
     m.ignore("")  # the model's tensors
     own_table = layer.has("nextn.embed_tokens")
     x = m.embed(f"{layer.prefix}nextn.embed_tokens" if own_table else "token_embd")
-    hidden = layer.norm("nextn.hnorm", _input(m, "hidden", model.hidden))
+    hidden = layer.norm("nextn.hnorm", fed(m, "hidden", model.hidden))
     x = _of_both(layer, "nextn.eh_proj", layer.norm("nextn.enorm", x), hidden)
     rotation = rope(m, "halves")
     x += attention(layer, layer.norm("attn_norm", x), rotation, qk_norm="head", gated=True)
@@ -75,51 +60,31 @@ def mtp_block(model: Builder) -> Mtp:
     own_norm, own_head = (layer.has(f"nextn.shared_head_{part}") for part in ("norm", "head"))
     x = layer.norm("nextn.shared_head_norm", x) if own_norm else m.norm("output_norm", x)
     logits = layer.linear("nextn.shared_head_head", x) if own_head else m.head(x)
-    return Mtp(m, {"logits": logits, "hidden": x}, model.hidden)
+    return Drafter(m, {"logits": logits, "hidden": x}, {"hidden": model.hidden})
 
 
-class _Assistant:
-    """An assistant's file, as that of a model with its own layers and the model's embeddings."""
-
-    def __init__(self, file: Source, model: Source) -> None:
-        self._file, self._model = file, model
-
-    def metadata(self) -> Mapping[str, Any]:
-        return {**self._file.metadata(), f"{ASSISTANT}.nextn_predict_layers": 0}
-
-    def tensors(self) -> Mapping[str, tuple[str, Sequence[int]]]:
-        table = self._model.tensors()["token_embd.weight"]
-        return {**self._file.tensors(), f"{_MODEL_TABLE}.weight": table}
-
-    def floats(self, name: str, *codebook: bytes) -> bytes:
-        return self._file.floats(name, *codebook)
-
-    def raw(self, name: str) -> tuple[Source, str]:
-        is_table = name == f"{_MODEL_TABLE}.weight"
-        return (self._model, "token_embd.weight") if is_table else (self._file, name)
-
-
-def assistant(model: Builder, logits: Value, file: Source) -> Mtp:
+def assistant(model: Builder, logits: Value, file: Source) -> Drafter:
     """Gemma 4's: layers with queries alone, which read the last K/V of each kind in the model."""
     if model.architecture != "gemma4" or not model.hidden:
         raise ConfigError(f"a `{ASSISTANT}` drafts for `gemma4`, not for `{model.architecture}`")
-    m = Builder(_Assistant(file, model.source))
+    table, own_layers = f"{_MODEL_TABLE}.weight", {f"{ASSISTANT}.nextn_predict_layers": 0}
+    m = Builder(Borrowing(file, model.source, {table: "token_embd.weight"}, own_layers))
     m.ignore("masked_embd_")  # a shortcut to the largest logits; all of them are computed
     m.key("attention.shared_kv_layers", 0)  # all are
     if m.weight("token_embd").rows != logits.width:
         raise ConfigError("the drafter has another vocabulary than the model")
-    hidden = _input(m, "hidden", model.hidden)
+    hidden = fed(m, "hidden", model.hidden)
     hidden.node.output_rows = True  # so the model's last layers still skip a prompt
     written = [n.op for n in Graph.of(logits).nodes if isinstance(n.op, Attention) and n.op.write]
     caches: dict[int | None, Cache] = {}
     writers: dict[str, Value] = {}
-    shared = []
+    feeds = {"hidden": model.hidden}
     for reach, op in {op.cache.window: op for op in written}.items():
         assert op.write
         assert isinstance(op.cache, Cache)
-        shared += [op.write.k, op.write.v]
-        k = _input(m, f"keys.{len(caches)}", op.write.k)
-        v = _input(m, f"values.{len(caches)}", op.write.v)
+        shared = {f"keys.{len(caches)}": op.write.k, f"values.{len(caches)}": op.write.v}
+        k, v = (fed(m, name, value) for name, value in shared.items())
+        feeds |= shared
         # A guess is made from the position before its token, which has one key fewer in reach.
         caches[reach] = replace(op.cache, window=reach and max(reach - 1, 1))
         copy = Attention(k, caches[reach], CacheWrite(k, v), 1.0, op.rope)
@@ -143,4 +108,4 @@ def assistant(model: Builder, logits: Value, file: Source) -> Mtp:
         x *= layer.constant("layer_output_scale.weight", 1)
     x = m.norm("output_norm", x)
     following = m.linear(m.projection("nextn.post_projection", model.width), x)
-    return Mtp(m, {"logits": m.head(x), "hidden": following, **writers}, model.hidden, shared)
+    return Drafter(m, {"logits": m.head(x), "hidden": following, **writers}, feeds)
