@@ -35,6 +35,8 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Kind::Avx2),
             #[cfg(target_arch = "aarch64")]
+            Neon::detect_i8mm().map(Kind::Neon),
+            #[cfg(target_arch = "aarch64")]
             Neon::detect().map(Kind::Neon),
             Some(Kind::Plain),
         ];
@@ -65,7 +67,13 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512",
             #[cfg(target_arch = "aarch64")]
-            Kind::Neon(_) => "neon",
+            Kind::Neon(simd) => {
+                if simd.has_i8mm() {
+                    "i8mm"
+                } else {
+                    "neon"
+                }
+            }
         }
     }
 }

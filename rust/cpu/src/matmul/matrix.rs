@@ -42,6 +42,8 @@ impl<S: Simd> Matrix<S> {
                 let routines = tuned::find(weight.format).unwrap_or(routines);
                 #[cfg(target_arch = "x86_64")]
                 let routines = super::vnni::sped_up(simd, routines);
+                #[cfg(target_arch = "aarch64")]
+                let routines = super::i8mm::sped_up(simd, routines);
                 Method::Quantized { routines, codebook }
             }
         };

@@ -2,6 +2,8 @@
 
 pub mod float;
 mod generic;
+#[cfg(target_arch = "aarch64")]
+mod i8mm;
 mod integer;
 mod layout;
 mod matrix;

@@ -8,7 +8,9 @@ use half::f16;
 use super::Simd;
 
 #[derive(Clone, Copy)]
-pub struct Neon(());
+pub struct Neon {
+    has_i8mm: bool,
+}
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -35,7 +37,17 @@ operators! { Floats:
 
 impl Neon {
     pub fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        is_aarch64_feature_detected!("dotprod").then_some(Self { has_i8mm: false })
+    }
+
+    pub fn detect_i8mm() -> Option<Self> {
+        Self::detect()
+            .filter(|_| is_aarch64_feature_detected!("i8mm"))
+            .map(|_| Self { has_i8mm: true })
+    }
+
+    pub fn has_i8mm(self) -> bool {
+        self.has_i8mm
     }
 }
 
