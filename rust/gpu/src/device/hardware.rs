@@ -90,9 +90,12 @@ impl Hardware {
         // A range that is wider than the true one takes the kernels through their other branch.
         let spread = if imitated.is_some_and(|other| other.subgroups_vary) { 2 } else { 1 };
         let widest = hardware.plane_size_max.max(spread * hardware.plane_size_min);
+        let software = card.kind == Kind::Software;
+        // Mesa's software driver offers matrices at any width, but can crash on them past 8 lanes.
+        let has_matrices = level > Level::Lanes && !(software && lanes > 8);
         let matrix_unit = shapes
             .max_by_key(|shape| shape.m * shape.n * shape.k)
-            .filter(|_| level > Level::Lanes)
+            .filter(|_| has_matrices)
             .map(|shape| MatrixUnit {
                 m: shape.m as usize,
                 n: shape.n as usize,
@@ -100,7 +103,6 @@ impl Hardware {
                 plane: widest as usize,
                 plane_is_fixed: hardware.plane_size_min == widest,
             });
-        let software = card.kind == Kind::Software;
         let cores = hardware.num_streaming_multiprocessors.or(card.cores).map_or_else(
             || cores_by_name(card.profile, &card.name, card.kind == Kind::Integrated),
             |cores| cores as usize,
