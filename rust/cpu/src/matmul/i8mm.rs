@@ -66,7 +66,7 @@ fn kernel<K: Shaped>(
 }
 
 /// The first `count` tokens, an even number.
-#[target_feature(enable = "i8mm")]
+#[target_feature(enable = "neon,i8mm")]
 fn pairs_of_tokens<K: Shaped>(
     weights: &[[Chunk<Neon>; PANELS]],
     x: &Inputs,
@@ -125,7 +125,7 @@ fn halves(a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
 
 /// Adds [2, 8] signed bytes times the transpose of [2, 8] more. Stable Rust lacks the intrinsic.
 #[inline]
-#[target_feature(enable = "i8mm")]
+#[target_feature(enable = "neon,i8mm")]
 fn multiply_add(mut square: uint32x4_t, tokens: uint32x4_t, rows: uint32x4_t) -> uint32x4_t {
     // SAFETY: it touches only the registers named.
     unsafe {
@@ -137,7 +137,7 @@ fn multiply_add(mut square: uint32x4_t, tokens: uint32x4_t, rows: uint32x4_t) ->
 
 /// Does `P` pairs of tokens from `first` on, and returns how many tokens those are.
 #[inline]
-#[target_feature(enable = "i8mm")]
+#[target_feature(enable = "neon,i8mm")]
 #[allow(clippy::needless_range_loop)]
 fn tile<K: Shaped, const P: usize>(
     weights: &[Paired],
@@ -159,9 +159,7 @@ fn tile<K: Shaped, const P: usize>(
         }
     }
     for (index, weights) in weights.iter().enumerate() {
-        for (rows, sums) in rows.iter().zip(&mut sums) {
-            accumulate::<K>(weights, [&rows[0][index], &rows[1][index]], sums);
-        }
+        accumulate::<K, P>(weights, rows.map(|[a, b]| [&a[index], &b[index]]), &mut sums);
     }
     for pair in 0..P {
         for panel in 0..PANELS {
@@ -177,32 +175,43 @@ fn tile<K: Shaped, const P: usize>(
     2 * P
 }
 
-/// As [`super::integer::accumulate`], for two tokens.
+/// As [`super::integer::accumulate`], for `P` pairs of tokens.
 #[inline]
-#[target_feature(enable = "i8mm")]
+#[target_feature(enable = "neon,i8mm")]
 #[allow(clippy::needless_range_loop)]
-fn accumulate<K: Shaped>(weights: &Paired, x: [&Rounded; 2], sums: &mut [float32x4_t; SQUARES]) {
-    let by_token = |first: u32, second: u32| vcombine_u32(vdup_n_u32(first), vdup_n_u32(second));
-    let x_scales = vreinterpretq_f32_u32(by_token(x[0].scale.to_bits(), x[1].scale.to_bits()));
+fn accumulate<K: Shaped, const P: usize>(
+    weights: &Paired,
+    x: [[&Rounded; 2]; P],
+    sums: &mut [[float32x4_t; SQUARES]; P],
+) {
+    let by_token = |[first, second]: [u32; 2]| vcombine_u32(vdup_n_u32(first), vdup_n_u32(second));
     let eighths = K::SHAPE.group / 8;
     for group in 0..CHUNK / K::SHAPE.group {
-        let terms = by_token(x[0].terms[group], x[1].terms[group]);
-        let mut totals = [if K::SHAPE.offset { vdupq_n_u32(0) } else { terms }; SQUARES];
-        for eighth in group * eighths..(group + 1) * eighths {
+        let terms = |pair: usize| by_token(x[pair].map(|x| x.terms[group]));
+        let mut totals = [[vdupq_n_u32(0); SQUARES]; P];
+        for pair in (0..P).filter(|_| !K::SHAPE.offset) {
+            totals[pair] = [terms(pair); SQUARES];
+        }
+        for step in 0..eighths {
+            let eighth = group * eighths + step;
             // SAFETY: the slice has 2 words.
             let load = |x: &Rounded| unsafe { vld1_u32(x.quads[2 * eighth..][..2].as_ptr()) };
-            let tokens = vcombine_u32(load(x[0]), load(x[1]));
-            for square in 0..SQUARES {
-                totals[square] =
-                    multiply_add(totals[square], tokens, weights.codes[eighth][square]);
+            for pair in 0..P {
+                let tokens = vcombine_u32(load(x[pair][0]), load(x[pair][1]));
+                for (total, &rows) in totals[pair].iter_mut().zip(&weights.codes[eighth]) {
+                    *total = multiply_add(*total, tokens, rows);
+                }
             }
         }
-        for (square, sum) in sums.iter_mut().enumerate() {
-            let scales = vmulq_f32(weights.scales[group][square], x_scales);
-            *sum = vfmaq_f32(*sum, vcvtq_f32_s32(vreinterpretq_s32_u32(totals[square])), scales);
-            if K::SHAPE.offset {
-                *sum =
-                    vfmaq_f32(*sum, weights.offsets[group][square], vreinterpretq_f32_u32(terms));
+        for pair in 0..P {
+            let x_scales = vreinterpretq_f32_u32(by_token(x[pair].map(|x| x.scale.to_bits())));
+            for (square, sum) in sums[pair].iter_mut().enumerate() {
+                let total = vcvtq_f32_s32(vreinterpretq_s32_u32(totals[pair][square]));
+                *sum = vfmaq_f32(*sum, total, vmulq_f32(weights.scales[group][square], x_scales));
+                if K::SHAPE.offset {
+                    let x_totals = vreinterpretq_f32_u32(terms(pair));
+                    *sum = vfmaq_f32(*sum, weights.offsets[group][square], x_totals);
+                }
             }
         }
     }

@@ -94,6 +94,20 @@ fn tuned_readers_give_the_bits_of_the_generic_one() {
 }
 
 #[test]
+fn levels_that_only_speed_up_tiles_keep_the_bits() {
+    let named = |name| Level::available().into_iter().find(|level| level.name() == name);
+    let twins = [("avxvnni", "avx2"), ("i8mm", "neon")];
+    for (faster, base) in twins.into_iter().filter_map(|(a, b)| named(a).zip(named(b))) {
+        for format in FORMATS {
+            let mut b = product(format, 21, 2304);
+            let x: Vec<_> = (0..11).map(|_| b.floats(2304)).collect();
+            let [found, expected] = [faster, base].map(|level| whole(&b.finish(), level, &x));
+            assert_eq!(bits(&found), bits(&expected), "{}", format.name);
+        }
+    }
+}
+
+#[test]
 fn the_largest_codes_do_not_saturate() {
     for name in ["Q4_0", "Q5_0", "Q8_0", "Q2_K", "Q4_K", "Q5_K", "Q6_K"] {
         for byte in [0xff, 0x80, 0x7f] {
