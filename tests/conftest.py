@@ -19,6 +19,7 @@ SLOW = re.compile(
     r"|deepseek2|nemotron_h|granitehybrid|projector_on_a_gpu"
     r"|qwen4exp|inkling2|llama4|gemma3n|matmul-capped|formula-wide|select-long"
     r"|attention-(chunked-32|relative-32|sparse)"
+    r"|other_weight_dtypes|(every_architecture|tiny_gemma4)\[.*F32|on_a_gpu.*eagle3"
 )
 
 

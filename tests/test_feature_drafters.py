@@ -86,7 +86,7 @@ def test_drafts_are_the_references(model_file, drafter, batch_tokens):
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash-windowed"])
-def gpu_drafts_are_the_references(gpu_device, model_file, drafter):
+def test_drafts_on_a_gpu_are_the_references(gpu_device, model_file, drafter):
     check_drafts(model_file[0], drafter, device=gpu_device, batch_tokens=32, max_sequences=1)
 
 
