@@ -101,6 +101,9 @@ def from_source(card, folder, only):
 def under_radv(card, folder, only):
     """Mesa's shim makes its AMD driver see that chip. The driver prints each kernel's figures."""
     os.environ.update(MESA_SPIRV_DUMP_PATH=str(folder), RADV_DEBUG="shaderstats")
+    os.environ["MESA_SHADER_CACHE_DISABLE"] = (
+        "true"  # a cached kernel would be neither built nor dumped
+    )
     native, stderr, spills, errors = _runtime.module_with("vulkan"), os.dup(2), [], {}
     (found,) = (it for it in native.devices("vulkan")["devices"] if card.upper() in it["name"])
     for name in filter(re.compile(only).search, WORK):

@@ -23,5 +23,6 @@ pub fn exchange<T: Numeric>(x: T, #[comptime] bit: u32) -> T {
 /// counted, since CubeCL writes invalid SPIR-V for `PLANE_DIM`, `PLANE_POS` and `UNIT_POS_PLANE`.
 #[cube]
 pub fn plane_size() -> usize {
-    plane_sum(1u32) as usize
+    // Always 1. A constant's sum would be marked as uniform over the cube, which Vulkan forbids.
+    plane_sum((UNIT_POS | 1) & 1) as usize
 }
