@@ -75,6 +75,7 @@ impl Profile {
 }
 
 /// On CUDA by its compute capability, and on Vulkan without one.
+#[cfg(any(feature = "cuda", feature = "vulkan", test))]
 pub fn nvidia(name: &str, capability: Option<(i32, i32)>) -> &'static str {
     // Turing's smallest chips report the same capability, but have no matrix units.
     const PLAIN: [&str; 7] = ["GTX", " MX", " T400", " T500", " T600", " T1000", " T1200"];
