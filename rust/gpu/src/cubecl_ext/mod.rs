@@ -7,6 +7,7 @@
 //! | `compilers` | A server compiles one kernel at a time |
 //! | `dependent_launch` | A captured graph orders its kernels strictly |
 //! | `dots` | It emulates the dot product of bytes on HIP |
+//! | `fragments` | No kernel can call its cast from sums to an operand |
 //! | `idle` | It cannot list a program's kernels without a device |
 //! | `metal_options` | wgpu leaves Metal's language version to the executable, and fast math on |
 //! | `queue` | A read waits for the newest submission, not for its own |
@@ -24,6 +25,7 @@ pub mod compilers;
 #[cfg(feature = "cuda")]
 pub mod dependent_launch;
 pub mod dots;
+pub mod fragments;
 pub mod idle;
 #[cfg(all(feature = "metal", target_vendor = "apple"))]
 pub mod metal_options;

@@ -50,6 +50,8 @@ pub struct Hardware {
     pub cores: usize,
     pub largest_buffer: usize,
     pub matrix_unit: Option<MatrixUnit>,
+    /// A kernel can map a fragment's elements, and turn sums into an operand: `VK_NV_cooperative_matrix2`.
+    pub maps_fragments: bool,
     pub level: Level,
     /// The compiler fits a kernel's registers to the size of its cube, as CUDA's does.
     pub fits_registers: bool,
@@ -117,6 +119,7 @@ impl Hardware {
             // Kernels index with 32 bits.
             largest_buffer: properties.memory.max_page_size.min((1 << 31) - 256) as usize,
             matrix_unit,
+            maps_fragments: !properties.features.matmul.cube_mma.is_empty() && imitated.is_none(),
             level: if matrix_unit.is_some() { level } else { Level::Lanes },
             fits_registers: card.compute_capability.is_some(),
             software,

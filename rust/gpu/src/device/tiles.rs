@@ -18,6 +18,14 @@ const OVERRIDE: &str = "CUCA_GPU_TILES";
 pub struct Tiles {
     /// Products, from the largest tile to the smallest. No tile has over 256 tokens.
     pub wgmma: Vec<WarpgroupTile>,
+    /// For a product whose tokens fit one tile, and for experts. Both run from narrow to wide.
+    pub wgmma_narrow: Vec<WarpgroupTile>,
+    pub wgmma_grouped: Vec<WarpgroupTile>,
+    /// Cubes for each core that a product in other tiles of up to 32 tokens is split into.
+    pub small_cubes: usize,
+    /// With so many experts for each pair of a token and an expert, few pairs share one, and `matvec`
+    /// reads an expert for each pair.
+    pub experts_per_pair: usize,
     pub mma_pipelined: Vec<PlaneTile>,
     pub gemm: Vec<Tiling>,
     /// With matrix units of 8 rows, or under 48 KiB of shared memory.
@@ -35,6 +43,8 @@ pub struct Tiles {
     pub flash_wgmma: Vec<AttentionTile>,
     pub flash_mma: Vec<AttentionTile>,
     pub decode_mma: Vec<AttentionTile>,
+    /// KiB of the next product's weights that each of its cubes asks the L2 cache for as it ends.
+    pub decode_prefetch: usize,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -48,6 +58,14 @@ pub struct WarpgroupTile {
     /// The fewest tokens that it is for: a wide tile is partly empty, which costs a short step more.
     #[serde(default)]
     pub from: usize,
+    /// KiB of shared memory for each plane's weights; with none they wait in registers.
+    #[serde(default)]
+    pub ring: usize,
+    /// For `wgmma_narrow`: the fewest rows that it is for, and the cubes for each core that splits make.
+    #[serde(default)]
+    pub rows: usize,
+    #[serde(default)]
+    pub together: usize,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -68,6 +86,9 @@ pub struct AttentionTile {
     /// For `decode_mma`: only with a quantized cache and up to 8 queries, which take fewer registers.
     #[serde(default)]
     pub light: bool,
+    /// For `decode_mma`: only over a short context, with so many cubes for each core.
+    #[serde(default)]
+    pub crowd: usize,
 }
 
 /// The entries for heads of `columns` columns.

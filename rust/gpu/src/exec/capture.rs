@@ -7,7 +7,7 @@ use std::time::Duration;
 use cubecl::client::Graph;
 use cubecl::prelude::Client;
 use cubecl::server::Handle;
-use cuca_graph::{KernelTime, Limits, Monitor, PAGE, Result, Span, Stage, Step, Token};
+use cuca_graph::{KernelTime, Monitor, PAGE, Result, Span, Stage, Step, Token};
 
 use super::pace;
 use super::resident::Resident;
@@ -16,6 +16,7 @@ use crate::cubecl_ext::scalars::add_spare_scalars;
 use crate::cubecl_ext::waiting::block_on;
 use crate::device::memory::{failed, refused_or_failed};
 use crate::device::{Answer, RECORDING};
+use crate::ops::attention::cascades;
 use crate::ops::{Purpose, run, run_node};
 use crate::weights::offload::Placement;
 
@@ -85,8 +86,9 @@ impl CapturedGraph {
 }
 
 /// The shapes that get a captured graph, with the one to prefer first.
-fn captured_shapes(limits: &Limits) -> Vec<StepShape> {
-    let mut shapes = vec![];
+fn captured_shapes(model: &Resident) -> Vec<StepShape> {
+    let (limits, mut shapes) = (&model.limits, vec![]);
+    let cascades = cascades(&model.hardware) && limits.context > DEPTHS[2];
     let buckets = BUCKETS.into_iter().filter(|&tokens| tokens <= limits.output_rows);
     for (tokens, fewer) in buckets.zip([0].into_iter().chain(BUCKETS)) {
         let shape = StepShape {
@@ -95,12 +97,14 @@ fn captured_shapes(limits: &Limits) -> Vec<StepShape> {
             spans: tokens,
             longest: 1,
             depth: limits.context,
+            cascade: false,
         };
         let depths = DEPTHS.into_iter().skip(if tokens == 1 { 0 } else { 2 });
         let depths = depths.filter(|&depth| depth < limits.context).chain([limits.context]);
         let all = depths.map(|depth| StepShape { depth, ..shape });
         if fewer < limits.sequences {
             shapes.extend(all.clone());
+            shapes.extend((tokens > 1 && cascades).then_some(StepShape { cascade: true, ..shape }));
         }
         if tokens > 1 {
             shapes.extend(all.map(|shape| StepShape { longest: tokens, ..shape }));
@@ -140,7 +144,7 @@ pub fn warm_up(model: &Resident, monitor: Monitor, ready: impl Fn() -> bool) -> 
         let shallow = passes.clone().into_iter();
         passes.extend(shallow.map(|(shape, step)| (StepShape { depth, ..shape }, step)));
     }
-    passes.extend(captured_shapes(limits).into_iter().map(|shape| (shape, Step::default())));
+    passes.extend(captured_shapes(model).into_iter().map(|shape| (shape, Step::default())));
     let total = (passes.len() * nodes) as u64;
     while !ready() {
         monitor(Stage::Compile, 0, total)?;
@@ -165,7 +169,7 @@ pub fn warm_up(model: &Resident, monitor: Monitor, ready: impl Fn() -> bool) -> 
 pub fn record_all(model: &Resident) -> Result<Vec<CapturedGraph>> {
     model.memory.client.memory_cleanup().map_err(failed)?;
     let captured =
-        captured_shapes(&model.limits).into_iter().map(|shape| CapturedGraph::record(model, shape));
+        captured_shapes(model).into_iter().map(|shape| CapturedGraph::record(model, shape));
     let captured = captured.collect::<Result<_>>()?;
     add_spare_scalars(model)?;
     Ok(captured)

@@ -1,6 +1,7 @@
 //! The tuned backend: our own CubeCL kernels, replayed as graphs for decoding.
 
 pub mod capture;
+pub mod openings;
 pub mod pace;
 #[cfg(any(feature = "cuda", feature = "vulkan"))]
 mod precompile;
@@ -154,7 +155,8 @@ impl Backend for Tuned {
             model.write_value(port.value, rows);
         }
         let own = StepShape::of(step);
-        let captured = self.captured.iter().find(|captured| captured.holds(&own));
+        let holding = self.captured.iter().filter(|captured| captured.holds(&own));
+        let captured = holding.min_by_key(|captured| captured.shape.cascade != own.cascade);
         let shape = captured.map_or(own, |captured| captured.shape);
         self.latest = (own, shape);
         model.memory.write(&model.table, 0, shape.encode(step));

@@ -2,7 +2,10 @@
 
 use cuca_graph::{Limits, PAGE, Pool, Rows, Step, Token};
 
-use crate::ops::common::rows::{BOTH_WAYS, GIVEN, LATER, LONG_ROPE, NONE, ROW_QUADS, SAMPLED};
+use super::openings::{OPENINGS, openings};
+use crate::ops::common::rows::{
+    BOTH_WAYS, GIVEN, LATER, LONE, LONG_ROPE, NONE, OPENING, ROW_QUADS, SAMPLED,
+};
 
 const ROW_WORDS: usize = 4 * ROW_QUADS;
 
@@ -16,6 +19,8 @@ pub struct StepShape {
     pub longest: usize,
     /// No sequence has more positions.
     pub depth: usize,
+    /// Attention reads the openings that sequences share apart from the rest.
+    pub cascade: bool,
 }
 
 impl StepShape {
@@ -26,6 +31,8 @@ impl StepShape {
             spans: step.spans.len(),
             longest: step.spans.iter().map(|span| span.len).max().unwrap_or(0),
             depth: step.spans.iter().map(|span| span.position + span.len).max().unwrap_or(0),
+            cascade: step.spans.iter().all(|span| span.output_rows == 1)
+                && !openings(&step.spans).is_empty(),
         }
     }
 
@@ -49,7 +56,8 @@ impl StepShape {
 
     pub fn encode(&self, step: &Step) -> Vec<u32> {
         let end = self.entries(Rows::Outputs).1 + self.spans;
-        let mut words = vec![0; 4 * end];
+        let mut words = vec![0; 4 * (end + OPENINGS)];
+        let openings = if self.cascade { openings(&step.spans) } else { vec![] };
         let phases: &[Rows] =
             if self.outputs_all() { &[Rows::Tokens] } else { &[Rows::Tokens, Rows::Outputs] };
         words[..ROW_WORDS * self.tokens].chunks_exact_mut(ROW_WORDS).for_each(|row| row[1] = NONE);
@@ -62,6 +70,11 @@ impl StepShape {
                 );
                 start
             });
+            let opening = openings.iter().position(|opening| opening.members.contains(&number));
+            if let Some(at) = opening {
+                let positions = (openings[at].pages * PAGE) as u32;
+                words[4 * (end + at)..][..2].copy_from_slice(&[full, positions]);
+            }
             for (&rows, first_row) in phases.iter().zip(&mut first_rows) {
                 let ((rows_at, spans_at), positions) = (self.entries(rows), span.positions(rows));
                 let entry = [
@@ -71,6 +84,8 @@ impl StepShape {
                     span.slots.to,
                 ];
                 words[4 * (spans_at + number)..][..4].copy_from_slice(&entry);
+                let shared = u32::from(positions.len() == 1) * LONE
+                    + opening.map_or(0, |at| at as u32 + 1) * OPENING;
                 for position in positions {
                     let token_row = first_token + position - span.position;
                     let what = match (rows, step.tokens[token_row]) {
@@ -81,6 +96,7 @@ impl StepShape {
                     };
                     let [time, height, width] = span.rotary_at(position);
                     let flags = (span.position + span.len - 1 - position) as u32 * LATER
+                        + shared
                         + u32::from(span.both_ways) * BOTH_WAYS
                         + u32::from(span.long_rope) * LONG_ROPE;
                     let entry = [what, position as u32, full, windowed, time, height, width, flags];
@@ -98,5 +114,6 @@ impl StepShape {
 pub fn most_words(limits: &Limits) -> usize {
     // Each token may be an output row too, and a span of its own.
     2 * (ROW_WORDS + 4) * limits.tokens
+        + 4 * OPENINGS
         + 2 * limits.sequences * limits.context.max(limits.tokens).div_ceil(PAGE)
 }

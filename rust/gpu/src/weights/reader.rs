@@ -53,6 +53,35 @@ pub fn row_factor(matrix: &Matrix, row: usize) -> f32 {
     }
 }
 
+/// The quad of a wide plane that holds an item: `chunk * TILE + row`, of the tile at `start`.
+#[cube]
+pub fn quad_place(start: usize, item: usize, chunks: usize, #[comptime] plane: usize) -> usize {
+    start / 4 + chunks * comptime![plane * TILE] + item
+}
+
+/// Likewise the word that holds a chunk's loaded word number `word`, which lies past the wide planes.
+#[cube]
+pub fn word_place(
+    start: usize,
+    chunk: usize,
+    row: usize,
+    chunks: usize,
+    #[comptime] word: usize,
+    #[comptime] layout: Layout,
+) -> usize {
+    let plane = comptime![layout.narrow_planes().get(word - layout.bits() / 128 * 4).copied()];
+    if comptime![plane.is_some()] {
+        let plane = comptime![plane.unwrap()];
+        start
+            + chunks * comptime![plane.at / 4]
+            + (chunk * TILE + row) / comptime![32 / plane.width]
+    } else {
+        let own = chunk / comptime![layout.chunks_per_block()] * TILE + row;
+        let planes = (chunks * comptime![layout.bits()] + 3) / 4;
+        start + planes + own / comptime![32 / layout.block_bits()]
+    }
+}
+
 /// Loads a chunk of one of a tile's rows into slot `slot` of `raw`.
 #[cube]
 pub fn load(
@@ -69,23 +98,16 @@ pub fn load(
     let item = chunk * TILE + row;
     #[unroll]
     for plane in 0..quads {
-        let quad = matrix.quads[start / 4 + chunks * comptime![plane * TILE] + item];
+        let quad = matrix.quads[quad_place(start, item, chunks, plane)];
         #[unroll]
         for i in 0..4usize {
             raw[comptime![first + 4 * plane + i]] = quad.extract(i);
         }
     }
     #[unroll]
-    for i in 0..comptime![layout.narrow_planes().len()] {
-        let plane = comptime![layout.narrow_planes()[i]];
-        let at = start + chunks * comptime![plane.at / 4] + item / comptime![32 / plane.width];
-        raw[comptime![first + 4 * quads + i]] = matrix.words[at];
-    }
-    if comptime![layout.block_bits() > 0] {
-        let item = chunk / comptime![layout.chunks_per_block()] * TILE + row;
-        let at = (chunks * comptime![layout.bits()] + 3) / 4
-            + item / comptime![32 / layout.block_bits()];
-        raw[comptime![first + layout.loaded_words() - 1]] = matrix.words[start + at];
+    for word in comptime![4 * quads]..comptime![layout.loaded_words()] {
+        raw[comptime![first + word]] =
+            matrix.words[word_place(start, chunk, row, chunks, word, layout)];
     }
 }
 
@@ -338,6 +360,45 @@ pub fn pack(low: f32, high: f32) -> u32 {
     u32::reinterpret(Pair::cast_from(both))
 }
 
+/// `(bits & mask) ^ flips`. With two constants, NVIDIA's compiler would make that two instructions.
+#[cube]
+fn masked(bits: u32, #[comptime] mask: u32, #[comptime] flips: u32) -> u32 {
+    let device = cubecl::frontend::comptime::device_properties();
+    if comptime![device.identity.fingerprint.starts_with("ptx")] {
+        let both: u32;
+        gpu_asm!(
+            "lop3.b32 {}, {}, {mask}, {flips}, 0x6a;",
+            out(_) both, in(_) bits, options(nomem, pure),
+        );
+        both
+    } else {
+        (bits & mask) ^ flips
+    }
+}
+
+/// The two codes of word `i` of [`halves`], exactly. Each is put into the mantissa of a power of two,
+/// where its last bit weighs 1, and that power is then taken away.
+#[cube]
+fn code_pair(matrix: &Matrix, record: &Array<u32>, #[comptime] i: usize) -> Pair {
+    let parts = comptime![matrix.layout.record()];
+    let (plus, odd) = comptime![(parts.unsigned_plus(), i as u32 % 2 * 8)];
+    let nibbles = comptime![
+        plus.is_some() && matches!(parts.codes, CodeItems::Direct { low: 4, high: 0, .. })
+    ];
+    let bits =
+        if nibbles { record[comptime![i / 4]] } else { codes(matrix, record, comptime![i / 2]) };
+    let (mask, flips, power) = comptime![match (nibbles, i / 2 % 2) {
+        // A high nibble stays where it is.
+        (true, 1) => (0x00f0_00f0u32, 0x5400_5400u32, 64.0f32),
+        (true, _) => (0x000f_000f, 0x6400_6400, 1024.0),
+        // A signed code has its top bit flipped.
+        _ => (0x00ff_00ff, if plus.is_some() { 0x6400_6400 } else { 0x6480_6480 }, 1024.0),
+    }];
+    let zero = comptime![f16::from_f32(power - plus.unwrap_or(-128) as f32).to_bits() as u32];
+    Pair::reinterpret(masked(bits >> odd, mask, flips))
+        - Pair::reinterpret(comptime![zero * 0x1_0001].runtime())
+}
+
 /// The chunk as 16 words of two halves. Each four weights come in the order 0 2 1 3.
 /// `low` says which half of F32 weights: see `Layout::passes`.
 #[cube]
@@ -360,10 +421,6 @@ pub fn halves(matrix: &Matrix, record: &Array<u32>, low: bool) -> Array<u32> {
             words[comptime![2 * four + 1]] = pack(values.extract(1usize), values.extract(3usize));
         }
     } else {
-        // 0x6400 is 1024.0, whose last mantissa bit weighs 1. A signed code has its top bit flipped.
-        let plus = comptime![layout.record().unsigned_plus()];
-        let magic = comptime![if plus.is_some() { 0x6400_6400u32 } else { 0x6480_6480u32 }];
-        let zero = Pair::new(f16::cast_from(comptime![1024.0 - plus.unwrap_or(-128) as f32]));
         #[unroll]
         for half in 0..2usize {
             let step = Pair::new(f16::cast_from(scale(record, half, layout)));
@@ -373,9 +430,7 @@ pub fn halves(matrix: &Matrix, record: &Array<u32>, low: bool) -> Array<u32> {
             }
             #[unroll]
             for i in comptime![8 * half]..comptime![8 * half + 8] {
-                let word = codes(matrix, record, comptime![i / 2]) >> comptime![i as u32 % 2 * 8];
-                let exact = Pair::reinterpret((word & 0x00ff_00ffu32) ^ magic) - zero;
-                words[i] = u32::reinterpret(fma(exact, step, shift));
+                words[i] = u32::reinterpret(fma(code_pair(matrix, record, i), step, shift));
             }
         }
     }

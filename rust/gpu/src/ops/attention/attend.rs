@@ -12,19 +12,16 @@ use cuca_graph::PAGE;
 use super::cache::{Cache, Store, cache_row, load_eight, store_halves, widen};
 use super::extras::{bias_floats, chosen_keys, key_position, lane_bias, load_bias};
 use super::heads::{
-    Heads, KEY, QUERY, Reach, SINKS, Shape, VALUE, first_visible, head, last_visible, span_last,
+    Heads, KEY, QUERY, Reach, Shape, VALUE, first_visible, head, last_visible, span_last,
     table_start,
 };
+use super::splits::{deliver, merge};
 use crate::ops::common::math::{
     BlockShape, Curve, LOWEST, apply, dot, exchange, halves_of, strided_sum, team_sum,
 };
 use crate::ops::common::overlap::{await_previous, overlaps, prefetch_constants};
-use crate::ops::common::rows::{NONE, Sink, Sources, Table, put, row_entry};
+use crate::ops::common::rows::{NONE, Sink, Sources, Table, row_entry};
 use crate::ops::common::{Floats, Quad};
-
-pub const MAX_SPLITS: usize = 64;
-/// Columns that one cube of [`merge_splits`] covers.
-pub const MERGE_COLUMNS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
@@ -215,86 +212,6 @@ fn either(first: usize, second: usize, #[comptime] takes_first: bool) -> usize {
     if takes_first { first } else { second }
 }
 
-/// Merges `count` softmaxes in shared memory, for one column: their peak, total and sum.
-#[cube]
-pub fn merge(
-    states: &[f32],
-    sums: &[f32],
-    first: usize,
-    column: usize,
-    #[comptime] count: usize,
-    #[comptime] width: usize,
-) -> (f32, f32, f32) {
-    let (mut peak, mut total, mut sum) = (LOWEST.runtime(), 0.0f32.runtime(), 0.0f32.runtime());
-    #[unroll]
-    for i in 0..count {
-        peak = max(peak, states[2 * (first + i)]);
-    }
-    #[unroll]
-    for i in 0..count {
-        let weight = (states[2 * (first + i)] - peak).exp();
-        total = fma(weight, states[2 * (first + i) + 1], total);
-        sum = fma(weight, sums[(first + i) * width + column], sum);
-    }
-    (peak, total, sum)
-}
-
-/// A softmax's denominator, with the head's sink.
-#[cube]
-pub fn with_sink(
-    total: f32,
-    peak: f32,
-    constants: &[f32],
-    number: usize,
-    #[comptime] shape: Shape,
-) -> f32 {
-    if shape.sinks {
-        total + (constants[comptime![shape.constant_at(SINKS)] + number] - peak).exp()
-    } else {
-        total
-    }
-}
-
-/// Where a split's peak, total and sums are in `partial`: [row, head, split, padded value size + 2].
-#[cube]
-pub fn split_slot(
-    row: usize,
-    number: usize,
-    split: usize,
-    splits: usize,
-    #[comptime] shape: Shape,
-) -> usize {
-    ((row * comptime![shape.heads()] + number) * splits + split)
-        * comptime![shape.values().padded() + 2]
-}
-
-/// Writes one column of what [`merge`] gave for a head: the result, or with several splits along the
-/// grid's second axis, this cube's part of it.
-#[cube]
-pub fn deliver(
-    merged: (f32, f32, f32),
-    row: usize,
-    number: usize,
-    column: usize,
-    constants: &[f32],
-    partial: &mut [f32],
-    sink: &mut Sink,
-    #[comptime] shape: Shape,
-) {
-    let (peak, total, sum) = merged;
-    if CUBE_COUNT_Y == 1 {
-        let total = with_sink(total, peak, constants, number, shape);
-        put(sink, row, number * shape.value_size + column, sum / total);
-    } else {
-        let slot = split_slot(row, number, CUBE_POS_Y as usize, CUBE_COUNT_Y as usize, shape);
-        partial[slot + 2 + column] = sum;
-        if column == 0 {
-            partial[slot] = peak;
-            partial[slot + 1] = total;
-        }
-    }
-}
-
 /// Has one team each prepare the cube's queries and, if `fresh`, the row's own key and value.
 #[cube]
 fn share_heads(
@@ -347,7 +264,7 @@ fn share_heads(
 }
 
 /// The grid is [cubes of all K/V heads, splits, rows]. With one split the result is final; else it
-/// goes to `partial`, for [`merge_splits`].
+/// goes to `partial`, for `merge_splits`.
 ///
 /// With `writes`, every row is a sequence of its own, and this kernel also stores its key and value.
 /// See [`Spec::can_write`].
@@ -550,59 +467,18 @@ pub fn attend(
         if first_head + h < shape.group {
             let number = kv_head * shape.group + first_head + h;
             let merged = merge(&states, &sums, h * teams, column, teams, value_padded);
-            deliver(merged, row, number, column, &heads.constants, partial, sink, shape);
+            deliver(
+                merged,
+                row,
+                row,
+                CUBE_COUNT_Y as usize,
+                number,
+                column,
+                &heads.constants,
+                partial,
+                sink,
+                shape,
+            );
         }
-    }
-}
-
-/// The grid is [slices of columns, heads, rows], and a cube [`MERGE_COLUMNS`] x `ways` units.
-#[cube(launch_unchecked)]
-pub fn merge_splits(
-    partial: &[f32],
-    constants: &[f32],
-    sink: &mut Sink,
-    splits: usize,
-    #[comptime] shape: Shape,
-    #[comptime] ways: usize,
-) {
-    await_previous();
-    let (unit, number, row) = (UNIT_POS as usize, CUBE_POS_Y as usize, CUBE_POS_Z as usize);
-    let (way, column) =
-        (unit / MERGE_COLUMNS, CUBE_POS_X as usize * MERGE_COLUMNS + unit % MERGE_COLUMNS);
-    let each = comptime![MAX_SPLITS / ways];
-    let mut loaded = Array::<f32>::new(comptime![3 * each]);
-    let (mut peak, mut total, mut sum) = (LOWEST.runtime(), 0.0f32.runtime(), 0.0f32.runtime());
-    #[unroll]
-    for i in 0..each {
-        let split = comptime![i * ways] + way;
-        let slot = split_slot(row, number, min(split, splits - 1), splits, shape);
-        loaded[comptime![3 * i]] = select(split < splits, partial[slot], comptime![2.0 * LOWEST]);
-        loaded[comptime![3 * i + 1]] = partial[slot + 1];
-        loaded[comptime![3 * i + 2]] =
-            partial[slot + 2 + min(column, comptime![shape.value_size - 1])];
-        peak = max(peak, loaded[comptime![3 * i]]);
-    }
-    #[unroll]
-    for i in 0..each {
-        let weight = (loaded[comptime![3 * i]] - peak).exp();
-        total = fma(weight, loaded[comptime![3 * i + 1]], total);
-        sum = fma(weight, loaded[comptime![3 * i + 2]], sum);
-    }
-    let mut states = Shared::<[f32]>::new_slice(comptime![2 * ways]);
-    let mut sums = Shared::<[f32]>::new_slice(comptime![ways * MERGE_COLUMNS]);
-    sums[unit] = sum;
-    if unit % MERGE_COLUMNS == 0 {
-        states[2 * way] = peak;
-        states[2 * way + 1] = total;
-    }
-    sync_cube();
-    if (way == 0) & (column < shape.value_size) {
-        let (peak, total, sum) = merge(&states, &sums, 0usize, unit, ways, MERGE_COLUMNS);
-        put(
-            sink,
-            row,
-            number * shape.value_size + column,
-            sum / with_sink(total, peak, constants, number, shape),
-        );
     }
 }

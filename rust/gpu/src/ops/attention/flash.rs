@@ -5,15 +5,20 @@
 //! head by head, so a tile of keys serves the whole group. Portable fragments cannot be scaled row by row, so
 //! scores pass through shared memory. They are taken against a reference that may lag the row's peak by
 //! [`SLACK`], and the sums follow them only on the rare tile that outgrows it.
+//!
+//! Where a driver can map a fragment's elements, as NVIDIA's does, a tile that needs no mask first tries to
+//! stay in registers. Its products start from minus the reference, and only its rows' totals pass through
+//! shared memory, to show that no score outgrew that.
 
 use cubecl::prelude::*;
 use cuca_graph::PAGE;
 use half::f16;
 
-use super::attend::{split_slot, with_sink};
 use super::cache::{Cache, Store, cache_row, load_eight, widen};
 use super::extras::{bias_floats, lane_bias, load_bias};
 use super::heads::{Reach, Shape, first_visible, last_visible, span_last, table_start};
+use super::splits::{split_slot, with_sink};
+use crate::cubecl_ext::fragments::as_left;
 use crate::cubecl_ext::shuffle::plane_size;
 use crate::ops::common::math::{Curve, LOWEST, apply, exchange, put_halves, strided_sum};
 use crate::ops::common::overlap::await_previous;
@@ -35,6 +40,8 @@ pub struct Spec {
     pub keys: usize,
     /// A plane needs no barrier. Mesa's software driver would take one for the whole cube's.
     pub lockstep: bool,
+    /// It needs square fragments, and scores with no cap and no bias.
+    pub in_registers: bool,
 }
 
 impl Spec {
@@ -53,6 +60,11 @@ impl Spec {
 
     fn slice(&self) -> usize {
         self.shape.values().padded().div_ceil(self.slices()).next_multiple_of(16)
+    }
+
+    /// Wider ones are loaded again for each tile.
+    fn keeps_queries(&self) -> bool {
+        self.shape.padded() <= 128
     }
 
     /// Fours of scores for each lane.
@@ -196,6 +208,115 @@ fn query_fragment(
     fragment(tile, padded, cmma::MatrixIdent::A, cmma::MatrixLayout::RowMajor, spec.unit)
 }
 
+/// The products of the plane's queries with the tile of keys, each added to `start`.
+#[cube]
+fn score(
+    queries: &[Halves],
+    query_row: usize,
+    kept: &Sequence<cmma::Matrix<f16>>,
+    keys: &[Halves],
+    start: &cmma::Matrix<f32>,
+    #[comptime] spec: Spec,
+) -> Sequence<cmma::Matrix<f32>> {
+    let (unit, padded) = comptime![(spec.unit, spec.shape.padded())];
+    let (mut products, mut loaded) =
+        (Sequence::<cmma::Matrix<f32>>::new(), Sequence::<cmma::Matrix<f16>>::new());
+    #[unroll]
+    for _ in 0..comptime![spec.keys / unit.n] {
+        products.push(zeros(unit));
+    }
+    #[unroll]
+    for i in 0..comptime![padded / unit.k] {
+        if comptime![!spec.keeps_queries()] {
+            loaded.push(query_fragment(queries, query_row, i, spec));
+        }
+        #[unroll]
+        for j in 0..comptime![spec.keys / unit.n] {
+            let tile = &keys[comptime![j * unit.n * (padded / 4 + 2) + i * unit.k / 4]..];
+            let (ident, layout) = comptime![(cmma::MatrixIdent::B, cmma::MatrixLayout::ColMajor)];
+            let key = fragment(tile, comptime![padded + 8], ident, layout, unit);
+            let query = if comptime![spec.keeps_queries()] { &kept[i] } else { &loaded[i] };
+            let before = if comptime![i == 0] { start } else { &products[j] };
+            cmma::execute(query, &key, before, &products[j]);
+        }
+    }
+    products
+}
+
+/// Adds the tile of values, by their weights.
+#[cube]
+fn absorb(
+    weights: &Sequence<cmma::Matrix<f16>>,
+    values: &[Halves],
+    sums: &Sequence<cmma::Matrix<f32>>,
+    #[comptime] spec: Spec,
+) {
+    let (unit, slice) = comptime![(spec.unit, spec.slice())];
+    #[unroll]
+    for i in 0..comptime![spec.keys / unit.k] {
+        #[unroll]
+        for j in 0..comptime![slice / unit.n] {
+            let tile = &values[comptime![i * unit.k * (slice / 4 + 2) + j * unit.n / 4]..];
+            let (ident, layout) = comptime![(cmma::MatrixIdent::B, cmma::MatrixLayout::RowMajor)];
+            let value = fragment(tile, comptime![slice + 8], ident, layout, unit);
+            cmma::execute(&weights[i], &value, &sums[j], &sums[j]);
+        }
+    }
+}
+
+/// Fills each row of `matrix` with its lanes' `value`, by way of the plane's scores.
+#[cube]
+fn spread_rows(
+    value: f32,
+    matrix: &mut cmma::Matrix<f32>,
+    scores: &mut [Floats],
+    at_lane: &LanePosition,
+    #[comptime] spec: Spec,
+) {
+    let pitch = comptime![spec.keys / 4 + 1];
+    if at_lane.works {
+        #[unroll]
+        for i in 0..comptime![spec.lane_fours()] {
+            scores[at_lane.row * pitch + at_lane.four + i] = Floats::new(value);
+        }
+    }
+    sync_lanes(spec);
+    let rows = &scores[at_lane.plane * comptime![spec.unit.m * pitch]..];
+    cmma::load_with_layout(matrix, rows, comptime![4 * pitch as u32], cmma::MatrixLayout::RowMajor);
+    sync_lanes(spec);
+}
+
+/// The weights for scores that are already less their reference, and the total of the lane's row.
+#[cube]
+fn weigh_in_registers(
+    products: &Sequence<cmma::Matrix<f32>>,
+    scores: &mut [Floats],
+    at_lane: &LanePosition,
+    #[comptime] spec: Spec,
+) -> (Sequence<cmma::Matrix<f16>>, f32) {
+    let (unit, pitch) = comptime![(spec.unit, spec.keys / 4 + 1)];
+    let (ident, layout) = comptime![(cmma::MatrixIdent::B, cmma::MatrixLayout::ColMajor)];
+    let ones =
+        cmma::Matrix::<f16>::from_value(ident, unit.m, unit.n, unit.k, layout, f16::new(1.0f32));
+    let (mut weights, totals) = (Sequence::<cmma::Matrix<f16>>::new(), zeros(unit));
+    #[unroll]
+    for j in 0..comptime![spec.keys / unit.n] {
+        // The cap keeps an outgrown weight finite as a half.
+        cmma::execute_elementwise_op(&products[j], &products[j], |_row, _column, score| {
+            min(score, comptime![SLACK + 1.0]).exp()
+        });
+        let halves = cmma::cast::<f32, f16, cmma::Plane>(&products[j]);
+        weights.push(as_left(&halves));
+        cmma::execute(&weights[j], &ones, &totals, &totals);
+    }
+    let rows = &mut scores[at_lane.plane * comptime![unit.m * pitch]..];
+    cmma::store(rows, &totals, comptime![4 * pitch as u32], cmma::MatrixLayout::RowMajor);
+    sync_lanes(spec);
+    let total = scores[at_lane.row * pitch].extract(0usize);
+    sync_lanes(spec);
+    (weights, total)
+}
+
 /// The grid is [splits x K/V heads x slices, tiles of queries, spans]. `queries` is from
 /// `place_heads`. Splits take turns along the keys, and go to `partial` as `attend`'s do.
 #[cube(launch_unchecked)]
@@ -259,10 +380,9 @@ pub fn flash(
     let plane_last = last_visible(plane_latest, last, reach, shape);
     let query_row = (kv_head * capacity + first_row) * shape.group + min(plane_query, count);
 
-    let resident = comptime![padded <= 128];
     let mut kept = Sequence::<cmma::Matrix<f16>>::new();
     #[unroll]
-    for i in 0..comptime![if resident { padded / unit.k } else { 0 }] {
+    for i in 0..comptime![if spec.keeps_queries() { padded / unit.k } else { 0 }] {
         kept.push(query_fragment(queries, query_row, i, spec));
     }
     let mut sums = Sequence::<cmma::Matrix<f32>>::new();
@@ -287,6 +407,7 @@ pub fn flash(
     fetch(&cache.keys, page, kv_head, opening, end, 0usize, &mut next_keys, padded, spec);
     fetch(&cache.values, page, kv_head, opening, end, from, &mut next_values, slice, for_values);
     let (mut reference, mut total) = (LOWEST.runtime(), 0.0f32.runtime());
+    let mut lowered = zeros(unit);
     let mut bias = Array::<f32>::new(comptime![bias_floats(shape, 1)]);
     if comptime![shape.bias.is_some()] {
         let query = min(first_query + at_lane.row, count - 1);
@@ -314,30 +435,22 @@ pub fn flash(
             slice,
             for_values,
         );
-        if active & (first <= plane_last) {
-            let mut products = Sequence::<cmma::Matrix<f32>>::new();
-            #[unroll]
-            for _ in 0..comptime![spec.keys / unit.n] {
-                products.push(zeros(unit));
-            }
-            #[unroll]
-            for i in 0..comptime![padded / unit.k] {
-                if !resident {
-                    kept.push(query_fragment(queries, query_row, i, spec));
-                }
-                #[unroll]
-                for j in 0..comptime![spec.keys / unit.n] {
-                    let tile = &keys[comptime![j * unit.n * (padded / 4 + 2) + i * unit.k / 4]..];
-                    let key = fragment(
-                        tile,
-                        comptime![padded + 8],
-                        cmma::MatrixIdent::B,
-                        cmma::MatrixLayout::ColMajor,
-                        unit,
-                    );
-                    cmma::execute(&kept[i], &key, &products[j], &products[j]);
+        let mut waiting = active & (first <= plane_last);
+        if spec.in_registers {
+            let masked = plane_any((first < low) | (first + spec.keys > high + 1));
+            if waiting & (first > start) & !masked {
+                let products = score(queries, query_row, &kept, &keys, &lowered, spec);
+                let (lefts, own) = weigh_in_registers(&products, &mut scores, &at_lane, spec);
+                if !plane_any((own > comptime![SLACK.exp()]) & (first_query + at_lane.row < count))
+                {
+                    total += select(at_lane.four == 0, own, 0.0f32);
+                    absorb(&lefts, &values, &sums, spec);
+                    waiting = false;
                 }
             }
+        }
+        if waiting {
+            let products = score(queries, query_row, &kept, &keys, &zeros(unit), spec);
             #[unroll]
             for j in 0..comptime![spec.keys / unit.n] {
                 let at = plane * comptime![unit.m * pitch] + comptime![j * unit.n / 4];
@@ -407,29 +520,22 @@ pub fn flash(
             }
             sync_lanes(spec);
 
+            let mut lefts = Sequence::<cmma::Matrix<f16>>::new();
             #[unroll]
             for i in 0..comptime![spec.keys / unit.k] {
                 let tile =
                     &weights[plane * comptime![unit.m * (pitch + 1)] + comptime![i * unit.k / 4]..];
-                let left = fragment(
+                lefts.push(fragment(
                     tile,
                     comptime![spec.keys + 8],
                     cmma::MatrixIdent::A,
                     cmma::MatrixLayout::RowMajor,
                     unit,
-                );
-                #[unroll]
-                for j in 0..comptime![slice / unit.n] {
-                    let tile = &values[comptime![i * unit.k * (slice / 4 + 2) + j * unit.n / 4]..];
-                    let value = fragment(
-                        tile,
-                        comptime![slice + 8],
-                        cmma::MatrixIdent::B,
-                        cmma::MatrixLayout::RowMajor,
-                        unit,
-                    );
-                    cmma::execute(&left, &value, &sums[j], &sums[j]);
-                }
+                ));
+            }
+            absorb(&lefts, &values, &sums, spec);
+            if spec.in_registers {
+                spread_rows(-reference, &mut lowered, &mut scores, &at_lane, spec);
             }
         }
     }

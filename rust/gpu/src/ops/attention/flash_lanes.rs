@@ -8,10 +8,10 @@
 use cubecl::prelude::*;
 use cuca_graph::PAGE;
 
-use super::attend::{split_slot, with_sink};
 use super::cache::{Cache, Store, cache_row, load_eight, widen};
 use super::extras::{bias_floats, lane_bias, load_bias};
 use super::heads::{Reach, Shape, first_visible, last_visible, span_last, table_start};
+use super::splits::{split_slot, with_sink};
 use crate::ops::common::math::{BlockShape, Curve, LOWEST, apply, dot, halves_of, team_sum};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{Sink, Sources, Table, put, row_entry, span_entry};

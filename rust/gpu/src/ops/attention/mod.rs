@@ -8,6 +8,7 @@ mod flash;
 mod flash_lanes;
 pub mod heads;
 mod nvidia;
+mod splits;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
@@ -17,10 +18,11 @@ use super::common::Real;
 use super::{Pass, Target, buffer, units};
 use crate::device::tiles::for_head;
 use crate::exec::resident::Scratch;
-use attend::{MAX_SPLITS, MERGE_COLUMNS, merge_splits};
 use cache::{CacheLaunch, StoreLaunch, head_words};
 use extras::{Bias, Sparse};
 use heads::{HeadNorm, HeadsLaunch, ReachLaunch, Rotation, Shape, place_heads};
+pub use nvidia::cascades;
+use splits::{MAX_SPLITS, MERGE_COLUMNS, Role, merge_splits};
 
 /// The most rows that `attend` takes.
 const FEW_ROWS: usize = 32;
@@ -135,7 +137,8 @@ impl Pass<'_> {
         // A span of one row has no later rows to see, so decoding keeps the causal kernels.
         let causal = op.mask == Mask::BySpan && self.shape.longest == 1;
         let shape = if causal { Shape { mask: Mask::Causal, ..general } } else { general };
-        if let Some(spec) = self.decode_spec(shape).filter(|_| !self.is_slight(op, shape)) {
+        let decode = self.decode_spec(op, shape, self.span_rows());
+        if let Some(spec) = decode.filter(|_| !self.is_slight(op, shape)) {
             return self.decode(op, spec, out);
         }
         // `attend` reads the context again for each row, and a latent one for each head too.
@@ -208,7 +211,7 @@ impl Pass<'_> {
         let splits = self.flash_splits(op, shape, tile_queries, keys, slices);
         let tiles = (self.span_rows() * shape.group).div_ceil(tile_queries);
         let cubes = [splits * shape.kv_heads * slices, tiles, self.shape.spans];
-        let partial = self.partial(shape, splits)?;
+        let partial = self.partial(shape, self.count, splits)?;
         self.launch("flash", 0, cubes, |grid| {
             launch(grid, buffer(&queries), buffer(&partial), splits)
         });
@@ -276,6 +279,8 @@ impl Pass<'_> {
     fn flash_spec(&self, shape: Shape) -> Option<flash::Spec> {
         let (unit, lanes) = (self.hardware.matrix_unit?, self.hardware.lanes);
         let lockstep = self.hardware.software;
+        let plain = shape.softcap.is_none() && shape.bias.is_none() && shape.widest() <= 128;
+        let mapped = self.hardware.maps_fragments && unit.n == unit.k && plain;
         if self.hardware.software {
             // The smallest kernel, and none for wider heads, which would take long to compile.
             return (shape.widest() <= 32).then_some(flash::Spec {
@@ -285,11 +290,19 @@ impl Pass<'_> {
                 planes: 8,
                 keys: 16,
                 lockstep,
+                in_registers: mapped,
             });
         }
-        let mut specs = for_head(&self.hardware.tiles.flash, shape.padded()).map(|tile| {
-            flash::Spec { shape, unit, lanes, planes: tile.planes, keys: tile.keys, lockstep }
-        });
+        let mut specs =
+            for_head(&self.hardware.tiles.flash, shape.padded()).map(|tile| flash::Spec {
+                shape,
+                unit,
+                lanes,
+                planes: tile.planes,
+                keys: tile.keys,
+                lockstep,
+                in_registers: mapped,
+            });
         specs.find(|spec| {
             spec.shared_bytes() + 256 <= self.hardware.shared_bytes
                 && spec.units() <= self.hardware.max_units
@@ -364,7 +377,7 @@ impl Pass<'_> {
                     .clamp(1, MAX_SPLITS),
             )
         };
-        let partial = self.partial(shape, splits)?;
+        let partial = self.partial(shape, self.count, splits)?;
         let bytes = self.cache_bytes(op, shape);
         // SAFETY: see the note in `ops`.
         self.launch(
@@ -393,17 +406,30 @@ impl Pass<'_> {
     }
 
     /// Room for the results of the splits.
-    fn partial(&self, shape: Shape, splits: usize) -> Result<Handle> {
-        let floats = self.count * shape.heads() * splits * (shape.values().padded() + 2);
+    fn partial(&self, shape: Shape, rows: usize, splits: usize) -> Result<Handle> {
+        let floats = rows * shape.heads() * splits * (shape.values().padded() + 2);
         self.model.scratch(Scratch::Splits, if splits > 1 { 4 * floats } else { 0 })
     }
 
     fn merge(&self, partial: &Handle, shape: Shape, splits: usize, out: &Target) {
+        self.merge_as(Role::All, partial, shape, (splits, splits), out);
+    }
+
+    /// Of `splits`, a row without a shared opening has `own`.
+    fn merge_as(
+        &self,
+        role: Role,
+        partial: &Handle,
+        shape: Shape,
+        (own, splits): (usize, usize),
+        out: &Target,
+    ) {
         if splits == 1 {
             return;
         }
+        let rows = if role == Role::Lone { self.shape.spans } else { self.count };
         let ways = (self.hardware.max_units / MERGE_COLUMNS).clamp(4, 8);
-        let cubes = [shape.value_size.div_ceil(MERGE_COLUMNS), shape.heads(), self.count];
+        let cubes = [shape.value_size.div_ceil(MERGE_COLUMNS), shape.heads(), rows];
         // SAFETY: see the note in `ops`.
         self.launch("merge splits", 0, cubes, |grid| unsafe {
             merge_splits::launch_unchecked(
@@ -412,8 +438,11 @@ impl Pass<'_> {
                 units(ways * MERGE_COLUMNS),
                 buffer(partial),
                 self.constant(0),
+                self.table(),
                 self.sink(out),
                 splits,
+                own,
+                role as u32,
                 shape,
                 ways,
             );

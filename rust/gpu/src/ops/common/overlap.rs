@@ -24,8 +24,34 @@ pub fn await_previous() {
         if era == u32::MAX {
             terminate!();
         }
+    }
+    admit_next();
+}
+
+/// Lets the next kernel start. Ahead of [`await_previous`], it is only for a next kernel that reads
+/// nothing but weights until its own wait, since two kernels may then be running before it.
+#[cube]
+pub fn admit_next() {
+    let overlapping = overlaps();
+    if overlapping {
         gpu_asm!("griddepcontrol.launch_dependents;", options(nomem));
     }
+}
+
+/// Goes on beside the kernel ahead, which must share no result with this one. That kernel has had its
+/// wait, so all before it have ended; the fence drops what this core has cached from before then.
+/// [`await_previous`] must still come before the end.
+#[cube]
+pub fn run_beside_previous() {
+    let overlapping = overlaps();
+    if overlapping {
+        let era: u32;
+        gpu_asm!("fence.acq_rel.gpu; mov.u32 {}, %%clock_hi;", out(_) era);
+        if era == u32::MAX {
+            terminate!();
+        }
+    }
+    admit_next();
 }
 
 /// Asks the L2 cache for a node's first `bytes` bytes of constants, 64 for each unit. The weights have

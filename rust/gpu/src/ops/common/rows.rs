@@ -94,16 +94,20 @@ pub const GIVEN: u32 = 3 << 30;
 
 /// Quads that a row has in the table.
 pub const ROW_QUADS: usize = 2;
-/// A row's flags: its span's two switches, and [`LATER`] times the span's rows after it.
+/// A row's flags: its span's two switches, whether it is the span's only row, [`OPENING`] times
+/// what [`row_opening`] gives, and [`LATER`] times the span's rows after it.
 pub const LONG_ROPE: u32 = 1;
 pub const BOTH_WAYS: u32 = 2;
-pub const LATER: u32 = 4;
+pub const LONE: u32 = 4;
+pub const OPENING: u32 = 8;
+pub const LATER: u32 = 64;
 
 /// The step, for the token rows or the output rows.
 ///
 /// A row's first quad is its token (or for an output row, its token row), its position, and the
 /// words at which its two page tables start. Its second is its three rotary positions and its flags.
-/// A span's quad is its first row, its rows, and its two slots.
+/// A span's quad is its first row, its rows, and its two slots. In a cascade, a quad for each
+/// opening follows the spans: the word at which a table of its pages starts, and its positions.
 #[derive(CubeLaunch, CubeType)]
 pub struct Table {
     pub quads: Box<[Quad]>,
@@ -125,6 +129,18 @@ pub fn row_position(table: &Table, row: usize, axis: usize) -> u32 {
 #[cube]
 pub fn row_flags(table: &Table, row: usize) -> u32 {
     table.words[4 * (table.rows_at + ROW_QUADS * row) + 7]
+}
+
+/// The number of the row's opening, from 1 on, or 0 where it shares none.
+#[cube]
+pub fn row_opening(table: &Table, row: usize) -> usize {
+    (row_flags(table, row) % LATER / OPENING) as usize
+}
+
+/// Of opening `number`, in a step of so many spans.
+#[cube]
+pub fn opening_entry(table: &Table, spans: usize, number: usize) -> Quad {
+    span_entry(table, spans + number - 1)
 }
 
 #[cube]

@@ -15,9 +15,6 @@ use crate::exec::resident::Scratch;
 use crate::weights::layout::TILE;
 use route::{Routing, mix, sort};
 
-/// Up to this many pairs for each expert, reading an expert once for each pair is the quicker.
-const PAIRS_PER_EXPERT: usize = 1;
-
 impl Pass<'_> {
     pub fn experts(&self, op: &Experts, out: &Target) -> Result<()> {
         let [up, down] = [0, 1].map(|which| &*self.model.nodes[self.index].products[which]);
@@ -40,7 +37,8 @@ impl Pass<'_> {
         into_hidden.epilogue.activation = gate.is_none().then_some(Activation::SquaredRelu);
 
         let few = self.count == 1
-            || self.count.next_power_of_two() * op.used <= PAIRS_PER_EXPERT * experts;
+            || self.count.next_power_of_two() * op.used * self.hardware.tiles.experts_per_pair
+                <= experts;
         let up_specs =
             self.matvec_specs(up, &x, gate.filter(|_| up.interleaved), Mode::Route(routing));
         let specs = up_specs.zip(self.matvec_specs(down, &hidden, None, Mode::Listed));
@@ -101,7 +99,7 @@ impl Pass<'_> {
         let (experts, pairs) = (routing.experts, self.count * routing.used);
         // Tiles of twice the mean leave most experts with one.
         let typical = 2 * self.count.next_power_of_two() * routing.used / experts;
-        let kernel = Tiled::choose(self.hardware, quantized, typical, rows, experts);
+        let kernel = Tiled::grouped(self.hardware, quantized, typical, rows, experts);
         let tile = kernel.tile().0;
         let places = (pairs + experts.min(pairs) * (tile - 1)) / tile * tile;
         let handle = self.model.scratch(Scratch::Order, 4 * (pairs + places + places / tile))?;

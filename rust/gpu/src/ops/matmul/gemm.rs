@@ -80,9 +80,9 @@ impl Spec {
         self.fragment().0
     }
 
-    /// Floats from one of them to the next.
+    /// Floats from one of them to the next. Two stages leave no room to spread them over the banks.
     fn results_pitch(&self) -> usize {
-        self.tiling.rows + 4
+        self.tiling.rows + if self.tiling.stages == 1 { 4 } else { 0 }
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -114,6 +114,8 @@ pub struct Batch {
     pub column: usize,
     pub first_expert: usize,
     pub experts: usize,
+    /// A `tiled::Lead`.
+    pub lead: u32,
 }
 
 /// This cube's expert among the matrix's own; beyond `experts` where it has no work.

@@ -8,9 +8,8 @@
 use cubecl::prelude::*;
 
 use super::matvec::InputNorm;
-use super::nvidia::prefetch::{Prefetch, request};
 use crate::ops::common::math::{BlockShape, cube_max, cube_sum, dot, peak_bits};
-use crate::ops::common::overlap::await_previous;
+use crate::ops::common::overlap::{admit_next, await_previous};
 use crate::ops::common::rows::Input;
 use crate::ops::common::{Floats, Quad};
 use crate::weights::reader::{high_or_low, pack};
@@ -40,7 +39,7 @@ pub struct Spec {
 }
 
 /// One cube a row. It goes to `copies` places that `order` lists, or with none, to its own.
-/// Cubes past the rows prefetch the product's weights.
+/// If `early`, the product may start before the kernel ahead of this one has ended.
 #[cube(launch_unchecked)]
 pub fn prepare(
     x: &Input,
@@ -49,16 +48,14 @@ pub fn prepare(
     scales: &mut [f32],
     copies: usize,
     places: usize,
-    rows: usize,
-    prefetch: Sequence<Prefetch>,
+    early: u32,
     #[comptime] spec: Spec,
 ) {
+    if early != 0 {
+        admit_next();
+    }
     await_previous();
     let (unit, row, block) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.block]);
-    if row >= rows {
-        request(&prefetch, (row - rows) * block.units + unit);
-        terminate!();
-    }
     let sixteens = comptime![spec.cols.next_multiple_of(PADDING) / 16];
     let swizzled = comptime![spec.arrangement == Arrangement::Swizzled];
     let rounds = comptime![sixteens.div_ceil(block.units)];

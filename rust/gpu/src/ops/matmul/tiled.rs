@@ -12,7 +12,7 @@ use super::gemm_int8;
 use super::nvidia::{mma_pipelined, mma_small_batch, wgmma};
 use super::prepare::{self, PADDING};
 use super::splits::sum_splits;
-use super::tiling::{Tiled, split_span};
+use super::tiling::{Tiled, narrow, split_span};
 use crate::exec::resident::Scratch;
 use crate::ops::common::math::Join;
 use crate::ops::{ACROSS, Pass, Target, buffer, matrix, units};
@@ -30,6 +30,17 @@ pub struct Order {
     /// Pairs for each row of the input.
     pub copies: usize,
     pub kernel: Tiled,
+}
+
+/// What a product's kernel may do before the kernel ahead of it has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lead {
+    /// Its experts are not known yet, or its weights are still on their way from the host.
+    Nothing,
+    /// Load its first weights.
+    Weights,
+    /// All its work: the kernel ahead multiplies another piece of the same product.
+    Whole,
 }
 
 /// A product's input, as `gemm::Batch` has it.
@@ -52,6 +63,7 @@ impl Pass<'_> {
         order: Option<&Order>,
         rows: usize,
         reader: Tiled,
+        early: bool,
     ) -> Result<Prepared> {
         let (cols, norm) = (product.chunks * CHUNK, x.norm);
         let (places, copies) = order
@@ -61,10 +73,8 @@ impl Pass<'_> {
         let halves = self.model.scratch(Scratch::Halves, 16 * places * row_quads)?;
         let scales = self.model.scratch(Scratch::Scales, 4 * places)?;
         let block = self.hardware.block((cols / 16).min(512));
-        let (prefetch, lines) =
-            self.prefetch(matches!(reader, Tiled::MmaSmallBatch(_)).then_some(self.index));
         // SAFETY: see the note in `ops`. A rounded row is shorter than one of halves.
-        self.launch("prepare", 0, [rows + lines.div_ceil(block.units), 1, 1], |grid| unsafe {
+        self.launch("prepare", 0, [rows, 1, 1], |grid| unsafe {
             let (client, dim, x, order) =
                 (self.client, units(block.units), self.input(x), self.order(order));
             let (halves, scales) = (buffer(&halves), buffer(&scales));
@@ -77,7 +87,16 @@ impl Pass<'_> {
                 let spec =
                     prepare::Spec { block, cols, norm, arrangement: reader.arrangement(), passes };
                 prepare::prepare::launch_unchecked(
-                    client, grid, dim, x, order, halves, scales, copies, places, rows, prefetch,
+                    client,
+                    grid,
+                    dim,
+                    x,
+                    order,
+                    halves,
+                    scales,
+                    copies,
+                    places,
+                    early.into(),
                     spec,
                 );
             }
@@ -95,29 +114,37 @@ impl Pass<'_> {
         rows: usize,
         out: &Target,
     ) -> Result<()> {
+        let all_rows: usize = product.pieces.iter().map(|piece| piece.tiles * TILE).sum();
         let kernel = |height, splits| {
-            order.map_or_else(
-                || Tiled::choose(self.hardware, product.is_quantized(), rows, height, splits),
-                |order| order.kernel,
-            )
+            order
+                .map(|order| order.kernel)
+                .or_else(|| narrow(self.hardware, rows, all_rows))
+                .unwrap_or_else(|| {
+                    Tiled::choose(self.hardware, product.is_quantized(), rows, height, splits)
+                })
         };
+        let leads = order.is_none() && self.model.nodes[self.index].streamed.is_empty();
         // The input's form depends on the tokens alone.
         let Prepared { halves, scales, places, row_quads } =
-            self.prepare(product, x, order, rows, kernel(TILE, 1))?;
+            self.prepare(product, x, order, rows, kernel(TILE, 1), leads)?;
         let sides = 1 + usize::from(gate.is_some());
-        let height: usize = product.pieces.iter().map(|piece| piece.tiles * TILE).sum();
         let span = if order.is_some() {
             product.chunks.next_multiple_of(4)
         } else {
-            split_span(self.hardware, product, rows, height)
+            split_span(self.hardware, product, rows, all_rows)
         };
         let splits = product.chunks.div_ceil(span);
         let parts = (splits > 1)
-            .then(|| self.scratch_rows(Scratch::Splits, splits * rows, height))
+            .then(|| self.scratch_rows(Scratch::Splits, splits * rows, all_rows))
             .transpose()?;
         let (own_gate, own_out) =
             parts.clone().map_or((gate, out.clone()), |parts| (None, parts.into()));
-        for piece in &product.pieces {
+        for (number, piece) in product.pieces.iter().enumerate() {
+            let lead = match (leads, number) {
+                (false, _) => Lead::Nothing,
+                (true, 0) => Lead::Weights,
+                (true, _) => Lead::Whole,
+            };
             let height = piece.tiles * TILE;
             let kernel = kernel(height, splits);
             let (pairs_at, tiles_at) =
@@ -143,6 +170,7 @@ impl Pass<'_> {
                 column,
                 piece.first_expert,
                 piece.experts,
+                lead as u32,
             );
             let tokens = if order.is_some() { places } else { rows };
             let kernel = kernel.spread(self.hardware, piece, product.chunks);

@@ -105,6 +105,20 @@ impl Tiled {
         }
     }
 
+    /// For `groups` experts of `rows` rows, each multiplied by about `tokens` tokens.
+    pub fn grouped(
+        hardware: &Hardware,
+        quantized: bool,
+        tokens: usize,
+        rows: usize,
+        groups: usize,
+    ) -> Self {
+        let mut tiles = narrowest(hardware, &hardware.tiles.wgmma_grouped, tokens);
+        tiles
+            .next()
+            .map_or_else(|| Self::choose(hardware, quantized, tokens, rows, groups), Self::from)
+    }
+
     /// For `groups` matrices of `rows` rows, each multiplied by about `tokens` tokens: the largest
     /// tile that fills the device.
     pub fn choose(
@@ -136,16 +150,47 @@ impl Tiled {
     }
 }
 
+impl From<&WarpgroupTile> for Tiled {
+    fn from(&WarpgroupTile { tokens, groups, stages, ring, .. }: &WarpgroupTile) -> Self {
+        Self::Wgmma(wgmma::Spec { tokens, groups, stages, ring, gate: None })
+    }
+}
+
+/// The entries of a list from narrow to wide that have the narrowest tile for all of `tokens` tokens.
+fn narrowest<'a>(
+    hardware: &Hardware,
+    tiles: &'a [WarpgroupTile],
+    tokens: usize,
+) -> impl Iterator<Item = &'a WarpgroupTile> + Clone + use<'a> {
+    let tokens = tokens.next_power_of_two();
+    let holds = |tile: &&WarpgroupTile| hardware.level == Level::Wgmma && tile.tokens >= tokens;
+    let width = tiles.iter().find(holds).map(|tile| tile.tokens);
+    tiles.iter().filter(move |tile| Some(tile.tokens) == width && tokens >= tile.from)
+}
+
+fn narrow_tile(hardware: &Hardware, tokens: usize, rows: usize) -> Option<&WarpgroupTile> {
+    let tiles = narrowest(hardware, &hardware.tiles.wgmma_narrow, tokens);
+    let mut suited = tiles.clone().filter(|tile| rows >= tile.rows);
+    suited.next().or(tiles.last())
+}
+
+/// The kernel for all `rows` rows of a product whose tokens fit one tile, where the table has one.
+pub fn narrow(hardware: &Hardware, tokens: usize, rows: usize) -> Option<Tiled> {
+    narrow_tile(hardware, tokens, rows).map(Tiled::from)
+}
+
 /// The chunks for each split of a product. Only few tokens by few rows leave a device idle
 /// enough to be worth a second kernel.
 pub fn split_span(hardware: &Hardware, product: &Product, tokens: usize, rows: usize) -> usize {
     let (tokens, chunks) = (tokens.next_power_of_two(), product.chunks);
-    let kernel = Tiled::choose(hardware, product.is_quantized(), tokens, rows, PRODUCT_SPLITS);
+    let narrow = narrow_tile(hardware, tokens, rows);
+    let wide = || Tiled::choose(hardware, product.is_quantized(), tokens, rows, PRODUCT_SPLITS);
+    let kernel = narrow.map_or_else(wide, Tiled::from);
     let (tile_tokens, tile_rows) = kernel.tile();
     let cubes = tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
     // Small tiles wait on memory, so as many as have room must share a core.
-    let together = if let Tiled::Wgmma(_) = kernel { 2 } else { 6 };
-    let wanted = hardware.cores * if tile_tokens <= 32 { together } else { 1 };
+    let small = if tile_tokens <= 32 { hardware.tiles.small_cubes } else { 1 };
+    let wanted = hardware.cores * narrow.map_or(small, |tile| tile.together.max(1));
     let whole = tokens * rows > SPLIT_OUTPUTS
         || matches!(kernel, Tiled::MmaSmallBatch(_) | Tiled::Dp4aSmallBatch(_));
     let splits = if whole { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };
@@ -173,10 +218,7 @@ fn choices(hardware: &Hardware, in_bytes: bool, tokens: usize) -> Vec<Tiled> {
         return int8;
     }
     if hardware.level == Level::Wgmma {
-        let spec = |&WarpgroupTile { tokens, groups, stages, .. }: &WarpgroupTile| {
-            Tiled::Wgmma(wgmma::Spec { tokens, groups, stages, gate })
-        };
-        return tiles.wgmma.iter().filter(|tile| tokens >= tile.from).map(spec).collect();
+        return tiles.wgmma.iter().filter(|tile| tokens >= tile.from).map(Tiled::from).collect();
     }
     if hardware.level == Level::Mma {
         let spec = |&PlaneTile { tokens, planes }: &PlaneTile| mma_pipelined::Spec {

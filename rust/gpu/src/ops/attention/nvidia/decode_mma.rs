@@ -10,15 +10,18 @@ use cubecl::prelude::*;
 use cuca_graph::PAGE;
 
 use super::softmax::{Softmax, begin, total, weigh};
-use crate::ops::attention::attend::{deliver, merge};
 use crate::ops::attention::cache::{cache_row, quantized_row, store_halves, store_row, widen};
 use crate::ops::attention::heads::{
     Heads, KEY, QUERY, Reach, Shape, VALUE, first_visible, head, table_start,
 };
+use crate::ops::attention::splits::{Role, deliver, merge};
 use crate::ops::common::Quad;
 use crate::ops::common::overlap::{await_previous, prefetch_constants};
 use crate::ops::common::ptx::{mma, quad_of, zeroed};
-use crate::ops::common::rows::{NONE, Sink, Table, row_entry, span_entry};
+use crate::ops::common::rows::{
+    NONE, Sink, Table, opening_entry, row_entry, row_opening, span_entry,
+};
+use crate::ops::matmul::nvidia::prefetch::{Prefetch, request};
 use crate::weights::reader::pack;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -264,7 +267,7 @@ fn fade_sums(softmax: &Softmax, sums: &mut Array<f32>, #[comptime] spec: Spec) {
     }
 }
 
-/// Leaves a plane's softmax in shared memory, as `attend::merge` wants it.
+/// Leaves a plane's softmax in shared memory, as `splits::merge` wants it.
 #[cube]
 fn publish(
     softmax: &Softmax,
@@ -299,6 +302,7 @@ fn publish(
 /// final; else it goes to `partial`, for `merge_splits`.
 ///
 /// With `writes`, which needs `spec.single`, this kernel also stores each row's key and value.
+/// `role` is a `Role`. In a cascade it leaves out each row's opening, which has the last of `all_splits`.
 #[cube(launch_unchecked)]
 pub fn decode_mma(
     heads: &Heads,
@@ -308,7 +312,10 @@ pub fn decode_mma(
     values: &mut [u32],
     partial: &mut [f32],
     sink: &mut Sink,
+    prefetch: Sequence<Prefetch>,
     writes: u32,
+    role: u32,
+    all_splits: usize,
     #[comptime] spec: Spec,
 ) {
     let (shape, padded) = comptime![(spec.shape, spec.shape.padded())];
@@ -316,10 +323,11 @@ pub fn decode_mma(
     let (unit, split, splits) = (UNIT_POS as usize, CUBE_POS_Y as usize, CUBE_COUNT_Y as usize);
     prefetch_constants::<f32>(&heads.constants, comptime![shape.head_constant_bytes()]);
     let (mut first_row, mut count) = (CUBE_POS_Z as usize, comptime![shape.group].runtime());
-    if !spec.single {
+    let lone = role == comptime![Role::Lone as u32];
+    if comptime![!spec.single].runtime() | lone {
         let span = span_entry(table, CUBE_POS_Z as usize);
         first_row = span.extract(0usize) as usize;
-        count *= span.extract(1usize) as usize;
+        count *= select(lone & (span.extract(1usize) > 1), 0usize, span.extract(1usize) as usize);
     }
     let (kv_head, first_query) =
         (CUBE_POS_X as usize % shape.kv_heads, CUBE_POS_X as usize / shape.kv_heads * spec.queries);
@@ -335,7 +343,15 @@ pub fn decode_mma(
     let (origin, pages) = (entry.extract(1usize) as usize, table_start(entry, reach));
     let own_queries = min(count - first_query, spec.queries);
     let end = origin + (first_query + own_queries - 1) / shape.group + 1;
-    let low_tile = first_visible(origin + first_query / shape.group, reach) / spec.keys;
+    let mut low_tile = first_visible(origin + first_query / shape.group, reach) / spec.keys;
+    if role == comptime![Role::Cascade as u32] {
+        let opening = row_opening(table, first_row);
+        if opening != 0 {
+            low_tile = opening_entry(table, CUBE_COUNT_Z as usize, opening).extract(1usize)
+                as usize
+                / spec.keys;
+        }
+    }
     // Tiles go round the splits first, so that a last, partial round is spread over the cores.
     let start = (low_tile + unit / 32 * splits + split) * spec.keys;
     let leap = splits * comptime![spec.planes * spec.keys];
@@ -395,6 +411,13 @@ pub fn decode_mma(
         page = table.words[pages + min(next + leap, end - 1) / PAGE];
     }
 
+    // The memory would be idle until the next product starts.
+    let wanted = &prefetch[0usize];
+    let cube = CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X;
+    let units = (CUBE_COUNT_X * CUBE_COUNT_Y) as usize * comptime![spec.units()];
+    for line in range_stepped(cube as usize * comptime![spec.units()] + unit, wanted.lines, units) {
+        request(&prefetch, line);
+    }
     let slots = comptime![spec.queries * spec.planes];
     let mut states = Shared::<[f32]>::new_slice(comptime![2 * slots]);
     let mut shared_sums = Shared::<[f32]>::new_aligned_slice(comptime![slots * padded], 16usize);
@@ -406,6 +429,18 @@ pub fn decode_mma(
         let (row, number) =
             (first_row + query / shape.group, kv_head * shape.group + query % shape.group);
         let merged = merge(&states, &shared_sums, own * spec.planes, column, spec.planes, padded);
-        deliver(merged, row, number, column, &heads.constants, partial, sink, shape);
+        let place = select(lone, CUBE_POS_Z as usize, row);
+        deliver(
+            merged,
+            row,
+            place,
+            all_splits,
+            number,
+            column,
+            &heads.constants,
+            partial,
+            sink,
+            shape,
+        );
     }
 }

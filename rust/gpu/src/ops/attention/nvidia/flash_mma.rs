@@ -118,5 +118,5 @@ pub fn flash_mma(
         absorb(&packed(&scores, spec.keys), values, &mut sums, spec);
     }
     gpu_asm!("cp.async.wait_all;");
-    write_out(operands, &work, &softmax, &sums, partial, sink, spec);
+    write_out(operands, table, &work, &softmax, &sums, partial, sink, spec);
 }

@@ -220,5 +220,5 @@ pub fn flash_wgmma(
     start_sums(memory, tiles - 1, spec);
     // The last turn started a copy of zeros.
     gpu_asm!("wgmma.wait_group.sync.aligned 0; cp.async.wait_all;");
-    write_out(operands, &work, &softmax, &read_named("sum", sums), partial, sink, spec);
+    write_out(operands, table, &work, &softmax, &read_named("sum", sums), partial, sink, spec);
 }

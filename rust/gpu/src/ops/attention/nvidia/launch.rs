@@ -1,19 +1,26 @@
 //! Chooses among these kernels, and splits their keys so that they fill the device.
 
+use cubecl::server::Handle;
 use cuca_graph::{Attention, Mask, Result};
 
 use super::prefill::{self, OperandsLaunch};
 use super::{decode_mma, flash_mma, flash_wgmma};
-use crate::device::hardware::Level;
+use crate::device::hardware::{Hardware, Level};
 use crate::device::tiles::{AttentionTile, for_head};
+use crate::exec::openings::OPENINGS;
 use crate::exec::resident::Scratch;
-use crate::ops::attention::TYPICAL_SPAN;
-use crate::ops::attention::attend::MAX_SPLITS;
 use crate::ops::attention::heads::Shape;
+use crate::ops::attention::splits::{MAX_SPLITS, Role};
+use crate::ops::attention::{SHORT_KEYS, TYPICAL_SPAN, shape_of};
 use crate::ops::{Pass, Target, buffer, units};
 
 /// The most sums that a lane of `decode_mma` has registers for, beside a tile of keys and values.
 const LANE_SUMS: usize = 64;
+
+/// Whether a card has the kernels that read a shared opening once for all its sequences.
+pub fn cascades(hardware: &Hardware) -> bool {
+    hardware.level >= Level::Mma
+}
 
 impl Pass<'_> {
     /// These kernels share their code between keys and values, which must be equally far apart.
@@ -25,16 +32,27 @@ impl Pass<'_> {
             && shape.sparse.is_none()
     }
 
-    pub fn decode_spec(&self, shape: Shape) -> Option<decode_mma::Spec> {
+    /// For spans of up to `rows` rows.
+    pub fn decode_spec(
+        &self,
+        op: &Attention,
+        shape: Shape,
+        rows: usize,
+    ) -> Option<decode_mma::Spec> {
         let suits = self.has_mma(shape) && shape.latent.is_none();
-        if !suits || shape.mask != Mask::Causal || self.span_rows() > TYPICAL_SPAN {
+        if !suits || shape.mask != Mask::Causal || rows > TYPICAL_SPAN {
             return None;
         }
-        let single = self.span_rows() == 1;
+        let single = rows == 1;
         let most = if shape.padded() / 2 <= LANE_SUMS { 16 } else { 8 };
         let queries = if single { shape.group.div_ceil(shape.group.div_ceil(most)) } else { most };
+        // Over a short context a cube mostly starts and ends, so small ones should share a core.
+        let cubes = self.shape.spans.next_power_of_two() * shape.kv_heads;
+        let crowded = self.shape.longest == 1 && self.seen(op) <= SHORT_KEYS;
+        let crowd = if crowded { cubes.div_ceil(self.hardware.cores) } else { 0 };
         for_head(&self.hardware.tiles.decode_mma, shape.padded())
             .filter(|tile| !tile.light || (shape.quantized && queries <= 8))
+            .filter(|tile| tile.crowd <= crowd)
             .map(|&AttentionTile { planes, keys, .. }| decode_mma::Spec {
                 shape,
                 planes,
@@ -45,25 +63,32 @@ impl Pass<'_> {
             .find(|spec| spec.shared_bytes() <= self.hardware.shared_bytes)
     }
 
-    pub fn decode(&self, op: &Attention, spec: decode_mma::Spec, out: &Target) -> Result<()> {
-        let (shape, writes) = (spec.shape, op.write.is_some() && self.shape.longest == 1);
-        if op.write.is_some() && !writes {
-            self.place_heads(op, shape, None);
-        }
-        let tiles = |rows: usize| (rows * shape.group).div_ceil(spec.queries);
-        let (sequences, busy) = if spec.single {
-            (self.count, self.count * tiles(1))
+    /// The grid of `decode_mma`, for so many spans.
+    fn decode_grid(&self, op: &Attention, spec: decode_mma::Spec, sequences: usize) -> [usize; 3] {
+        let tiles = |rows: usize| (rows * spec.shape.group).div_ceil(spec.queries);
+        let (each, busy) = if spec.single {
+            (tiles(1), sequences * tiles(1))
         } else {
-            (self.shape.spans, tiles(self.count))
+            (tiles(self.span_rows()), tiles(self.count))
         };
         // A core has registers for one cube, which keeps its share of the memory busy.
-        let idle = self.hardware.cores / (busy * shape.kv_heads);
+        let idle = self.hardware.cores / (busy * spec.shape.kv_heads);
         let splits = idle.min(self.seen(op).div_ceil(spec.planes * spec.keys)).clamp(1, MAX_SPLITS);
-        let partial = self.partial(shape, splits)?;
-        let cubes = [tiles(self.span_rows()) * shape.kv_heads, splits, sequences];
+        [each * spec.shape.kv_heads, splits, sequences]
+    }
+
+    fn launch_decode(
+        &self,
+        (op, spec): (&Attention, decode_mma::Spec),
+        cubes: [usize; 3],
+        (role, partial, splits): (Role, &Handle, usize),
+        out: &Target,
+    ) {
+        let writes = role == Role::All && op.write.is_some() && self.shape.longest == 1;
         let [keys, values] = &self.model.caches[&op.cache];
+        let next = self.next_product().filter(|_| self.count == 1);
         // SAFETY: see the note in `ops`.
-        self.launch("decode", self.cache_bytes(op, shape), cubes, |grid| unsafe {
+        self.launch("decode", self.cache_bytes(op, spec.shape), cubes, |grid| unsafe {
             decode_mma::decode_mma::launch_unchecked(
                 self.client,
                 grid,
@@ -73,13 +98,54 @@ impl Pass<'_> {
                 self.reach(op),
                 buffer(keys),
                 buffer(values),
-                buffer(&partial),
+                buffer(partial),
                 self.sink(out),
+                self.prefetch_bytes(next, self.hardware.tiles.decode_prefetch << 10).0,
                 u32::from(writes),
+                role as u32,
+                splits,
                 spec,
             );
         });
-        self.merge(&partial, shape, splits, out);
+    }
+
+    pub fn decode(&self, op: &Attention, spec: decode_mma::Spec, out: &Target) -> Result<()> {
+        let shape = spec.shape;
+        let shared = self.shape.cascade && self.model.graph.kv(op).window.is_none();
+        if let Some(wide) = self.prefill_spec(shape_of(&self.model.graph, op)).filter(|_| shared) {
+            return self.cascade(op, spec, wide, out);
+        }
+        if op.write.is_some() && self.shape.longest > 1 {
+            self.place_heads(op, shape, None);
+        }
+        let cubes =
+            self.decode_grid(op, spec, if spec.single { self.count } else { self.shape.spans });
+        let partial = self.partial(shape, self.count, cubes[1])?;
+        self.launch_decode((op, spec), cubes, (Role::All, &partial, cubes[1]), out);
+        self.merge(&partial, shape, cubes[1], out);
+        Ok(())
+    }
+
+    /// The kernel for prompts reads each shared opening for all rows at once, and the one for decoding
+    /// reads the rest of each row's context. They are merged as splits are.
+    fn cascade(
+        &self,
+        op: &Attention,
+        spec: decode_mma::Spec,
+        wide: prefill::Spec,
+        out: &Target,
+    ) -> Result<()> {
+        let (shape, queries) = (spec.shape, self.place_queries(op, wide.shape)?);
+        let [across, own, rows] = self.decode_grid(op, spec, self.count);
+        let (tiles, heads) =
+            ((rows * shape.group).div_ceil(wide.queries()), shape.kv_heads * wide.slices());
+        let own = own.min(MAX_SPLITS / 2);
+        let shared = (self.hardware.cores / (tiles * heads)).clamp(1, MAX_SPLITS - own);
+        let partial = self.partial(shape, rows, own + shared)?;
+        let (role, cubes) = (Role::Cascade, [shared * heads, tiles * OPENINGS, 1]);
+        self.launch_prefill((op, wide), cubes, &queries, (role, &partial, own, shared), out);
+        self.launch_decode((op, spec), [across, own, rows], (role, &partial, own + shared), out);
+        self.merge_as(role, &partial, shape, (own, own + shared), out);
         Ok(())
     }
 
@@ -96,15 +162,44 @@ impl Pass<'_> {
         specs.find(|spec| self.has_mma(shape) && spec.shared_bytes() <= hardware.shared_bytes)
     }
 
-    pub fn prefill(&self, op: &Attention, spec: prefill::Spec, out: &Target) -> Result<()> {
-        let shape = spec.shape;
+    /// Writes the step's keys and values, and gives its queries as the kernels for prompts read them.
+    fn place_queries(&self, op: &Attention, shape: Shape) -> Result<Handle> {
         let bytes = 2 * shape.heads() * self.count * shape.padded();
         let queries = self.model.scratch(Scratch::Halves, bytes)?;
         self.place_heads(op, shape, Some(&queries));
+        Ok(queries)
+    }
+
+    pub fn prefill(&self, op: &Attention, spec: prefill::Spec, out: &Target) -> Result<()> {
+        let (shape, spans) = (spec.shape, self.shape.spans);
+        let queries = self.place_queries(op, shape)?;
+        // A decoding row would have a tile of queries to itself, and no splits of its own.
+        let mask = if shape.mask == Mask::BySpan { Mask::Causal } else { shape.mask };
+        let lone = self.decode_spec(op, Shape { mask, ..shape }, 1).filter(|_| spans > 1);
+        let role = if lone.is_some() { Role::Rest } else { Role::All };
         let splits = self.flash_splits(op, shape, spec.queries(), spec.keys, spec.slices());
-        let (spans, tiles) = (self.shape.spans, self.count * shape.group / spec.queries());
+        let tiles = self.count * shape.group / spec.queries();
         let cubes = [splits * shape.kv_heads * spec.slices(), tiles + spans, 1];
-        let partial = self.partial(shape, splits)?;
+        let partial = self.partial(shape, self.count, splits)?;
+        self.launch_prefill((op, spec), cubes, &queries, (role, &partial, 0, splits), out);
+        self.merge_as(role, &partial, shape, (splits, splits), out);
+        if let Some(spec) = lone {
+            let cubes @ [_, splits, _] = self.decode_grid(op, spec, spans);
+            let partial = self.partial(shape, spans, splits)?;
+            self.launch_decode((op, spec), cubes, (Role::Lone, &partial, splits), out);
+            self.merge_as(Role::Lone, &partial, spec.shape, (splits, splits), out);
+        }
+        Ok(())
+    }
+
+    fn launch_prefill(
+        &self,
+        (op, spec): (&Attention, prefill::Spec),
+        cubes: [usize; 3],
+        queries: &Handle,
+        (role, partial, before, splits): (Role, &Handle, usize, usize),
+        out: &Target,
+    ) {
         let (name, launch) = if self.hardware.level == Level::Wgmma {
             let launch = flash_wgmma::flash_wgmma::launch_unchecked;
             ("flash wgmma", launch as unsafe fn(_, _, _, _, _, _, _, _, _, _))
@@ -113,21 +208,28 @@ impl Pass<'_> {
         };
         // SAFETY: see the note in `ops`.
         self.launch(name, 0, cubes, |grid| unsafe {
-            let (quads, words) = (buffer(&queries), buffer(&queries));
+            let (quads, words) = (buffer(queries), buffer(queries));
             launch(
                 self.client,
                 grid,
                 units(spec.units()),
-                OperandsLaunch::new(quads, words, self.count, self.constant(0), splits, spans),
+                OperandsLaunch::new(
+                    quads,
+                    words,
+                    self.count,
+                    self.constant(0),
+                    splits,
+                    self.shape.spans,
+                    role as u32,
+                    before,
+                ),
                 self.table(),
                 self.reach(op),
                 self.cache(op),
-                buffer(&partial),
+                buffer(partial),
                 self.sink(out),
                 spec,
             );
         });
-        self.merge(&partial, shape, splits, out);
-        Ok(())
     }
 }

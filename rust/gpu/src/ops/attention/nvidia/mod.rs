@@ -11,3 +11,5 @@ mod launch;
 mod prefill;
 mod softmax;
 mod staging;
+
+pub use launch::cascades;

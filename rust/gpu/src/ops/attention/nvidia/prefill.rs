@@ -2,18 +2,24 @@
 //!
 //! Their grid is [splits x K/V heads x slices, tiles of queries of all spans]. Splits take turns along
 //! the keys, and go to `partial` as `attend`'s do.
+//!
+//! In a cascade the second axis is [tiles of all the step's queries x openings]. Every query meets the
+//! keys of each opening, and only those that begin with it keep the result.
 
 use cubecl::prelude::*;
 use cuca_graph::PAGE;
 
 use super::softmax::{self, Softmax};
-use crate::ops::attention::attend::{split_slot, with_sink};
+use crate::exec::openings::OPENINGS;
 use crate::ops::attention::heads::{
     Reach, Shape, first_visible, last_visible, span_last, table_start,
 };
+use crate::ops::attention::splits::{Role, split_slot, with_sink};
 use crate::ops::common::Quad;
 use crate::ops::common::math::team_max;
-use crate::ops::common::rows::{Sink, Table, put, row_entry, span_entry};
+use crate::ops::common::rows::{
+    Sink, Table, opening_entry, put, row_entry, row_opening, span_entry,
+};
 
 /// Wider heads keep their queries in shared memory: the sums leave no registers for them.
 const REGISTER_QUERY: usize = 128;
@@ -102,6 +108,9 @@ pub struct Operands {
     pub constants: Box<[f32]>,
     pub splits: usize,
     pub spans: usize,
+    /// A `Role`, and in a cascade the splits that come before this kernel's.
+    pub role: u32,
+    pub before: usize,
 }
 
 /// One cube's part.
@@ -120,6 +129,8 @@ pub struct Work {
     /// The span's queries: how many, the cube's first, and where they start in `queries`.
     pub count: usize,
     pub first_query: usize,
+    /// How many of them have positions of their own. The rest see what the last of those sees.
+    placed: usize,
     pub query_row: usize,
     /// Its tiles begin at `start`, `leap` positions apart. No query sees `end`.
     pub start: usize,
@@ -153,27 +164,50 @@ fn span_of(table: &Table, spans: usize, tile: usize, #[comptime] spec: Spec) -> 
     team_max::<u32>(found, 32usize) as usize
 }
 
+/// In a cascade, the number of this cube's opening; else 0.
+#[cube]
+fn own_opening(operands: &Operands) -> usize {
+    let number = CUBE_POS_Y as usize / max(CUBE_COUNT_Y as usize / OPENINGS, 1usize) + 1;
+    select(operands.role == comptime![Role::Cascade as u32], number, 0usize)
+}
+
 /// Ends a cube that has no queries.
 #[cube]
 pub fn own_work(operands: &Operands, table: &Table, reach: &Reach, #[comptime] spec: Spec) -> Work {
     let (shape, slices) = comptime![(spec.shape, spec.slices())];
+    let cascade = operands.role == comptime![Role::Cascade as u32];
     // A span's last tiles have the most keys, so they start first.
-    let tile = (CUBE_COUNT_Y as usize).saturating_sub(CUBE_POS_Y as usize + 1);
+    let mut tile = (CUBE_COUNT_Y as usize).saturating_sub(CUBE_POS_Y as usize + 1);
     let number = span_of(table, operands.spans, tile, spec);
     let span = span_entry(table, number);
-    let (first_row, count) =
-        (span.extract(0usize) as usize, span.extract(1usize) as usize * shape.group);
-    let first_query = (tile - first_tile(span, number, spec)) * comptime![spec.queries()];
+    let (mut first_row, rows) = (span.extract(0usize) as usize, span.extract(1usize) as usize);
+    let left_out = (operands.role == comptime![Role::Rest as u32]) & (rows == 1);
+    let mut count = select(left_out, 0usize, rows * shape.group);
+    let entry = row_entry(table, select(rows == 0, 0usize, first_row));
+    let (mut origin, mut pages) = (entry.extract(1usize) as usize, table_start(entry, reach));
+    if cascade {
+        let opening = opening_entry(table, operands.spans, own_opening(operands));
+        let positions = opening.extract(1usize) as usize;
+        first_row = 0;
+        count = select(positions == 0, 0usize, operands.capacity * shape.group);
+        tile %= max(CUBE_COUNT_Y as usize / OPENINGS, 1usize);
+        origin = positions - 1;
+        pages = opening.extract(0usize) as usize;
+    } else {
+        tile -= first_tile(span, number, spec);
+    }
+    let first_query = tile * comptime![spec.queries()];
     if first_query >= count {
         terminate!();
     }
-    let (across, entry) = (CUBE_POS_X as usize, row_entry(table, first_row));
+    let across = CUBE_POS_X as usize;
     let (kv_head, split) =
         (across / slices % shape.kv_heads, across / comptime![slices * shape.kv_heads]);
-    let origin = entry.extract(1usize) as usize;
     let last = span_last(table, first_row, origin, shape);
-    let earliest = origin + first_query / shape.group;
-    let latest = origin + (min(first_query + comptime![spec.queries()], count) - 1) / shape.group;
+    // In a cascade, every query stands at the opening's last position.
+    let placed = select(cascade, 1usize, count);
+    let earliest = origin + min(first_query, placed - 1) / shape.group;
+    let latest = origin + (min(first_query + comptime![spec.queries()], placed) - 1) / shape.group;
     // A page behind the window may hold anything, so no tile starts before the first visible one.
     let aligned = comptime![spec.keys.min(PAGE)];
     Work {
@@ -183,9 +217,10 @@ pub fn own_work(operands: &Operands, table: &Table, reach: &Reach, #[comptime] s
         first_row,
         origin,
         last,
-        pages: table_start(entry, reach),
+        pages,
         count,
         first_query,
+        placed,
         query_row: (kv_head * operands.capacity + first_row) * shape.group,
         start: first_visible(earliest, reach) / aligned * aligned + split * spec.keys,
         leap: operands.splits * spec.keys,
@@ -202,7 +237,15 @@ fn plane_query(work: &Work) -> usize {
 
 #[cube]
 pub fn begin_softmax(work: &Work, reach: &Reach, #[comptime] spec: Spec) -> Softmax {
-    softmax::begin(work.origin, work.last, plane_query(work), work.count, reach, 2usize, spec.shape)
+    softmax::begin(
+        work.origin,
+        work.last,
+        plane_query(work),
+        work.placed,
+        reach,
+        2usize,
+        spec.shape,
+    )
 }
 
 /// Whether some query is blind to some key of the tile at `first`.
@@ -228,6 +271,7 @@ pub fn load_queries(operands: &Operands, work: &Work, #[comptime] spec: Spec) ->
 #[cube]
 pub fn write_out(
     operands: &Operands,
+    table: &Table,
     work: &Work,
     softmax: &Softmax,
     sums: &Array<f32>,
@@ -236,6 +280,7 @@ pub fn write_out(
     #[comptime] spec: Spec,
 ) {
     let (shape, lane) = (comptime![spec.shape], UNIT_POS as usize % 32);
+    let splits = operands.before + operands.splits;
     let (first_column, whole) =
         (work.from + lane % 4 * 2, comptime![spec.slices() * spec.slice() == shape.value_size]);
     #[unroll]
@@ -246,8 +291,12 @@ pub fn write_out(
             work.kv_head * shape.group + query % shape.group,
         );
         let (peak, total) = (softmax.reference[side], softmax::total(softmax, side));
-        if query < work.count {
-            if operands.splits == 1 {
+        let mut kept = query < work.count;
+        if kept & (own_opening(operands) != 0) {
+            kept = row_opening(table, row) == own_opening(operands);
+        }
+        if kept {
+            if splits == 1 {
                 let factor = 1.0f32 / with_sink(total, peak, &operands.constants, number, shape);
                 #[unroll]
                 for i in 0..comptime![spec.slice() / 4] {
@@ -258,7 +307,7 @@ pub fn write_out(
                     }
                 }
             } else {
-                let slot = split_slot(row, number, work.split, operands.splits, shape);
+                let slot = split_slot(row, number, operands.before + work.split, splits, shape);
                 if first_column == 0 {
                     partial[slot] = peak;
                     partial[slot + 1] = total;

@@ -6,13 +6,13 @@
 
 use cubecl::prelude::*;
 
-use super::{load_rows, multiply, share_tokens, unpack_rows, write_out};
+use super::{end_lead, load_rows, multiply, share_tokens, unpack_rows, write_out};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
-use crate::ops::common::overlap::await_previous;
 use crate::ops::common::ptx::zeroed;
 use crate::ops::common::rows::{NONE, Sink};
 use crate::ops::matmul::gemm::{Batch, destination, expert_of, own_steps};
+use crate::ops::matmul::tiled::Lead;
 use crate::weights::reader::Matrix;
 
 /// What a cube computes. Twice the tokens take longer here than in the kernels for many.
@@ -44,7 +44,7 @@ fn load_inputs(batch: &Batch, start: usize, step: usize, inputs: &mut Array<Quad
 /// The grid is [tiles of tokens, tiles of rows].
 #[cube(launch_unchecked)]
 pub fn mma_small_batch(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
-    await_previous();
+    end_lead(batch, Lead::Nothing);
     let (unit, expert) = (UNIT_POS as usize, expert_of(batch));
     if expert >= batch.experts {
         terminate!();
@@ -59,6 +59,7 @@ pub fn mma_small_batch(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[compti
         load_rows(matrix, batch, expert, first_pair + pair, min(plane, steps - 1), &mut raw);
         raws.push(raw);
     }
+    end_lead(batch, Lead::Weights);
     let place = CUBE_POS_X as usize * TOKENS;
     // The lanes of an absent token read the first one's columns, which costs no traffic.
     let absent = destination(batch, place + lane / 4) == NONE;
@@ -109,4 +110,5 @@ pub fn mma_small_batch(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[compti
         let pair = first_pair + plane;
         write_out(matrix, batch, expert, pair, &sums, &tokens, sink, TOKENS, spec.gate);
     }
+    end_lead(batch, Lead::Whole);
 }

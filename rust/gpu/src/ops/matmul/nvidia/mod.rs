@@ -8,17 +8,34 @@
 pub mod mma_pipelined;
 pub mod mma_small_batch;
 pub mod prefetch;
+mod ring;
 pub mod wgmma;
 
 use cubecl::prelude::*;
 
 use super::gemm::{Batch, destination, own_bias, weight_chunk};
+use super::tiled::Lead;
 use crate::ops::common::Quad;
 use crate::ops::common::math::{Join, join};
+use crate::ops::common::overlap::{await_previous, run_beside_previous};
 use crate::ops::common::ptx::{mma, quad_of};
 use crate::ops::common::rows::{NONE, Sink, finish, operands};
 use crate::weights::layout::TILE;
 use crate::weights::reader::{self, Matrix};
+
+/// Waits for the kernel ahead, if this is the point at which the launch's [`Lead`] ends. A kernel
+/// passes each lead's point in turn: its start, its first loads of weights, and its end.
+#[cube]
+fn end_lead(batch: &Batch, #[comptime] point: Lead) {
+    if batch.lead == comptime![point as u32] {
+        await_previous();
+    }
+    if comptime![point == Lead::Weights] {
+        if batch.lead == comptime![Lead::Whole as u32] {
+            run_beside_previous();
+        }
+    }
+}
 
 /// Starts loading a step of rows `16 * pair..` into the two slots of `raw`.
 #[cube]

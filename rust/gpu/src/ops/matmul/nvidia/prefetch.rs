@@ -37,6 +37,15 @@ impl Pass<'_> {
     /// The start of a node's weights, and how many lines that is. Which experts a node will read is
     /// not known, and a host node's weights have yet to arrive.
     pub fn prefetch(&self, index: Option<usize>) -> (SequenceArg<Prefetch>, usize) {
+        self.prefetch_bytes(index, CORE_BYTES)
+    }
+
+    /// Likewise, of so many bytes for each core.
+    pub fn prefetch_bytes(
+        &self,
+        index: Option<usize>,
+        bytes: usize,
+    ) -> (SequenceArg<Prefetch>, usize) {
         let mut prefetch = SequenceArg::new();
         if self.hardware.level < Level::Mma {
             return (prefetch, 0);
@@ -46,7 +55,7 @@ impl Pass<'_> {
         let resident =
             dense.map(|index| &self.model.nodes[index]).filter(|it| it.streamed.is_empty());
         let piece = resident.map(|node| &node.products[0].pieces[0]);
-        let lines = piece.map_or(0, |it| it.bytes.min(CORE_BYTES * self.hardware.cores) / LINE);
+        let lines = piece.map_or(0, |it| it.bytes.min(bytes * self.hardware.cores) / LINE);
         let quads = piece.map_or_else(|| self.nothing(), |piece| buffer(&piece.handle));
         prefetch.push(PrefetchLaunch::new(quads, lines));
         (prefetch, lines)

@@ -1,19 +1,21 @@
 //! A product for many tokens, on Hopper's asynchronous matrix units.
 //!
-//! A cube makes a tile of 32 to 256 tokens by 128 or 256 rows (`tiles.json`). Four planes, a *warpgroup*,
+//! A cube makes a tile of 8 to 256 tokens by 64 to 256 rows (`tiles.json`). Four planes, a *warpgroup*,
 //! multiply 64 rows by all its tokens, so a wider tile unpacks each weight less often. The copy engine
-//! brings the input in 3 or 4 stages of 128 columns. Warpgroups run freely, so one unpacks while another
-//! multiplies, and the last plane to leave a stage refills it.
+//! brings the input in 3 to 8 stages of 128 columns. Warpgroups run freely, so one unpacks while another
+//! multiplies, and the last plane to leave a stage refills it. Weights come a step ahead in registers,
+//! or for a narrow tile, which is through with a step sooner than memory answers, through a `ring`.
 
 use cubecl::prelude::*;
 
-use super::{load_rows, share_tokens, unpack_rows, write_out};
+use super::ring::{self, Ring};
+use super::{end_lead, load_rows, share_tokens, unpack_rows, write_out};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
-use crate::ops::common::overlap::await_previous;
 use crate::ops::common::ptx::{read_named, register_list, set_named, shared_address};
 use crate::ops::common::rows::Sink;
 use crate::ops::matmul::gemm::{Batch, expert_of, own_steps};
+use crate::ops::matmul::tiled::Lead;
 use crate::weights::reader::Matrix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +23,8 @@ pub struct Spec {
     pub tokens: usize,
     pub groups: usize,
     pub stages: usize,
+    /// The most KiB of shared memory for each plane's weights.
+    pub ring: usize,
     pub gate: Option<Join>,
 }
 
@@ -83,7 +87,7 @@ fn refill(batch: &Batch, stages: u32, first: usize, step: usize, #[comptime] spe
 /// The grid is [tiles of tokens, tiles of rows, splits].
 #[cube(launch_unchecked)]
 pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
-    await_previous();
+    end_lead(batch, Lead::Nothing);
     // Named registers, since an asynchronous instruction must find its operands where they were.
     let count = comptime![spec.tokens / 2];
     gpu_asm!(
@@ -97,13 +101,28 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
     let mut raw = Array::<u32>::new(comptime![2 * matrix.layout.loaded_words()]);
     let (first, end) = own_steps(batch, 4usize, comptime![matrix.layout.passes()]);
     let pair = CUBE_POS_Y as usize * comptime![4 * spec.groups] + unit / 32;
-    load_rows(matrix, batch, expert, pair, first, &mut raw);
-
-    let stage_bytes = comptime![2 * spec.half_bytes()];
-    let mut memory =
-        Shared::<[Quad]>::new_slice(comptime![spec.stages * (stage_bytes as usize / 16 + 1) + 64]);
+    let (stage_bytes, ring) =
+        comptime![(2 * spec.half_bytes(), Ring::within(spec.ring << 10, matrix.layout))];
+    // Shared memory has the stages, their barriers, and from this byte on the rings.
+    let rings_at = comptime![spec.stages * stage_bytes as usize + 128];
+    let mut memory = Shared::<[Quad]>::new_slice(comptime![
+        (rings_at + 4 * spec.groups * ring.bytes()) / 16 + 64
+    ]);
     let stages = (shared_address(&mut memory) + 1023) / 1024 * 1024;
     let (barriers, steps) = (stages + comptime![spec.stages as u32 * stage_bytes], end - first);
+    let slots = stages + (rings_at + unit / 32 * comptime![ring.bytes()]) as u32;
+    if comptime![ring.slots == 0] {
+        load_rows(matrix, batch, expert, pair, first, &mut raw);
+    } else {
+        for step in 0..ring.slots {
+            if step < steps {
+                let slot = ring::slot_of(slots, step, ring);
+                ring::fill(matrix, batch, expert, pair, first + step, slot, ring);
+            }
+            ring::commit();
+        }
+    }
+    end_lead(batch, Lead::Weights);
     if unit == 0 {
         for step in 0..min(steps, spec.stages) {
             gpu_asm!(
@@ -119,8 +138,18 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
     sync_cube();
 
     for step in 0..steps {
+        if comptime![ring.slots > 0] {
+            let slot = ring::slot_of(slots, step, ring);
+            ring::take(slot, &mut raw, ring);
+            if step + ring.slots < steps {
+                ring::fill(matrix, batch, expert, pair, first + step + ring.slots, slot, ring);
+            }
+            ring::commit();
+        }
         set_named("weight", &unpack_rows(matrix, batch, first + step, &raw), 32usize);
-        load_rows(matrix, batch, expert, pair, min(first + step + 1, end - 1), &mut raw);
+        if comptime![ring.slots == 0] {
+            load_rows(matrix, batch, expert, pair, min(first + step + 1, end - 1), &mut raw);
+        }
         let stage = (step % spec.stages) as u32;
         let (barrier, products) = (barriers + 16 * stage, comptime![spec.products()]);
         gpu_asm!(
@@ -140,4 +169,5 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
     }
     let sums = read_named("sum", count);
     write_out(matrix, batch, expert, pair, &sums, &tokens, sink, spec.tokens, spec.gate);
+    end_lead(batch, Lead::Whole);
 }
