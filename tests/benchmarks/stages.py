@@ -1,18 +1,20 @@
 """Stages on a local Ray cluster, beside one process: replies, memory, rates and a hop's cost.
 
-    python tests/benchmarks/stages.py MODEL --threads 4 --stages 1 2 3
+    python tests/benchmarks/stages.py MODEL --threads 4 --stages 0 1 2 3
 
-The rates mean something only with `threads` idle cores for each stage. A hop is what a token of a
-tiny model, whose arithmetic takes next to nothing, gains in time with each further stage.
+0 stages is one process, without Ray. On Linux each worker is held to `threads` processors of its
+own, and the rates mean something only if those are idle. A hop is what a token of a tiny model,
+whose arithmetic takes next to nothing, gains in time with each further stage.
 """
 
 import argparse
 import json
+import os
 import random
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,10 +28,34 @@ from cuca.verify.shapes import SHAPES
 PLAIN = {"ignore_eos": True, "cache": False}
 
 
-def workers_mib():
-    """Each worker's resident memory (Linux): in all, and of the model's file."""
+def load(config, stages):
+    return cuca.ray.load(config, stages=stages) if stages else cuca.load(config)
+
+
+def workers():
     actors = ray._private.state.actors().values()
-    for pid in [actor["Pid"] for actor in actors if actor["State"] == "ALIVE"]:
+    return [actor["Pid"] for actor in actors if actor["State"] == "ALIVE"]
+
+
+def hold_workers(threads):
+    """Gives each its own processors: one of every core before any core's second."""
+
+    def place(cpu):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return siblings.read_text().replace("-", ",").strip().split(",")[0] != str(cpu), cpu
+
+    free = sorted(os.sched_getaffinity(0), key=place)
+    held = [free[at * threads :][:threads] or free for at, _ in enumerate(workers())]
+    for pid, cpus in zip(workers(), held, strict=True):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cpus)
+    return held
+
+
+def workers_mib():
+    """Each worker's resident memory: in all, and of the model's file."""
+    for pid in workers():
         total = of_file = 0
         for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
             if not line.split()[0].endswith(":"):
@@ -66,7 +92,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--threads", type=int, default=4, help="for each worker")
-    parser.add_argument("--stages", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--stages", type=int, nargs="+", default=[0, 1, 2, 3])
     parser.add_argument("--prompt", type=int, default=4096, help="tokens")
     parser.add_argument("--reply", type=int, default=128, help="tokens")
     asked = parser.parse_args()
@@ -77,20 +103,18 @@ def main():
     with tempfile.TemporaryDirectory() as folder, cluster:
         tiny = cuca.LocalModelConfig(synthetic.write(shape, Path(folder, "tiny.gguf")), threads=1)
         expected = None
-        for stages in [None, *asked.stages]:
-
-            def load(config, stages=stages):
-                return cuca.ray.load(config, stages=stages) if stages else cuca.load(config)
-
-            with load(config) as model:
-                tokens = model.chat("Why is the sky blue?", seed=1, max_tokens=48).tokens
+        for stages in asked.stages:
+            with load(config, stages) as model:
+                row = {"stages": stages, "processors": hold_workers(asked.threads)}
+                tokens = model.complete([*range(3, 20)], seed=1, max_tokens=24, **PLAIN).tokens
                 expected = expected or tokens
-                row = {"stages": stages, "same_reply": tokens == expected}
+                row["same_reply"] = tokens == expected
                 row["weights_mib"] = [part.weights_bytes >> 20 for part in model.placement.parts]
                 row["workers_mib"] = list(workers_mib())
-                row |= rates(model, asked.prompt, asked.reply)
-            with load(tiny) as model:
-                print(json.dumps(row | {"tiny_token_ms": token_ms(model)}), flush=True)
+                print(json.dumps(row | rates(model, asked.prompt, asked.reply)), flush=True)
+        for stages in asked.stages:
+            with load(tiny, stages) as model:
+                print(json.dumps({"stages": stages, "tiny_token_ms": token_ms(model)}), flush=True)
 
 
 if __name__ == "__main__":
