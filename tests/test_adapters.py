@@ -22,6 +22,7 @@ from cuca.verify.interpreter import Interpreter
 from cuca.verify.shapes import SHAPES
 from cuca.verify.steps import row_errors, steps
 from test_placement import GIB, SPLITS, machine
+from test_row_split import assert_equal_to_the_whole, graphs
 from tiny_models import KINDS, ids, load, tiny
 
 SEEDED = {"max_tokens": 12, "seed": 7, "ignore_eos": True, "logprobs": 1}
@@ -116,6 +117,19 @@ def test_every_placement_hands_the_mask_on(tmp_path, family, split):
         live = Interpreter(source, run).run(spans, live)
     np.testing.assert_allclose(live, Interpreter(source, whole).run(spans, masks), atol=2e-3)
     assert "by-" not in split or {0, 1} <= {place for place, _, _ in runs}
+
+
+@pytest.mark.parametrize("family", ["phi3", "gemma4moe", "qwen35moe"])
+def test_a_split_by_row_divides_the_adapters_too(tmp_path, family):
+    shape = SHAPES[f"tiny-{family}"]
+    files = {name: _native.Gguf(path, adapter=True) for name, path in pair(tmp_path, shape).items()}
+    source = Bundle(synthetic.in_memory(shape), files)
+    masks = np.array(source.adapters.masks())
+
+    def inputs(spans):
+        return [masks[[1 + at for at, span in enumerate(spans) for _ in span.tokens]]]
+
+    assert_equal_to_the_whole(source, graphs(source, [1, 2, 1]), inputs)
 
 
 A = "blk.0.attn_q.weight.lora_a"

@@ -1,24 +1,22 @@
 """Plans on made-up cards, and split graphs against whole ones."""
 
 import json
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import cuca
-from backends import KERNELS, runner
+from backends import KERNELS
 from cuca import DeviceError, OutOfMemoryError, _lower, _native
 from cuca.cli import main
 from cuca.config import LocalModelConfig
 from cuca.models import trace
 from cuca.sources.files import Outline
 from cuca.verify import synthetic
-from cuca.verify.compare import CONVERSATION
 from cuca.verify.interpreter import Interpreter
 from cuca.verify.shapes import SHAPES
-from cuca.verify.steps import limits_for, row_errors, steps
+from cuca.verify.steps import row_errors, steps
 
 GIB = 2**30
 
@@ -158,9 +156,9 @@ def test_gpus_share_by_free_memory_or_as_told():
     assert layers(tensor_split=[0, 1]) == [0, 32, 0]
     assert layers(split_mode="none") == [32, 0]
     main_gpu, other, _ = plan("llama-8b", native, both, split_mode="row", tensor_split=[1, 1]).parts
-    assert other.kv_bytes == 0 and other.weights_bytes == pytest.approx(
-        main_gpu.weights_bytes, 0.15
-    )
+    ends = 128256 * 4096 // 256 * (144 + 210)  # the table and the head
+    assert (other.layers, other.kv_bytes) == (32, main_gpu.kv_bytes)
+    assert other.weights_bytes == pytest.approx(main_gpu.weights_bytes - ends, 1e-3)
 
 
 def test_memory_that_is_shared_counts_once():
@@ -190,12 +188,6 @@ SPLITS = {
     "all-but-one": {"gpu_layers": 5},
     "cpu-experts": {"cpu_experts": True},
     "by-layer": {"device": ["cuda:0", "cuda:1"]},
-    "by-row": {"device": ["cuda:0", "cuda:1"], "split_mode": "row"},
-    "by-row-of-3": {
-        "device": ["cuda:0", "cuda:1"] * 2,
-        "split_mode": "row",
-        "tensor_split": [1, 2, 0, 1],
-    },
 }
 
 
@@ -231,24 +223,6 @@ def test_runs_in_a_chain_equal_the_whole_graph(name, split):
         np.testing.assert_allclose(live, reference.run(spans), atol=2e-3)  # K/V is rounded to f16
 
 
-@pytest.mark.parametrize(("name", "kind"), [("llama", "Q4_K_M"), ("gpt-oss", "Q4_0")])
-def test_a_backend_runs_the_pieces_of_a_split_by_row(name, kind):
-    source = synthetic.in_memory(replace(SHAPES[f"tiny-{name}"], type=kind, layers=1))
-    config = LocalModelConfig(**SPLITS["by-row"])
-    graphs = (
-        _lower.planner_for(machine(GIB, GIB), source, config).model.graph,
-        trace(source).graph,
-    )
-    assert len(graphs[0].nodes) > len(graphs[1].nodes)
-    results = []
-    for graph in graphs:
-        with runner(source, graph, limits_for(CONVERSATION)) as backend:
-            results.append(
-                np.concatenate([backend.run(s)[0] for s in steps(CONVERSATION, graph, range(512))])
-            )
-    assert np.median(row_errors(*results)) < 0.02
-
-
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
@@ -257,7 +231,6 @@ def test_a_backend_runs_the_pieces_of_a_split_by_row(name, kind):
         ("qwen35moe", {"cpu_experts": True}),
         ("deepseek2", {"gpu_layers": 1}),
         ("gemma4", {"split_mode": "layer"}),
-        ("llama", {"split_mode": "row"}),
         ("gpt-oss", {"split_mode": "row", "tensor_split": [1, 3]}),
     ],
     ids=str,

@@ -55,7 +55,7 @@ fn graph(json: &[u8]) -> Option<Graph> {
         let bytes = Bytes::new(NOISE.clone(), 0..bytes.min(NOISE.len()));
         let codebook = vec![1; format.codebook_len()].into();
         let (name, scales) = ("w".into(), vec![0.5; rows % 3].into());
-        Some(Weight { name, format, rows, cols, bytes, selection, codebook, scales, on_host })
+        Some(Weight { name, format, rows, cols, bytes, selection, band: None, codebook, scales, on_host })
     };
     let weights = weights.into_iter().map(weight).collect::<Option<_>>()?;
     let constants = constants.into_iter().map(|len| vec![0.5; len.into()]).collect();

@@ -10,7 +10,7 @@ from typing import Any
 
 from cuca._lower.spec import ModelSpec, Partition, Target, TrainedDrafter
 from cuca._paths import cache_dir
-from cuca._runtime import module_with, native_for
+from cuca._runtime import module_with, native_for, nccl
 from cuca._runtime.hardware import card_file
 from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
@@ -21,8 +21,9 @@ from cuca.models import Pooling, Traced, trace
 from cuca.models.projectors import Projector
 from cuca.placement.budget import Budget, Freed, gpu_budget, host_budget
 from cuca.placement.limits import projector_limits
-from cuca.placement.planner import Plan, Planner
+from cuca.placement.planner import Layout, Plan, Planner
 from cuca.placement.report import Placement
+from cuca.placement.split import HOST
 
 __all__ = [
     "Prepared",
@@ -75,8 +76,18 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
     if mtp:
         limits = planner.limits_of(mtp.graph, chosen.limits)
         proposer = TrainedDrafter(partitions.pop(), limits, mtp.drafter.shifted, mtp.drafter.block)
-    spec = ModelSpec(partitions, chosen.limits, model.vocabulary)
+    if planner.row_shares and config.devices[0].backend == "cuda":
+        nccl.prepare()
+    pipelined = not mtp and _can_overlap(chosen.layout)  # a trained drafter waits for every step
+    spec = ModelSpec(partitions, chosen.limits, model.vocabulary, pipelined=pipelined)
     return Prepared(spec, proposer, placement, model.pooling, model.encoder, graphs, gguf.tensors())
+
+
+def _can_overlap(layout: Layout) -> bool:
+    """Whether it is split by layer. Two partitions that use the CPU would fight for its cores."""
+    gpus = {place for place, graph, _ in layout.partitions if not graph.has_sums} - {HOST}
+    on_cpu = [place == HOST or bool(it.host_nodes) for place, _, it in layout.partitions]
+    return len(gpus) > 1 and sum(on_cpu) <= 1
 
 
 def placed(planner: Planner, chosen: Plan) -> Placement:

@@ -35,10 +35,12 @@ class Partition:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    partitions: Sequence[Partition]  # one's outputs are the next one's inputs
+    # One's outputs are the next one's inputs. Those of a split by row come last, and run as one.
+    partitions: Sequence[Partition]
     limits: Limits
     vocabulary: int  # how many token ids it takes
     relay: Relay | None = None  # to the stages that run its one partition, in place of the target
+    pipelined: bool = False  # each partition is a stage, on a thread of its own
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,8 @@ class Weight:
     scales: Constant | None = field(default=None, compare=False)
     # The F32 values of a tensor that no file holds.
     computed: Constant | None = field(default=None, compare=False)
+    # In a split by row: the first of its columns in the tensor, and how many the tensor has.
+    band: tuple[int, int] | None = None
 
     def tensor_rows(self) -> NDArray[np.intp]:
         row = np.arange(self.rows)
@@ -482,6 +484,7 @@ class Node:
     epilogue: Epilogue = NO_EPILOGUE
     output_rows: bool = False  # has only the rows whose output is wanted
     serial: int = field(default_factory=_serials.__next__)  # the order of tracing
+    summed: bool = False  # in a split by row: the total of all GPUs' results takes its place
 
     def __repr__(self) -> str:
         return f"<{self.op.kind} {self.name}>"

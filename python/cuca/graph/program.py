@@ -81,6 +81,11 @@ class Graph:
         read = {value.node for value in self.uses(Value)}
         return sorted(read.union(self.outputs).difference(self.nodes), key=lambda node: node.serial)
 
+    @property
+    def has_sums(self) -> bool:
+        """Whether it is one GPU's part of a split by row."""
+        return any(node.summed for node in self.nodes)
+
     def uses(self, kind: type[T]) -> list[T]:
         """Its distinct operands, weights, constants or states."""
         return list(dict.fromkeys(item for node in self.nodes for item in node.uses(kind)))
@@ -146,7 +151,8 @@ def _shape(heads: Cache | Uncached) -> dict[str, Any]:
 def _describe(weight: Weight, on_host: bool, read: bool) -> dict[str, Any]:
     contiguous = weight.run == weight.stride
     run, stride = (weight.rows, weight.rows) if contiguous else (weight.run, weight.stride)
-    return {
+    band = {"band": {"start": weight.band[0], "whole": weight.band[1]}} if weight.band else {}
+    return band | {
         "tensor": weight.tensor,
         "format": weight.format,
         "rows": weight.rows,
@@ -217,7 +223,8 @@ class _Encoder:
 
     def node(self, node: Node) -> dict[str, Any]:
         op, epilogue = self.encode(node.op), self.encode(node.epilogue)
-        return {"name": node.name, "op": op, "epilogue": epilogue, "out": self.values[node]}
+        own = {"name": node.name, "op": op, "epilogue": epilogue, "out": self.values[node]}
+        return own | {"summed": True} if node.summed else own
 
     def encode(self, item: object) -> Any:
         match item:

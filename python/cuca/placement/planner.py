@@ -17,7 +17,7 @@ from cuca.models import Traced
 from cuca.placement.budget import Budget
 from cuca.placement.limits import PAGE, Limits, pages_for, projector_limits
 from cuca.placement.report import Part, Placement, in_units
-from cuca.placement.shards import shard
+from cuca.placement.shards import by_row
 from cuca.placement.split import HOST, Split, borrowed, boundaries, cut, layer_places
 
 DEFAULT_CONTEXT = 8192
@@ -91,9 +91,11 @@ class Planner:
         self.expert_layers = sorted(experts & divisible)
         known = all(gpu.most for gpu in gpus)
         self.shares = config.tensor_split or [(known and gpu.most) or 1 for gpu in gpus]
-        self.shards = {}
-        if config.split_mode == "row" and len(gpus) > 1:
-            self.shards, self.shares = shard(graph, divisible, self.shares, native.formats()), [1]
+        self.row_shares: Sequence[float] = ()
+        if config.split_mode == "row" and any(self.shares[1:]):
+            if config.cpu_experts and experts:
+                raise ConfigError('split_mode="row" divides experts among GPUs: drop cpu_experts')
+            self.row_shares, self.shares = self.shares, [1]
         self.projector = Counter[str]()  # its bytes, which go on the main device
         self.unsplittable = 0  # the tokens of an image, where they see each other
         if projector := model.builder.projector:
@@ -173,7 +175,7 @@ class Planner:
         """The first `host_experts` layers with experts leave them on the host."""
         places = layer_places(self.starts, gpu_layers if self.shares else 0, self.shares)
         moved = frozenset(n for n in self.expert_layers[:host_experts] if places[n] != HOST)
-        split, graph = Split(places, moved, self.shards), self.model.graph
+        split, graph = Split(places, moved), self.model.graph
         owners = [split.place(node) for node in graph.nodes]
         hosted = set()
         if split.gpu_layers and self.config.kernels == "tuned":  # which stream the host's weights
@@ -181,6 +183,8 @@ class Planner:
             hosted = {n for n, place in pairs if place == HOST and not isinstance(n.op, Embed)}
             owners = borrowed(owners)
         partitions = cut(graph, owners)
+        if self.row_shares:
+            partitions = by_row(partitions, hosted, self.row_shares, self.native.formats())
         if self.model.mtp:
             partitions.append((partitions[-1][0], self.model.mtp.graph))
         counted = []
@@ -241,8 +245,7 @@ class Planner:
 
     def _has_small_steps(self, layout: Layout) -> bool:
         slow = any(place == HOST or self.budgets[place].software for place in layout.split.places)
-        slow |= self.config.kernels == "burn"  # whose temporaries grow with the step
-        return slow or bool(self.shards)  # which make many partitions, each with its own scratch
+        return slow or self.config.kernels == "burn"  # whose temporaries grow with the step
 
     def _is_roomy(self, layout: Layout) -> bool:
         """Whether the model has large GPUs to itself. A draft model would need a pool as large."""
@@ -331,6 +334,9 @@ class Planner:
             for place in {place for place, _, _ in plan.layout.partitions} - {HOST}:
                 sizes[place]["scratch"] += BURN_SCRATCH
         layers = Counter(place % len(sizes) for place in plan.layout.split.places)
+        for place, graph, _ in plan.layout.partitions if self.row_shares else ():
+            divided = {node.layer for node in graph.nodes if node.summed} - {-1}
+            layers[place] = layers[place] or len(divided)
         return tuple(
             Part(budget.device, layers[at], it["weights"], it["state"], it["scratch"], budget.most)
             for at, (budget, it) in enumerate(zip(self.budgets, sizes, strict=True))

@@ -1,145 +1,254 @@
-"""The split by row: each feed-forward block is cut along its inner width, and the pieces dealt out.
+"""The split by row, which is tensor parallelism: each GPU gets a graph with a part of every layer.
 
-A piece is some rows of the gate and up matrices and the matching columns of the down matrix. The
-block's result is the sum of the pieces', so nothing as wide as the inner width changes device.
+The product that ends a block is cut into *bands* of its input's columns: whole heads, or a run of
+the inner width. A GPU multiplies its band, and the sum of those terms is the block's result, which
+all then have. Going back from there, a GPU keeps only the columns that its bands depend on.
 """
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
+from math import lcm
 
-from cuca.graph import Graph
-from cuca.graph.ops import NO_EPILOGUE, Constant, Experts, Matmul, Node, Projection, Weight
+import numpy as np
+
+from cuca.graph import Graph, ops
+from cuca.graph.ops import Cache, Constant, Epilogue, Node, Op, Projection, Value, Weight
+from cuca.placement.narrowing import Indexes, columns_of, entries, narrow
+from cuca.placement.split import HOST, cut
 
 Formats = Mapping[str, tuple[int, int, int]]  # as `_native.formats` gives them
+Partitions = list[tuple[int, Graph]]
 
-_MOST_PIECES = 8
-_CHUNK = 32  # columns that every piece is a multiple of
-_DENSE = re.compile(r"blk\.\d+\.ffn_(gate|up|down)(_shexp)?\.weight(?P<adapter>\.lora_[ab])?")
-
-
-def shard(
-    graph: Graph, layers: Container[int], shares: Sequence[float], formats: Formats
-) -> dict[Node, int]:
-    """Rewrites those layers, and gives the GPU of each piece's nodes. The main GPU has the rest."""
-
-    def size(nodes: list[Node]) -> int:
-        weights = Graph(nodes, []).uses(Weight)
-        return sum(w.rows * w.cols // formats[w.format][0] * formats[w.format][1] for w in weights)
-
-    blocks = {last: block for last, block in _blocks(graph).items() if last.layer in layers}
-    inside = {node for block in blocks.values() for node in block}
-    others = [node for node in graph.nodes if node not in inside and node.layer >= 0]
-    held = [size(others)] + [0] * (len(shares) - 1)
-    places: dict[Node, int] = {}
-    nodes = []
-    for node in graph.nodes:
-        if node not in blocks:
-            nodes += [] if node in inside else [node]
-            continue
-        pieces, gpus = _pieces(blocks[node], len(shares), formats), []
-        for piece in pieces:
-            gpu = min(
-                (load / share, gpu)
-                for gpu, (load, share) in enumerate(zip(held, shares, strict=True))
-                if share
-            )[1]
-            held[gpu] += size(piece)
-            gpus.append(gpu)
-        for piece, gpu in zip(pieces, sorted(gpus), strict=True):
-            places.update(dict.fromkeys(piece, gpu))
-            nodes += piece
-    graph.nodes = nodes
-    return places
+MAIN = 0
+"""The GPU that also has the inputs, the embeddings and the head."""
+_CHUNK = 32  # columns that every band starts at a multiple of
+_ENDS_A_BLOCK = re.compile(
+    r"blk\.\d+\.(attn_output|ffn_down(_shexp)?|ssm_out|shortconv\.out_proj)\.weight(\.lora_a)?"
+)
 
 
-def _blocks(graph: Graph) -> dict[Node, list[Node]]:
-    """By its last node, each block: experts, or a gated product and the product of its result."""
-    readers, blocks = graph.readers(), {}
-    for node in graph.nodes:
-        op = node.op
-        if node.epilogue.activation:
-            continue
-        if isinstance(op, Experts):
-            blocks[node] = [node]
-        elif isinstance(op, Matmul) and len(op.weights) == 1 and not op.norm and op.x.is_whole:
-            gated = op.x.node
-            is_gated = (
-                isinstance(gated.op, Matmul) and gated.op.gate and gated.epilogue == NO_EPILOGUE
-            )
-            if is_gated and readers[gated] == 1:
-                blocks[node] = [gated, node]
-    return blocks | _adapted_blocks(graph)
+def by_row(
+    partitions: Partitions, hosted: Collection[Node], shares: Sequence[float], formats: Formats
+) -> Partitions:
+    """Divides what follows the last node on the host. The main GPU's part comes last."""
+    *earlier, (place, graph) = partitions
+    start = max((at + 1 for at, node in enumerate(graph.nodes) if node in hosted), default=0)
+    if place == HOST or not any(map(_ends, graph.nodes[start:])):
+        return partitions
+    *before, (_, graph) = cut(graph, [at >= start for at in range(len(graph.nodes))])
+    division = _Division(graph, shares, formats)
+    gpus = [*(gpu for gpu, share in enumerate(shares) if share and gpu != MAIN), MAIN]
+    whole = [(place, own) for _, own in before]
+    return [*earlier, *whole, *((gpu, _Shard(division, gpu).graph()) for gpu in gpus)]
 
 
-def _adapted_blocks(graph: Graph) -> dict[Node, list[Node]]:
-    """Dense blocks with the products of LoRA adapters among theirs. They are dealt out whole."""
-    places: dict[int, list[int]] = defaultdict(list)
-    adapted = set()
-    for place, node in enumerate(graph.nodes):
-        for match in filter(None, (_DENSE.fullmatch(w.tensor) for w in node.uses(Weight))):
-            places[node.layer].append(place)
-            adapted |= {node.layer} if match["adapter"] else set()
-    blocks = [graph.nodes[places[layer][0] : places[layer][-1] + 1] for layer in adapted]
-    return {b[-1]: b for b in blocks if not any(isinstance(node.op, Experts) for node in b)}
+def _ends(node: Node) -> tuple[Weight, ...]:
+    """If it ends a block, the weights that are cut into bands."""
+    op = node.op
+    if isinstance(op, ops.Experts):
+        return (op.down.weight,)
+    if isinstance(op, ops.Matmul) and all(_ENDS_A_BLOCK.fullmatch(w.tensor) for w in op.weights):
+        return () if op.gate else op.weights
+    return ()
 
 
-def _pieces(block: list[Node], gpus: int, formats: Formats) -> list[list[Node]]:
-    """Equal pieces: the fewest that give each GPU one, as far as the format's blocks allow."""
-    last = block[-1]
-    op, epilogue, gated = last.op, last.epilogue, block[0].op
-    if len(block) > 2:
-        return [block]
-    assert isinstance(op, Experts | Matmul)
-    down = op.down if isinstance(op, Experts) else Projection(op.weights[0], op.bias)
-    inner, unit = down.weight.cols, max(_CHUNK, formats[down.weight.format][0])
-    counts = [count for count in range(1, _MOST_PIECES + 1) if inner % (count * unit) == 0]
-    count = next((count for count in counts if count >= gpus), max(counts, default=1))
-    if count == 1 or down.weight.run != down.weight.stride:
-        return [block]
+def _sources(x: Value) -> list[Node]:
+    """Its node, and those whose columns that one only passes on or scales."""
+    node = x.node
+    op, factor = node.op, node.epilogue.factor
+    operands = [op.x] if isinstance(op, ops.Map | ops.Pick | ops.Normalize) else []
+    operands += [factor.x] if factor else []
+    return [node, *(it for y in operands if y.width == x.width for it in _sources(y))]
 
-    width, pieces, so_far = inner // count, [], epilogue.residual
-    for index in range(count):
-        # Seen as a tensor of `width` columns, every `count`th row is this piece of a true row.
-        start = down.weight.start * count + index
-        columns = replace(down.weight, cols=width, start=start, run=1, stride=count)
-        bias = None if index else down.bias
-        final = index == count - 1
-        own = last if final else replace(last, name=f"{last.name}.{index}")  # readers keep `last`
-        own.epilogue = replace(
-            epilogue, residual=so_far, total_scale=epilogue.total_scale if final else 1.0
+
+def _grain(node: Node, gpus: int) -> int:
+    """The columns that belong together: a head, or the heads of a group where there are enough."""
+    match op := node.op:
+        case ops.Attention(cache=cache):
+            return node.width // cache.heads if cache.heads >= gpus else cache.value_size
+        case ops.Scan():
+            return node.width // (op.groups if op.groups >= gpus else op.step.width)
+        case ops.HeadMatmul():
+            return node.width // op.heads
+        case ops.Delta():
+            return op.head_size
+        case ops.Normalize():
+            return op.norm.group
+    return 1
+
+
+class _Division:
+    """Who multiplies which columns."""
+
+    def __init__(self, graph: Graph, shares: Sequence[float], formats: Formats) -> None:
+        self.graph, self._formats = graph, formats
+        self._shares = np.array(shares) / sum(shares)
+        self._owed = np.zeros(len(shares))  # weights, by which each has so far had too little
+        self._dealt: dict[object, list[range]] = {}
+        self.bands: dict[Node, list[range]] = {}  # for each GPU
+        self.carried: set[Node] = set()  # whose terms are added to the next node's, before one sum
+        readers = graph.readers()
+        for node in graph.nodes:
+            if isinstance(node.op, ops.Embed | ops.Ngrams):  # only the main GPU knows each token
+                self.bands[node] = [range(gpu == MAIN) for gpu in range(len(shares))]
+            elif weights := _ends(node):
+                self.bands[node] = self._bands(node, weights)
+                x = node.epilogue.residual
+                if x and x.is_whole and x.node in self.bands and readers[x.node] == 1:
+                    self.carried.add(x.node)
+
+    def _bands(self, node: Node, weights: Sequence[Weight]) -> list[range]:
+        """Layers that share K/V or weights get the same ones."""
+        op, columns = node.op, weights[0].cols
+        sources = _sources(op.x) if isinstance(op, ops.Matmul) else []
+        gpus = int(np.count_nonzero(self._shares))
+        blocks = (self._formats[weight.format][0] for weight in weights)
+        unit = lcm(_CHUNK, *blocks, *(_grain(source, gpus) for source in sources))
+        if node.epilogue.activation or (isinstance(op, ops.Matmul) and op.norm):
+            unit = columns  # it is not linear in its bands, so one GPU gets it all
+        caches = (it.op.cache for it in sources if isinstance(it.op, ops.Attention))
+        key = next(caches, weights[0]), columns, unit
+        if key not in self._dealt:
+            self._dealt[key] = self._deal(columns, unit, sum(weight.rows for weight in weights))
+        return self._dealt[key]
+
+    def _deal(self, columns: int, unit: int, rows: int) -> list[range]:
+        """Each gets the whole units of its share. The rest go to those that are owed the most."""
+        units = max(1, columns // unit)
+        counts, size = np.floor(self._shares * units).astype(int), rows * columns / units
+        self._owed += size * (self._shares * units - counts)
+        takers = sorted(np.flatnonzero(self._shares), key=lambda gpu: -self._owed[gpu])
+        for gpu in takers[: units - counts.sum()]:
+            counts[gpu] += 1
+            self._owed[gpu] -= size
+        ends = [columns if end == units else end * unit for end in accumulate(counts.tolist())]
+        return [range(start, end) for start, end in pairwise([0, *ends])]
+
+    def term(self, node: Node, gpu: int) -> tuple[Op, Epilogue] | None:
+        """What a GPU adds to a node's result. The first with a band has the bias and residual."""
+        bands, epilogue = self.bands[node], node.epilogue
+        first, residual = not any(bands[:gpu]), epilogue.residual
+        if residual and residual.node in self.carried:
+            residual = residual if self.term(residual.node, gpu) else None
+        elif not (first and bands[gpu]):
+            residual = None
+        if not bands[gpu]:
+            scaled = Epilogue(total_scale=epilogue.total_scale)
+            return (ops.Map(residual), scaled) if residual else None
+        op = node.op if sum(map(bool, bands)) == 1 else _banded(node.op, bands[gpu], first)
+        return op, replace(epilogue, residual=residual)
+
+
+def _banded(op: Op, band: range, biased: bool) -> Op:
+    def columns(weight: Weight) -> Weight:
+        return replace(weight, cols=len(band), band=(band.start, weight.cols))
+
+    if isinstance(op, ops.Matmul):
+        weights = tuple(map(columns, op.weights))
+        return ops.Matmul(op.x[band.start : band.stop], weights, bias=op.bias if biased else None)
+    assert isinstance(op, ops.Experts)
+    inner, count = op.down.weight.cols, op.logits.width
+
+    def rows(side: Projection) -> Projection:
+        """That band of every expert's."""
+        weight = side.weight
+        stride = inner if weight.run == weight.stride else weight.stride
+        own = replace(weight, rows=count * len(band), run=len(band), stride=stride)
+        bias = side.bias and entries(
+            side.bias, np.add.outer(inner * np.arange(count), band).ravel()
         )
-        part = slice(index * width, (index + 1) * width)
-        if isinstance(op, Experts):
-            gate, up = (
-                Projection(_rows(p.weight, inner, part), _biases(p.bias, inner, part))
-                for p in (op.gate or op.up, op.up)
-            )
-            own.op = replace(op, gate=op.gate and gate, up=up, down=Projection(columns, bias))
-            pieces.append([own])
-        else:
-            assert isinstance(gated, Matmul)
-            weights = tuple(_rows(weight, inner, part) for weight in gated.weights)
-            joined = replace(gated, weights=weights, bias=_biases(gated.bias, inner, part))
-            first = replace(block[0], name=f"{block[0].name}.{index}", op=joined, width=width)
-            own.op = Matmul(first.value, (columns,), bias=bias)
-            pieces.append([first, own])
-        so_far = own.value
-    return pieces
+        return Projection(replace(own, start=weight.start + band.start), bias)
+
+    down = Projection(columns(op.down.weight), op.down.bias if biased else None)
+    return replace(op, gate=op.gate and rows(op.gate), up=rows(op.up), down=down)
 
 
-def _rows(weight: Weight, inner: int, part: slice) -> Weight:
-    """That part of every `inner` rows."""
-    width, stride = part.stop - part.start, inner if weight.run == weight.stride else weight.stride
-    rows = weight.rows // inner * width
-    return replace(weight, rows=rows, start=weight.start + part.start, run=width, stride=stride)
+class _Shard:
+    """One GPU's graph."""
 
+    def __init__(self, division: _Division, gpu: int) -> None:
+        self._division, self._whole, self._gpu = division, division.graph, gpu
+        self._kv_heads: dict[Cache | ops.Uncached, set[int]] = defaultdict(set)  # that it keeps
+        self._nodes: list[Node] = []
+        self._made: dict[Node, tuple[Node, Indexes]] = {}  # with the columns that it has
+        self._zeros: dict[int, Value] = {}
 
-def _biases(bias: Constant | None, inner: int, part: slice) -> Constant | None:
-    if bias is None:
-        return None
-    size = bias.size // inner * (part.stop - part.start)
-    return Constant(size, lambda: bias.values().reshape(-1, inner)[:, part])
+    def graph(self) -> Graph:
+        # A cache's last reader is met first, and may not want all the heads that the others do.
+        parts, kept_before = self._parts(), 0
+        while kept_before < (kept_now := sum(map(len, self._kv_heads.values()))):
+            parts, kept_before = self._parts(), kept_now
+        caches = {it: replace(it, heads=len(heads)) for it, heads in self._kv_heads.items()}
+        for node in self._whole.inputs:
+            given = node.value if self._gpu == MAIN else self._nothing(node)
+            self._add(node, np.arange(node.width), ops.Map(given), ops.NO_EPILOGUE, summed=True)
+        for node in self._whole.nodes:
+            summed = node in self._division.bands and node not in self._division.carried
+            if node in parts:
+                kept, op, epilogue = parts[node]
+                if isinstance(op, ops.Attention):
+                    op = replace(op, cache=caches[op.cache])
+                op, epilogue = ops.rewrite((op, epilogue), Value, self._operand)
+                self._add(node, kept, op, epilogue, summed)
+            elif summed:
+                zeros = ops.Map(self._nothing(node))
+                self._add(node, np.arange(node.width), zeros, ops.NO_EPILOGUE, summed)
+        if self._gpu != MAIN:
+            return Graph(self._nodes, self._nodes[-1:])
+        outputs = [self._made[node][0] for node in self._whole.outputs]
+        return Graph(self._nodes, outputs, self._whole.names)
+
+    def _parts(self) -> dict[Node, tuple[Indexes, Op, Epilogue]]:
+        """What it computes of each node. The operands are still the whole graph's."""
+        wanted = {
+            node: np.zeros(node.width, bool) for node in (*self._whole.inputs, *self._whole.nodes)
+        }
+        for node in self._whole.outputs if self._gpu == MAIN else ():
+            wanted[node][:] = True
+        parts = {}
+        for node in reversed(self._whole.nodes):
+            op, kv_heads = node.op, set[int]()
+            if isinstance(op, ops.Attention) and (wanted[node].any() or op.cache in self._kv_heads):
+                kv_heads = self._kv_heads[op.cache]
+                if op.write and not wanted[node].any():  # it runs only for a later layer's sake
+                    wanted[node][min(kv_heads) * node.width // op.cache.heads] = True
+            if node in self._division.bands:
+                if term := self._division.term(node, self._gpu):
+                    parts[node] = np.arange(node.width), *term
+            elif wanted[node].any():
+                parts[node] = narrow(node, np.flatnonzero(wanted[node]), kv_heads)
+            for x in ops.find(parts.get(node, ())[1:], Value):
+                wanted[x.node][columns_of(x)] = True
+        return parts
+
+    def _add(self, node: Node, kept: Indexes, op: Op, epilogue: Epilogue, summed: bool) -> None:
+        own = replace(node, op=op, width=len(kept), epilogue=epilogue, summed=summed)
+        self._nodes.append(own)
+        self._made[node] = own, kept
+
+    def _emit(self, name: str, op: Op, width: int) -> Value:
+        value = ops.emit(name, op, width)
+        self._nodes.append(value.node)
+        return value
+
+    def _operand(self, x: Value) -> Value:
+        node, kept = self._made[x.node]
+        places = np.searchsorted(kept, columns_of(x))
+        if (np.diff(places) == 1).all():
+            return Value(node, int(places[0]), x.width)
+        columns = Constant(x.width, lambda: places)
+        return self._emit(node.name, ops.Gather(node.value, columns), x.width)
+
+    def _nothing(self, node: Node) -> Value:
+        """Zeros in its shape."""
+        width = node.width
+        if width not in self._zeros:
+            table = Constant(width, lambda: np.zeros(width))
+            self._zeros[width] = self._emit("zeros", ops.Lookup(table, width, 0), width)
+        zeros = self._zeros[width]
+        return self._emit("zeros", ops.Pick(zeros), width) if node.output_rows else zeros

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from cuca.graph import Graph
@@ -18,7 +18,6 @@ HOST = -1
 class Split:
     places: tuple[int, ...]  # of each layer
     host_experts: frozenset[int] = frozenset()  # the layers whose experts stay on the host
-    shards: Mapping[Node, int] = field(default_factory=dict)  # their GPUs, in a split by row
 
     @property
     def gpu_layers(self) -> int:
@@ -28,8 +27,7 @@ class Split:
         """What comes before the layers goes with the first, and the head with the last."""
         if isinstance(node.op, Experts) and node.layer in self.host_experts:
             return HOST
-        place = self.places[min(max(node.layer, 0), len(self.places) - 1)]
-        return place if place == HOST else self.shards.get(node, place)
+        return self.places[min(max(node.layer, 0), len(self.places) - 1)]
 
 
 def borrowed(places: Sequence[int]) -> list[int]:

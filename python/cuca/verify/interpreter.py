@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import xor
@@ -165,7 +165,11 @@ def _ngram_rows(op: ops.Ngrams, span: Span) -> list[list[int]]:
 class Interpreter:
     """Keeps K/V pages and recurrent slots between steps, as a backend does."""
 
-    def __init__(self, source: Source, graph: Graph) -> None:
+    def __init__(
+        self, source: Source, graph: Graph, total: Callable[[Array], Array] | None = None
+    ) -> None:
+        """In a split by row, `total` gives the sum of a term and those of the other parts."""
+        self._total = total
         self._source, self._graph, self._inputs = source, graph, graph.inputs
         self._matrices: dict[ops.Weight, Array] = {}
         # [PAGE, heads, a key's columns and then a value's]
@@ -182,6 +186,9 @@ class Interpreter:
                 self._results[node] = np.zeros((0, node.width))
             else:
                 self._results[node] = self._epilogue(self._op(node), node.epilogue)
+            if node.summed:
+                assert self._total, "a part of a split by row cannot run alone"
+                self._results[node] = self._total(self._results[node])
         return [self._results[node] for node in self._graph.outputs]
 
     def _read(self, value: ops.Value) -> Array:
@@ -202,7 +209,8 @@ class Interpreter:
             own, scales = weight.computed, np.reshape(_values(weight.scales, 1.0), (-1, 1))
             tensor = own.values() if own else floats(self._source, weight.tensor, weight.format)
             tensor = tensor.reshape(len(scales), -1) * scales
-            rows = tensor.reshape(-1, weight.cols)[weight.tensor_rows()]
+            first, whole = weight.band or (0, weight.cols)
+            rows = tensor.reshape(-1, whole)[weight.tensor_rows(), first : first + weight.cols]
             self._matrices[weight] = rows.astype(np.float64)
         return self._matrices[weight]
 

@@ -16,7 +16,7 @@ use crate::{Client, Drafter, Layout, Model, Request, Signal, Ticket, Vocabulary,
 /// How long the idle thread polls before it sleeps: the next request often follows at once.
 const LINGER: Duration = Duration::from_micros(300);
 /// Compiling kernels and grammars recurses deeply.
-const STACK_BYTES: usize = 64 << 20;
+pub(crate) const STACK_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {

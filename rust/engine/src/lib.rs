@@ -11,6 +11,7 @@ mod grammar;
 mod kv;
 mod media;
 mod model;
+mod parallel;
 mod pipeline;
 mod request;
 mod sampler;
@@ -20,13 +21,14 @@ mod speculate;
 #[cfg(test)]
 mod tests;
 mod ticket;
+mod worker;
 
 pub use client::Client;
 pub use dry::Dry;
 pub use engine::{Engine, Loaded, Loading, Settings, Stats};
 pub use grammar::{Grammar, Grammars};
 pub use media::{Media, Placed};
-pub use model::{Layout, Model, Output};
+pub use model::{Layout, Model, Output, Partition};
 pub use pipeline::{Answer, Ask, Job, Link, Pipeline};
 pub use request::{Generation, Reading, Request, Sampling, Scoring, Task, Vocabulary};
 pub use signal::Signal;

@@ -1,10 +1,13 @@
 //! A model as the scheduler sees it: one backend, however many devices its partitions are on.
 
 use cuca_graph::{
-    Backend, Draw, Error, Graph, Limits, PAGE, Pool, Result, Sampled, Step, Token, pools,
+    Backend, Draw, Error, Graph, Limits, Monitor, PAGE, Pool, Result, Sampled, Step, Token, pools,
 };
 
+use crate::parallel::Parallel;
+use crate::pipeline::{Pipeline, Threads};
 use crate::request::Bounds;
+use crate::worker::Worker;
 
 /// The kinds of state that a model has, and the size of its output.
 #[derive(Clone, Copy, Debug, Default)]
@@ -87,32 +90,88 @@ pub struct Model {
     /// A token's row of the graph's one input: under no adapter, then under each. Empty where the
     /// model has neither adapters nor that input.
     pub masks: Vec<Vec<f32>>,
-    /// How many there are, where `backend` is a [`Pipeline`](crate::Pipeline).
+    /// How many there are, where `backend` is a [`Pipeline`].
     pub stages: Option<usize>,
+    /// Whether a stage that is lost comes back, so that its loss does not end the model.
+    pub restarts: bool,
+}
+
+/// The part of a model that one device holds.
+pub struct Partition {
+    pub graph: Graph,
+    /// It is called on the thread that will use the backend.
+    pub open: Box<Open>,
+}
+
+type Open = dyn FnOnce(Graph, Monitor) -> Result<Box<dyn Backend>> + Send;
+
+impl Partition {
+    fn here(self, monitor: Monitor) -> Result<Box<dyn Backend>> {
+        (self.open)(self.graph, monitor)
+    }
+
+    fn on_a_thread(self, monitor: Monitor) -> Result<Worker> {
+        Worker::start(Box::new(|monitor| self.here(monitor)), monitor)
+    }
+}
+
+/// Opens each of `partitions`, and gives the number of its outputs too.
+fn each<T>(
+    partitions: Vec<Partition>,
+    open: impl Fn(Partition) -> Result<T>,
+) -> Result<Vec<(T, usize)>> {
+    let opened = partitions.into_iter().map(|partition| {
+        let outputs = partition.graph.outputs.len();
+        Ok((open(partition)?, outputs))
+    });
+    opened.collect()
+}
+
+fn pipeline(
+    earlier: Vec<Partition>,
+    last: Partition,
+    monitor: Monitor,
+) -> Result<Box<dyn Backend>> {
+    let earlier = each(earlier, |partition| partition.on_a_thread(monitor))?;
+    Ok(Box::new(Pipeline::new(Threads::new(earlier, last.on_a_thread(monitor)?))))
+}
+
+fn chain(
+    mut earlier: Vec<Partition>,
+    last: Partition,
+    monitor: Monitor,
+) -> Result<Box<dyn Backend>> {
+    let others: Vec<_> = earlier.extract_if(.., |it| it.graph.has_sums()).collect();
+    let earlier = each(earlier, |partition| partition.here(monitor))?;
+    let others = others.into_iter().map(|partition| partition.on_a_thread(monitor));
+    let (others, by_row) = (others.collect::<Result<_>>()?, last.graph.has_sums());
+    let mut last = last.here(monitor)?;
+    if by_row {
+        last = Box::new(Parallel::new(last, others)?);
+    }
+    if !earlier.is_empty() {
+        last = Box::new(Chain { earlier, last, sampled: vec![], drawing: false });
+    }
+    Ok(last)
 }
 
 impl Model {
-    /// Opens each partition, and chains them: one's outputs are the next one's inputs.
-    pub fn open<T>(
-        partitions: Vec<(Graph, T)>,
+    /// One partition's outputs are the next one's inputs. Each is a stage if they are `pipelined`, and
+    /// else they work in turn. But those with sums come last and work as one, the main one at the end.
+    pub fn open(
+        mut partitions: Vec<Partition>,
         limits: Limits,
         vocabulary: usize,
-        mut open: impl FnMut(Graph, T) -> Result<Box<dyn Backend>>,
+        pipelined: bool,
+        monitor: Monitor,
     ) -> Result<Self> {
         let mut layout = Layout::default();
-        partitions.iter().for_each(|(graph, _)| layout.include(graph));
+        partitions.iter().for_each(|partition| layout.include(&partition.graph));
         check(&layout, &limits)?;
-        let opened = partitions.into_iter().map(|(graph, target)| {
-            let outputs = graph.outputs.len();
-            Ok((open(graph, target)?, outputs))
-        });
-        let mut earlier = opened.collect::<Result<Vec<_>>>()?;
-        let (mut backend, _) =
-            earlier.pop().ok_or(Error::Internal("a model of no partitions".into()))?;
-        if !earlier.is_empty() {
-            backend = Box::new(Chain { earlier, last: backend, sampled: vec![], drawing: false });
-        }
-        Ok(Self { backend, layout, limits, vocabulary, masks: vec![], stages: None })
+        let stages = pipelined.then_some(partitions.len());
+        let last = partitions.pop().ok_or(Error::Internal("a model of no partitions".into()))?;
+        let backend = if pipelined { pipeline } else { chain }(partitions, last, monitor)?;
+        Ok(Self { backend, layout, limits, vocabulary, masks: vec![], stages, restarts: false })
     }
 
     pub(crate) fn bounds(&self) -> Bounds {

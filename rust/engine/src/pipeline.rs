@@ -5,9 +5,12 @@
 
 use std::collections::VecDeque;
 use std::mem::take;
+use std::sync::Arc;
 
-use cuca_graph::{Backend, Draw, Pool, Result, Sampled, Step};
+use cuca_graph::{Backend, Draw, Error, Pool, Result, Sampled, Step};
 use serde::{Deserialize, Serialize};
+
+use crate::worker::{Awaited, Worker};
 
 /// What every stage does.
 #[derive(Default, Deserialize, Serialize)]
@@ -80,6 +83,62 @@ pub trait Link {
     /// Waits for the answer to the oldest job. An error stands for all that were sent, and means
     /// that the stages remember nothing.
     fn receive(&mut self) -> Result<Answer>;
+
+    /// As [`Backend::step_tokens`], for the slowest stage.
+    fn step_tokens(&self, _depth: usize) -> Option<usize> {
+        None
+    }
+}
+
+/// Stages in this process: the GPUs of a split by layer.
+pub(crate) struct Threads {
+    /// Each with the number of its outputs.
+    earlier: Vec<(Worker, usize)>,
+    last: Worker,
+    under_way: VecDeque<Awaited<Answer>>,
+}
+
+impl Threads {
+    pub fn new(earlier: Vec<(Worker, usize)>, last: Worker) -> Self {
+        Self { earlier, last, under_way: VecDeque::new() }
+    }
+}
+
+/// A stage's inputs: the model's, or the answer of the stage before.
+enum Inputs {
+    Given(Vec<Vec<f32>>),
+    Awaited(Awaited<Answer>),
+}
+
+impl Inputs {
+    fn wait(self) -> Result<Vec<Vec<f32>>> {
+        match self {
+            Self::Given(rows) => Ok(rows),
+            Self::Awaited(answer) => Ok(answer.wait()?.rows),
+        }
+    }
+}
+
+impl Link for Threads {
+    fn send(&mut self, job: Job, inputs: Vec<Vec<f32>>, ask: Ask) {
+        let (job, mut inputs) = (Arc::new(job), Inputs::Given(inputs));
+        for (worker, outputs) in &self.earlier {
+            let (job, outputs) = (job.clone(), *outputs);
+            let handed = worker.submit(move |stage| job.hand_on(stage, &inputs.wait()?, outputs));
+            inputs = Inputs::Awaited(handed);
+        }
+        let answer = self.last.submit(move |stage| job.answer(stage, &inputs.wait()?, &ask));
+        self.under_way.push_back(answer);
+    }
+
+    fn receive(&mut self) -> Result<Answer> {
+        self.under_way.pop_front().ok_or(Error::Internal("no job is under way".into()))?.wait()
+    }
+
+    fn step_tokens(&self, depth: usize) -> Option<usize> {
+        let workers = self.earlier.iter().map(|(worker, _)| worker).chain([&self.last]);
+        workers.filter_map(|worker| worker.step_tokens(depth)).min()
+    }
 }
 
 /// Its calls differ from one device's. Each `forward` needs a `sample`, if only of no draws, and has
@@ -144,6 +203,10 @@ impl<L: Link> Backend for Pipeline<L> {
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
         self.drawn.pop_front().map_or_else(|| Ok(self.receive()?.sampled), Ok)
+    }
+
+    fn step_tokens(&self, depth: usize) -> Option<usize> {
+        self.link.step_tokens(depth)
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

@@ -7,6 +7,7 @@
 //! | `weights` | Their layout, repacking, upload and offload |
 //! | `ops` | Each operation's kernels and launch rules |
 //! | `exec` | The resident model, graph capture and the step's table |
+//! | `exchange` | The sums between the GPUs of a split by row |
 //! | `reference` | The same operations in burn's stock kernels |
 
 // CubeCL's macro needs indexed loops to unroll, and nested `if`s to keep comptime tests apart.
@@ -16,6 +17,7 @@
 
 mod cubecl_ext;
 mod device;
+mod exchange;
 mod exec;
 mod ops;
 mod reference;

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Draw, Error, PAGE, Pool, Result, Rows, Sampled, Step, ValueId};
+use crate::{Draw, Error, Member, PAGE, Pool, Result, Rows, Sampled, Step, ValueId};
 
 /// The most that a backend is ever asked for. It allocates for these at load.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -104,6 +104,12 @@ pub trait Backend {
 
     /// Copies a page in every cache of a pool, so that a sequence can go on from a shared one.
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()>;
+
+    /// Becomes one of the backends of a split by row, which all call this at the same time. From then
+    /// on each gets the same steps, on a thread of its own.
+    fn join(&mut self, _member: Member) -> Result<()> {
+        Err(Error::Config("only GPUs can share a split by row".into()))
+    }
 
     /// Runs the latest step again, kernel by kernel. It spoils that step's state and outputs.
     fn profile(&mut self) -> Result<Vec<KernelTime>> {

@@ -48,12 +48,17 @@ impl Weight {
             "its {} columns are not whole {name} blocks",
             self.cols
         );
+        let Some(Band { start, whole }) = self.band else { return Ok(()) };
+        sizes("its tensor", &[whole])?;
+        let aligned = start.is_multiple_of(*block) && whole.is_multiple_of(*block);
+        let inside = start.saturating_add(self.cols) <= whole;
+        require!(aligned && inside, "{whole} columns have no {name} blocks from {start} on");
         Ok(())
     }
 
     fn check_contents(&self) -> Verdict {
         let last = self.selection.tensor_row(self.rows - 1);
-        require!(last < self.bytes.len() / self.row_bytes(), "it has no row {last}");
+        require!(last < self.bytes.len() / self.pitch(), "it has no row {last}");
         let scales = self.scales.len().max(1);
         require!(self.bytes.len().is_multiple_of(scales), "{scales} scales do not divide it");
         equal("its codebook's length", self.codebook.len(), self.format.codebook_len())
@@ -130,6 +135,8 @@ impl Walk<'_> {
         let graph = self.graph;
         graph.values.iter().try_for_each(|value| sizes("a value", &[value.width]))?;
         graph.caches.iter().try_for_each(Cache::check)?;
+        let whole = graph.weights.iter().all(|weight| weight.band.is_none());
+        require!(whole || graph.has_sums(), "only a split by row takes a part of the columns");
         distinct(&graph.inputs).and(distinct(&graph.outputs))?;
         graph.inputs.iter().try_for_each(|port| write_once("value", &mut self.values, port.value))
     }
@@ -154,6 +161,9 @@ impl Walk<'_> {
         equal("its width", out.width, node.op.check(self)?)?;
 
         node.epilogue.check(out.width)?;
+        // A GPU may leave these to another node, and give them no buffer of their own.
+        let implied = matches!(node.op, Op::Pick { .. } | Op::Norm { .. });
+        require!(!(node.summed && implied), "a pick or a norm cannot be summed");
         write_once("value", &mut self.values, node.out)
     }
 

@@ -24,6 +24,8 @@ pub struct Checked {
     /// Of the latest `forward`, and of the latest `sample`.
     output_rows: usize,
     draws: usize,
+    /// Whether it has sums, and as yet no group to make them with.
+    alone: bool,
 }
 
 impl Checked {
@@ -46,7 +48,8 @@ impl Checked {
             inputs: graph.inputs.iter().map(|port| (port.name.clone(), value(port))).collect(),
             outputs: graph.outputs.iter().map(value).collect(),
         };
-        Ok(Self { backend: open(graph)?, bounds, output_rows: 0, draws: 0 })
+        let alone = graph.has_sums();
+        Ok(Self { backend: open(graph)?, bounds, output_rows: 0, draws: 0, alone })
     }
 }
 
@@ -143,6 +146,9 @@ fn refusal(why: String) -> Error {
 
 impl Backend for Checked {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        if self.alone {
+            return Err(refusal("a part of a split by row cannot run alone".into()));
+        }
         self.bounds.step(step, inputs, self.draws).map_err(refusal)?;
         self.output_rows = step.count(Rows::Outputs);
         self.backend.forward(step, inputs)
@@ -180,6 +186,10 @@ impl Backend for Checked {
             self.bounds.page(pool, from.max(to)).map_err(refusal)?;
         }
         self.backend.copy_page(pool, from, to)
+    }
+
+    fn join(&mut self, member: Member) -> Result<()> {
+        self.backend.join(member).map(|()| self.alone = false)
     }
 
     fn profile(&mut self) -> Result<Vec<KernelTime>> {

@@ -123,6 +123,10 @@ pub struct Node {
     #[serde(default)]
     pub epilogue: Epilogue,
     pub out: ValueId,
+    /// In a split by row: `out` is one term of a sum. Before the next node runs, the total of all the
+    /// backends that have [joined](crate::Backend::join) takes its place.
+    #[serde(default)]
+    pub summed: bool,
 }
 
 impl Node {
@@ -172,6 +176,11 @@ impl Graph {
     /// Whether every span must be a whole sequence, since some attention keeps no cache.
     pub fn whole_sequences(&self) -> bool {
         self.nodes.iter().any(|node| node.op.needs().scratch.kv.is_some())
+    }
+
+    /// Whether it is one GPU's part of a split by row.
+    pub fn has_sums(&self) -> bool {
+        self.nodes.iter().any(|node| node.summed)
     }
 
     /// The columns of a given embedding that it reads; 0 if it takes none.

@@ -42,6 +42,14 @@ impl RowSelection {
     }
 }
 
+/// Which columns of a tensor make a weight: from `start` on, of the tensor's `whole`.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(deny_unknown_fields)]
+pub struct Band {
+    pub start: usize,
+    pub whole: usize,
+}
+
 /// A matrix [rows, cols] as the file stores it. Experts are stacked along the rows.
 #[derive(Clone)]
 pub struct Weight {
@@ -52,6 +60,8 @@ pub struct Weight {
     /// The whole tensor.
     pub bytes: Bytes,
     pub selection: RowSelection,
+    /// Only in a graph [with sums](crate::Graph::has_sums), whose backends read it by [`Self::row`].
+    pub band: Option<Band>,
     /// [`Format::codebook_len`] values.
     pub codebook: Arc<[i8]>,
     /// Factors on the tensor's values, each for an equal share of its bytes: none, one, or one for
@@ -66,9 +76,14 @@ impl Weight {
         self.format.row_bytes(self.cols)
     }
 
+    /// Bytes from one row of the tensor to the next.
+    pub(crate) fn pitch(&self) -> usize {
+        self.format.row_bytes(self.band.map_or(self.cols, |band| band.whole))
+    }
+
     pub fn row(&self, row: usize) -> &[u8] {
-        let size = self.row_bytes();
-        &self.bytes[self.selection.tensor_row(row) * size..][..size]
+        let skipped = self.band.map_or(0, |band| self.format.row_bytes(band.start));
+        &self.bytes[self.selection.tensor_row(row) * self.pitch() + skipped..][..self.row_bytes()]
     }
 
     pub fn is_scaled(&self) -> bool {
@@ -78,7 +93,7 @@ impl Weight {
     /// The factor on a row.
     pub fn scale(&self, row: usize) -> f32 {
         let Some(share) = self.bytes.len().checked_div(self.scales.len()) else { return 1.0 };
-        self.scales[self.selection.tensor_row(row) * self.row_bytes() / share]
+        self.scales[self.selection.tensor_row(row) * self.pitch() / share]
     }
 
     /// Fills `out` from a row's `column` on, which starts a block.

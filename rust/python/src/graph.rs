@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use cuca_graph::{Bytes, Cache, Error, Format, Node, Port, RowSelection, Value, Weight};
+use cuca_graph::{Band, Bytes, Cache, Error, Format, Node, Port, RowSelection, Value, Weight};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use serde::Deserialize;
@@ -33,6 +33,8 @@ struct WeightDescription {
     cols: usize,
     selection: RowSelection,
     #[serde(default)]
+    band: Option<Band>,
+    #[serde(default)]
     scales: Vec<f32>,
     on_host: bool,
 }
@@ -50,6 +52,7 @@ impl Description {
                 rows: weight.rows,
                 cols: weight.cols,
                 selection: weight.selection,
+                band: weight.band,
                 scales: weight.scales.into(),
                 on_host: weight.on_host,
             })

@@ -44,6 +44,7 @@ struct ModelSpec {
     #[pyo3(from_py_with = read)]
     limits: Limits,
     vocabulary: usize,
+    pipelined: bool,
     #[pyo3(from_py_with = relayed)]
     relay: Option<Relayed>,
 }
@@ -73,16 +74,20 @@ pub struct LoadSpec {
 
 impl ModelSpec {
     fn open(self, monitor: Monitor) -> Result<Model> {
-        let Self { partitions, limits, vocabulary, mut relay } = self;
+        let Self { partitions, limits, vocabulary, pipelined, mut relay } = self;
         let stages = relay.as_ref().map(|relay| relay.stages);
-        let partitions = partitions.into_iter().map(|it| (it.graph, it.target)).collect();
-        let open = |graph, target: Target| -> Result<Box<dyn Backend>> {
-            match relay.take() {
-                Some(link) => Ok(Box::new(Pipeline::new(link))),
-                None => target.open(graph, limits, monitor),
-            }
-        };
-        Ok(Model { stages, ..Model::open(partitions, limits, vocabulary, open)? })
+        let partitions = partitions.into_iter().map(|Partition { graph, target }| {
+            let link = relay.take();
+            let open = move |graph, monitor: Monitor| -> Result<Box<dyn Backend>> {
+                match link {
+                    Some(link) => Ok(Box::new(Pipeline::new(link))),
+                    None => target.open(graph, limits, monitor),
+                }
+            };
+            cuca_engine::Partition { graph, open: Box::new(open) }
+        });
+        let model = Model::open(partitions.collect(), limits, vocabulary, pipelined, monitor)?;
+        Ok(Model { stages: stages.or(model.stages), restarts: stages.is_some(), ..model })
     }
 }
 

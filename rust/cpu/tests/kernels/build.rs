@@ -88,6 +88,7 @@ impl Builder {
         }
         let range = 0..bytes.len();
         self.graph.weights.push(Weight {
+            band: None,
             name: format.name.to_owned(),
             format,
             rows,
@@ -113,7 +114,7 @@ impl Builder {
     }
 
     pub fn node(&mut self, op: Op, epilogue: Epilogue, width: usize) -> View {
-        let mut node = Node { name: "node".to_owned(), op, epilogue, out: 0 };
+        let mut node = Node { name: "node".to_owned(), op, epilogue, out: 0, summed: false };
         let rows = match (&node.op, node.reads().first()) {
             (Op::Pick { .. }, _) => Rows::Outputs,
             (_, Some(view)) => self.graph.values[view.value].rows,

@@ -91,7 +91,7 @@ impl Scheduler {
         let prompts = self.running.iter().filter(|sequence| sequence.backlog() > 1);
         let depth = prompts.map(|sequence| sequence.len().min(sequence.state.len + most)).max();
         let timely = depth.and_then(|depth| self.model.backend.step_tokens(depth));
-        let timely = timely.or_else(|| self.chunk_tokens());
+        let timely = timely.into_iter().chain(self.chunk_tokens()).min();
         timely.map_or(most, |tokens| tokens.max(2 * self.running.len()).min(most))
     }
 

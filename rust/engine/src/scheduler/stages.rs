@@ -33,7 +33,7 @@ impl Scheduler {
     /// After a time with nothing to do. A stage that was lost meanwhile then costs no request.
     pub(super) fn check_stages(&mut self) -> Result<()> {
         let resumes = self.running.is_empty() && !self.waiting.is_empty();
-        if self.model.stages.is_none() || !resumes {
+        if !self.model.restarts || !resumes {
             return Ok(());
         }
         self.model.backend.wait().or_else(|error| self.survive(error))
@@ -42,7 +42,7 @@ impl Scheduler {
     /// A lost stage ends the sequences that run, and empties the prefix cache. The link brings the
     /// stage back for those that come next. Any other error is handed on.
     pub(super) fn survive(&mut self, error: Error) -> Result<()> {
-        if self.model.stages.is_none() || !matches!(error, Error::Device(_)) {
+        if !self.model.restarts || !matches!(error, Error::Device(_)) {
             return Err(error);
         }
         self.in_flight.clear();

@@ -126,6 +126,7 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
         vocabulary: PANIC as usize + 1,
         masks,
         stages: None,
+        restarts: false,
     }
 }
 

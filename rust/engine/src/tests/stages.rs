@@ -3,11 +3,12 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
-use cuca_graph::{Backend, Error, Result};
+use cuca_graph::{Backend, Error, Graph, Monitor, Pool, Result, Sampled, Stage, Step};
 
 use super::*;
-use crate::{Answer, Ask, Job, Link, Pipeline};
+use crate::{Answer, Ask, Job, Link, Partition, Pipeline};
 
 #[derive(Default)]
 pub struct Wire {
@@ -50,6 +51,7 @@ impl Rig {
         let pipeline = Pipeline::new(Lazy(self.new_stage(), wire.clone()));
         self.scheduler.model.backend = Box::new(pipeline);
         self.scheduler.model.stages = Some(stages);
+        self.scheduler.model.restarts = true;
         wire
     }
 }
@@ -85,4 +87,78 @@ fn a_lost_stage_ends_only_the_requests_that_run() {
         wire.borrow_mut().restarted = Some(rig.new_stage());
         assert_eq!(rig.run(&prompt, greedy(5)).cached_tokens, 0);
     }
+}
+
+/// An early stage. It counts the steps that it begins, and ends none until `other` has begun two.
+struct Meeting {
+    own: Arc<AtomicUsize>,
+    other: Option<Arc<AtomicUsize>>,
+}
+
+impl Backend for Meeting {
+    fn forward(&mut self, _: &Step, _: &[Vec<f32>]) -> Result<()> {
+        self.own.fetch_add(1, Ordering::Relaxed);
+        let start = Instant::now();
+        while self.other.as_ref().is_some_and(|begun| begun.load(Ordering::Relaxed) < 2) {
+            assert!(start.elapsed() < Duration::from_secs(60), "the stages work in turn");
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, _: usize) -> Result<Vec<f32>> {
+        unreachable!("it has no outputs")
+    }
+
+    fn sample(&mut self, _: &[Draw]) -> Result<()> {
+        unreachable!("it is not the last")
+    }
+
+    fn collect(&mut self) -> Result<Vec<Sampled>> {
+        unreachable!("it is not the last")
+    }
+
+    fn copy_page(&mut self, _: Pool, _: u32, _: u32) -> Result<()> {
+        Ok(())
+    }
+}
+
+fn partition(open: impl FnOnce(Monitor) -> Result<Box<dyn Backend>> + Send + 'static) -> Partition {
+    let (values, weights, constants, caches, recurrences, nodes, inputs, outputs) =
+        Default::default();
+    let graph = Graph { values, weights, constants, caches, recurrences, nodes, inputs, outputs };
+    Partition { graph, open: Box::new(|_, monitor| open(monitor)) }
+}
+
+#[test]
+fn local_stages_work_at_once_and_end_with_the_first_that_fails() {
+    let mut rig = Rig::new(PLAIN, ROOMY, false, Drafts::None);
+    let (work, own) = (rig.work.clone(), Arc::<AtomicUsize>::default());
+    let other = Some(own.clone());
+    let partitions = vec![
+        partition(|_| Ok(Box::new(Meeting { own, other: None }))),
+        partition(|_| Ok(Box::new(Meeting { own: Arc::default(), other }))),
+        partition(move |_| Ok(fake::model(PLAIN, ROOMY, false, &work).backend)),
+    ];
+    let Model { layout, vocabulary, .. } = rig.scheduler.model;
+    let model = Model::open(partitions, ROOMY, vocabulary, true, &|_, _, _| Ok(())).unwrap();
+    rig.scheduler.model = Model { layout, ..model };
+    rig.run(&Random(1).tokens(500), greedy(20));
+
+    let _ticket = rig.submit(generate(vec![fake::FAULT], greedy(2)));
+    rig.receiver.try_iter().for_each(|message| assert!(rig.scheduler.handle(message)));
+    let failure = (0..9).find_map(|_| rig.scheduler.step().err());
+    assert_eq!(failure, Some(Error::Device("the device was lost".into())));
+}
+
+#[test]
+fn the_load_of_a_local_stage_can_be_cancelled() {
+    let endless = partition(|monitor| {
+        loop {
+            monitor(Stage::Upload, 0, 1)?;
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    });
+    let opened = Model::open(vec![endless], ROOMY, 1, true, &|_, _, _| Err(Error::Cancelled));
+    assert_eq!(opened.err(), Some(Error::Cancelled));
 }

@@ -47,14 +47,14 @@ pub fn overlap_kernels(client: &Client) -> Answer<()> {
 }
 
 /// CubeCL 0.11.4 has no accessor for the driver's streams: only its server's debug text shows them.
-fn streams(server: &str) -> impl Iterator<Item = CUstream> {
+pub(super) fn streams(server: &str) -> impl Iterator<Item = CUstream> {
     server.split("stream: Stream { sys: 0x").skip(1).filter_map(|rest| {
         let address = usize::from_str_radix(rest.split(',').next()?, 16).ok()?;
         Some(std::ptr::with_exposed_provenance_mut(address))
     })
 }
 
-fn recorded_graph(stream: CUstream) -> Option<CUgraph> {
+pub(super) fn recorded_graph(stream: CUstream) -> Option<CUgraph> {
     let (mut status, mut graph) =
         (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null_mut());
     // SAFETY: the server, which we hold, owns the stream. The outputs left null are optional.

@@ -11,6 +11,7 @@
 //! | `idle` | It cannot list a program's kernels without a device |
 //! | `metal_options` | wgpu leaves Metal's language version to the executable, and fast math on |
 //! | `queue` | A read waits for the newest submission, not for its own |
+//! | `raw_stream` | It hides CUDA's streams, and its own transfers between cards all need NCCL |
 //! | `reading` | A read cannot be queued without waiting for it |
 //! | `receipts` | On Metal an aborted submission is reported as complete |
 //! | `scalars` | Its cache of launch arguments overwrites entries that are in use |
@@ -31,6 +32,8 @@ pub mod idle;
 pub mod metal_options;
 #[cfg(any(feature = "vulkan", feature = "metal"))]
 pub mod queue;
+#[cfg(feature = "cuda")]
+pub mod raw_stream;
 pub mod reading;
 pub mod receipts;
 pub mod scalars;

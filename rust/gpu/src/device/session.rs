@@ -5,7 +5,7 @@ use std::time::Duration;
 use cubecl::Device;
 use cubecl::prelude::Client;
 use cubecl_environment::stream::StreamId;
-use cuca_graph::{Backend, Draw, Error, KernelTime, Pool, Result, Sampled, Step};
+use cuca_graph::{Backend, Draw, Error, KernelTime, Member, Pool, Result, Sampled, Step};
 
 use crate::cubecl_ext::cache::{self, Cache};
 use crate::cubecl_ext::streams::idle_streams;
@@ -102,6 +102,10 @@ impl Backend for Session {
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
         self.tenancy.run(|| self.backend.collect())
+    }
+
+    fn join(&mut self, member: Member) -> Result<()> {
+        self.tenancy.run(|| self.backend.join(member))
     }
 
     fn profile(&mut self) -> Result<Vec<KernelTime>> {

@@ -12,8 +12,8 @@ use std::borrow::Cow;
 
 use cubecl::prelude::Client;
 use cuca_graph::{
-    Backend, Draw, Graph, KernelTime, Limits, Monitor, Op, Pool, Result, Sampled, Step, Storage,
-    Token,
+    Backend, Draw, Error, Graph, KernelTime, Limits, Member, Monitor, Op, Pool, Result, Sampled,
+    Step, Storage, Token,
 };
 
 use crate::Host;
@@ -22,6 +22,7 @@ use crate::cubecl_ext::waiting::block_on;
 use crate::device::Waiter;
 use crate::device::hardware::Hardware;
 use crate::device::memory::{Memory, failed};
+use crate::exchange::Exchange;
 use crate::ops::sample::Sampler;
 use crate::ops::{Purpose, copy_quads};
 use crate::weights::Uploader;
@@ -31,6 +32,8 @@ use resident::Resident;
 use table::StepShape;
 
 pub struct Tuned {
+    /// In a split by row.
+    exchange: Option<Exchange>,
     captured: Vec<CapturedGraph>,
     sampler: Sampler,
     offload: Option<Offload>,
@@ -93,6 +96,7 @@ impl Tuned {
         sampler.warm_up(&model)?;
         let whole_sequences = model.graph.whole_sequences();
         Ok(Self {
+            exchange: None,
             captured,
             sampler,
             offload,
@@ -160,6 +164,12 @@ impl Backend for Tuned {
         let shape = captured.map_or(own, |captured| captured.shape);
         self.latest = (own, shape);
         model.memory.write(&model.table, 0, shape.encode(step));
+        if let Some(exchange) = &mut self.exchange {
+            // Only the main GPU of a split is ever read from.
+            return exchange
+                .forward(model, self.latest, captured)
+                .and_then(|()| self.check_receipts());
+        }
         match (&mut self.offload, captured) {
             (Some(offload), _) => offload.forward(model, step, self.latest, captured),
             (None, Some(captured)) => {
@@ -198,7 +208,8 @@ impl Backend for Tuned {
     }
 
     fn queues_ahead(&self) -> bool {
-        self.model.hosted.is_empty() && self.offload.is_none()
+        let waits = self.exchange.as_ref().is_some_and(|exchange| exchange.waits);
+        self.model.hosted.is_empty() && self.offload.is_none() && !waits
     }
 
     fn step_tokens(&self, depth: usize) -> Option<usize> {
@@ -219,6 +230,14 @@ impl Backend for Tuned {
             }
         }
         self.offload.as_mut().map_or(Ok(()), |offload| offload.copy_page(pool, from, to))
+    }
+
+    fn join(&mut self, member: Member) -> Result<()> {
+        if self.offload.is_some() {
+            return Err(Error::Config("a split by row takes no host nodes".into()));
+        }
+        self.exchange = Some(Exchange::open(&self.model.memory, member)?);
+        Ok(())
     }
 
     fn profile(&mut self) -> Result<Vec<KernelTime>> {

@@ -20,8 +20,8 @@ use burn_backend::DType;
 use burn_backend::tensor::IndexingUpdateOp::{Add, Assign};
 use cubecl::Device;
 use cuca_graph::{
-    Backend, Draw, Error, Graph, Limits, Monitor, Node, Op, PAGE, Pool, Result, Sampled, Stage,
-    Step, Storage, Token, View, WeightId,
+    Backend, Draw, Error, Graph, Limits, Member, Monitor, Node, Op, PAGE, Pool, Result, Sampled,
+    Stage, Step, Storage, Token, View, WeightId,
 };
 
 use crate::cubecl_ext::waiting::block_on;
@@ -47,6 +47,8 @@ pub struct Reference {
     values: Vec<Option<Tensor>>,
     last_reads: Vec<usize>,
     sampled: Vec<Sampled>,
+    /// In a split by row, whose sums go through the host.
+    member: Option<Member>,
 }
 
 /// Rows [1, count, width] that outlast a step. The tensor is absent only during a write.
@@ -101,6 +103,7 @@ impl Reference {
             values: vec![None; graph.values.len()],
             last_reads: graph.last_reads(),
             sampled: Vec::new(),
+            member: None,
             device: device.clone(),
             graph: Rc::new(graph),
         })
@@ -255,7 +258,11 @@ impl Backend for Reference {
         }
         for (index, node) in graph.nodes.iter().enumerate() {
             if step.count(graph.values[node.out].rows) > 0 {
-                self.values[node.out] = Some(self.run(node, step)?);
+                let mut y = self.run(node, step)?;
+                if let Some(member) = self.member.as_ref().filter(|_| node.summed) {
+                    y = Tensor::floats(&self.device, y.shape(), member.sum(y.to_vec()?)?);
+                }
+                self.values[node.out] = Some(y);
             }
             for view in node.reads().iter().filter(|view| self.last_reads[view.value] == index) {
                 self.values[view.value] = None;
@@ -283,6 +290,11 @@ impl Backend for Reference {
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
         Ok(self.sampled.clone())
+    }
+
+    fn join(&mut self, member: Member) -> Result<()> {
+        self.member = Some(member);
+        Ok(())
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

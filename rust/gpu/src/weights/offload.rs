@@ -63,7 +63,7 @@ pub fn own_state(graph: &Graph, placements: &[Placement], own: Placement) -> Gra
     kept
 }
 
-/// Consecutive nodes of one placement; on the host, of one kind of rows too.
+/// Consecutive nodes of one placement; on the host, of one kind of rows too. A sum ends it.
 pub struct Stretch {
     pub nodes: Range<usize>,
     pub placement: Placement,
@@ -75,7 +75,9 @@ pub struct Stretch {
 pub fn stretches(graph: &Graph, placements: &[Placement]) -> Vec<Stretch> {
     let rows = |index: usize| graph.values[graph.nodes[index].out].rows;
     let together = |&a: &usize, &b: &usize| {
-        placements[a] == placements[b] && (placements[a] == Placement::Device || rows(a) == rows(b))
+        !graph.nodes[a].summed
+            && placements[a] == placements[b]
+            && (placements[a] == Placement::Device || rows(a) == rows(b))
     };
     let stretch = |indexes: &[usize]| {
         let nodes = indexes[0]..indexes[0] + indexes.len();
