@@ -18,6 +18,7 @@ SLOW = re.compile(
     r"Q[12]_0|\[NVFP4|resident.*NVFP4|matmul-scaled|head_matmul-odd|experts-ungated"
     r"|deepseek2|nemotron_h|granitehybrid|projector_on_a_gpu"
     r"|qwen4exp|inkling2|llama4|gemma3n|matmul-capped|formula-wide|select-long"
+    r"|gpus_of_a_split|way_of_summing"
     r"|attention-(chunked-32|relative-32|sparse)"
     r"|other_weight_dtypes|(every_architecture|tiny_gemma4)\[.*F32|on_a_gpu.*eagle3"
 )

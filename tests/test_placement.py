@@ -231,6 +231,7 @@ def test_runs_in_a_chain_equal_the_whole_graph(name, split):
         ("qwen35moe", {"cpu_experts": True}),
         ("deepseek2", {"gpu_layers": 1}),
         ("gemma4", {"split_mode": "layer"}),
+        ("llama", {"split_mode": "row"}),
         ("gpt-oss", {"split_mode": "row", "tensor_split": [1, 3]}),
     ],
     ids=str,
