@@ -71,8 +71,8 @@ def clear_draft(reference, length):
 
 def check_drafts(source, drafter, **fields):
     path, reference = drafter
-    with cuca.load(source, drafter=path, context_length=512, threads=1, **fields) as model:
-        model.complete([5], max_tokens=3, ignore_eos=True)  # drafts wait until steps are timed
+    fields |= {"drafter": path, "adaptive_drafts": False}
+    with cuca.load(source, context_length=512, threads=1, **fields) as model:
         for length in (2, 30, 62, 65, 130):  # the third draft crosses into a new page
             tokens, draft = clear_draft(reference, length)
             assert accepted(model, tokens, draft) == DRAFTS

@@ -164,7 +164,8 @@ def test_drafting_changes_no_token(family, drafter):
         {"temperature": 0.7, **SEEDED},
         {"regex": "(ab|cd){40}", "seed": 1, "logprobs": 0},
     ]
-    with load(family) as plain, load(family, drafter=source, draft_tokens=3) as drafting:
+    fields = {"drafter": source, "draft_tokens": 3, "adaptive_drafts": drafter == "another"}
+    with load(family) as plain, load(family, **fields) as drafting:
         for options in requests:
             replies = [
                 model.complete(ids(70), max_tokens=60, **options) for model in (plain, drafting)
@@ -181,7 +182,9 @@ def test_a_drafter_needs_the_same_vocabulary(tmp_path):
 
 
 @pytest.mark.parametrize("family", KINDS)
-@pytest.mark.parametrize("fields", [{}, {"gpu_layers": 2}, {"drafter": "lookup"}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{}, {"gpu_layers": 2}, {"drafter": "lookup", "adaptive_drafts": False}], ids=str
+)
 def gpu_matches_cpu_batched_cached_and_drafted(gpu_device, family, fields):
     prompts = [ids(70) + ids(5 * index, index) for index in range(1, 4)]
     options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 4}
@@ -202,6 +205,29 @@ def gpu_matches_cpu_batched_cached_and_drafted(gpu_device, family, fields):
         assert ours.usage.cached_tokens >= 70
         chosen = [[step[300] for step in reply.logprobs] for reply in (ours, theirs)]
         assert np.median(np.abs(np.subtract(*chosen))) < 0.1
+
+
+@pytest.mark.parametrize("family", [*KINDS, "qwen3moe", "gemma4"])
+@pytest.mark.parametrize("drafter", [None, "lookup"])
+def test_a_crowd_on_a_gpu_gets_what_it_does_on_the_cpu(gpu_device, family, drafter):
+    """Its steps are padded to the captured ones, with and without prompts beside the replies."""
+    count = 40 if str(gpu_device).endswith("software") else 200
+    options = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "logit_bias": {300: 1000}}
+
+    async def test(model):
+        async def caller(first):
+            prompts = [ids(3 + (7 * first + turn) % 40, 2 * first + turn) for turn in range(2)]
+            return [await model.complete(p, max_tokens=6 + first % 9, **options) for p in prompts]
+
+        replies = await asyncio.gather(*map(caller, range(count)))
+        return [[step[300] for step in reply.logprobs] for pair in replies for reply in pair]
+
+    fields = {"context_length": 128, "kv_tokens": 64 * count, "max_sequences": count}
+    drafts = {"drafter": drafter, "adaptive_drafts": False, "batch_tokens": 3 * count}
+    found = awaited(test, family, device=gpu_device, **fields, **drafts)
+    for ours, theirs in zip(found, awaited(test, family, **fields), strict=True):
+        # A near tie between experts can spoil a token, but a wrong row would spoil most.
+        assert np.median(np.abs(np.subtract(ours, theirs))) < 0.15
 
 
 class LoopAsOnWindows(asyncio.SelectorEventLoop):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import re
 import socket
 
@@ -227,6 +228,20 @@ def test_a_waiting_stream_gets_keep_alives(server, monkeypatch):
             assert [response.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
             blocker.close()
             assert response.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_many_streams_get_their_tokens_gathered_and_whole(path):
+    asked = {"messages": HELLO, "max_tokens": 300, "ignore_eos": True}
+    bodies = [{**asked, "seed": seed} for seed in range(40)]
+    with serving(path, max_sequences=40) as crowded:
+        streams = [crowded.send(CHAT, {**body, "stream": True}) for body in bodies]
+        lines = [stream.getresponse().read().decode().split("\n\n") for stream in streams]
+        for stream in streams:
+            stream.close()
+        whole = [crowded.ok(CHAT, body)["choices"][0]["message"]["content"] for body in bodies[::8]]
+    chunks = [[json.loads(line[6:]) for line in own if line.startswith("data: {")] for own in lines]
+    pieces = [[chunk["choices"][0]["delta"].get("content", "") for chunk in own] for own in chunks]
+    assert ["".join(own) for own in pieces[::8]] == whole and all(whole)
 
 
 def test_metrics_parse(server):

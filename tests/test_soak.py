@@ -1,4 +1,5 @@
-"""Mixed requests with random cancels. `CUCA_SOAK_REQUESTS=20000` makes it a soak."""
+"""Mixed requests with random cancels. `CUCA_SOAK_REQUESTS=20000` makes it a soak, and
+`CUCA_SOAK_SEQUENCES=256` a crowded one."""
 
 import asyncio
 import gc
@@ -14,13 +15,18 @@ import cuca
 from tiny_models import eventually, ids, tiny
 
 REQUESTS = int(os.environ.get("CUCA_SOAK_REQUESTS", "400"))
+SEQUENCES = int(os.environ.get("CUCA_SOAK_SEQUENCES", "8"))
+POOL = 128 * SEQUENCES
 ROUNDS = 4
 
 
 async def request(model, seed):
     chance = random.Random(seed)
     prompt = ids(chance.randrange(90), seed % 3) + ids(1 + chance.randrange(4), seed)
-    options = {"max_tokens": chance.randrange(6), "logprobs": chance.choice([None, 2])}
+    options = {
+        "max_tokens": chance.randrange(6 + SEQUENCES // 9),
+        "logprobs": chance.choice([None, 2]),
+    }
 
     async def stream():
         async for _ in model.complete_stream(prompt, **options):
@@ -48,13 +54,14 @@ def soak(device):
             await request(model, seed)
 
     async def main():
-        fields = {"device": device, "threads": 1, "context_length": 256, "kv_tokens": 1024}
+        fields = {"device": device, "threads": 1, "context_length": 256, "kv_tokens": POOL}
+        fields["max_sequences"] = SEQUENCES
         figures = []
-        async with await cuca.LocalModel.load(tiny("qwen35"), max_sequences=8, **fields) as model:
+        async with await cuca.LocalModel.load(tiny("qwen35"), **fields) as model:
             for turn in range(ROUNDS):
                 seeds = iter(range(turn, REQUESTS, ROUNDS))
-                await asyncio.gather(*(caller(model, seeds) for _ in range(24)))
-                eventually(lambda: model.stats() == cuca.Stats(0, 0, 0, 1024, 0, 0))
+                await asyncio.gather(*(caller(model, seeds) for _ in range(3 * SEQUENCES)))
+                eventually(lambda: model.stats() == cuca.Stats(0, 0, 0, POOL, 0, 0))
                 gc.collect()
                 pages = int(Path("/proc/self/statm").read_text().split()[1])
                 counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]

@@ -21,10 +21,8 @@ def files(tmp_path_factory):
 
 
 def check_drafts(family, source, drafter, **fields):
-    with cuca.load(source, drafter=drafter, context_length=512, threads=1, **fields) as model:
-        model.complete(
-            [5], max_tokens=3, ignore_eos=True
-        )  # nothing is drafted until steps are timed
+    fields |= {"drafter": drafter, "adaptive_drafts": False}
+    with cuca.load(source, context_length=512, threads=1, **fields) as model:
         for case in RECORD[family]:
             tokens, draft = [1, *model.tokenizer.encode(case["text"])], case["draft"]
             assert accepted(model, tokens, draft) == len(draft)
@@ -47,12 +45,12 @@ def gpu_drafter_matches_cpu_drafter(gpu_device, files, family):
 def test_the_output_is_unchanged(files, family, kv_type):
     (source, drafter), replies = files[family], []
     prompts = [ids(length, seed=length % 2) for length in (1, 30, 64, 65, 140, 141)]
-    for fields in ({}, {"drafter": drafter}):
+    for fields in ({}, {"drafter": drafter}, {"drafter": drafter, "adaptive_drafts": False}):
         with cuca.load(source, threads=1, kv_type=kv_type, **fields) as model:
             options = {"max_tokens": 70, "temperature": 4.0, "seed": 1, "ignore_eos": True}
             replies.append([model.complete(prompt, **options).tokens for prompt in prompts])
             assert (model.stats().drafted > 0) == bool(fields)
-    assert replies[0] == replies[1]
+    assert replies[0] == replies[1] == replies[2]
 
 
 @pytest.mark.parametrize("family", ["qwen35", "gemma4", "a draft model"])

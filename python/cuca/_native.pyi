@@ -204,6 +204,7 @@ class _Update(TypedDict):
     tokens: list[int]
     logprobs: list[list[tuple[int, float]]]
     rows: bytes
+    gathered: bool  # whether the engine has so many streams that it lets their tokens collect
     cached_tokens: int
     drafts: tuple[int, int]  # The tokens that were drafted, and those accepted.
     timings: list[float]

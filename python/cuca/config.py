@@ -167,6 +167,7 @@ class LocalModelConfig:
     on_progress: Callable[[Progress], object] | None = field(default=None, compare=False)
     projector: str | os.PathLike[str] | None = "auto"
     max_image_tokens: int | None = None
+    adaptive_drafts: bool = True
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -289,6 +290,7 @@ _CONFIG_CHECKS: dict[str, Callable[[str, object], object]] = {
     "max_queue": _count(0),
     "drafter": _path,
     "draft_tokens": _count(1, 16),
+    "adaptive_drafts": check.flag,
     "adapters": _adapters,
     "projector": lambda name, value: None if value is None else _path(name, value),
     "max_image_tokens": _count(1),

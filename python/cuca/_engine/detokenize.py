@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import codecs
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from cuca._engine.text_tokens import Alignment
-from cuca.chat import Event, Prompt, Text
+from cuca.chat import Event, Prompt, Text, Thinking
 from cuca.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -68,6 +69,19 @@ def engine_stops(
         return prompt.shape.plain and not unseen
 
     return list(filter(is_safe, stops))
+
+
+def joined(events: deque[Event]) -> deque[Event]:
+    """The same, with one event for each run of text or of thinking."""
+    if len(events) < 2:
+        return events
+    runs: deque[Event] = deque()
+    for event in events:
+        if runs and isinstance(event, (Text, Thinking)) and type(runs[-1]) is type(event):
+            runs[-1] = type(event)(runs[-1].text + event.text)
+        else:
+            runs.append(event)
+    return runs
 
 
 class Decoder:

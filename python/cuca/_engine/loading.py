@@ -259,6 +259,7 @@ class Load(_Task[Core]):
             files=[file, *adapters.values(), *filter(None, [drafter_file])],
             max_queue=config.max_queue,
             draft_tokens=config.draft_tokens if config.drafter else 0,
+            adaptive_drafts=config.adaptive_drafts,
             draft_model=drafter,
             mtp=prepared.mtp,
         )

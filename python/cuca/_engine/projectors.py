@@ -63,6 +63,7 @@ class Planned:
             files=[file],
             max_queue=None,
             draft_tokens=0,
+            adaptive_drafts=False,
             draft_model=None,
             mtp=None,
         )

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from cuca._engine.detokenize import Decoder, engine_stops
+from cuca._engine.detokenize import Decoder, engine_stops, joined
 from cuca._engine.options import CLIENT_LEVELS, Options
 from cuca._engine.waiting import Steps
 from cuca._engine.workers import Work
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from cuca._native import Grammar, Media, Ticket, _Update
 
 _END = object()
-_DECODED_AT_ONCE = 64  # tokens of a whole reply, between which the event loop does other work
+_DECODED_AT_ONCE = 64  # tokens, between which the event loop does other work
 
 
 class Request:
@@ -47,6 +47,8 @@ class Request:
         self._error: CucaError | None = None
         self._waiting = False
         self.finish_reason: FinishReason | None = None
+        self.joins = False
+        """Whether tokens that a busy engine hands over together may share an event."""
 
     def prepare(self) -> Steps[tuple[Prompt, Grammar | None]]:
         """Renders, tokenizes, compiles and encodes images, once. Slow work goes to a worker."""
@@ -129,7 +131,12 @@ class Request:
             if not self._unread:
                 yield from self._wait()
                 self._take()
-            self._decode([self._unread.popleft()] if self._unread else [])
+            if self.joins and self._update and self._update["gathered"]:
+                count = min(len(self._unread), _DECODED_AT_ONCE)
+                self._decode([self._unread.popleft() for _ in range(count)])
+                self._events = joined(self._events)
+            else:
+                self._decode([self._unread.popleft()] if self._unread else [])
         if self._events:
             return self._events.popleft()
         error, self._error = self._error, None

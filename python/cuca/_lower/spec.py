@@ -61,6 +61,7 @@ class LoadSpec:
     files: Sequence[Gguf]  # the engine ends as soon as one of them changes
     max_queue: int | None
     draft_tokens: int  # 0 is no speculative decoding
+    adaptive_drafts: bool
     # Drafts come from one of these two, or else from n-gram lookup.
     draft_model: ModelSpec | None
     mtp: TrainedDrafter | None

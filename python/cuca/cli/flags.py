@@ -124,6 +124,10 @@ class ModelFlags:
     draft_tokens: Annotated[
         int | None, _number("--draft-tokens", help="Tokens drafted in a step.")
     ] = None
+    adaptive_drafts: Annotated[
+        bool | None,
+        _flag("--adaptive-drafts/--no-adaptive-drafts", help="Draft only as far as it saves time."),
+    ] = None
     adapters: Annotated[
         list[str] | None, _flag("--adapters", metavar="NAME=FILE", help="A LoRA file. Repeatable.")
     ] = None

@@ -145,6 +145,8 @@ class Served:
         async with AsyncExitStack() as stack:
             requests = await self._prepared()
             stack.callback(self._count, *requests)
+            for request in requests:
+                request.joins = self._options.logprobs is None
             streams = [await stack.enter_async_context(Stream(each)) for each in requests]
             if len(streams) == 1:  # spared a queue and a task
                 async for event in streams[0]:

@@ -84,6 +84,7 @@ class _StagedLoad(Load):
                 files=[file, *adapters.values()],
                 max_queue=config.max_queue,
                 draft_tokens=config.draft_tokens if config.drafter else 0,
+                adaptive_drafts=config.adaptive_drafts,
                 draft_model=None,
                 mtp=None,
             )

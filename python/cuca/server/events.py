@@ -30,6 +30,9 @@ class EventStream:
         self._pending: list[str] = []
         self._written = 0  # events
         self._ready, self._drained = asyncio.Event(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._alarm: asyncio.TimerHandle | None = None  # which sets `_ready` once `_due` has come
+        self._due = 0.0
         self.begun = False
         """Whether the status has gone out. After that, an error can only be the last event."""
 
@@ -40,7 +43,9 @@ class EventStream:
         collector = asyncio.create_task(self._collect(frames, on_first))
         collector.add_done_callback(lambda _: self._ready.set())
         try:
-            await (self._ready.wait() if self._lines else self._wait(FIRST_WAIT_S))
+            if not self._lines:
+                self._wake_at(self._loop.time() + FIRST_WAIT_S)
+            await self._ready.wait()
             if collector.done() and not self._pending:
                 collector.result()
             kind = b"application/x-ndjson" if self._lines else b"text/event-stream; charset=utf-8"
@@ -51,10 +56,11 @@ class EventStream:
                 self._drained.set()
                 is_silent = not (self._pending or self._lines)
                 await self._write(": keep-alive\n\n" * is_silent, more=True)
-                await asyncio.sleep(WRITE_GAP_S)
-                await self._wait(KEEP_ALIVE_S)
+                await self._await_turn(collector)
             collector.result()
         finally:
+            if self._alarm:
+                self._alarm.cancel()
             await cancel(collector)
 
     async def end(self, error: ApiError | None = None) -> None:
@@ -73,11 +79,28 @@ class EventStream:
                     self._drained.clear()
                     await self._drained.wait()
 
-    async def _wait(self, seconds: float) -> None:
-        if not self._ready.is_set():
-            timer = asyncio.get_running_loop().call_later(seconds, self._ready.set)
-            await self._ready.wait()
-            timer.cancel()
+    async def _await_turn(self, collector: asyncio.Task[None]) -> None:
+        """After a write, until the next is due. The end of the stream is never kept waiting."""
+        written = self._loop.time()
+        self._wake_at(written + KEEP_ALIVE_S)
+        await self._ready.wait()
+        if (early := written + WRITE_GAP_S - self._loop.time()) > 0 and not collector.done():
+            await asyncio.wait([collector], timeout=early)
+
+    def _wake_at(self, due: float) -> None:
+        """A timer that is set already serves for a later time too: setting one is costly."""
+        self._due = due
+        if self._alarm is None or due < self._alarm.when():
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm = self._loop.call_at(due, self._on_alarm)
+
+    def _on_alarm(self) -> None:
+        alarm, self._alarm = self._alarm, None
+        if alarm and self._due > alarm.when():
+            self._wake_at(self._due)
+        else:
+            self._ready.set()
 
     async def _write(self, last: str, more: bool) -> None:
         text = "".join(self._pending) + last

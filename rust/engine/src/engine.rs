@@ -24,6 +24,8 @@ pub struct Settings {
     pub max_queue: Option<usize>,
     /// The longest draft; 0 is no speculative decoding.
     pub draft_tokens: usize,
+    /// Whether drafts are made only as far as they save time.
+    pub adaptive_drafts: bool,
 }
 
 pub struct Loaded {
@@ -214,7 +216,7 @@ fn work(
     let mut kept = None;
     let result = Error::catch(panicked, || {
         let loaded = load(&|stage, done, total| shared.report(stage, done, total))?;
-        let scheduler = kept.insert(Scheduler::new(loaded, settings.draft_tokens, shared.clone()));
+        let scheduler = kept.insert(Scheduler::new(loaded, settings, shared.clone()));
         scheduler.check_files()?;
         shared.bounds.get_or_init(|| scheduler.model.bounds());
         scheduler.publish();

@@ -27,6 +27,8 @@ pub struct Update {
     pub logprobs: Vec<Vec<(u32, f32)>>,
     /// Whole rows, for [`Task::Read`]; one log-probability a token, for [`Task::Score`].
     pub rows: Vec<f32>,
+    /// Whether tokens were held back to come together, as the engine has many streams.
+    pub gathered: bool,
     pub cached_tokens: usize,
     /// The tokens that were drafted, and those accepted.
     pub drafts: (usize, usize),
@@ -103,6 +105,8 @@ pub(crate) struct Outlet {
     stream: bool,
     /// An index into [`Update::timings`], and when that phase began.
     phase: (usize, Instant),
+    /// When a stream's reader was last told of tokens.
+    told: Option<Instant>,
     pub outcome: Option<Result<Finish>>,
 }
 
@@ -118,7 +122,8 @@ pub(crate) fn connect(
     let stream = matches!(&request.task, Task::Generate(generation) if generation.stream);
     let (mailbox, shared) = (Arc::new(Mailbox { client, ..Mailbox::default() }), shared.clone());
     let ticket = Ticket { id, mailbox: mailbox.clone(), shared: shared.clone(), stream };
-    Some((ticket, Outlet { mailbox, shared, stream, phase: (0, Instant::now()), outcome: None }))
+    let phase = (0, Instant::now());
+    Some((ticket, Outlet { mailbox, shared, stream, phase, told: None, outcome: None }))
 }
 
 impl Outlet {
@@ -144,8 +149,18 @@ impl Outlet {
         if !sampled.logprobs.is_empty() {
             update.logprobs.push(sampled.logprobs);
         }
+    }
+
+    /// Tells a stream's reader of its tokens, unless it was told less than `quiet` ago.
+    pub fn announce(&mut self, quiet: Duration) {
+        let (now, mut update) = (self.phase.1, lock(&self.mailbox.update));
+        if !self.stream || update.tokens.is_empty() {
+            return;
+        }
+        update.gathered |= !quiet.is_zero();
         drop(update);
-        if self.stream {
+        if self.told.is_none_or(|told| now - told >= quiet) {
+            self.told = Some(now);
             self.mailbox.signal.raise();
         }
     }
@@ -163,6 +178,10 @@ impl Outlet {
     pub fn push_scores(&mut self, scores: &[f32], alternatives: Vec<Vec<(u32, f32)>>) {
         lock(&self.mailbox.update).logprobs.extend(alternatives);
         self.push_rows(scores);
+    }
+
+    pub fn streams(&self) -> bool {
+        self.stream
     }
 
     pub fn reader_lags(&self) -> bool {

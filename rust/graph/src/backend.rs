@@ -66,6 +66,9 @@ pub struct KernelTime {
     pub bytes: u64,
 }
 
+/// Waits for the rows that [`Backend::read_later`] was asked for.
+pub type Later = Box<dyn FnOnce() -> Result<Vec<f32>>>;
+
 /// A graph made ready on one device. It is built, used and dropped on one thread. It trusts its
 /// arguments, so it is used only through [`Checked`](crate::Checked).
 ///
@@ -77,6 +80,20 @@ pub trait Backend {
 
     /// Waits for the latest `forward`, and gives the rows of `Graph::outputs[output]`.
     fn read(&mut self, output: usize) -> Result<Vec<f32>>;
+
+    /// As `read`, but a GPU only queues the copy.
+    fn read_later(&mut self, output: usize) -> Result<Later> {
+        let rows = self.read(output)?;
+        Ok(Box::new(|| Ok(rows)))
+    }
+
+    /// As `forward`, but the first input is the first rows of one of the latest step's outputs, which
+    /// a GPU does not wait for. `inputs[0]` gives only their size.
+    fn forward_from(&mut self, output: usize, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        let (rows, mut inputs) = (self.read(output)?, inputs.to_vec());
+        inputs[0] = rows[..inputs[0].len()].to_vec();
+        self.forward(step, &inputs)
+    }
 
     /// Waits until all that was queued has run.
     fn wait(&mut self) -> Result<()> {

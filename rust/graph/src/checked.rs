@@ -51,6 +51,13 @@ impl Checked {
         let alone = graph.has_sums();
         Ok(Self { backend: open(graph)?, bounds, output_rows: 0, draws: 0, alone })
     }
+
+    fn check(&self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        if self.alone {
+            return Err(refusal("a part of a split by row cannot run alone".into()));
+        }
+        self.bounds.step(step, inputs, self.draws).map_err(refusal)
+    }
 }
 
 impl Bounds {
@@ -135,6 +142,14 @@ impl Bounds {
         Ok(())
     }
 
+    /// Every output of the latest step has at least its `output_rows`.
+    fn carried(&self, output: usize, step: &Step, output_rows: usize) -> Verdict {
+        let (_, input) = self.inputs.first().ok_or("the graph has no input")?;
+        equal("the width of a carried output", self.output(output)?.width, input.width)?;
+        require!(step.count(input.rows) <= output_rows, "too few rows to go on from");
+        Ok(())
+    }
+
     fn output(&self, output: usize) -> Verdict<&Value> {
         self.outputs.get(output).ok_or_else(|| format!("the graph has no output {output}"))
     }
@@ -146,10 +161,7 @@ fn refusal(why: String) -> Error {
 
 impl Backend for Checked {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        if self.alone {
-            return Err(refusal("a part of a split by row cannot run alone".into()));
-        }
-        self.bounds.step(step, inputs, self.draws).map_err(refusal)?;
+        self.check(step, inputs)?;
         self.output_rows = step.count(Rows::Outputs);
         self.backend.forward(step, inputs)
     }
@@ -157,6 +169,18 @@ impl Backend for Checked {
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
         self.bounds.output(output).map_err(refusal)?;
         self.backend.read(output)
+    }
+
+    fn read_later(&mut self, output: usize) -> Result<Later> {
+        self.bounds.output(output).map_err(refusal)?;
+        self.backend.read_later(output)
+    }
+
+    fn forward_from(&mut self, output: usize, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        self.check(step, inputs)?;
+        self.bounds.carried(output, step, self.output_rows).map_err(refusal)?;
+        self.output_rows = step.count(Rows::Outputs);
+        self.backend.forward_from(output, step, inputs)
     }
 
     fn wait(&mut self) -> Result<()> {

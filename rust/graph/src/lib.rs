@@ -19,7 +19,7 @@ mod sharing;
 mod step;
 mod weight;
 
-pub use backend::{Backend, KernelTime, Limits, Monitor, Piecewise, Stage};
+pub use backend::{Backend, KernelTime, Later, Limits, Monitor, Piecewise, Stage};
 pub use checked::Checked;
 pub use error::{Error, Result};
 pub use filter::{COLDEST, FARTHEST, Filter};

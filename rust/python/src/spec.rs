@@ -68,6 +68,7 @@ pub struct LoadSpec {
     files: Vec<Arc<cuca_gguf::Gguf>>,
     max_queue: Option<usize>,
     draft_tokens: usize,
+    adaptive_drafts: bool,
     draft_model: Option<ModelSpec>,
     mtp: Option<TrainedDrafter>,
 }
@@ -113,7 +114,8 @@ impl TrainedDrafter {
 
 impl LoadSpec {
     pub fn settings(&self) -> Settings {
-        Settings { max_queue: self.max_queue, draft_tokens: self.draft_tokens }
+        let Self { max_queue, draft_tokens, adaptive_drafts, .. } = *self;
+        Settings { max_queue, draft_tokens, adaptive_drafts }
     }
 
     /// Call it on the thread that will use the model.

@@ -1,5 +1,7 @@
 //! Which sequences run: arrival, admission, preemption and departure.
 
+use std::time::Duration;
+
 use cuca_graph::{PAGE, Result};
 
 use super::queue::over_its_share;
@@ -80,7 +82,8 @@ impl Scheduler {
     /// Its scores in flight are dropped, since it will compute them again.
     fn set_aside(&mut self, index: usize) -> Sequence {
         self.release(index, true);
-        let sequence = self.running.remove(index);
+        let mut sequence = self.running.remove(index);
+        sequence.outlet.announce(Duration::ZERO);
         for batch in &mut self.in_flight {
             batch.parts.retain(|part| part.id != sequence.id);
         }

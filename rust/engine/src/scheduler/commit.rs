@@ -2,8 +2,9 @@
 
 use cuca_graph::{Result, Sampled};
 
-use super::Scheduler;
+use super::{Scheduler, quiet_time};
 use crate::Finish;
+use crate::speculate::Lap;
 
 impl Scheduler {
     /// Waits for the draws of the oldest step in flight, if there is one.
@@ -11,8 +12,9 @@ impl Scheduler {
         let Some(batch) = self.in_flight.pop_front() else { return Ok(()) };
         let mut sampled = self.model.backend.collect()?;
         self.check_files()?;
-        let drafted = batch.parts.iter().map(|part| part.rows - 1).sum();
-        self.speculation.time_step(batch.parts.len(), drafted, batch.mixed);
+        let (time, before) = (self.flow.lap(batch.began), self.speculation.accepted);
+        self.flow.record(batch.tokens, time);
+        let quiet = quiet_time(self.running.iter().filter(|it| it.outlet.streams()).count());
         for part in &batch.parts {
             let Some(index) = self.index(part.id) else { continue };
             let rows = &mut sampled[part.row..][..part.rows];
@@ -21,9 +23,14 @@ impl Scheduler {
             } else {
                 self.accept(index, rows)
             };
-            if let Some(outcome) = ending.transpose() {
-                self.finish(index, outcome);
+            match ending.transpose() {
+                Some(outcome) => self.finish(index, outcome),
+                None => self.running[index].outlet.announce(quiet),
             }
+        }
+        if !batch.mixed {
+            let accepted = (self.speculation.accepted - before) as usize;
+            self.speculation.pace.record(Lap { time, accepted, ..batch.lap });
         }
         if !self.finished.is_empty() {
             self.publish();

@@ -8,6 +8,8 @@
 
 mod admission;
 mod commit;
+mod draws;
+mod flow;
 mod queue;
 mod run;
 mod schedule;
@@ -16,16 +18,19 @@ mod stages;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
 use cuca_graph::{PAGE, Result, Step};
 
+use self::draws::Drawing;
+pub use self::flow::{Flow, quiet_time, whole_tiles};
 use self::queue::Queue;
 use self::run::Burst;
 pub use self::sequence::Sequence;
 use crate::engine::Shared;
 use crate::kv::{FULL, Memory, WINDOWED};
-use crate::speculate::Speculation;
-use crate::{Loaded, Model, Stats, Vocabulary, lock};
+use crate::speculate::{Lap, Speculation};
+use crate::{Loaded, Model, Settings, Stats, Vocabulary, lock};
 
 /// A sequence's output rows in a step.
 struct Part {
@@ -35,7 +40,6 @@ struct Part {
 }
 
 /// What one step computes.
-#[derive(Default)]
 struct Batch {
     step: Step,
     /// One for each span.
@@ -44,12 +48,25 @@ struct Batch {
     masks: Vec<f32>,
     /// Whether it holds more than decoding, so that its time says nothing about drafts.
     mixed: bool,
+    /// When its scheduling began, and the tokens that it got.
+    began: Instant,
+    tokens: usize,
+    /// What is known of it before it has run.
+    lap: Lap,
+}
+
+impl Batch {
+    fn new() -> Self {
+        let (step, parts, masks, lap) = Default::default();
+        Self { step, parts, masks, mixed: false, began: Instant::now(), tokens: 0, lap }
+    }
 }
 
 pub struct Scheduler {
+    /// Dropped before the model, whose outputs it may be reading.
+    pub speculation: Speculation,
     pub model: Model,
     pub memory: Memory,
-    pub speculation: Speculation,
     pub shared: Arc<Shared>,
     vocabulary: Arc<dyn Vocabulary>,
     check_files: Box<dyn Fn() -> Result<()>>,
@@ -65,14 +82,16 @@ pub struct Scheduler {
     /// The steps whose draws are not yet committed, the oldest first.
     in_flight: VecDeque<Batch>,
     burst: Burst,
+    flow: Flow,
+    drawing: Drawing,
 }
 
 impl Scheduler {
-    pub fn new(loaded: Loaded, draft_tokens: usize, shared: Arc<Shared>) -> Self {
+    pub fn new(loaded: Loaded, settings: Settings, shared: Arc<Shared>) -> Self {
         let Loaded { model, drafter, vocabulary, check_files } = loaded;
         Self {
             memory: Memory::new(model.layout, &model.limits),
-            speculation: Speculation::new(drafter, draft_tokens),
+            speculation: Speculation::new(drafter, settings),
             model,
             shared,
             vocabulary,
@@ -84,6 +103,8 @@ impl Scheduler {
             blocked: false,
             in_flight: VecDeque::new(),
             burst: Burst::default(),
+            flow: Flow::default(),
+            drawing: Drawing::default(),
         }
     }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use cuca_graph::{Backend, Draw, Result};
 
+use super::draws::Job;
 use super::sequence::{Purpose, not_finite};
 use super::{Batch, Scheduler, Sequence};
 use crate::Finish;
@@ -49,14 +50,14 @@ impl Scheduler {
         }
         let step = std::mem::take(&mut batch.step);
         let ids: Vec<_> = batch.parts.iter().map(|part| part.id).collect();
+        self.speculation.observe(&mut self.model, step, &ids, &self.running)?;
         if staged || batch.parts.iter().any(|part| part.rows > 0) {
             self.burst.queued = None;
             self.read(&batch)?;
-            self.sample(batch)?;
+            self.sample(batch)
         } else {
-            self.burst.add(started, &mut *self.model.backend)?;
+            self.burst.add(started, &mut *self.model.backend)
         }
-        self.speculation.observe(&mut self.model, step, &ids, &self.running)
     }
 
     fn forward(&mut self, batch: &Batch) -> Result<()> {
@@ -120,11 +121,18 @@ impl Scheduler {
 
     /// Grammars' masks are computed here, while a GPU is still busy with the forward pass.
     fn sample(&mut self, mut batch: Batch) -> Result<()> {
-        let mut draws = vec![];
+        let jobs = self.running.iter_mut().filter_map(|sequence| {
+            let part = batch.parts.binary_search_by_key(&sequence.id, |part| part.id).ok()?;
+            let rows = batch.parts[part].rows;
+            (rows > 0).then_some(Job { sequence, rows, draws: Ok(vec![]) })
+        });
+        let mut jobs: Vec<_> = jobs.collect();
+        self.drawing.fill(&mut jobs, &*self.vocabulary);
+        let made: Vec<_> = jobs.into_iter().map(|job| job.draws).collect();
+        let (mut made, mut draws) = (made.into_iter(), vec![]);
         batch.parts.retain(|part| {
             let index = self.index(part.id).filter(|_| part.rows > 0);
-            let own = index.map(|at| (at, self.running[at].draws(part.rows, &*self.vocabulary)));
-            match own {
+            match index.and_then(|index| Some((index, made.next()?))) {
                 Some((index, Ok(own))) if !own.is_empty() => {
                     let sequence = &mut self.running[index];
                     sequence.pending = sequence.generates().then_some(part.row as u32);

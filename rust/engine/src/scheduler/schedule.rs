@@ -2,7 +2,7 @@
 
 use cuca_graph::{Error, Result, Span};
 
-use super::{Batch, Part, Scheduler, Sequence};
+use super::{Batch, Part, Scheduler, Sequence, whole_tiles};
 use crate::kv::Growth;
 
 /// How far sequences that read or score may fill a step's output rows, unless all of them score.
@@ -18,12 +18,17 @@ impl Scheduler {
         if self.running.len() != before || !self.finished.is_empty() {
             self.publish();
         }
-        let mut batch = Batch::default();
+        let mut batch = Batch::new();
         if self.in_flight.is_empty() {
             batch.mixed =
                 self.speculation.propose(&mut self.model, &mut self.memory, &mut self.running)?;
         }
         self.fill(&mut batch);
+        batch.tokens = batch.step.tokens.len();
+        // A GPU that has waited for the step before may have done so for the sake of drafts.
+        let runs_ahead = self.model.backend.queues_ahead() && self.model.stages.is_none();
+        let waited = runs_ahead && self.in_flight.is_empty();
+        batch.lap.plain = !waited && batch.tokens == batch.parts.len();
         Ok(batch)
     }
 
@@ -61,7 +66,8 @@ impl Scheduler {
             };
             if let Some(span) = self.grow(index, growth) {
                 let sequence = &self.running[index];
-                batch.mixed |= sequence.state.len < sequence.prompt_len || span.output_rows == 0;
+                batch.mixed |= !sequence.decodes() || span.output_rows == 0;
+                batch.lap.count(sequence);
                 if let Some(mask) = self.model.masks.get(sequence.adapter) {
                     (0..span.len).for_each(|_| batch.masks.extend(mask));
                 }
@@ -91,8 +97,27 @@ impl Scheduler {
         let prompts = self.running.iter().filter(|sequence| sequence.backlog() > 1);
         let depth = prompts.map(|sequence| sequence.len().min(sequence.state.len + most)).max();
         let timely = depth.and_then(|depth| self.model.backend.step_tokens(depth));
+        let on_a_gpu = timely.is_some();
         let timely = timely.into_iter().chain(self.chunk_tokens()).min();
-        timely.map_or(most, |tokens| tokens.max(2 * self.running.len()).min(most))
+        let budget = timely.map_or(most, |tokens| tokens.max(2 * self.running.len()).min(most));
+        on_a_gpu.then(|| self.beside_decoding(budget)).flatten().unwrap_or(budget)
+    }
+
+    /// On a GPU, where prompts share the step with sequences that decode: at `most` what leaves
+    /// streams a short wait. A prompt that is alone is always cut in the same places.
+    fn beside_decoding(&self, most: usize) -> Option<usize> {
+        let decoding = || self.running.iter().filter(|sequence| sequence.decodes());
+        if self.running.iter().all(Sequence::decodes) || decoding().next().is_none() {
+            return None;
+        }
+        let x = |name: &str| std::env::var_os(name).is_some(); // EXPERIMENT
+        let streams = decoding().any(|sequence| sequence.outlet.streams()) && !x("X_NO_FLOW");
+        let most = if streams { most.min(self.flow.tokens()) } else { most };
+        let most = most.max(2 * self.running.len()).min(self.model.limits.tokens);
+        let going = self.running.iter().filter(|sequence| !sequence.is_full());
+        let wanted: usize = going.map(|sequence| sequence.backlog() + sequence.draft.len()).sum();
+        let tiled = whole_tiles(wanted, self.running.len());
+        Some(if tiled < wanted && !x("X_NO_TILES") { tiled.min(most) } else { most })
     }
 
     /// The further tokens that younger sequences want, of those with far less to read.

@@ -6,9 +6,12 @@ use crate::kv::{Growth, Scope, State, Tokens};
 use crate::media;
 use crate::request::Bounds;
 use crate::sampler::Sampler;
-use crate::speculate::Pace;
+use crate::speculate::Acceptance;
 use crate::ticket::Outlet;
 use crate::{Client, Finish, Layout, Output, Request, Task, Vocabulary};
+
+/// A recurrent model takes accepted guesses again after a wrong one. A longer backlog is a prompt's.
+const MOST_REDONE: usize = 32;
 
 pub struct Generator {
     pub sampler: Sampler,
@@ -51,7 +54,7 @@ pub struct Sequence {
     pub pending: Option<u32>,
     /// Guesses at the next tokens, which the current step checks.
     pub draft: Vec<u32>,
-    pub pace: Pace,
+    pub acceptance: Acceptance,
     /// The model's, which says where a chunk may end.
     layout: Layout,
 }
@@ -98,7 +101,7 @@ impl Sequence {
             checkpoints: vec![],
             pending: None,
             draft: vec![],
-            pace: Pace::default(),
+            acceptance: Acceptance::default(),
             layout: bounds.layout,
         };
         [prompt_len].into_iter().chain(checkpoints).for_each(|len| sequence.add_checkpoint(len));
@@ -130,6 +133,15 @@ impl Sequence {
 
     pub fn generates(&self) -> bool {
         matches!(self.purpose, Purpose::Generate(_))
+    }
+
+    /// Whether its prompt is behind it, and it waits for one token at a time.
+    pub fn decodes(&self) -> bool {
+        self.generates() && self.state.len >= self.prompt_len && self.backlog() <= MOST_REDONE
+    }
+
+    pub fn has_grammar(&self) -> bool {
+        matches!(&self.purpose, Purpose::Generate(it) if it.sampler.grammar.is_some())
     }
 
     pub fn scores(&self) -> bool {

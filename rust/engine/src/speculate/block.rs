@@ -4,11 +4,12 @@
 //! embeddings. It keeps them under the model's page numbers, so it needs no pools of its own. A
 //! step's hidden states wait for the next draft, so that both cost one reading of its weights.
 
-use cuca_graph::{Backend, Embeddings, Pool, Result, Span, Step, Token};
+use cuca_graph::{Backend, Embeddings, Later, Pool, Result, Span, Step, Token};
 
-use super::{Proposer, Wanted};
+use super::{Outlook, Proposer, TRAINED_CHANCE, Wanted};
 use crate::Model;
 use crate::kv::Memory;
+use crate::scheduler::Sequence;
 
 pub struct Block {
     /// Its windowed pool is as large as the full one, and has the same tables.
@@ -21,6 +22,8 @@ pub struct Block {
     /// What has no K/V yet: spans of the model's latest step, and that step's hidden states.
     waiting: Vec<Context>,
     hidden: Embeddings,
+    /// Those states while they are on their way, and their rows.
+    coming: Option<(Later, usize)>,
 }
 
 struct Context {
@@ -38,7 +41,16 @@ impl Context {
 
 impl Block {
     pub fn new(backend: Box<dyn Backend>, source: usize, mask: u32, size: usize) -> Self {
-        Self { backend, source, mask, size, waiting: vec![], hidden: Embeddings::default() }
+        let (waiting, hidden, coming) = Default::default();
+        Self { backend, source, mask, size, waiting, hidden, coming }
+    }
+
+    fn receive(&mut self) -> Result<()> {
+        if let Some((later, rows)) = self.coming.take() {
+            let values = later()?;
+            self.hidden = Embeddings { width: values.len() / rows, values };
+        }
+        Ok(())
     }
 
     fn forward(&mut self, mut step: Step) -> Result<()> {
@@ -51,6 +63,7 @@ impl Block {
 
     /// Writes the K/V of the waiting spans that are `due`.
     fn write(&mut self, due: impl Fn(&Context) -> bool) -> Result<()> {
+        self.receive()?;
         let mut step = Step::default();
         for context in self.waiting.extract_if(.., |context| due(context)) {
             step.tokens.extend(context.tokens(context.span.len));
@@ -61,16 +74,20 @@ impl Block {
 }
 
 impl Proposer for Block {
+    fn outlook(&mut self, _: &Sequence, most: usize) -> Outlook {
+        Outlook { chance: TRAINED_CHANCE, most: most.min(self.size - 1) }
+    }
+
     fn observes(&self) -> bool {
         true
     }
 
-    fn observe(&mut self, model: &mut Model, step: Step, ids: &[Option<u64>]) -> Result<()> {
+    fn observe(&mut self, model: &mut Model, step: Step, ids: Vec<Option<u64>>) -> Result<()> {
+        let later = model.backend.read_later(self.source)?;
         self.write(|_| true)?;
-        let values = model.backend.read(self.source)?;
-        self.hidden = Embeddings { width: values.len() / step.tokens.len(), values };
+        self.coming = Some((later, step.tokens.len()));
         let mut row = 0;
-        for (span, &sequence) in step.spans.into_iter().zip(ids) {
+        for (span, sequence) in step.spans.into_iter().zip(ids) {
             let first = row;
             row += span.len;
             self.waiting.push(Context { sequence, span, row: first });
@@ -84,8 +101,8 @@ impl Proposer for Block {
         memory: &mut Memory,
         mut wanted: Vec<Wanted>,
     ) -> Result<bool> {
+        self.receive()?;
         wanted.retain_mut(|(sequence, count)| {
-            *count = (*count).min(self.size - 1);
             memory.reserve(&mut sequence.state, sequence.tokens.len() + *count, true).is_some()
         });
         for (pool, from, to) in memory.copies.drain(..) {

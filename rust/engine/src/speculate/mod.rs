@@ -9,8 +9,9 @@ mod model;
 mod mtp;
 mod ngram;
 mod pace;
+mod unwritten;
 
-use cuca_graph::{Pool, Result, Step};
+use cuca_graph::{Pool, Result, Step, Token};
 
 pub use self::block::Block;
 use self::model::DraftModel;
@@ -18,11 +19,13 @@ pub use self::mtp::Mtp;
 #[cfg(test)]
 pub use self::ngram::Lookup;
 use self::ngram::Ngram;
-pub use self::pace::Pace;
-use self::pace::StepClock;
-use crate::Model;
+pub use self::pace::{Acceptance, Lap, Load, Outlook, Pace};
 use crate::kv::Memory;
 use crate::scheduler::Sequence;
+use crate::{Model, Settings};
+
+/// What a trained drafter's guess is taken to be worth, until some have been checked.
+const TRAINED_CHANCE: f64 = 0.7;
 
 /// Where drafts come from.
 #[derive(Default)]
@@ -50,19 +53,20 @@ trait Proposer {
         wanted: Vec<Wanted>,
     ) -> Result<bool>;
 
-    /// Whether it is likely to have a guess for `sequence` after that one's next token.
-    fn expects_a_draft(&mut self, _sequence: &Sequence) -> bool {
-        true
+    /// How many of at `most` so many guesses it has for `sequence`, and how good it takes them to be
+    /// before any are checked. The sequence's latest token may be unknown yet.
+    fn outlook(&mut self, _sequence: &Sequence, most: usize) -> Outlook {
+        Outlook { chance: TRAINED_CHANCE, most }
     }
 
-    /// Whether it needs each step's tokens before the next, with or without drafts.
+    /// Whether it has to see every step, with or without drafts.
     fn observes(&self) -> bool {
         false
     }
 
-    /// Takes in the step that `model` has just run. `ids` are those of its spans' sequences, of
+    /// Takes in the step that `model` has just queued. `ids` are those of its spans' sequences, of
     /// which some may have ended.
-    fn observe(&mut self, _model: &mut Model, _step: Step, _ids: &[Option<u64>]) -> Result<()> {
+    fn observe(&mut self, _model: &mut Model, _step: Step, _ids: Vec<Option<u64>>) -> Result<()> {
         Ok(())
     }
 
@@ -81,47 +85,67 @@ trait Proposer {
     }
 }
 
+impl Lap {
+    /// `sequence` has joined the step, with its draft.
+    pub fn count(&mut self, sequence: &Sequence) {
+        self.load.sequences += 1;
+        self.load.context += sequence.len();
+        self.drafted += sequence.draft.len();
+        self.longest = self.longest.max(sequence.draft.len());
+    }
+}
+
 /// A proposer, and the judgement of when it is worth asking.
 pub struct Speculation {
     proposer: Box<dyn Proposer>,
-    /// The longest draft; 0 is no speculation.
-    draft_tokens: usize,
-    clock: StepClock,
-    /// What each drafted token of the latest step cost, in tokens that plain steps would have given.
-    cost: f64,
+    settings: Settings,
+    pub pace: Pace,
     pub drafted: u64,
     pub accepted: u64,
 }
 
 impl Speculation {
-    pub fn new(drafter: Drafter, draft_tokens: usize) -> Self {
+    pub fn new(drafter: Drafter, settings: Settings) -> Self {
         let proposer: Box<dyn Proposer> = match drafter {
             Drafter::Ngram => Box::<Ngram>::default(),
             Drafter::Model(model) => Box::new(DraftModel::new(model)),
             Drafter::Mtp(mtp) => Box::new(mtp),
             Drafter::Block(block) => Box::new(block),
         };
-        let clock = StepClock::default();
-        Self { proposer, draft_tokens, clock, cost: 0.0, drafted: 0, accepted: 0 }
+        Self { proposer, settings, pace: Pace::default(), drafted: 0, accepted: 0 }
     }
 
-    /// How many tokens `sequence` may draft now, as one of so many that run.
-    fn room(&self, sequence: &Sequence, running: usize) -> usize {
-        let ready = sequence.state.len >= sequence.prompt_len
-            && sequence.backlog() <= 2 * self.draft_tokens
-            && sequence.pace.is_ready(sequence.len())
-            && self.clock.knows(running);
-        let room = sequence.max_len.saturating_sub(sequence.len() + 1);
-        if ready { room.min(self.draft_tokens) } else { 0 }
+    /// How many tokens each of `running` should draft now. It is empty if none may.
+    fn lengths(&mut self, running: &[Sequence]) -> Vec<usize> {
+        let Settings { draft_tokens, adaptive_drafts, .. } = self.settings;
+        // Beside a prompt, a step's time would not tell what its drafts cost.
+        let timed = || {
+            let context = running.iter().map(Sequence::len).sum();
+            running.iter().all(Sequence::decodes)
+                && self.pace.allows(Load { sequences: running.len(), context })
+        };
+        if draft_tokens == 0 || (adaptive_drafts && !timed()) {
+            return vec![];
+        }
+        let outlook = |sequence: &Sequence| {
+            let room = sequence.max_len.saturating_sub(sequence.len() + 1).min(draft_tokens);
+            if room == 0 || !sequence.decodes() || sequence.backlog() > 2 * draft_tokens {
+                return Outlook::default();
+            }
+            let own = self.proposer.outlook(sequence, room);
+            Outlook { chance: sequence.acceptance.chance(sequence.tokens.len(), own.chance), ..own }
+        };
+        let mut outlooks: Vec<_> = running.iter().map(outlook).collect();
+        if adaptive_drafts {
+            self.pace.choose(&mut outlooks);
+        }
+        outlooks.into_iter().map(|outlook| outlook.most).collect()
     }
 
     /// Whether this step's tokens have to be known before the next is scheduled.
     pub fn needs_tokens(&mut self, running: &[Sequence]) -> bool {
-        let drafts = |sequence: &Sequence| {
-            !sequence.draft.is_empty()
-                || self.room(sequence, running.len()) > 0 && self.proposer.expects_a_draft(sequence)
-        };
-        running.iter().any(drafts) || self.proposer.observes()
+        running.iter().any(|sequence| !sequence.draft.is_empty())
+            || self.lengths(running).into_iter().any(|length| length > 0)
     }
 
     /// As [`Proposer::propose`], for those that gain by it and within the step's output rows.
@@ -131,33 +155,38 @@ impl Speculation {
         memory: &mut Memory,
         running: &mut [Sequence],
     ) -> Result<bool> {
-        let (count, mut wanted) = (running.len(), vec![]);
-        let mut spare = model.limits.output_rows - count;
-        for sequence in running {
-            let room =
-                self.room(sequence, count).min(model.layout.rope_room(sequence.len())).min(spare);
-            if room > 0 && self.proposer.expects_a_draft(sequence) {
-                spare -= room;
-                wanted.push((sequence, room));
-            }
+        let (mut spare, mut wanted) = (model.limits.output_rows - running.len(), vec![]);
+        for (length, sequence) in self.lengths(running).into_iter().zip(running) {
+            let length = length.min(model.layout.rope_room(sequence.len())).min(spare);
+            spare -= length;
+            wanted.extend((length > 0).then_some((sequence, length)));
         }
         if wanted.is_empty() { Ok(false) } else { self.proposer.propose(model, memory, wanted) }
     }
 
-    /// Shows the proposer a step that has run. `ids` are those of its spans' sequences.
+    /// Shows the proposer a step that is queued, once the one before is committed. `ids` are those
+    /// of its spans' sequences.
     pub fn observe(
         &mut self,
         model: &mut Model,
-        step: Step,
+        mut step: Step,
         ids: &[u64],
         running: &[Sequence],
     ) -> Result<()> {
         if !self.proposer.observes() {
             return Ok(());
         }
-        let runs = |id: &u64| running.binary_search_by_key(id, |sequence| sequence.id).is_ok();
-        let ids: Vec<_> = ids.iter().map(|&id| Some(id).filter(runs)).collect();
-        self.proposer.observe(model, step, &ids)
+        let (mut live, mut end) = (vec![], 0);
+        for (span, id) in step.spans.iter().zip(ids) {
+            let found = running.binary_search_by_key(id, |sequence| sequence.id).ok();
+            end += span.len;
+            // Only a span's last token can have been unknown.
+            if let (Some(index), last @ Token::Sampled(_)) = (found, &mut step.tokens[end - 1]) {
+                *last = Token::Id(running[index].tokens.ids()[span.position + span.len - 1]);
+            }
+            live.push(found.map(|_| *id));
+        }
+        self.proposer.observe(model, step, live)
     }
 
     pub fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
@@ -170,18 +199,9 @@ impl Speculation {
         self.proposer.forget(sequence, cache);
     }
 
-    /// A step of so many sequences and drafted tokens has ended. A `mixed` one held more than those.
-    pub fn time_step(&mut self, sequences: usize, drafted: usize, mixed: bool) {
-        let lap = self.clock.lap().filter(|_| !mixed);
-        if let (0, Some(lap)) = (drafted, lap) {
-            self.clock.record_plain(sequences, lap);
-        }
-        self.cost = self.clock.cost(sequences, drafted.max(1), lap);
-    }
-
-    /// In the step that was last timed, `sequence` had so many tokens drafted and accepted.
+    /// A step has checked a draft of `sequence`.
     pub fn record(&mut self, sequence: &mut Sequence, drafted: usize, accepted: usize) {
-        sequence.pace.record(sequence.tokens.len(), accepted, self.cost * drafted as f64);
+        sequence.acceptance.record(sequence.tokens.len(), drafted, accepted);
         sequence.outlet.count_draft(drafted, accepted);
         self.drafted += drafted as u64;
         self.accepted += accepted as u64;

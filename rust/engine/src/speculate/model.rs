@@ -84,7 +84,7 @@ impl Proposer for DraftModel {
         let Model { limits, layout, vocabulary, .. } = self.model;
         wanted.retain(|(sequence, count)| sequence.tokens.len() + count <= limits.context);
         wanted.truncate(limits.sequences.min(limits.output_rows));
-        let (mut step, mut drafting) = (Step::default(), vec![]);
+        let (mut step, mut drafting, mut read_a_prompt) = (Step::default(), vec![], false);
         for (sequence, count) in wanted {
             let (tokens, state) = (&sequence.tokens, self.states.entry(sequence.id).or_default());
             let long_rope = layout.is_long(tokens.len());
@@ -98,6 +98,7 @@ impl Proposer for DraftModel {
             let growth = Growth { len: end - state.len, output_rows, tentative: false };
             let span = (growth.len > 0).then(|| self.memory.grow(state, growth, true));
             let Some(span) = span.flatten() else { continue };
+            read_a_prompt |= output_rows == 0 || span.position + 32 < sequence.prompt_len;
             // Vocabularies may differ in their padding.
             let known = |&id: &u32| if (id as usize) < vocabulary { id } else { 0 };
             step.tokens.extend(tokens.ids()[state.len..end].iter().map(known).map(Token::Id));
@@ -106,7 +107,6 @@ impl Proposer for DraftModel {
             let count = count.min(layout.rope_room(tokens.len()).saturating_add(1));
             drafting.push((sequence, count * output_rows));
         }
-        let read_a_prompt = step.spans.iter().any(|span| span.len > 32 || span.output_rows == 0);
         self.forward(&step, drafting.iter(), false)?;
         drafting.retain(|(_, count)| *count > 0);
         if drafting.is_empty() {

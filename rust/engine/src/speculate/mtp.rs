@@ -1,23 +1,38 @@
 //! The proposer for multi-token prediction (MTP) and EAGLE-3: a small network that was trained on
 //! the model's own hidden states, and guesses one token a step.
 //!
-//! It runs after every step of the model, on rows that the model outputs, and keeps its K/V under
-//! the model's page numbers. So it shares, copies and forgets prefixes with no pools of its own.
+//! It runs on rows that the model outputs, and keeps its K/V under the model's page numbers. So it
+//! shares, copies and forgets prefixes with no pools of its own. Those rows are read behind the
+//! model's step, which need not wait for them. From one guess to the next, the token and the hidden
+//! state stay on the device.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use cuca_graph::{Backend, Pool, Result, Rows, Span, Step, Token, Value};
+use cuca_graph::{Backend, Later, Pool, Result, Rows, Span, Step, Token, Value};
 
+use super::unwritten::{Run, Unwritten};
 use super::{Proposer, Wanted};
 use crate::Model;
 use crate::kv::Memory;
 use crate::scheduler::Sequence;
 
+/// Among the proposer's outputs, after the logits: the hidden state for its next guess.
+const HIDDEN: usize = 1;
+
 /// By position, for a sequence's latest tokens: a row of each of the proposer's inputs.
 type HiddenStates = BTreeMap<usize, Vec<Vec<f32>>>;
 
+/// A step of the model whose outputs are on their way.
+struct Observed {
+    step: Step,
+    ids: Vec<Option<u64>>,
+    outputs: Vec<Later>,
+    /// The most tokens that any step may have.
+    most: usize,
+}
+
 pub struct Mtp {
-    /// Its outputs are the logits, then the hidden state for its next guess.
     backend: Box<dyn Backend>,
     /// The model's hidden state, then any keys and values.
     inputs: Vec<Value>,
@@ -25,14 +40,17 @@ pub struct Mtp {
     sources: Vec<usize>,
     /// Whether a token's K/V lies at the position before it, so that the first token has none.
     shifted: bool,
+    observed: Option<Observed>,
     hidden_states: HashMap<u64, HiddenStates>,
+    unwritten: Unwritten,
 }
 
 impl Mtp {
     /// `inputs` are those of its graph, each with the number of the model's output that fills it.
     pub fn new(backend: Box<dyn Backend>, inputs: Vec<(Value, usize)>, shifted: bool) -> Self {
         let (inputs, sources) = inputs.into_iter().unzip();
-        Self { backend, inputs, sources, shifted, hidden_states: HashMap::new() }
+        let (observed, hidden_states, unwritten) = Default::default();
+        Self { backend, inputs, sources, shifted, observed, hidden_states, unwritten }
     }
 
     /// Whether it makes K/V of its own, from each token and the hidden state before that token.
@@ -40,22 +58,86 @@ impl Mtp {
     fn runs_ahead(&self) -> bool {
         self.inputs[0].rows == Rows::Tokens
     }
-}
 
-/// Moves every row one position back. A span loses its first row unless it `follows` a known hidden
-/// state. `hidden` is [tokens, width].
-fn shift_back(step: Step, hidden: &[f32], width: usize, follows: &[bool]) -> (Step, Vec<f32>) {
-    let (mut shifted, mut kept, mut end) = (Step::default(), vec![], 0);
-    for (mut span, &follows) in step.spans.into_iter().zip(follows) {
-        let lost = usize::from(!follows);
-        let rows = end + lost..end + span.len;
-        (end, span.position, span.len) = (rows.end, span.position + lost - 1, rows.len());
-        span.rotary = span.rotary.iter().skip(lost).map(|at| at.map(|it| it.max(1) - 1)).collect();
-        kept.extend(&hidden[rows.start * width..end * width]);
-        shifted.tokens.extend(&step.tokens[rows]);
-        shifted.spans.extend(Some(span).filter(|span| span.len > 0));
+    /// Waits for the outputs of the observed step, and shares them out among its sequences.
+    fn receive(&mut self) -> Result<()> {
+        let Some(Observed { step, ids, outputs, most }) = self.observed.take() else {
+            return Ok(());
+        };
+        let given = outputs.into_iter().map(|later| later()).collect::<Result<Vec<_>>>()?;
+        if !self.unwritten.takes(step.tokens.len(), most) {
+            self.write()?;
+        }
+        let mut unread: Vec<_> = given.iter().map(Vec::as_slice).collect();
+        let mut tokens = step.tokens.into_iter();
+        for (span, sequence) in step.spans.into_iter().zip(ids) {
+            let own = unread.iter_mut().zip(&self.inputs).map(|(unread, value)| {
+                let own;
+                (own, *unread) = unread.split_at(span.positions(value.rows).len() * value.width);
+                own
+            });
+            let own: Vec<_> = own.collect();
+            let tokens = tokens.by_ref().take(span.len).collect();
+            self.take_in(Run { sequence, span, tokens, rows: vec![] }, &own);
+        }
+        Ok(())
     }
-    (shifted, kept)
+
+    /// `outputs` are the model's rows for `run`, for each of the proposer's inputs.
+    fn take_in(&mut self, mut run: Run, outputs: &[&[f32]]) {
+        let (ahead, width, span) = (self.runs_ahead(), self.inputs[0].width, &mut run.span);
+        let mut gone = HiddenStates::new();
+        let states = run.sequence.map_or(&mut gone, |id| self.hidden_states.entry(id).or_default());
+        // A recurrent model goes back to this position if it rejects a guess.
+        states.retain(|&position, _| position + 1 == span.position);
+        let follows = !states.is_empty();
+        // After a cached prefix there is none, which costs one poor key.
+        let before = states.values().next().map_or(vec![0.0; width], |rows| rows[0].clone());
+        for back in 1..=span.output_rows.max(ahead.into()) {
+            let row = |(rows, value): (&&[f32], &Value)| {
+                rows[rows.len() - back * value.width..][..value.width].to_vec()
+            };
+            let rows = outputs.iter().zip(&self.inputs).map(row).collect();
+            states.insert(span.position + span.len - back, rows);
+        }
+        span.output_rows = 0;
+        let hidden =
+            if ahead { [&before, &outputs[0][..(span.len - 1) * width]].concat() } else { vec![] };
+        run.rows = [hidden].into_iter().chain(outputs[1..].iter().map(|it| it.to_vec())).collect();
+        if self.shifted {
+            run.shift_back(follows);
+        }
+        if run.span.len > 0 {
+            self.unwritten.push(run);
+        }
+    }
+
+    /// Makes the K/V of all that it has received.
+    fn write(&mut self) -> Result<()> {
+        self.unwritten.take().map_or(Ok(()), |(step, rows)| self.backend.forward(&step, &rows))
+    }
+
+    /// Queues the step that gives guess number `round` of each of `drafting`. After the first, it
+    /// goes on from the rows and draws of the round before.
+    fn guess(&mut self, drafting: &[Wanted], round: usize) -> Result<()> {
+        let (mut step, mut inputs) = (Step::default(), vec![vec![]; self.inputs.len()]);
+        for (row, (sequence, _)) in (0..).zip(drafting) {
+            let known = sequence.tokens.len();
+            let own = known - 1 + round - usize::from(self.shifted);
+            let position = if self.runs_ahead() { own } else { known - 2 };
+            let span = Span { output_rows: 1, ..sequence.state.span(position, 1) };
+            step.spans.push(sequence.with_rotary(span));
+            let latest = Token::Id(sequence.tokens.ids()[known - 1]);
+            step.tokens.push(if round == 0 { latest } else { Token::Sampled(row) });
+            let rows = &self.hidden_states[&sequence.id][&(known - 2)];
+            inputs.iter_mut().zip(rows).for_each(|(input, row)| input.extend(row));
+        }
+        match round {
+            _ if drafting.is_empty() => Ok(()),
+            0 => self.backend.forward(&step, &inputs),
+            _ => self.backend.forward_from(HIDDEN, &step, &inputs),
+        }
+    }
 }
 
 impl Proposer for Mtp {
@@ -63,105 +145,66 @@ impl Proposer for Mtp {
         true
     }
 
-    fn observe(&mut self, model: &mut Model, mut step: Step, ids: &[Option<u64>]) -> Result<()> {
-        let outputs = self.sources.iter().map(|&output| model.backend.read(output));
-        let mut given = outputs.collect::<Result<Vec<_>>>()?;
-        let (ahead, width) = (self.runs_ahead(), self.inputs[0].width);
-        let (mut ends, mut follows) = (vec![0; given.len()], vec![]);
-        for (span, id) in step.spans.iter_mut().zip(ids) {
-            let mut gone = HiddenStates::new();
-            let states = id.map_or(&mut gone, |id| self.hidden_states.entry(id).or_default());
-            // A recurrent model goes back to this position if it rejects a guess.
-            states.retain(|&position, _| position + 1 == span.position);
-            follows.push(!states.is_empty());
-            // After a cached prefix there is none, which costs one poor key.
-            let before = states.values().next().map_or(vec![0.0; width], |rows| rows[0].clone());
-            for (end, value) in ends.iter_mut().zip(&self.inputs) {
-                *end += span.positions(value.rows).len() * value.width;
-            }
-            for back in 1..=span.output_rows.max(ahead.into()) {
-                let row = |((rows, end), value): ((&Vec<f32>, &usize), &Value)| {
-                    rows[end - back * value.width..][..value.width].to_vec()
-                };
-                let rows = given.iter().zip(&ends).zip(&self.inputs).map(row).collect();
-                states.insert(span.position + span.len - back, rows);
-            }
-            if ahead {
-                let own = &mut given[0][ends[0] - span.len * width..ends[0]];
-                own.rotate_right(width);
-                own[..width].copy_from_slice(&before);
-            }
-            span.output_rows = 0;
-        }
+    fn observe(&mut self, model: &mut Model, mut step: Step, ids: Vec<Option<u64>>) -> Result<()> {
+        let outputs = self.sources.iter().map(|&output| model.backend.read_later(output));
+        let outputs = outputs.collect::<Result<_>>()?;
         // It takes no given embeddings, and has the model's hidden states for those rows anyway.
         step.embeddings = Default::default();
-        for token in step.tokens.iter_mut().filter(|token| matches!(token, Token::Given(_))) {
+        for token in step.tokens.iter_mut().filter(|token| !matches!(token, Token::Id(_))) {
             *token = Token::Id(0);
         }
-        if !ahead {
-            given[0].clear();
-        }
-        if self.shifted {
-            (step, given[0]) = shift_back(step, &given[0], width, &follows);
-        }
-        if step.spans.is_empty() { Ok(()) } else { self.backend.forward(&step, &given) }
+        self.receive()?;
+        self.observed = Some(Observed { step, ids, outputs, most: model.limits.tokens });
+        if self.unwritten.is_due() { self.write() } else { Ok(()) }
     }
 
     fn propose(
         &mut self,
         model: &mut Model,
         memory: &mut Memory,
-        wanted: Vec<Wanted>,
+        mut wanted: Vec<Wanted>,
     ) -> Result<bool> {
-        let (ahead, width) = (self.runs_ahead(), self.inputs[0].width);
-        let mut drafting = vec![];
-        for (sequence, count) in wanted {
-            let known = sequence.tokens.len();
-            let states = self.hidden_states.get(&sequence.id);
-            if let Some(rows) = states.and_then(|states| states.get(&(known - 2))).cloned()
-                && memory.reserve(&mut sequence.state, known + count, true).is_some()
-            {
-                drafting.push((sequence, count, rows));
-            }
-        }
+        self.receive()?;
+        self.write()?;
+        wanted.retain_mut(|(sequence, count)| {
+            let (known, states) = (sequence.tokens.len(), self.hidden_states.get(&sequence.id));
+            states.is_some_and(|states| states.contains_key(&(known - 2)))
+                && memory.reserve(&mut sequence.state, known + *count, true).is_some()
+        });
         for (pool, from, to) in memory.copies.drain(..) {
             model.backend.copy_page(pool, from, to)?;
             self.backend.copy_page(pool, from, to)?;
         }
-        while !drafting.is_empty() {
-            let (mut step, mut draws) = (Step::default(), vec![]);
-            let mut inputs = vec![vec![]; self.inputs.len()];
-            for (sequence, _, rows) in &drafting {
-                let (known, guessed) = (sequence.tokens.len(), sequence.draft.len());
-                let own = known - 1 + guessed - usize::from(self.shifted);
-                let position = if ahead { own } else { known - 2 };
-                let span = Span { output_rows: 1, ..sequence.state.span(position, 1) };
-                step.spans.push(sequence.with_rotary(span));
-                let latest = sequence.draft.last().unwrap_or(&sequence.tokens.ids()[known - 1]);
-                step.tokens.push(Token::Id(*latest));
-                inputs.iter_mut().zip(rows).for_each(|(input, row)| input.extend(row));
-                draws.push(sequence.guessing_draw(guessed));
+        // The longest first, so that those who go on keep their rows.
+        wanted.sort_by_key(|(_, count)| Reverse(*count));
+        self.guess(&wanted, 0)?;
+        let (mut round, mut going) = (0, wanted.len());
+        while going > 0 {
+            let draws = wanted[..going].iter().map(|(sequence, _)| sequence.guessing_draw(round));
+            self.backend.sample(&draws.collect::<Vec<_>>())?;
+            going = wanted.partition_point(|(_, count)| *count > round + 1);
+            self.guess(&wanted[..going], round + 1)?;
+            for ((sequence, _), sampled) in wanted.iter_mut().zip(self.backend.collect()?) {
+                let whole = sequence.draft.len() == round;
+                sequence.draft.extend(sampled.token.filter(|_| whole));
             }
-            self.backend.forward(&step, &inputs)?;
-            self.backend.sample(&draws)?;
-            let hidden = self.backend.read(1)?;
-            let mut results = self.backend.collect()?.into_iter().zip(hidden.chunks(width));
-            drafting.retain_mut(|(sequence, count, rows)| {
-                let (sampled, hidden) = results.next().unwrap_or_default();
-                sequence.draft.extend(sampled.token);
-                rows[0] = hidden.to_vec();
-                sampled.token.is_some() && sequence.draft.len() < *count
-            });
+            round += 1;
         }
         Ok(false)
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
+        self.receive()?;
+        self.write()?;
         self.backend.copy_page(pool, from, to)
     }
 
     fn forget(&mut self, sequence: &Sequence, _: bool) {
         self.hidden_states.remove(&sequence.id);
+        self.unwritten.forget(sequence.id);
+        for id in self.observed.iter_mut().flat_map(|observed| &mut observed.ids) {
+            *id = id.filter(|&id| id != sequence.id);
+        }
     }
 
     #[cfg(test)]

@@ -4,32 +4,34 @@ use std::collections::HashMap;
 
 use cuca_graph::Result;
 
-use super::{Proposer, Wanted};
+use super::{Outlook, Proposer, Wanted};
 use crate::Model;
 use crate::kv::Memory;
 use crate::scheduler::Sequence;
 
 const GRAM: usize = 3;
+/// A match is followed back no further.
+const LONGEST: usize = 32;
 
 #[derive(Default)]
 pub struct Ngram(HashMap<u64, Lookup>);
 
-impl Ngram {
-    fn draft(&mut self, sequence: &Sequence, count: usize) -> Vec<u32> {
-        self.0.entry(sequence.id).or_default().draft(sequence.tokens.ids(), count)
-    }
-}
-
 impl Proposer for Ngram {
     fn propose(&mut self, _: &mut Model, _: &mut Memory, wanted: Vec<Wanted>) -> Result<bool> {
         for (sequence, count) in wanted {
-            sequence.draft = self.draft(sequence, count);
+            sequence.draft =
+                self.0.entry(sequence.id).or_default().draft(sequence.tokens.ids(), count);
         }
         Ok(false)
     }
 
-    fn expects_a_draft(&mut self, sequence: &Sequence) -> bool {
-        !self.draft(sequence, 1).is_empty()
+    /// Each token of a match past the first few is one that it would have guessed.
+    fn outlook(&mut self, sequence: &Sequence, most: usize) -> Outlook {
+        let found = self.0.entry(sequence.id).or_default().find(sequence.tokens.ids());
+        found.map_or_else(Outlook::default, |(_, matched)| Outlook {
+            chance: 1.0 - 2.0 / matched as f64,
+            most: most.min(matched - 1),
+        })
     }
 
     fn forget(&mut self, sequence: &Sequence, _: bool) {
@@ -51,16 +53,20 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    pub fn draft(&mut self, tokens: &[u32], count: usize) -> Vec<u32> {
+    /// Where that was, and how many tokens before it match.
+    fn find(&mut self, tokens: &[u32]) -> Option<(usize, usize)> {
         for end in self.indexed.max(GRAM)..tokens.len() {
             self.ends.extend(tokens[..end].last_chunk().map(|&gram| (gram, end)));
         }
         self.indexed = tokens.len();
-        let found = tokens.last_chunk::<GRAM>().and_then(|gram| self.ends.get(gram));
-        let Some(&end) = found else { return vec![] };
+        let end = *self.ends.get(tokens.last_chunk::<GRAM>()?)?;
+        let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(LONGEST);
+        Some((end, pairs.take_while(|(then, now)| then == now).count()))
+    }
+
+    pub fn draft(&mut self, tokens: &[u32], count: usize) -> Vec<u32> {
+        let Some((end, matched)) = self.find(tokens) else { return vec![] };
         // A short match is often chance, so it earns only a short draft.
-        let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(count + 1);
-        let matched = pairs.take_while(|(then, now)| then == now).count();
-        tokens[end..].iter().cycle().take(matched - 1).copied().collect()
+        tokens[end..].iter().cycle().take(count.min(matched - 1)).copied().collect()
     }
 }

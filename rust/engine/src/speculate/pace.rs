@@ -1,65 +1,178 @@
-//! The judgement of whether drafting pays.
+//! The judgement of how long a step's drafts should be, down to none.
+//!
+//! It takes the length that promises the most tokens a second, from each sequence's [`Acceptance`]
+//! and from the times of earlier steps. Where that promise is wrong, an account bounds the loss:
+//! each step adds [`ALLOWANCE`] and whatever its drafts saved or lost, and none are made in debt.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-/// Tokens without drafts, after the first failure and at most.
-const RESTS: (usize, usize) = (4, 256);
+/// The share of the time that trying drafts may cost.
+const ALLOWANCE: f64 = 0.02;
+/// In plain steps: the account at the start, and the most that it holds or that one step can lose.
+const FIRST_CREDIT: f64 = 2.0;
+const MOST_CREDIT: f64 = 8.0;
+/// A guess that is less likely to be accepted is not worth its row.
+const LEAST_CHANCE: f64 = 0.15;
+/// Steps after which plain ones are timed again, and drafts that were slow get another chance.
+const STALE: usize = 200;
 
-/// Rests a sequence's drafting while it loses time, for longer after each failure.
+/// How a sequence's guesses have fared, with the past fading.
 #[derive(Default)]
+pub struct Acceptance {
+    accepted: f64,
+    checked: f64,
+    /// The sequence's length as of those.
+    len: usize,
+}
+
+impl Acceptance {
+    /// What is left of the counts after one more token, and the guesses that a prior counts as.
+    const FADE: f64 = 0.97;
+    const PRIOR_GUESSES: f64 = 3.0;
+
+    fn faded(&self, len: usize) -> (f64, f64) {
+        let left = Self::FADE.powi(len.saturating_sub(self.len) as i32);
+        (left * self.accepted, left * self.checked)
+    }
+
+    /// The chance of a guess that follows accepted ones, where the proposer puts it at `prior`.
+    pub fn chance(&self, len: usize, prior: f64) -> f64 {
+        let (accepted, checked) = self.faded(len);
+        (accepted + Self::PRIOR_GUESSES * prior) / (checked + Self::PRIOR_GUESSES)
+    }
+
+    /// Guesses after the first wrong one say nothing.
+    pub fn record(&mut self, len: usize, drafted: usize, accepted: usize) {
+        let (old, checked) = self.faded(len);
+        let checked = checked + drafted.min(accepted + 1) as f64;
+        *self = Self { accepted: old + accepted as f64, checked, len };
+    }
+}
+
+/// What one sequence could draft.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outlook {
+    pub chance: f64,
+    pub most: usize,
+}
+
+impl Outlook {
+    /// The chance that each guess is accepted, for those that are worth making.
+    fn chances(self) -> impl Iterator<Item = f64> {
+        let all = std::iter::successors(Some(self.chance), move |it| Some(it * self.chance));
+        all.take(self.most).take_while(|&chance| chance >= LEAST_CHANCE)
+    }
+}
+
+/// What decides the time of a plain step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub sequences: usize,
+    /// Their tokens so far, together.
+    pub context: usize,
+}
+
+impl Load {
+    fn is_like(self, other: Self) -> bool {
+        self.sequences.abs_diff(other.sequences) <= self.sequences / 8
+            && self.context.abs_diff(other.context) <= self.context / 4 + 512
+    }
+}
+
+/// A decoding step that has ended.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lap {
+    pub time: Duration,
+    pub load: Load,
+    /// Whether it ran just as it would have with no proposer.
+    pub plain: bool,
+    pub longest: usize,
+    pub drafted: usize,
+    pub accepted: usize,
+}
+
+/// The sequences and all drafted tokens, each up to a power of two, and the longest draft.
+type Kind = [usize; 3];
+
+fn kind(sequences: usize, drafted: usize, longest: usize) -> Kind {
+    [sequences.next_power_of_two(), drafted.next_power_of_two(), longest]
+}
+
 pub struct Pace {
-    /// Steps saved less steps lost, with the past fading.
+    /// The seconds of the latest three plain steps, their load, and the steps since.
+    plain: Vec<f64>,
+    load: Load,
+    age: usize,
+    /// The time of each kind of step with drafts, in plain steps.
+    costs: HashMap<Kind, f64>,
+    steps: usize,
     credit: f64,
-    rest: usize,
-    resumes_at: usize,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        let (plain, load, costs) = Default::default();
+        Self { plain, load, age: 0, costs, steps: 0, credit: FIRST_CREDIT }
+    }
 }
 
 impl Pace {
-    pub fn is_ready(&self, len: usize) -> bool {
-        len >= self.resumes_at
+    /// The median, if it is known for such a load.
+    fn plain_seconds(&self, load: Load) -> Option<f64> {
+        let &[a, b, c] = self.plain.as_slice() else { return None };
+        self.load.is_like(load).then_some(a.min(b).max(a.max(b).min(c)))
     }
 
-    /// A draft that cost `cost` plain steps left the sequence `len` long.
-    pub fn record(&mut self, len: usize, accepted: usize, cost: f64) {
-        self.credit = 0.75 * self.credit + accepted as f64 - cost;
-        if self.credit < -0.5 {
-            self.rest = (2 * self.rest).clamp(RESTS.0, RESTS.1);
-            (self.credit, self.resumes_at) = (-0.5, len + self.rest);
-        } else if self.credit > 1.0 {
-            self.rest /= 2;
+    /// Whether any drafts may be made now.
+    pub fn allows(&self, load: Load) -> bool {
+        self.credit > 0.0 && self.age < STALE && self.plain_seconds(load).is_some()
+    }
+
+    /// Cuts each sequence's `most` to the length that it should draft.
+    pub fn choose(&self, outlooks: &mut [Outlook]) {
+        // For each place in a draft: the guesses there, and how many are likely to be accepted.
+        let mut places = Vec::<(usize, f64)>::new();
+        for (place, chance) in outlooks.iter().flat_map(|it| it.chances().enumerate()) {
+            places.resize(places.len().max(place + 1), (0, 0.0));
+            places[place] = (places[place].0 + 1, places[place].1 + chance);
         }
-    }
-}
-
-/// Times decoding steps, to learn what drafts add to them.
-#[derive(Default)]
-pub struct StepClock {
-    /// Seconds for a step without drafts, by the number of sequences.
-    plain: HashMap<usize, f64>,
-    last: Option<Instant>,
-}
-
-impl StepClock {
-    pub fn knows(&self, sequences: usize) -> bool {
-        self.plain.contains_key(&sequences)
+        let sequences = outlooks.len() as f64;
+        let (mut drafted, mut tokens, mut best) = (0, sequences, (1.0 + ALLOWANCE, 0));
+        for (longest, (guesses, accepted)) in (1..).zip(places) {
+            (drafted, tokens) = (drafted + guesses, tokens + accepted);
+            // A kind that has not run is taken to be cheap, so that it is tried.
+            let hoped = 1.0 + 0.05 * (longest as f64 + drafted as f64 / sequences);
+            let cost = self.costs.get(&kind(outlooks.len(), drafted, longest)).unwrap_or(&hoped);
+            let gain = tokens / sequences / cost;
+            best = if gain > best.0 { (gain, longest) } else { best };
+        }
+        outlooks.iter_mut().for_each(|it| it.most = it.chances().count().min(best.1));
     }
 
-    /// The time since the last call.
-    pub fn lap(&mut self) -> Option<Duration> {
-        let now = Instant::now();
-        self.last.replace(now).map(|last| now - last)
-    }
-
-    pub fn record_plain(&mut self, sequences: usize, lap: Duration) {
-        let seconds = lap.as_secs_f64().max(1e-7);
-        let mean = self.plain.entry(sequences).or_insert(seconds);
-        *mean += 0.25 * (seconds.min(2.0 * *mean) - *mean);
-    }
-
-    /// What each of a step's `drafted` tokens cost, in tokens that plain steps would have given.
-    pub fn cost(&self, sequences: usize, drafted: usize, lap: Option<Duration>) -> f64 {
-        let Some((lap, plain)) = lap.zip(self.plain.get(&sequences)) else { return 0.2 };
-        ((lap.as_secs_f64() / plain - 1.0) * sequences as f64 / drafted as f64).clamp(0.05, 2.0)
+    pub fn record(&mut self, lap: Lap) {
+        (self.steps, self.age) = (self.steps + 1, self.age + 1);
+        if self.steps.is_multiple_of(STALE) {
+            self.costs.values_mut().for_each(|cost| *cost -= 0.1 * (*cost - 1.0));
+        }
+        let (seconds, mut saved) = (lap.time.as_secs_f64().max(1e-9), ALLOWANCE);
+        if lap.plain {
+            if self.age >= STALE || !self.load.is_like(lap.load) {
+                self.plain.clear();
+            }
+            self.plain.insert(0, seconds);
+            self.plain.truncate(3);
+            (self.load, self.age) = (lap.load, 0);
+        } else if let Some(plain) = self.plain_seconds(lap.load) {
+            let cost = (seconds / plain).min(MOST_CREDIT);
+            saved += 1.0 + lap.accepted as f64 / lap.load.sequences as f64 - cost;
+            if lap.drafted > 0 {
+                let kind = kind(lap.load.sequences, lap.drafted, lap.longest);
+                let known = self.costs.entry(kind).or_insert(cost);
+                // One long pause may be the system's doing.
+                *known += 0.3 * (cost.min(1.5 * *known) - *known);
+            }
+        }
+        self.credit = (self.credit + saved).min(MOST_CREDIT);
     }
 }

@@ -4,9 +4,9 @@ use cuca_graph::Error;
 
 use super::*;
 use crate::grammar::Overrun;
-use crate::speculate::{Lookup, Pace};
+use crate::speculate::Lookup;
 use crate::ticket::MOST_UNREAD;
-use crate::{Engine, Reading, Settings};
+use crate::{Engine, Reading};
 
 #[test]
 fn no_step_runs_past_max_tokens() {
@@ -54,6 +54,22 @@ fn a_stream_that_is_not_read_gives_up_its_place() {
 }
 
 #[test]
+fn many_streams_are_told_of_their_first_token_at_once_and_of_later_ones_together() {
+    for (streams, gathered) in [(16, false), (17, true)] {
+        let limits = Limits { sequences: 20, output_rows: 20, ..ROOMY };
+        let mut rig = Rig::new(PLAIN, limits, false, Drafts::None);
+        let asked = generate(vec![1], Generation { stream: true, ..greedy(50) });
+        let tickets: Vec<_> = (0..streams).map(|_| rig.submit(asked.clone())).collect();
+        rig.step();
+        assert!(tickets.iter().all(|it| it.signal().is_raised() && it.take().gathered == gathered));
+        rig.step();
+        assert!(gathered || tickets.iter().all(|ticket| ticket.signal().is_raised()));
+        rig.settle();
+        assert!(tickets.iter().all(|it| it.signal().is_raised() && it.take().tokens.len() == 49));
+    }
+}
+
+#[test]
 fn a_stop_string_may_span_tokens() {
     let mut rig = Rig::new(PLAIN, ROOMY, true, Drafts::None);
     let free = rig.run(&[1], generation(30, 1.0, 5)).tokens;
@@ -82,17 +98,6 @@ fn lookup_continues_the_latest_match_and_repeats_a_loop() {
     assert_eq!(Lookup::default().draft(&[1, 2, 1, 2, 1], 5), [2, 1]);
     assert_eq!(Lookup::default().draft(&[1, 2].repeat(9), 5), [1, 2, 1, 2, 1]);
     assert!(Lookup::default().draft(&[1, 2, 3, 4], 5).is_empty());
-}
-
-#[test]
-fn drafting_rests_only_while_it_loses_time() {
-    let attempts = |accepted: usize, cost: f64| {
-        let mut pace = Pace::default();
-        let mut attempt = |len| pace.is_ready(len).then(|| pace.record(len, accepted, cost));
-        (0..1000).filter_map(&mut attempt).count()
-    };
-    assert_eq!(attempts(3, 0.4), 1000);
-    assert!(attempts(0, 0.4) < 15 && attempts(3, 4.0) < 15);
 }
 
 #[test]

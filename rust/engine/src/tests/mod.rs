@@ -4,6 +4,7 @@ mod fairness;
 mod fake;
 mod media;
 mod mtp;
+mod pace;
 mod prefixes;
 mod properties;
 mod stages;
@@ -19,8 +20,8 @@ use crate::sampler::Sampler;
 use crate::scheduler::{Scheduler, Sequence};
 use crate::ticket::connect;
 use crate::{
-    Client, Drafter, Finish, Generation, Layout, Loaded, Model, Output, Request, Sampling, Stats,
-    Task, Ticket, Update,
+    Client, Drafter, Finish, Generation, Layout, Loaded, Model, Output, Request, Sampling,
+    Settings, Stats, Task, Ticket, Update,
 };
 
 const PLAIN: Layout = Layout {
@@ -180,9 +181,20 @@ enum Drafts {
 
 impl Rig {
     fn new(layout: Layout, limits: Limits, ahead: bool, drafts: Drafts) -> Self {
+        Self::with_pace(layout, limits, ahead, drafts, false)
+    }
+
+    /// With `adaptive_drafts`, the clock decides what is drafted.
+    fn with_pace(
+        layout: Layout,
+        limits: Limits,
+        ahead: bool,
+        drafts: Drafts,
+        adaptive_drafts: bool,
+    ) -> Self {
         let (work, drafter_work) = Default::default();
         let (shared, receiver) = Shared::new();
-        let (count, drafter) = match drafts {
+        let (draft_tokens, drafter) = match drafts {
             Drafts::None => (0, Drafter::Ngram),
             Drafts::Lookup(count) => (count, Drafter::Ngram),
             Drafts::Mtp(count) => (count, Drafter::Mtp(mtp::oracle(layout))),
@@ -192,8 +204,9 @@ impl Rig {
             }
         };
         let loaded = loaded(fake::model(layout, limits, ahead, &work), drafter);
+        let settings = Settings { max_queue: None, draft_tokens, adaptive_drafts };
         Self {
-            scheduler: Scheduler::new(loaded, count, shared),
+            scheduler: Scheduler::new(loaded, settings, shared),
             receiver,
             next_id: 0,
             work,

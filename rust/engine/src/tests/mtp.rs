@@ -33,7 +33,11 @@ impl Backend for Oracle {
         for (((position, span), row), token) in
             positions.zip(inputs[0].chunks(WIDTH)).zip(&step.tokens)
         {
-            let (len, &Token::Id(token)) = (row[8] as usize, token) else { panic!("{token:?}") };
+            let (len, token) = match *token {
+                Token::Id(id) => (row[8] as usize, id),
+                Token::Sampled(draw) => (row[8] as usize, self.drawn[draw as usize].token.unwrap()),
+                Token::Given(_) => panic!("it takes no embeddings"),
+            };
             let unknown = len == 0 && position == span.position && span.output_rows == 0;
             assert!(!self.runs_ahead || len == position || unknown, "{len} for {span:?}");
             if span.output_rows > 0 {

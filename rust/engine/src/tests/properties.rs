@@ -128,7 +128,8 @@ fn scenario(seed: u64, grammar: &Grammar) -> [usize; 3] {
             any_layout(&mut random, seed as usize / LAYOUTS.len()),
         ),
     };
-    let mut rig = Rig::new(layout, limits, seed.is_multiple_of(2), drafts);
+    let mut rig =
+        Rig::with_pace(layout, limits, seed.is_multiple_of(2), drafts, seed.is_multiple_of(3));
     if seed % 7 < 3 {
         rig.put_on_stages(1 + random.below(4));
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cubecl::Device;
 use cubecl::prelude::Client;
 use cubecl_environment::stream::StreamId;
-use cuca_graph::{Backend, Draw, Error, KernelTime, Member, Pool, Result, Sampled, Step};
+use cuca_graph::{Backend, Draw, Error, KernelTime, Later, Member, Pool, Result, Sampled, Step};
 
 use crate::cubecl_ext::cache::{self, Cache};
 use crate::cubecl_ext::streams::idle_streams;
@@ -90,6 +90,14 @@ impl Backend for Session {
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
         self.tenancy.run(|| self.backend.read(output))
+    }
+
+    fn read_later(&mut self, output: usize) -> Result<Later> {
+        self.tenancy.run(|| self.backend.read_later(output))
+    }
+
+    fn forward_from(&mut self, output: usize, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        self.tenancy.run(|| self.backend.forward_from(output, step, inputs))
     }
 
     fn wait(&mut self) -> Result<()> {

@@ -11,19 +11,14 @@ use cuca_graph::{KernelTime, Monitor, PAGE, Result, Span, Stage, Step, Token};
 
 use super::pace;
 use super::resident::Resident;
+use super::shapes::captured_shapes;
 use super::table::StepShape;
 use crate::cubecl_ext::scalars::add_spare_scalars;
 use crate::cubecl_ext::waiting::block_on;
 use crate::device::memory::{failed, refused_or_failed};
 use crate::device::{Answer, RECORDING};
-use crate::ops::attention::cascades;
 use crate::ops::{Purpose, run, run_node};
 use crate::weights::offload::Placement;
-
-/// A step of no more tokens, all of them output rows, is padded to one of these sizes and replayed.
-const BUCKETS: [usize; 6] = [1, 2, 4, 8, 16, 32];
-/// Contexts up to which attention is launched differently.
-const DEPTHS: [usize; 3] = [128, 256, 512];
 
 pub struct CapturedGraph {
     pub shape: StepShape,
@@ -69,48 +64,12 @@ impl CapturedGraph {
         Ok(Self::of(model, shape, graphs.collect::<Result<_>>()?))
     }
 
-    pub fn holds(&self, step: &StepShape) -> bool {
-        let own = &self.shape;
-        step.outputs_all()
-            && step.tokens <= own.tokens
-            && step.longest <= own.longest
-            && step.depth <= own.depth
-    }
-
     pub fn run(&self, model: &Resident, stretch: usize) -> Result<()> {
         // SAFETY: `Resident` and `_scratch` keep every buffer alive, and one thread does all the
         // launches and transfers.
         let replay = |graph: &Graph| unsafe { graph.replay() }.map_err(failed);
         pace::submit_each(model, &self.graphs[stretch], replay)
     }
-}
-
-/// The shapes that get a captured graph, with the one to prefer first.
-fn captured_shapes(model: &Resident) -> Vec<StepShape> {
-    let (limits, mut shapes) = (&model.limits, vec![]);
-    let cascades = cascades(&model.hardware) && limits.context > DEPTHS[2];
-    let buckets = BUCKETS.into_iter().filter(|&tokens| tokens <= limits.output_rows);
-    for (tokens, fewer) in buckets.zip([0].into_iter().chain(BUCKETS)) {
-        let shape = StepShape {
-            tokens,
-            output_rows: tokens,
-            spans: tokens,
-            longest: 1,
-            depth: limits.context,
-            cascade: false,
-        };
-        let depths = DEPTHS.into_iter().skip(if tokens == 1 { 0 } else { 2 });
-        let depths = depths.filter(|&depth| depth < limits.context).chain([limits.context]);
-        let all = depths.map(|depth| StepShape { depth, ..shape });
-        if fewer < limits.sequences {
-            shapes.extend(all.clone());
-            shapes.extend((tokens > 1 && cascades).then_some(StepShape { cascade: true, ..shape }));
-        }
-        if tokens > 1 {
-            shapes.extend(all.map(|shape| StepShape { longest: tokens, ..shape }));
-        }
-    }
-    shapes
 }
 
 /// One sequence's first `len` tokens, on page 0 and slot 0.

@@ -2,18 +2,20 @@
 
 pub mod capture;
 pub mod openings;
+mod outputs;
 pub mod pace;
 #[cfg(any(feature = "cuda", feature = "vulkan"))]
 mod precompile;
 pub mod resident;
+mod shapes;
 pub mod table;
 
 use std::borrow::Cow;
 
 use cubecl::prelude::Client;
 use cuca_graph::{
-    Backend, Draw, Error, Graph, KernelTime, Limits, Member, Monitor, Op, Pool, Result, Sampled,
-    Step, Storage, Token,
+    Backend, Draw, Error, Graph, KernelTime, Later, Limits, Member, Monitor, Op, Pool, Result,
+    Sampled, Step, Storage, Token,
 };
 
 use crate::Host;
@@ -94,6 +96,7 @@ impl Tuned {
         let offload = cpu.map(|cpu| Offload::new(&model, cpu, monitor)).transpose()?;
         let mut sampler = Sampler::new(waiter);
         sampler.warm_up(&model)?;
+        outputs::warm_up(&model);
         let whole_sequences = model.graph.whole_sequences();
         Ok(Self {
             exchange: None,
@@ -159,7 +162,7 @@ impl Backend for Tuned {
             model.write_value(port.value, rows);
         }
         let own = StepShape::of(step);
-        let holding = self.captured.iter().filter(|captured| captured.holds(&own));
+        let holding = self.captured.iter().filter(|captured| captured.shape.holds(&own));
         let captured = holding.min_by_key(|captured| captured.shape.cascade != own.cascade);
         let shape = captured.map_or(own, |captured| captured.shape);
         self.latest = (own, shape);
@@ -190,6 +193,16 @@ impl Backend for Tuned {
             .model
             .read_values(&[self.model.graph.outputs[output].value], self.latest)?
             .remove(0))
+    }
+
+    fn read_later(&mut self, output: usize) -> Result<Later> {
+        Ok(outputs::read_later(&self.model, output, self.latest))
+    }
+
+    fn forward_from(&mut self, output: usize, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        outputs::carry(&self.model, output, self.latest.1, inputs[0].len());
+        // An input of no rows is not written.
+        self.forward(step, &[&[vec![]], &inputs[1..]].concat())
     }
 
     fn wait(&mut self) -> Result<()> {

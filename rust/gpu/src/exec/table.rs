@@ -60,7 +60,9 @@ impl StepShape {
         let openings = if self.cascade { openings(&step.spans) } else { vec![] };
         let phases: &[Rows] =
             if self.outputs_all() { &[Rows::Tokens] } else { &[Rows::Tokens, Rows::Outputs] };
-        words[..ROW_WORDS * self.tokens].chunks_exact_mut(ROW_WORDS).for_each(|row| row[1] = NONE);
+        for (start, end) in phases.iter().map(|&rows| self.entries(rows)) {
+            words[4 * start..4 * end].chunks_exact_mut(ROW_WORDS).for_each(|row| row[1] = NONE);
+        }
         let (mut first_rows, mut first_token) = ([0; 2], 0);
         for (number, span) in step.spans.iter().enumerate() {
             let [full, windowed] = [Pool::Full, Pool::Windowed].map(|pool| {

@@ -1,0 +1,83 @@
+//! The judgements that go by the clock, given made-up times.
+
+use std::time::Duration;
+
+use super::Random;
+use crate::scheduler::{Flow, whole_tiles};
+use crate::speculate::{Acceptance, Lap, Load, Outlook, Pace};
+
+/// The rate as a multiple of the plain one, and the mean draft. A guess is right so many times in
+/// 100, and a step with drafts of some length takes `cost` plain ones.
+fn simulate(sequences: usize, right: impl Fn(usize) -> usize, cost: fn(f64) -> f64) -> (f64, f64) {
+    const STEPS: usize = 3000;
+    let (mut pace, mut random) = (Pace::default(), Random(0));
+    let mut all: Vec<_> = (0..sequences).map(|_| (Acceptance::default(), 0)).collect();
+    let (load, mut time, mut drafted) = (Load { sequences, context: 0 }, 0.0, 0);
+    for step in 0..STEPS {
+        let most = if pace.allows(load) { 5 } else { 0 };
+        let outlook =
+            |(own, len): &(Acceptance, _)| Outlook { chance: own.chance(*len, 0.7), most };
+        let mut outlooks: Vec<_> = all.iter().map(outlook).collect();
+        pace.choose(&mut outlooks);
+        let mut lap = Lap { load, ..Lap::default() };
+        for ((own, len), Outlook { most, .. }) in all.iter_mut().zip(outlooks) {
+            let accepted = (0..most).take_while(|_| random.below(100) < right(step)).count();
+            *len += 1 + accepted;
+            own.record(*len, most, accepted);
+            lap.longest = lap.longest.max(most);
+            (lap.drafted, lap.accepted) = (lap.drafted + most, lap.accepted + accepted);
+        }
+        let taken = if lap.longest == 0 { 1.0 } else { cost(lap.longest as f64) };
+        (time, drafted) = (time + taken, drafted + lap.drafted);
+        pace.record(Lap { time: Duration::from_secs_f64(taken), plain: lap.longest == 0, ..lap });
+    }
+    let tokens: usize = all.iter().map(|(_, len)| len).sum();
+    (tokens as f64 / sequences as f64 / time, drafted as f64 / (sequences * STEPS) as f64)
+}
+
+#[test]
+fn drafts_never_cost_more_than_three_percent() {
+    let costs: [fn(f64) -> f64; 4] = [|_| 1.4, |k| 1.3 + 0.15 * k, |k| 1.0 + k, |_| 7.0];
+    for (sequences, cost) in [1, 16].into_iter().flat_map(|n| costs.map(|cost| (n, cost))) {
+        for right in [0, 15, 30, 45, 60, 100] {
+            let (rate, _) = simulate(sequences, |_| right, cost);
+            assert!(rate > 0.97, "{sequences} sequences, {right}% right: {rate}");
+        }
+    }
+}
+
+#[test]
+fn the_length_follows_acceptance_and_cost() {
+    let cost = |k| 1.1 + 0.15 * k;
+    for (right, lengths) in [(55, 1.0..3.2), (70, 2.0..4.3), (95, 4.5..5.0)] {
+        let tokens = |k: i32| (0..=k).map(|n| (right as f64 / 100.0).powi(n)).sum::<f64>();
+        let best = (1..=5).map(|k| tokens(k) / cost(k.into())).fold(0.0, f64::max);
+        let (rate, length) = simulate(1, |_| right, cost);
+        assert!(rate > 0.85 * best && lengths.contains(&length), "{right}: {rate} {best} {length}");
+    }
+    // Under load, a drafted token takes as long as any other.
+    assert!(simulate(64, |_| 80, |k| 1.0 + k).1 < 0.2);
+    // Guesses that become good are found again.
+    assert!(simulate(1, |step| if step < 1500 { 0 } else { 100 }, cost).0 > 2.0);
+}
+
+#[test]
+fn a_step_beside_streams_is_cut_to_its_time() {
+    // Milliseconds for a step, and for each 1,000 tokens in it.
+    let settled = |base: f64, each: f64| {
+        let (mut flow, time) = (Flow::default(), |tokens| base + each * tokens as f64 / 1000.0);
+        for _ in 0..20 {
+            flow.record(flow.tokens(), Duration::from_secs_f64(time(flow.tokens()) / 1000.0));
+        }
+        (flow.tokens(), time(flow.tokens()))
+    };
+    for (base, each) in [(2.0, 30.0), (10.0, 30.0), (5.0, 80.0), (1.0, 5.0)] {
+        assert!((45.0..=70.0).contains(&settled(base, each).1), "{base} {each}");
+    }
+    assert_eq!(settled(50.0, 2000.0).0, 512);
+    let cut = [(268, 127), (350, 127), (140, 127), (140, 3), (60, 3)];
+    assert_eq!(
+        cut.map(|(wanted, decoding)| whole_tiles(wanted, decoding)),
+        [256, 350, 140, 128, 60]
+    );
+}
