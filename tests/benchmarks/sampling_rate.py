@@ -13,6 +13,13 @@ import time
 
 from cuca import LocalModel
 
+_ITEM = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 40}, "sold": {"type": "boolean"}},
+    "required": ["name", "sold"],
+    "additionalProperties": False,
+}
+SCHEMA = {"type": "array", "items": _ITEM, "minItems": 100}  # too long for a reply to end
 VARIANTS = {
     "the defaults": {},
     "logprobs=5": {"logprobs": 5},
@@ -22,6 +29,7 @@ VARIANTS = {
     "top_n_sigma=1": {"top_n_sigma": 1},
     "XTC": {"xtc_probability": 1},
     "DRY": {"dry_multiplier": 0.8},
+    "a JSON schema": {"schema": SCHEMA, "ignore_eos": False},
 }
 
 
@@ -48,7 +56,7 @@ async def measure(args):
         for count in args.sequences:
             rates = []
             for name, options in VARIANTS.items():
-                options = {**options, "max_tokens": args.tokens, "ignore_eos": True}
+                options = {"max_tokens": args.tokens, "ignore_eos": True, **options}
                 taken = await seconds(lambda ids, o=options: model.complete(ids, **o), count, 4)
                 rates.append(count * args.tokens / taken)
                 print(f"x{count} {name}: {rates[-1]:,.0f} tokens/s, {rates[-1] / rates[0]:.2f}")

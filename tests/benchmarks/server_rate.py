@@ -66,12 +66,12 @@ async def measure(args, pool):
         rates = {name: [] for name in ways}
         for _ in range(args.rounds):
             for name, run in ways.items():
-                began, busy = time.perf_counter(), time.process_time()
+                began, busy = time.perf_counter(), time.thread_time()
                 await run()
                 tokens = args.streams * args.tokens
                 rates[name].append(tokens / (time.perf_counter() - began))
-                each = (time.process_time() - busy) / tokens * 1e6
-                print(f"{name}: {rates[name][-1]:.0f} tokens/s, {each:.0f} us of CPU a token")
+                each = (time.thread_time() - busy) / tokens * 1e6
+                print(f"{name}: {rates[name][-1]:.0f} tokens/s, {each:.0f} us of Python a token")
         server.should_exit = True
         await serving
     inside, served = map(statistics.median, rates.values())

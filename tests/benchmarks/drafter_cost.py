@@ -1,0 +1,132 @@
+"""What each kind of drafter adds to a step, at the full size of the model that it is made for.
+
+    python tests/benchmarks/drafter_cost.py [mtp eagle3 dflash assistant small] [--device cuda]
+
+The weights are seeded, so guesses are wrong and there is no gain to measure. A drafter's cost is
+the time of a step with its drafts, less that of a step with as many from lookup, which are free.
+That does not depend on the model's depth, so `--layers` can shorten it. The last figure is the rate
+that is left when the engine decides whether to draft.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import cuca
+from cuca.verify import synthetic
+from cuca.verify.shapes import SHAPES, gemma4
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from mtp_drafters import with_mtp_block
+
+MODELS = {
+    "mtp": "qwen35-35b-a3b",
+    "eagle3": "llama-8b",
+    "dflash": "llama-8b",
+    "small": "llama-8b",
+    "assistant": "gemma4-e2b",
+}
+
+
+def write(shape, path, tensors):
+    with mock.patch.object(synthetic, "tensors", lambda _: tensors):
+        synthetic.write(replace(shape, type="Q8_0"), path, special_tokens={"mask": 7})
+
+
+def feature_drafter(kind, model, path):
+    """EAGLE-3 with one layer or DFlash with five, of the model's size and with its whole head."""
+    eagle, width, taps = kind == "eagle3", model.width, [0, model.layers // 2, model.layers - 1]
+    shape = replace(model, arch=kind, layers=1 if eagle else 5, keys={"target_layers": taps})
+    tensors = [("output_norm.weight", (width,), "gain")]
+    tensors.append(("fc.weight", (width, len(taps) * width), "matrix"))
+    for layer in range(shape.layers):
+        like = replace(shape, arch="llama" if eagle else "qwen3")
+        for name, size, role in synthetic.layer_tensors(like, layer):
+            doubled = eagle and name.startswith(("attn_q", "attn_k", "attn_v"))
+            tensors.append((f"blk.{layer}.{name}", (size[0], 2 * width) if doubled else size, role))
+    norm = "blk.0.attn_norm_2" if eagle else "enc.output_norm"
+    write(shape, path, [*tensors, (f"{norm}.weight", (width,), "gain")])
+
+
+def assistant(model, path):
+    """Four layers of 256 columns."""
+    keys = gemma4(4, 4, 4, model.head, model.keys["attention.sliding_window"], 0, 0.0)
+    keys |= {"nextn_predict_layers": 4, "embedding_length_out": model.width}
+    keys["feed_forward_length"] = 2048
+    del keys["final_logit_softcapping"]
+    shape = replace(model, width=256, ffn=1024, layers=4, keys=keys)
+    tensors = [
+        *synthetic.tensors(shape),
+        ("nextn.pre_projection.weight", (shape.width, 2 * model.width), "matrix"),
+        ("nextn.post_projection.weight", (model.width, shape.width), "matrix"),
+    ]
+    write(replace(shape, arch="gemma4-assistant"), path, tensors)
+
+
+def files(kind, args):
+    """The model's file, and its `drafter`. Both are kept in the folder."""
+
+    def kept(name, writer):
+        path = args.folder / f"drafter-cost-{name}.gguf"
+        if not path.exists():
+            writer(path.with_suffix(".part"))
+            path.with_suffix(".part").rename(path)
+        return str(path)
+
+    shape = SHAPES[MODELS[kind]]
+    if args.layers and kind != "assistant":  # whose model lists its layers' settings
+        shape = replace(shape, layers=args.layers)
+    name = f"{MODELS[kind]}-{shape.layers}"
+    if kind == "mtp":
+        return kept(name, lambda path: with_mtp_block(shape, path)), "mtp"
+    writers = {
+        "small": lambda path: synthetic.write(SHAPES["llama-1b"], path),
+        "assistant": lambda path: assistant(shape, path),
+    }
+    writer = writers.get(kind, lambda path: feature_drafter(kind, shape, path))
+    return kept(name, lambda path: synthetic.write(shape, path)), kept(f"{name}-{kind}", writer)
+
+
+def step_seconds(args, source, **fields):
+    """The model says one token over and over: lookup guesses that, and no other drafter does."""
+    fields |= {"device": args.device, "threads": args.threads, "draft_tokens": args.drafts}
+    options = {"max_tokens": args.tokens, "temperature": 0, "logit_bias": {300: 1000}}
+    with cuca.load(source, context_length=2048, max_sequences=1, **fields) as model:
+        replies = [model.complete([300] * 200, **options) for _ in range(args.rounds + 1)]
+    return statistics.median(
+        reply.timings.decode_s / (len(reply.tokens) - 1 - reply.usage.accepted_tokens)
+        for reply in replies[1:]
+    )
+
+
+def measure(args):
+    known = {}
+    for kind in args.kinds:
+        source, drafter = files(kind, args)
+        if source not in known:
+            lookup = {"drafter": "lookup", "adaptive_drafts": False}
+            known[source] = step_seconds(args, source), step_seconds(args, source, **lookup)
+        plain, checking = known[source]
+        drafting = step_seconds(args, source, drafter=drafter, adaptive_drafts=False)
+        adaptive = step_seconds(args, source, drafter=drafter)
+        print(
+            f"{kind} on {MODELS[kind]}: a plain step {1e6 * plain:,.0f} us, checking {args.drafts} "
+            f"drafts {1e6 * checking:,.0f}, drafting them {1e6 * (drafting - checking):,.0f} more; "
+            f"adaptive {plain / adaptive:.3f}x",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=list(MODELS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()))
+    defaults = {"layers": None, "drafts": 5, "tokens": 193, "rounds": 2, "threads": None}
+    for flag, default in defaults.items():
+        parser.add_argument(f"--{flag}", type=int, default=default)
+    measure(parser.parse_args())
