@@ -27,19 +27,22 @@ fn processors() -> Option<Vec<Processor>> {
     linux_processors(|path| std::fs::read_to_string(path).ok())
 }
 
+/// One of Linux's lists, which reads like `0-3,8`.
+pub fn numbers(list: &str) -> Vec<usize> {
+    let ranges = list.trim().split(',').map(|it| it.split_once('-').unwrap_or((it, it)));
+    ranges.filter_map(|(from, to)| Some(from.parse().ok()?..=to.parse().ok()?)).flatten().collect()
+}
+
+/// On Linux, this thread's affinity mask.
+pub fn allowed(read: impl Fn(&str) -> Option<String>) -> Option<Vec<usize>> {
+    let status = read("/proc/thread-self/status")?;
+    status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).map(numbers)
+}
+
 /// Those of this thread's affinity mask. Offline ones have no siblings.
 #[cfg(any(not(any(windows, target_os = "macos")), test))]
 fn linux_processors(read: impl Fn(&str) -> Option<String>) -> Option<Vec<Processor>> {
-    // A list reads like `0-3,8`.
-    let numbers = |list: &str| -> Vec<usize> {
-        let ranges = list.trim().split(',').map(|it| it.split_once('-').unwrap_or((it, it)));
-        ranges
-            .filter_map(|(from, to)| Some(from.parse().ok()?..=to.parse().ok()?))
-            .flatten()
-            .collect()
-    };
-    let status = read("/proc/thread-self/status")?;
-    let own = numbers(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?);
+    let own = allowed(&read)?;
     let fact = |cpu: usize, name| read(&format!("/sys/devices/system/cpu/cpu{cpu}/{name}"));
     // Intel lists its efficiency cores. Arm's have under half of the full capacity, which is 1024.
     let atoms = read("/sys/devices/cpu_atom/cpus").map_or(vec![], |list| numbers(&list));

@@ -29,6 +29,8 @@ impl Level {
     pub fn available() -> Vec<Self> {
         let kinds = [
             #[cfg(target_arch = "x86_64")]
+            Avx512::detect_amx().map(Kind::Avx512),
+            #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Kind::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect_vnni().map(Kind::Avx2),
@@ -64,6 +66,8 @@ impl Level {
             Kind::Plain => "plain",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(simd) => simd.with_vnni().map_or("avx2", |_| "avxvnni"),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(simd) if simd.has_amx() => "amx",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512",
             #[cfg(target_arch = "aarch64")]

@@ -9,6 +9,7 @@ mod level;
 mod math;
 mod matmul;
 mod memory;
+mod numa;
 mod ops;
 mod output;
 mod pool;

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use cuca_graph::{Error, Result};
 
 use crate::memory::Scratch;
+use crate::numa;
 
 /// Polls before a waiting thread starts to offer its core to others.
 const SPINS: u32 = 512;
@@ -161,10 +162,16 @@ impl Pool {
             panic: Mutex::new(None),
         });
         let mut pool = Self { shared, workers: vec![], scratch: Scratch::default() };
+        // The calling thread is its owner's, and stays free.
+        let mut homes = numa::homes(threads).into_iter().skip(1);
         for index in 1..threads {
-            let shared = Arc::clone(&pool.shared);
+            let (shared, home) = (Arc::clone(&pool.shared), homes.next());
+            let work = move || {
+                home.iter().for_each(|processors| numa::stay_on(processors));
+                shared.work(index)
+            };
             let builder = thread::Builder::new().name(format!("cuca-cpu-{index}"));
-            pool.workers.push(builder.spawn(move || shared.work(index)).map_err(|error| {
+            pool.workers.push(builder.spawn(work).map_err(|error| {
                 Error::Device(format!("cannot start {threads} threads: {error}"))
             })?);
         }

@@ -10,6 +10,7 @@ use super::integer::Chunk;
 use super::panel::Panel;
 use super::reader::Routines;
 use super::rounding::{Rounding, WORDS};
+use super::tiled::{self, Band, Bands};
 use super::{Inputs, PANELS, generic, tuned};
 use crate::memory::{Buffer, PanelScratch, pieces};
 use crate::simd::Simd;
@@ -26,6 +27,7 @@ pub struct Matrix<S: Simd> {
     simd: S,
     pub weight: Weight,
     method: Method<S>,
+    pub(super) tiled: Option<tiled::Kernel<S>>,
 }
 
 impl<S: Simd> Matrix<S> {
@@ -47,7 +49,8 @@ impl<S: Simd> Matrix<S> {
                 Method::Quantized { routines, codebook }
             }
         };
-        Ok(Self { simd, weight, method })
+        let matrix = Self { simd, weight, method, tiled: None };
+        Ok(Self { tiled: matrix.rounding().and_then(|rounding| simd.tiled(rounding)), ..matrix })
     }
 
     /// How it wants its activations; `None` is as f32.
@@ -60,11 +63,11 @@ impl<S: Simd> Matrix<S> {
 
     /// Sets `sums[token * stride + row - rows.start]`. `stride` is a whole number of tiles, and
     /// what lies between the rows' end and it holds anything. With `more`, the rows that follow
-    /// are prefetched.
+    /// are prefetched. `bands` are the same tokens as `x`, if tiles are to multiply them.
     pub fn multiply(
         &self,
         (rows, more): (Range<usize>, bool),
-        x: Inputs,
+        (x, bands): (Inputs, Option<&[Band]>),
         sums: &mut [f32],
         stride: usize,
         scratch: &mut PanelScratch,
@@ -83,7 +86,7 @@ impl<S: Simd> Matrix<S> {
         for columns in pieces(0..weight.cols, depth) {
             let bytes =
                 weight.format.row_bytes(columns.start)..weight.format.row_bytes(columns.end);
-            for tile_rows in pieces(rows.clone(), tile) {
+            for (round, tile_rows) in pieces(rows.clone(), tile).enumerate() {
                 let sums = &mut sums[tile_rows.start - rows.start..];
                 let PanelScratch { copied, unpacked } = scratch;
                 let mut panels = |unpack: &mut dyn FnMut(Panel<S>, usize)| {
@@ -110,8 +113,15 @@ impl<S: Simd> Matrix<S> {
                     Method::Quantized { routines, codebook } => {
                         let chunks = chunks(simd, unpacked, columns.len() / CHUNK);
                         panels(&mut |panel, lane| (routines.unpack)(panel, codebook, chunks, lane));
-                        let x = x.columns(columns.start / CHUNK * WORDS, chunks.len() * WORDS);
-                        (routines.kernel)(simd, chunks, x, sums, stride);
+                        let first = columns.start / CHUNK;
+                        if let Some((kernel, bands)) = self.tiled.zip(bands) {
+                            let (all, count) = (&bands[first..], x.count());
+                            let x = Bands { all, stride: weight.cols / CHUNK, count, round };
+                            kernel(simd, (chunks, routines.rounding.zero), x, sums, stride);
+                        } else {
+                            let x = x.columns(first * WORDS, chunks.len() * WORDS);
+                            (routines.kernel)(simd, chunks, x, sums, stride);
+                        }
                     }
                 }
             }

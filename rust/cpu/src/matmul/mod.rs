@@ -1,5 +1,6 @@
 //! Products with weights: preparing the activations, and cutting the work into tasks.
 
+mod banding;
 pub mod float;
 mod generic;
 #[cfg(target_arch = "aarch64")]
@@ -10,16 +11,21 @@ mod matrix;
 mod panel;
 mod reader;
 mod rounding;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub mod tiled;
 mod tuned;
 #[cfg(target_arch = "x86_64")]
 mod vnni;
 
 use std::ops::Range;
 
+use banding::Banding;
 use cuca_graph::format::CHUNK;
 use cuca_graph::{Gate, Result};
 pub use matrix::Matrix;
-use rounding::{Rounding, WORDS};
+pub use rounding::Rounding;
+use rounding::WORDS;
+use tiled::{BAND, Band};
 
 use crate::math::{Norm, join, normed, update};
 use crate::memory::{Buffer, PanelScratch, Parts, Scratch, Table, piece};
@@ -41,7 +47,7 @@ const TASK_WORK: usize = 32 << 10;
 const FEW_TOKENS: usize = 2;
 
 /// Which rows of a matrix.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum RowList<'a> {
     Run(Range<usize>),
     Listed(&'a [usize]),
@@ -112,6 +118,18 @@ pub struct Product<'a, S: Simd> {
     pub place: (usize, usize),
 }
 
+impl<S: Simd> Product<'_, S> {
+    fn sides(&self) -> impl Iterator<Item = &Side<'_, S>> {
+        [&self.main].into_iter().chain(self.up.as_ref().map(|up| &up.0))
+    }
+
+    /// Whether tiles multiply any of it.
+    fn is_tiled(&self) -> bool {
+        self.tokens.len() >= tiled::FEWEST_TOKENS
+            && self.sides().any(|it| it.matrix.tiled.is_some())
+    }
+}
+
 /// `rows` activations, and the forms that the weights want of them. A prepared row holds those forms
 /// side by side.
 struct Preparation<'a> {
@@ -124,8 +142,7 @@ struct Preparation<'a> {
 impl<'a> Preparation<'a> {
     fn new<S: Simd>(x: Table<'a>, norm: Option<Norm<'a>>, products: &[Product<S>]) -> Self {
         let mut this = Self { x, norm, forms: vec![], stride: 0 };
-        let ups = products.iter().filter_map(|product| Some(&product.up.as_ref()?.0));
-        for side in products.iter().map(|product| &product.main).chain(ups) {
+        for side in products.iter().flat_map(Product::sides) {
             let rounding = side.matrix.rounding();
             if this.forms.iter().all(|form| form.0 != rounding) {
                 let len = rounding.map_or(x.width, |_| x.width / CHUNK * WORDS);
@@ -157,30 +174,35 @@ impl<'a> Preparation<'a> {
         })
     }
 
+    /// One of the forms of the `prepared` rows.
+    fn table<'b>(&self, prepared: &'b [f32], rounding: Option<Rounding>) -> Table<'b> {
+        let form = self.forms.iter().find(|form| form.0 == rounding);
+        let place = &form.expect("every weight's form is prepared").1;
+        Table { data: &prepared[place.start..], stride: self.stride, width: place.len() }
+    }
+
     /// Sets `sums`, [tokens, stride], to the prepared `tokens` times `rows` of a side, with its bias.
     fn multiply<S: Simd>(
         &self,
         side: &Side<S>,
         (rows, more): (&Range<usize>, bool),
         (prepared, tokens): (&[f32], &RowList),
+        bands: Option<&[Band]>,
         (sums, stride): (&mut [f32], usize),
         scratch: &mut PanelScratch,
     ) {
-        let form = self.forms.iter().find(|form| form.0 == side.matrix.rounding());
-        let place = &form.expect("every weight's form is prepared").1;
-        let table =
-            Table { data: &prepared[place.start..], stride: self.stride, width: place.len() };
-        let x = Inputs { table, rows: tokens.clone() };
+        let x =
+            Inputs { table: self.table(prepared, side.matrix.rounding()), rows: tokens.clone() };
         let first = side.first_row;
         side.matrix.multiply(
             (first + rows.start..first + rows.end, more),
-            x,
+            (x, bands),
             sums,
             stride,
             scratch,
         );
         if side.matrix.weight.is_scaled() {
-            let scales = &mut [0.0; TASK_ROWS][..rows.len()];
+            let scales = &mut [0.0; 512][..rows.len()];
             for (scale, row) in scales.iter_mut().zip(rows.clone()) {
                 *scale = side.matrix.weight.scale(first + row);
             }
@@ -211,8 +233,9 @@ fn cut<S: Simd>(products: &[Product<S>], depth: usize, threads: usize) -> (Vec<C
         products.iter().map(|product| product.width * product.tokens.len().div_ceil(tokens)).sum()
     };
     let wanted_tasks = if threads == 1 { 1 } else { TASKS_A_THREAD * threads };
-    let enough = all_rows(TASK_TOKENS) >= wanted_tasks * TASK_ROWS;
-    let most_tokens = if enough { TASK_TOKENS } else { TASK_TOKENS / 2 };
+    let (task_rows, task_tokens) = (tiled::knob(3), tiled::knob(4));
+    let enough = all_rows(task_tokens) >= wanted_tasks * TASK_ROWS;
+    let most_tokens = if enough { task_tokens } else { TASK_TOKENS / 2 };
     let most_rows = all_rows(most_tokens) / wanted_tasks;
     let mut count = 0;
     let cuts = products.iter().map(|product| {
@@ -221,8 +244,9 @@ fn cut<S: Simd>(products: &[Product<S>], depth: usize, threads: usize) -> (Vec<C
         let unit = if tokens == 1 { WIDEST } else { WIDEST.max(PANELS * S::LANES) };
         // With few tokens, short tasks keep the prefetched rows close.
         let wanted = if tokens < 16 { 0 } else { most_rows };
-        let rows = wanted.max(TASK_WORK / (depth * tokens)).clamp(unit, TASK_ROWS) / unit * unit;
-        let cut = Cut { first: count, rows, tokens: tokens.next_multiple_of(S::TOKENS) };
+        let rows = wanted.max(TASK_WORK / (depth * tokens)).clamp(unit, task_rows) / unit * unit;
+        let tokens = tokens.next_multiple_of(if product.is_tiled() { BAND } else { S::TOKENS });
+        let cut = Cut { first: count, rows, tokens };
         count += product.width.div_ceil(rows) * product.tokens.len().div_ceil(cut.tokens);
         cut
     });
@@ -241,8 +265,10 @@ pub fn run<S: Simd>(
     let preparation = Preparation::new(x, norm, products);
     let size = preparation.stride;
     let apart = count <= 64 && products.iter().all(|product| product.tokens.len() <= FEW_TOKENS);
+    let (banding, floats) = (Banding::new(products, x.width), if apart { 0 } else { count * size });
+    let (shared, bands) = shared.try_room(floats + banding.floats())?.split_at_mut(floats);
     if !apart {
-        let rows = Parts::new(shared.try_room(count * size)?, size);
+        let rows = Parts::new(shared, size);
         pool.each(count, |row, scratch| {
             // SAFETY: a task has its own row.
             preparation.prepare(
@@ -253,7 +279,8 @@ pub fn run<S: Simd>(
             );
         });
     }
-    let (shared, (cuts, tasks)) = (&**shared, cut(products, x.width, pool.threads()));
+    let bands = banding.fill(pool, |rounding| preparation.table(shared, Some(rounding)), bands);
+    let (shared, (cuts, tasks)) = (&*shared, cut(products, x.width, pool.threads()));
     pool.run(tasks, &|tasks, scratch| {
         let Scratch { floats: [spare, own, sums, ups], panel } = scratch;
         let own = own.room(if apart { count * size } else { 0 });
@@ -277,10 +304,11 @@ pub fn run<S: Simd>(
             let x = (if apart { &*own } else { shared }, &tokens);
             let stride = rows.len().next_multiple_of(PANELS * S::LANES) | WIDEST;
             let sums = sums.room(tokens.len() * stride);
-            preparation.multiply(&product.main, (&rows, more), x, (sums, stride), panel);
+            let bands = |side: usize| Some(&bands[banding.start(index, side, block.start)?..]);
+            preparation.multiply(&product.main, (&rows, more), x, bands(0), (sums, stride), panel);
             if let Some((up, gate)) = &product.up {
                 let ups = ups.room(sums.len());
-                preparation.multiply(up, (&rows, more), x, (ups, stride), panel);
+                preparation.multiply(up, (&rows, more), x, bands(1), (ups, stride), panel);
                 vectorized!(simd, {
                     for (gates, ups) in sums.chunks_mut(stride).zip(ups.chunks(stride)) {
                         join(*gate, &mut gates[..rows.len()], ups);

@@ -5,10 +5,13 @@ use std::arch::x86_64::*;
 use half::f16;
 
 use super::avx2::{Avx2, four_pairs};
-use super::{SPREAD, Simd};
+use super::{SPREAD, Simd, amx};
+use crate::matmul::{Rounding, tiled};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512 {
+    has_amx: bool,
+}
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -41,7 +44,15 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
+        present.then_some(Self { has_amx: false })
+    }
+
+    pub fn detect_amx() -> Option<Self> {
+        Self::detect().filter(|_| amx::is_usable()).map(|_| Self { has_amx: true })
+    }
+
+    pub fn has_amx(self) -> bool {
+        self.has_amx
     }
 }
 
@@ -80,6 +91,10 @@ impl Simd for Avx512 {
             work()
         }
         unsafe { enabled(work) }
+    }
+
+    fn tiled(self, rounding: Rounding) -> Option<tiled::Kernel<Self>> {
+        self.has_amx.then(|| tiled::kernel::<Self, amx::Amx>(rounding))
     }
 
     #[inline(always)]

@@ -7,6 +7,8 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
 
 use half::f16;
 
+use crate::matmul::{Rounding, tiled};
+
 /// Implements operators of a vector type: `Trait method(right operand) = |a, b| intrinsic`.
 macro_rules! operators {
     ($vector:ident: $($name:ident $method:ident($right:ty) = |$a:ident, $b:ident| $body:expr;)+) => {$(
@@ -35,6 +37,8 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
+#[cfg(target_arch = "x86_64")]
+pub mod amx;
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -82,6 +86,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Runs `work`, compiled with this level's instructions. Use it through [`vectorized`].
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    /// The kernel for many tokens, at a level that has tile registers.
+    fn tiled(self, _: Rounding) -> Option<tiled::Kernel<Self>> {
+        None
+    }
 
     fn ints(self, value: u32) -> Self::Ints;
     fn floats(self, value: f32) -> Self::Floats;
@@ -178,6 +187,17 @@ pub fn opaque(pointer: *const u8) -> *const u8 {
         std::arch::asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags));
     }
     std::ptr::with_exposed_provenance(address)
+}
+
+/// As [`prefetch`], into the first-level cache. Only tiles need it.
+#[inline(always)]
+#[allow(unused_variables)]
+pub fn prefetch_near<T>(address: *const T) {
+    // SAFETY: see `prefetch`.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
 }
 
 /// Asks for a line to be brought into the second-level cache. Any address will do.

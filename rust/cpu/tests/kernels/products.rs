@@ -96,7 +96,7 @@ fn tuned_readers_give_the_bits_of_the_generic_one() {
 #[test]
 fn levels_that_only_speed_up_tiles_keep_the_bits() {
     let named = |name| Level::available().into_iter().find(|level| level.name() == name);
-    let twins = [("avxvnni", "avx2"), ("i8mm", "neon")];
+    let twins = [("amx", "avx512"), ("avxvnni", "avx2"), ("i8mm", "neon")];
     for (faster, base) in twins.into_iter().filter_map(|(a, b)| named(a).zip(named(b))) {
         for format in FORMATS {
             let mut b = product(format, 21, 2304);

@@ -1,0 +1,103 @@
+//! Runs the kernel on tiles made of plain arithmetic, so that any processor tests its logic.
+
+use cuca_graph::Gate;
+use cuca_graph::format::{Encoding, FORMATS};
+
+use super::*;
+use crate::matmul::{Matrix, Product, RowList, Side, run};
+use crate::memory::{Buffer, Table};
+use crate::output::Output;
+use crate::pool::Pool;
+use crate::simd::plain::Plain;
+
+#[allow(dead_code)]
+#[path = "../../../tests/kernels/build.rs"]
+mod build;
+
+struct Twin {
+    depth: usize,
+    lanes: usize,
+    sums: [Totals; 4],
+}
+
+impl Tiles for Twin {
+    fn start(depth: usize, lanes: usize) -> Self {
+        Self { depth, lanes, sums: [Totals([[0; WIDEST]; BAND]); 4] }
+    }
+
+    unsafe fn multiply<const TURN: usize>(&mut self, tokens: *const u8, weights: *const u8) {
+        for (token, sums) in self.sums[TURN].0.iter_mut().enumerate() {
+            for (lane, sum) in sums.iter_mut().enumerate().take(self.lanes) {
+                // SAFETY: the caller's promise.
+                let term = |at: usize| unsafe {
+                    let weight = *weights.add((at / 4 * self.lanes + lane) * 4 + at % 4);
+                    i32::from(*tokens.add(token * CHUNK + at) as i8) * i32::from(weight as i8)
+                };
+                *sum = (0..self.depth).map(term).sum();
+            }
+        }
+    }
+
+    fn store<const TURN: usize>(&mut self, to: &mut Totals) {
+        *to = self.sums[TURN];
+    }
+}
+
+/// The bits of a gated product of many tokens, one of listed tokens, and one of too few for tiles.
+fn products<S: Simd>(
+    simd: S,
+    weights: [cuca_graph::Weight; 2],
+    x: &[f32],
+    tiles: bool,
+) -> Vec<u32> {
+    let (width, depth) = (weights[0].rows, weights[0].cols);
+    let [gate, up] = weights.map(|weight| {
+        let mut matrix = Matrix::new(simd, weight).unwrap();
+        matrix.tiled = matrix.rounding().filter(|_| tiles).map(kernel::<S, Twin>);
+        matrix
+    });
+    let (count, side) = (x.len() / depth, |matrix| Side { matrix, first_row: 0, bias: None });
+    let listed: Vec<_> = (0..count).rev().take(BAND + 1).collect();
+    let product = |main, up, tokens, row| Product { main, up, width, tokens, place: (row, 0) };
+    let products = [
+        product(side(&gate), Some((side(&up), Gate::Silu)), RowList::Run(0..count), 0),
+        product(side(&gate), None, RowList::Listed(&listed), count),
+        product(side(&gate), None, RowList::Run(1..4), count + listed.len()),
+    ];
+    let mut sums = vec![0.0; (count + listed.len() + 3) * width];
+    let (x, out) = (
+        Table { data: x, stride: depth, width: depth },
+        Output::without_epilogue(&mut sums, width),
+    );
+    let room = (&mut Pool::new(2).unwrap(), &mut Buffer::default());
+    run(simd, room, (x, count), None, &products, &out).unwrap();
+    sums.into_iter().map(f32::to_bits).collect()
+}
+
+fn agree<S: Simd>(simd: S) {
+    let mut builder = build::Builder::new();
+    let formats = FORMATS.iter().filter(|format| matches!(format.encoding, Encoding::Quantized(_)));
+    let formats: Vec<_> = formats.collect();
+    for (number, format) in formats.iter().enumerate() {
+        // The up weight has another format, which may want its activations in another form.
+        let other = formats[(number + 3) % formats.len()];
+        let one_block = format.block.max(other.block);
+        for (count, rows, depth) in [(150, 21, one_block), (35, 19, 2048 + one_block)] {
+            let weights = [format, other].map(|format| builder.weight(format, rows, depth));
+            let weights = weights.map(|id| builder.graph.weights[id].clone());
+            let x = builder.floats(count * depth);
+            let [plain, tiled] = [false, true].map(|it| products(simd, weights.clone(), &x, it));
+            assert!(plain.iter().any(|&bits| bits != 0));
+            assert!(plain == tiled, "{} and {}, {count} tokens", format.name, other.name);
+        }
+    }
+}
+
+#[test]
+fn tiles_give_the_bits_of_vectors() {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = crate::simd::avx2::Avx2::detect() {
+        return agree(simd);
+    }
+    agree(Plain);
+}
