@@ -42,6 +42,7 @@ NEVER_RECORDED = {
     "FollowChain",
     "Report",
     "Repack",
+    "CopyCached",
     "CopyWithin",
 }
 DRAW = Draw(filters=[{"typical_p": 0.9}], adjustments=[(0, 1.0, 1.0)], logprobs=1)
@@ -72,7 +73,10 @@ def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
         kit = Kit()
         graph, limits = Graph.of(case.build(kit)), limits_for(case.schedule)
         host_nodes = [0] * name.startswith("format")
-        target = Target(f"source:{card}", cache_dir=str(tmp_path), host_nodes=host_nodes)
+        if name == "experts-huge":  # between two nodes, so that it goes through a cache
+            graph, host_nodes = Graph.of(kit.input(8) * 2.0, case.build(kit) * 2.0), [1]
+        where = {"cache_dir": str(tmp_path), "host_nodes": host_nodes, "expert_cache": 2**16}
+        target = Target(f"source:{card}", **where)
         with Runner(native, target, kit.source, graph, limits, kit.on_host) as device:
             for spans, inputs in kit.steps(graph, case.schedule[:5]):
                 device.forward(spans, inputs)

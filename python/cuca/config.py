@@ -138,7 +138,7 @@ class LocalModelConfig:
     """A model and where to run it. docs/python.md describes each field.
 
     Once made, `device` is a `LocalDevice`, `"auto"` or a tuple of two or more GPUs, `memory_limit`
-    is in bytes, and `gpu_layers` is `None` for all of them.
+    and a sized `expert_cache` are in bytes, and `gpu_layers` is `None` for all of them.
     """
 
     source: str | os.PathLike[str] = "gemma4-e2b-q4_0"
@@ -168,6 +168,7 @@ class LocalModelConfig:
     projector: str | os.PathLike[str] | None = "auto"
     max_image_tokens: int | None = None
     adaptive_drafts: bool = True
+    expert_cache: int | str = "auto"
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -181,6 +182,13 @@ class LocalModelConfig:
                     raise ConfigError(f"{name}={value!r} needs a GPU, but the device is `cpu`")
         if self.gpu_layers == -1:
             object.__setattr__(self, "gpu_layers", None)
+        if self.expert_cache not in ("auto", 0):
+            if self.device == LocalDevice.cpu() or self.kernels == "burn":
+                raise ConfigError('expert_cache needs a GPU, with kernels="tuned"')
+            if not self.cpu_experts and self.gpu_layers != "fit":
+                raise ConfigError(
+                    'expert_cache is for experts on the host: add cpu_experts or gpu_layers="fit"'
+                )
         count = len(self.device) if isinstance(self.device, tuple) else 1
         if self.tensor_split is not None and len(self.tensor_split) != count:
             check.refuse("tensor_split", f"one share for each device ({count})", self.tensor_split)
@@ -237,11 +245,11 @@ def _shares(name: str, value: object) -> tuple[float, ...]:
     check.refuse(name, "a list of shares that are not all 0", value)
 
 
-def _size(name: str, value: object) -> int:
+def _size(name: str, value: object, least: int = 1, also: str = "") -> int:
     pattern = r"\s*([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)b?|b?)\s*"
     if isinstance(value, str) and (match := re.fullmatch(pattern, value.lower())):
         value = int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""])
-    return check.whole(name, value, 1, also=' (bytes), or text such as "10GiB"')
+    return check.whole(name, value, least, also=f' (bytes){also}, or text such as "10GiB"')
 
 
 def _adapters(name: str, value: object) -> dict[str, object]:
@@ -280,6 +288,7 @@ _CONFIG_CHECKS: dict[str, Callable[[str, object], object]] = {
     "quantize": _one_of("f16", "q8_0", "q4_0"),
     "gpu_layers": _count(-1, fit=True),
     "cpu_experts": check.flag,
+    "expert_cache": lambda name, size: size if size == "auto" else _size(name, size, 0, ', "auto"'),
     "tensor_split": _shares,
     "split_mode": _one_of("layer", "row", "none"),
     "memory_limit": _size,

@@ -43,6 +43,8 @@ class Stats:
     kv_tokens: int
     drafted: int
     accepted: int
+    expert_hits: int = 0  # uses of the host's experts that a GPU's cache of them served
+    expert_misses: int = 0
 
 
 @dataclass(frozen=True, slots=True)

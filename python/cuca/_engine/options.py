@@ -37,7 +37,7 @@ class Options:
             checked = vars(Sampling(**{name: given[name] for name in own}))
             sampling.update((name, checked[name]) for name in own)
         self._seed: int | None = sampling["seed"]
-        self.sampling = for_engine(sampling)
+        self.sampling = {**for_engine(sampling), "seeded": self._seed is not None}
 
         self.chat = _PLAIN if _CHAT.isdisjoint(given) else ChatOptions.take(given)
         self.max_tokens = min(

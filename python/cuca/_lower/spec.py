@@ -23,6 +23,7 @@ class Target:
     cache_dir: str | None = None  # a GPU's compiled kernels are kept under it
     host_nodes: Sequence[int] = ()  # those that a GPU leaves to the CPU
     tuning: Tuning = field(default_factory=Tuning)  # a GPU's, which its self-check may yet change
+    expert_cache: int = 0  # bytes of a GPU's memory, for the experts of its `host_nodes`
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,10 @@ class ModelFlags:
     cpu_experts: Annotated[
         bool | None, _flag("--cpu-experts", "--cpu-moe", help="Keep experts in host memory.")
     ] = None
+    expert_cache: Annotated[
+        str | None,
+        _flag("--expert-cache", metavar="SIZE", help="GPU memory for those: auto, 4GiB or 0."),
+    ] = None
     tensor_split: Annotated[
         str | None, _flag("--tensor-split", "-ts", metavar="N,N", help="Each GPU's share.")
     ] = None

@@ -33,7 +33,9 @@ def command(
         if ray is None:
             print("Each stage is taken to have a machine like this one; --ray asks a cluster.")
     if placement.cpu_expert_layers:
-        print(f"The experts of {placement.cpu_expert_layers} GPU layers run on the CPU.")
+        print(f"The experts of {placement.cpu_expert_layers} GPU layers stay on the host.")
+    if placement.expert_cache_bytes:
+        print(f"{size(placement.expert_cache_bytes)} of the GPU's weights are a cache of those.")
     if placement.projector_bytes:
         own = size(placement.projector_bytes)
         print(f"The projector for images takes {own} of that; --no-projector leaves it out.")

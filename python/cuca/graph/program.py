@@ -115,7 +115,8 @@ class Graph:
         counted = native.Footprint(description, lengths, set(host_nodes))
         weights = list(encoder.weights)
         tables = {weights[number]: size for number, size in counted.tables().items()}
-        return Footprint(counted.sizes, tables, counted.largest_page(), sorted(host_nodes))
+        hosted = sorted(host_nodes), counted.cacheable(), counted.pinned()
+        return Footprint(counted.sizes, tables, counted.largest_page(), *hosted)
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,8 @@ class Footprint:
     tables: dict[Weight, int]  # those that are only looked up in, and so can stay in the file
     largest_page: int  # of any cache's keys, or of its values
     host_nodes: list[int]
+    cacheable: int  # the experts of those that a cache on the GPU can hold
+    pinned: tuple[int, int]  # more scratch where weights come from pinned memory: its, the host's
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,11 @@ class Budget:
     roomy: bool = False  # a large card that others hardly use
 
     @property
+    def pins_memory(self) -> bool:
+        """Whether the host's weights reach it from pinned memory, while its kernels run."""
+        return self.device.backend == "cuda"
+
+    @property
     def largest_buffer(self) -> int:
         """What no optional pool grows past: drivers limit the size of one buffer."""
         return 2**27 if self.software else 2**30

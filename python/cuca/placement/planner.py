@@ -14,6 +14,7 @@ from cuca.graph import Graph
 from cuca.graph.ops import Attention, Cache, Embed, Experts, Recurrence, Weight
 from cuca.graph.program import Footprint
 from cuca.models import Traced
+from cuca.placement import expert_cache
 from cuca.placement.budget import Budget
 from cuca.placement.limits import PAGE, Limits, pages_for, projector_limits
 from cuca.placement.report import Part, Placement, in_units
@@ -23,6 +24,7 @@ from cuca.placement.split import HOST, Split, borrowed, boundaries, cut, layer_p
 DEFAULT_CONTEXT = 8192
 SMALL_BATCH = 512  # tokens a step on a CPU, and on a GPU that is short of memory
 LARGE_BATCHES = (4096, 2048, 1024)
+STREAMED_BATCH = 8192  # on CUDA with experts on the host, which cross the bus once a step
 ENCODER_BATCH = 8192  # its layers are small, so a GPU needs more rows to be busy
 TEXT_TOKENS = 32  # an encoder's step has room for a text for every so many tokens
 OUTPUT_ROWS = 192
@@ -49,6 +51,7 @@ class Plan:
     layout: Layout
     limits: Limits
     uploaded: frozenset[Weight]  # the embedding tables that go to a GPU
+    caches: tuple[int, ...] = ()  # each partition's bytes, once `expert_cache="auto"` has chosen
 
 
 def _most(count: int, holds: Callable[[int], bool]) -> int:
@@ -116,7 +119,16 @@ class Planner:
         if config.context_length == "fit":
             context = self.max_context(layout) or context
         plan = self._with_most_sequences(layout, context)
-        return self._grow_rows(self._upload_tables(plan))
+        plan = self._grow_rows(self._upload_tables(plan))
+        return self._with_expert_cache(plan) if config.expert_cache == "auto" else plan
+
+    def caches(self, plan: Plan) -> Sequence[int]:
+        """The bytes that each partition has for the host's experts."""
+        size = self.config.expert_cache
+        cacheable = [footprint.cacheable for _, _, footprint in plan.layout.partitions]
+        return plan.caches or expert_cache.share_out(
+            0 if isinstance(size, str) else size, cacheable
+        )
 
     def max_context(self, layout: Layout) -> int:
         pages = _most(
@@ -138,6 +150,7 @@ class Planner:
             max_sequences=limits.sequences,
             cpu_expert_layers=len(split.host_experts),
             projector_bytes=self.projector.total(),
+            expert_cache_bytes=sum(self.caches(plan)),
         )
 
     def limits_of(self, partition: Graph, limits: Limits) -> Limits:
@@ -206,7 +219,12 @@ class Planner:
             def rung(number: int) -> Layout:
                 return replace(self._layout(*ladder[number]), tokens=tokens)
 
-            return rung(_most(len(ladder) - 1, lambda n: self._fits(rung(n), self.context)))
+            def gpus_hold(number: int) -> bool:
+                """The host is not asked: each higher rung leaves it less."""
+                least = Plan(rung(number), self._least(self.context, tokens), frozenset())
+                return all(short[0] is self.budgets[HOST] for short in self._shortfalls(least))
+
+            return rung(_most(len(ladder) - 1, gpus_hold))
 
         tight = highest(SMALL_BATCH)
         if self._has_small_steps(tight):
@@ -214,7 +232,8 @@ class Planner:
         # Streamed experts cross the bus once a step, so large steps are worth a few more of them.
         spared = len(tight.split.host_experts) + max(1, experts // 16)
         for roomy in map(highest, LARGE_BATCHES):
-            if roomy.split.gpu_layers == layers and len(roomy.split.host_experts) <= spared:
+            few = roomy.split.gpu_layers == layers and len(roomy.split.host_experts) <= spared
+            if few and self._fits(roomy, self.context):
                 return roomy
         return tight
 
@@ -249,8 +268,7 @@ class Planner:
 
     def _is_roomy(self, layout: Layout) -> bool:
         """Whether the model has large GPUs to itself. A draft model would need a pool as large."""
-        draft_model = self.config.drafter not in (None, "auto", "lookup") and not self.model.mtp
-        alone = not (draft_model or self.model.encoder or layout.split.host_experts)
+        alone = not (self._has_draft_model() or self.model.encoder or layout.split.host_experts)
         large = all(budget.roomy for budget in self.budgets[:-1])
         return alone and large and not self._has_small_steps(layout)
 
@@ -272,6 +290,8 @@ class Planner:
     def _grow_steps(self, plan: Plan) -> Plan:
         """The largest step that takes at most half of the memory that is left."""
         sizes = (ENCODER_BATCH, *LARGE_BATCHES) if self.model.encoder else LARGE_BATCHES
+        if self._streams_long_steps(plan.layout):
+            sizes = (STREAMED_BATCH, *LARGE_BATCHES)
         larger = () if self._has_small_steps(plan.layout) else sizes
         for tokens in (size for size in (*larger, SMALL_BATCH) if size >= plan.layout.tokens):
             limits = self._least(plan.limits.context, tokens)
@@ -281,6 +301,41 @@ class Planner:
             if self._affords(plan, grown, 1 / 2 if tokens < 4096 else 1 / 4):
                 return grown
         return plan
+
+    def _streams_long_steps(self, layout: Layout) -> bool:
+        """A step has a row for each use of an expert, and they all lie in one buffer."""
+        nodes = self.model.graph.nodes
+        row = max((n.op.used * n.width for n in nodes if isinstance(n.op, Experts)), default=0)
+        fits = 4 * row * STREAMED_BATCH <= self.largest_buffer
+        return fits and bool(layout.split.host_experts) and self.budgets[0].pins_memory
+
+    def _with_expert_cache(self, plan: Plan) -> Plan:
+        """Caches take what is left. Under "fit", a few more layers' experts make room for them."""
+        config, split = self.config, plan.layout.split
+        if config.sampling.seed is not None or not split.host_experts or self._shortfalls(plan):
+            return plan  # a seeded request would never use them
+        if config.gpu_layers == "fit" and split.gpu_layers == self.model.layers:
+            moved = expert_cache.layers_to_move(len(split.host_experts))
+            layout = replace(self._layout(split.gpu_layers, moved), tokens=plan.layout.tokens)
+            wider = self._fill_caches(replace(plan, layout=layout))
+            if any(wider.caches) and not self._shortfalls(wider):
+                return wider
+        return self._fill_caches(plan)
+
+    def _fill_caches(self, plan: Plan) -> Plan:
+        """A GPU that shares the host's memory gets none, since it would hold the experts twice."""
+        partitions, caches = plan.layout.partitions, [0] * len(plan.layout.partitions)
+        cards = zip(self.budgets[:-1], self._loads(plan), strict=False)
+        for card, (gpu, load) in {gpu.card: (gpu, load) for gpu, load in cards}.items():
+            if gpu.free is not None and not gpu.shares_host_memory:
+                own = [it.cacheable * (self.budgets[at].card == card) for at, _, it in partitions]
+                left = (gpu.free - load) // (2 if self._has_draft_model() else 1)
+                sizes = expert_cache.of_what_is_left(left, own)
+                caches = [before + size for before, size in zip(caches, sizes, strict=True)]
+        return replace(plan, caches=tuple(caches))
+
+    def _has_draft_model(self) -> bool:
+        return self.config.drafter not in (None, "auto", "lookup") and not self.model.mtp
 
     def _grow_pools(self, plan: Plan) -> Plan:
         """All pools grow towards what the scheduler wants, within half of the memory left."""
@@ -323,10 +378,15 @@ class Planner:
 
     def _parts(self, plan: Plan) -> tuple[Part, ...]:
         sizes = [Counter[str]() for _ in self.budgets]
-        for place, graph, footprint in plan.layout.partitions:
+        partitions = zip(plan.layout.partitions, self.caches(plan), strict=True)
+        for (place, graph, footprint), cache in partitions:
             own, hosted = footprint.sizes(vars(self.limits_of(graph, plan.limits)))
             sizes[place].update(own)
             sizes[HOST].update(hosted)
+            sizes[place]["weights"] += cache
+            if self.budgets[place].pins_memory:
+                sizes[place]["scratch"] += footprint.pinned[0]
+                sizes[HOST]["scratch"] += footprint.pinned[1]
             for table, size in footprint.tables.items():
                 sizes[place if table in plan.uploaded else HOST]["weights"] += size
         sizes[0 if plan.layout.split.gpu_layers else HOST].update(self.projector)

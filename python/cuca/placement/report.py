@@ -48,8 +48,11 @@ class Placement:
     projector_bytes: int = 0  # of the main device's weights and scratch, or else the host's
     max_sequences: int = 0
     link_bytes: tuple[int, ...] = ()  # that each stage hands to the next, for a token
+    expert_cache_bytes: int = 0  # of the GPUs' weights, for the most used of the host's experts
 
     def __str__(self) -> str:
         parts = "; ".join(str(part) for part in self.parts if part.total_bytes)
-        experts = f"; the experts of {self.cpu_expert_layers} layers run on the CPU"
+        experts = f"; the experts of {self.cpu_expert_layers} layers stay on the host"
+        if self.expert_cache_bytes:
+            experts += f", with a cache of {in_units(self.expert_cache_bytes)}"
         return f"{parts}{experts * bool(self.cpu_expert_layers)}; context {self.context_length}"

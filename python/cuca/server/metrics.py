@@ -21,6 +21,8 @@ _COUNTERS = {
     "completion_tokens": ("cuca_completion_tokens", "Tokens generated."),
     "drafted": ("cuca_drafted_tokens", "Tokens drafted."),
     "accepted": ("cuca_accepted_tokens", "Drafted tokens that were accepted."),
+    "expert_hits": ("cuca_expert_cache_hits", "Uses of an expert that the GPU's cache served."),
+    "expert_misses": ("cuca_expert_cache_misses", "Uses that it left to the CPU."),
 }
 
 
@@ -55,6 +57,10 @@ class Metrics(Collector):
                 yield GaugeMetricFamily(*_GAUGES[key], value=value)
             elif key in _COUNTERS:
                 yield CounterMetricFamily(*_COUNTERS[key], value=value)
+        hits, misses = (self._stats.get(f"expert_{key}", 0) for key in ("hits", "misses"))
+        if hits + misses:
+            name, meaning = "cuca_expert_cache_hit_rate", "Hits over all uses, since the load."
+            yield GaugeMetricFamily(name, meaning, value=hits / (hits + misses))
 
     def text(self, stats: dict[str, int]) -> bytes:
         self._stats = stats

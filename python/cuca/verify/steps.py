@@ -40,6 +40,7 @@ class Span:
     both_ways: bool = False
     given: list[tuple[int, list[float]]] = field(default_factory=list)  # a token's index, its row
     before: list[int | None] = field(default_factory=list)  # `None` is a given embedding
+    seeded: bool = False
 
     def positions(self, output_rows: bool) -> range:
         end = self.position + len(self.tokens)
@@ -112,6 +113,11 @@ class Runner:
     def collect(self) -> list[Choice]:
         choices: list[Choice] = self._native.collect()
         return choices
+
+    def expert_uses(self) -> tuple[int, int]:
+        """The hits and the misses of a GPU's cache of experts."""
+        uses: tuple[int, int] = self._native.expert_uses()
+        return uses
 
     def seconds(self) -> float:
         """What the latest step's kernels take on a GPU. It spoils that step's state and outputs."""

@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use cuca_graph::{
-    Backend, Draw, Error, Graph, Limits, Piecewise, Pool as PagePool, Result, Sampled, Step, Token,
+    Backend, Choice, Draw, Error, Graph, Limits, Piecewise, Pool as PagePool, Result, Sampled,
+    Step, Token,
 };
 
 use crate::level::{Kind, Level};
@@ -100,10 +101,25 @@ impl Piecewise for Cpu {
         let table = self.values.table(self.graph.whole(value));
         (0..self.count(value)).map(|row| table.row(row)).collect::<Vec<_>>().concat()
     }
+
+    fn mix(&mut self, node: usize, x: &[f32], chosen: &[&[Choice]]) -> Result<Vec<f32>> {
+        let pool = &mut self.pool.borrow_mut();
+        self.runner.mix(&self.graph, node, (x, chosen), &self.values, pool)
+    }
+
+    fn copy(&mut self, pairs: &mut [(&mut [u8], &[u8])]) {
+        let (count, pairs) = (pairs.len(), Parts::new(pairs, 1));
+        self.pool.borrow_mut().each(count, |task, _| {
+            // SAFETY: a task has its own pair.
+            let (to, from) = unsafe { &mut pairs.part(task, 0..1)[0] };
+            to.copy_from_slice(from);
+        });
+    }
 }
 
 impl Backend for Cpu {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        crate::matmul::tiled::read_knobs();
         self.begin(step)?;
         for (number, rows) in inputs.iter().enumerate() {
             self.put(self.graph.inputs[number].value, rows)?;

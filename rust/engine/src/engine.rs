@@ -46,6 +46,7 @@ pub struct Stats {
     pub kv_tokens: usize,
     pub drafted: u64,
     pub accepted: u64,
+    pub experts: cuca_graph::ExpertUses,
     /// How many can be active as things stand.
     pub capacity: usize,
 }

@@ -247,6 +247,11 @@ impl Backend for Chain {
         partitions.filter_map(|partition| partition.step_tokens(depth)).min()
     }
 
+    fn expert_uses(&self) -> cuca_graph::ExpertUses {
+        let partitions = self.earlier.iter().map(|(partition, _)| partition).chain([&self.last]);
+        partitions.map(|partition| partition.expert_uses()).sum()
+    }
+
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
         self.earlier
             .iter_mut()

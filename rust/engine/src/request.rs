@@ -21,6 +21,8 @@ pub struct Sampling {
     pub filters: Vec<Filter>,
     #[serde(skip)]
     pub seed: u64,
+    /// Whether the caller chose the seed, and so expects the reply to repeat.
+    pub seeded: bool,
     /// On tokens of the prompt and the reply.
     pub repetition_penalty: f32,
     /// Like `frequency_penalty`, on tokens of the reply alone.

@@ -105,6 +105,10 @@ impl Sampler {
         self.grammar.is_some() || self.adjustments.iter().any(|change| change.bias.is_infinite())
     }
 
+    pub fn is_seeded(&self) -> bool {
+        self.sampling.seeded
+    }
+
     /// The draw for the token at `position`, without history or grammar. Its randomness comes from
     /// the seed and the position alone, so batching, caching and drafting cannot change it; and a
     /// drafter that uses it tends to choose as the model will.

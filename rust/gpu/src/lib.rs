@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `device` | Drivers, what a card offers, its memory, and mock cards |
 //! | `cubecl_ext` | Every workaround for CubeCL |
-//! | `weights` | Their layout, repacking, upload and offload |
+//! | `weights` | Their layout, repacking, upload and offload, and the cache of experts |
 //! | `ops` | Each operation's kernels and launch rules |
 //! | `exec` | The resident model, graph capture and the step's table |
 //! | `exchange` | The sums between the GPUs of a split by row |
@@ -51,6 +51,8 @@ pub struct Options {
 #[derive(Clone, Copy)]
 pub struct Host<'a> {
     pub nodes: &'a [usize],
+    /// The bytes of GPU memory for a cache of their experts.
+    pub expert_cache: usize,
     pub open: &'a dyn Fn(Graph) -> Result<Box<dyn Piecewise>>,
 }
 

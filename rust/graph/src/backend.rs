@@ -2,7 +2,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Draw, Error, Member, PAGE, Pool, Result, Rows, Sampled, Step, ValueId};
+use crate::{
+    Choice, Draw, Error, ExpertUses, Member, PAGE, Pool, Result, Rows, Sampled, Step, ValueId,
+};
 
 /// The most that a backend is ever asked for. It allocates for these at load.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -119,6 +121,11 @@ pub trait Backend {
         None
     }
 
+    /// Since the load. Both counts stay 0 without a cache of experts.
+    fn expert_uses(&self) -> ExpertUses {
+        ExpertUses::default()
+    }
+
     /// Copies a page in every cache of a pool, so that a sequence can go on from a shared one.
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()>;
 
@@ -145,4 +152,10 @@ pub trait Piecewise: Backend {
     fn run(&mut self, nodes: Range<usize>) -> Result<()>;
 
     fn get(&self, value: ValueId) -> Vec<f32>;
+
+    /// For each row of `x`, the sum of just its `chosen` experts of an experts node, with no epilogue.
+    fn mix(&mut self, node: usize, x: &[f32], chosen: &[&[Choice]]) -> Result<Vec<f32>>;
+
+    /// Copies each pair's second slice into its first, on all of the backend's threads.
+    fn copy(&mut self, pairs: &mut [(&mut [u8], &[u8])]);
 }

@@ -205,6 +205,10 @@ impl Backend for Checked {
         self.backend.step_tokens(depth)
     }
 
+    fn expert_uses(&self) -> ExpertUses {
+        self.backend.expert_uses()
+    }
+
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
         if self.bounds.pools.contains(&pool) {
             self.bounds.page(pool, from.max(to)).map_err(refusal)?;

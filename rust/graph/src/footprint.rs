@@ -6,10 +6,12 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde::Serialize;
 
-use crate::{Cache, Graph, Limits, Needs, Rows, Select, Sharing, State, WeightId};
+use crate::{CACHED_ROWS, Cache, Graph, Limits, Needs, Rows, Select, Sharing, State, WeightId};
 
 /// The most of a streamed node's weights that are in flight as the file has them.
 const TRANSFER: u128 = 32 << 20;
+/// The most that a GPU pins of the host's memory, to copy such weights in the background.
+pub const PINNED_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Sizes {
@@ -34,8 +36,12 @@ pub struct Footprint {
     needs: Vec<Needs>,
     own: Held,
     hosted: Option<Held>,
-    /// Room on the device for the largest hosted node's weights, on their way through.
-    staging: u128,
+    /// The largest hosted node's weights, which need room on the device on their way through.
+    largest: u128,
+    /// What a row of a step needs of the working memory of a cache of experts.
+    cached_row: u128,
+    /// The bytes of the hosted experts that such a cache can hold.
+    pub cacheable: u128,
     /// The bytes of the weights that are only looked up in, and so may stay in the file.
     pub tables: BTreeMap<WeightId, u128>,
 }
@@ -101,9 +107,16 @@ impl Footprint {
         let largest = side(true).map(|node| Held::of([node]).matrices(&graph)).max();
         let tables = side(false).filter_map(|node| node.table);
         let tables = tables.filter(|table| !own.multiplied.contains(table));
+        let cacheable = graph.cacheable(|index| host_nodes.contains(&index));
+        let cached_rows = cacheable.iter().map(|(_, op)| {
+            let down = &graph.weights[op.down.weight];
+            product(&[4, op.used + 1, op.x.width + down.cols + down.rows / op.logits.width])
+        });
         Self {
+            cached_row: cached_rows.max().unwrap_or(0),
+            cacheable: Held::of(cacheable.iter().map(|node| &needs[node.0])).matrices(&graph),
             tables: tables.map(|table| (table, weight_bytes(&graph, table))).collect(),
-            staging: largest.map_or(0, |bytes| bytes + bytes.min(TRANSFER)),
+            largest: largest.unwrap_or(0),
             hosted: largest.and(Some(hosted)),
             own,
             needs,
@@ -115,7 +128,15 @@ impl Footprint {
     pub fn sizes(&self, limits: &Limits) -> [Sizes; 2] {
         let (graph, scratch) = (&self.graph, self.scratch(limits));
         let hosted = self.hosted.as_ref().map(|held| held.sizes(graph, limits, scratch));
-        [self.own.sizes(graph, limits, scratch + self.staging), hosted.unwrap_or_default()]
+        let cached = self.cached_row * limits.tokens.min(CACHED_ROWS) as u128;
+        let staging = self.largest + self.largest.min(TRANSFER) + cached;
+        [self.own.sizes(graph, limits, scratch + staging), hosted.unwrap_or_default()]
+    }
+
+    /// The further scratch of a GPU that copies from pinned memory: its own, and the host's.
+    pub fn pinned(&self) -> (u128, u128) {
+        let ring = self.largest.min(PINNED_BYTES as u128);
+        (ring.saturating_sub(TRANSFER), ring)
     }
 
     /// The most that a page adds to one buffer: keys and values each have their own.

@@ -83,6 +83,8 @@ pub struct Span {
     /// For [`Ngrams`](crate::Ngrams): the [`HISTORY`] tokens before it, or as many as there are.
     /// `None` is a given embedding.
     pub before: Vec<Option<u32>>,
+    /// Whether its numbers must not depend on what a cache of experts holds.
+    pub seeded: bool,
 }
 
 /// Where a span's recurrent state is read and written. They may be one slot; if they are not,

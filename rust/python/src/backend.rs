@@ -19,6 +19,9 @@ pub struct Target {
     /// The nodes that a GPU leaves to the CPU.
     #[serde(default)]
     pub host_nodes: Vec<usize>,
+    /// The bytes of GPU memory for a cache of those nodes' experts.
+    #[serde(default)]
+    pub expert_cache: usize,
     /// A GPU's `cuca_gpu::Tuning`.
     #[serde(default)]
     pub tuning: serde_json::Map<String, serde_json::Value>,
@@ -71,7 +74,11 @@ impl Target {
                 .map_err(|why| Error::Config(format!("bad tuning: {why}")))?,
         };
         let open = |graph| Ok(self.open_cpu(graph, limits)? as _);
-        let host = cuca_gpu::Host { nodes: &self.host_nodes, open: &open };
+        let host = cuca_gpu::Host {
+            nodes: &self.host_nodes,
+            expert_cache: self.expert_cache,
+            open: &open,
+        };
         cuca_gpu::load(
             graph,
             Some(host).filter(|host| !host.nodes.is_empty()),

@@ -74,6 +74,8 @@ struct Stats {
     kv_tokens: usize,
     drafted: u64,
     accepted: u64,
+    expert_hits: u64,
+    expert_misses: u64,
 }
 
 type Progress = Vec<(&'static str, u64, u64)>;
@@ -178,9 +180,26 @@ impl Engine {
 
     fn stats(&self) -> PyResult<Stats> {
         let cuca_engine::Stats {
-            active, queued, kv_tokens_used, kv_tokens, drafted, accepted, ..
+            active,
+            queued,
+            kv_tokens_used,
+            kv_tokens,
+            drafted,
+            accepted,
+            experts,
+            ..
         } = self.0.get()?.stats();
-        Ok(Stats { active, queued, kv_tokens_used, kv_tokens, drafted, accepted })
+        let (expert_hits, expert_misses) = (experts.hits, experts.misses);
+        Ok(Stats {
+            active,
+            queued,
+            kv_tokens_used,
+            kv_tokens,
+            drafted,
+            accepted,
+            expert_hits,
+            expert_misses,
+        })
     }
 
     fn close(&self) {

@@ -34,6 +34,14 @@ impl Footprint {
         self.0.tables.clone()
     }
 
+    fn cacheable(&self) -> u128 {
+        self.0.cacheable
+    }
+
+    fn pinned(&self) -> (u128, u128) {
+        self.0.pinned()
+    }
+
     fn largest_page(&self) -> usize {
         self.0.largest_page()
     }

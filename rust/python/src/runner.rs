@@ -32,6 +32,7 @@ struct SpanDescription {
     rotary: Vec<[u32; AXES]>,
     both_ways: bool,
     before: Vec<Option<u32>>,
+    seeded: bool,
     /// Embeddings, each with the index of the token whose place it takes.
     given: Vec<(usize, Vec<f32>)>,
 }
@@ -59,6 +60,7 @@ fn step(spans: Vec<SpanDescription>) -> Step {
         rotary: span.rotary,
         both_ways: span.both_ways,
         before: span.before,
+        seeded: span.seeded,
     });
     Step { tokens, spans: spans.collect(), embeddings }
 }
@@ -217,6 +219,11 @@ impl Runner {
     fn copy_page(&self, py: Python<'_>, windowed: bool, source: u32, to: u32) -> PyResult<()> {
         let pool = if windowed { Pool::Windowed } else { Pool::Full };
         self.call(py, move |backend| backend.copy_page(pool, source, to))
+    }
+
+    /// The hits and the misses of the cache of experts.
+    fn expert_uses(&self, py: Python<'_>) -> PyResult<(u64, u64)> {
+        self.call(py, |backend| Ok(backend.expert_uses())).map(|uses| (uses.hits, uses.misses))
     }
 
     /// The latest step's kernels and their times, as JSON.

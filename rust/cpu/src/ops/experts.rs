@@ -27,7 +27,7 @@ impl<S: Simd> Context<'_, S> {
         shared: &mut [Buffer; 3],
         pool: &mut Pool,
     ) -> Result<()> {
-        let (logits, used, width) = (self.table(op.logits), op.used, self.out.width);
+        let (logits, used) = (self.table(op.logits), op.used);
         let mut choices = vec![Choice::default(); self.count * used];
         let parts = Parts::new(&mut choices, used);
         pool.each(self.count.div_ceil(ROUTED), |task, _| {
@@ -36,11 +36,27 @@ impl<S: Simd> Context<'_, S> {
                 op.choose(self.graph, logits.row(row), unsafe { parts.part(row, 0..used) });
             }
         });
+        let chosen: Vec<_> = choices.chunks(used).collect();
+        self.mix(op, self.table(op.x), &chosen, shared, pool)
+    }
 
+    /// Sums the experts that are `chosen` for each row of `x`.
+    pub(super) fn mix(
+        &self,
+        op: &Experts,
+        x: Table,
+        chosen: &[&[Choice]],
+        shared: &mut [Buffer; 3],
+        pool: &mut Pool,
+    ) -> Result<()> {
+        let (choices, width) = (chosen.concat(), self.out.width);
+        let owners =
+            chosen.iter().enumerate().flat_map(|(token, own)| own.iter().map(move |_| token));
+        let owners: Vec<_> = owners.collect();
         // Each choice gets a row of the intermediate results, and an expert's rows are adjacent.
         let mut order: Vec<_> = (0..choices.len()).collect();
         order.sort_by_key(|&choice| choices[choice].expert);
-        let tokens: Vec<_> = order.iter().map(|choice| choice / used).collect();
+        let tokens: Vec<_> = order.iter().map(|&choice| owners[choice]).collect();
         let mut rows = vec![0; order.len()];
         order.iter().enumerate().for_each(|(row, &choice)| rows[choice] = row);
 
@@ -68,8 +84,7 @@ impl<S: Simd> Context<'_, S> {
         let [prepared, hidden, results] = shared;
         let hidden = hidden.try_room(order.len() * hidden_width)?;
         let results = results.try_room(order.len() * width)?;
-        let (x, mut out) =
-            ((self.table(op.x), self.count), Output::without_epilogue(hidden, hidden_width));
+        let (x, mut out) = ((x, self.count), Output::without_epilogue(hidden, hidden_width));
         out.epilogue.activation = op.gate.is_none().then_some(Activation::SquaredRelu);
         matmul::run(self.simd, (pool, prepared), x, self.norm(op.norm), &inward, &out)?;
         let hidden = Table { data: hidden, stride: hidden_width, width: hidden_width };
@@ -80,8 +95,9 @@ impl<S: Simd> Context<'_, S> {
         let columns = if self.count < pool.threads() { 256 } else { width };
         self.fill((1, columns), pool, &|token, column, y| {
             y.fill(0.0);
+            let first = owners.partition_point(|&owner| owner < token);
             vectorized!(self.simd, {
-                for choice in token * used..(token + 1) * used {
+                for choice in first..first + chosen[token].len() {
                     let (result, share) =
                         (&results.row(rows[choice])[column..], choices[choice].share);
                     update!(sum, value in y, result => sum + share * value);

@@ -14,8 +14,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use cuca_graph::{
-    ConstantId, Error, Graph, Limits, Matmul, Ngrams, Node, Op, Pool as PagePool, Result, Rows,
-    Step, Storage, Token, View,
+    Choice, ConstantId, Error, Graph, Limits, Matmul, Ngrams, Node, Op, Pool as PagePool, Result,
+    Rows, Step, Storage, Token, View,
 };
 
 use crate::math::{Norm, normed, sum_of_squares, update};
@@ -41,6 +41,16 @@ pub trait Execute {
         values: &mut Values,
         pool: &mut Pool,
     ) -> Result<()>;
+
+    /// See [`cuca_graph::Piecewise::mix`].
+    fn mix(
+        &mut self,
+        graph: &Graph,
+        node: usize,
+        rows: (&[f32], &[&[Choice]]),
+        values: &Values,
+        pool: &mut Pool,
+    ) -> Result<Vec<f32>>;
 
     fn copy_page(&mut self, pool: PagePool, from: usize, to: usize);
 }
@@ -128,6 +138,27 @@ impl<S: Simd> Execute for Runner<S> {
             result?;
         }
         Ok(())
+    }
+
+    fn mix(
+        &mut self,
+        graph: &Graph,
+        node: usize,
+        (x, chosen): (&[f32], &[&[Choice]]),
+        values: &Values,
+        pool: &mut Pool,
+    ) -> Result<Vec<f32>> {
+        let (node, simd, matrices) = (&graph.nodes[node], self.simd, &self.matrices[..]);
+        let Op::Experts(op) = &node.op else {
+            return Err(Error::Internal(format!("{} has no experts", node.name)));
+        };
+        let (cuca_graph::Value { rows, width }, count) = (graph.values[node.out], chosen.len());
+        let (mut sums, step) = (vec![0.0; count * width], &Step::default());
+        let out = Output::without_epilogue(&mut sums, width);
+        let x = Table { data: x, stride: op.x.width, width: op.x.width };
+        let context = Context { simd, graph, matrices, values, step, rows, count, out };
+        context.mix(op, x, chosen, &mut self.state.shared, pool)?;
+        Ok(sums)
     }
 
     fn copy_page(&mut self, pool: PagePool, from: usize, to: usize) {

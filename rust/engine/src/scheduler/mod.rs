@@ -160,6 +160,7 @@ impl Scheduler {
             kv_tokens: self.memory.pools[pool].size() * PAGE,
             drafted: self.speculation.drafted,
             accepted: self.speculation.accepted,
+            experts: self.model.backend.expert_uses(),
             capacity: self.paused.len() + capacity,
         };
         self.finished.clear();

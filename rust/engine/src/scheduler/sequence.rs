@@ -219,6 +219,7 @@ impl Sequence {
             }
         }
         span.before = self.before(span.position);
+        span.seeded = !matches!(&self.purpose, Purpose::Generate(it) if !it.sampler.is_seeded());
         step.spans.push(self.with_rotary(span));
     }
 

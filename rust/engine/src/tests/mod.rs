@@ -67,6 +67,7 @@ fn generation(max_tokens: usize, temperature: f32, seed: u64) -> Generation {
     let sampling = Sampling {
         filters: vec![Filter::Temperature(temperature)],
         seed,
+        seeded: true,
         repetition_penalty: 1.0,
         presence_penalty: 0.0,
         frequency_penalty: 0.0,

@@ -10,6 +10,7 @@
 //! | `fragments` | No kernel can call its cast from sums to an operand |
 //! | `idle` | It cannot list a program's kernels without a device |
 //! | `metal_options` | wgpu leaves Metal's language version to the executable, and fast math on |
+//! | `pinned` | A write is staged anew each time, and waits for the kernels ahead of it |
 //! | `queue` | A read waits for the newest submission, not for its own |
 //! | `raw_stream` | It hides CUDA's streams, and its own transfers between cards all need NCCL |
 //! | `reading` | A read cannot be queued without waiting for it |
@@ -30,6 +31,8 @@ pub mod fragments;
 pub mod idle;
 #[cfg(all(feature = "metal", target_vendor = "apple"))]
 pub mod metal_options;
+#[cfg(feature = "cuda")]
+pub mod pinned;
 #[cfg(any(feature = "vulkan", feature = "metal"))]
 pub mod queue;
 #[cfg(feature = "cuda")]

@@ -5,7 +5,9 @@ use std::time::Duration;
 use cubecl::Device;
 use cubecl::prelude::Client;
 use cubecl_environment::stream::StreamId;
-use cuca_graph::{Backend, Draw, Error, KernelTime, Later, Member, Pool, Result, Sampled, Step};
+use cuca_graph::{
+    Backend, Draw, Error, ExpertUses, KernelTime, Later, Member, Pool, Result, Sampled, Step,
+};
 
 use crate::cubecl_ext::cache::{self, Cache};
 use crate::cubecl_ext::streams::idle_streams;
@@ -126,6 +128,10 @@ impl Backend for Session {
 
     fn step_tokens(&self, depth: usize) -> Option<usize> {
         self.backend.step_tokens(depth)
+    }
+
+    fn expert_uses(&self) -> ExpertUses {
+        self.backend.expert_uses()
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

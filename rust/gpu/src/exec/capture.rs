@@ -57,7 +57,7 @@ impl CapturedGraph {
         let graphs = model.stretches.iter().map(|stretch| {
             let nodes: Vec<_> = stretch.nodes.clone().collect();
             let runs = pace::submissions(model, shape, &nodes).into_iter();
-            runs.filter(|_| stretch.placement == Placement::Device)
+            runs.filter(|_| stretch.is_queued(model, shape))
                 .map(|nodes| capture(model, shape, Purpose::Run, nodes))
                 .collect()
         });

@@ -28,7 +28,7 @@ use crate::exchange::Exchange;
 use crate::ops::sample::Sampler;
 use crate::ops::{Purpose, copy_quads};
 use crate::weights::Uploader;
-use crate::weights::offload::{Offload, Placement, own_state, placements};
+use crate::weights::offload::{Hosting, Offload, Placement, own_state, placements};
 use capture::CapturedGraph;
 use resident::Resident;
 use table::StepShape;
@@ -49,7 +49,7 @@ pub struct Tuned {
 
 fn load_and_compile(
     graph: Graph,
-    placements: &[Placement],
+    hosting: &Hosting,
     limits: Limits,
     hardware: Hardware,
     memory: Memory,
@@ -58,7 +58,7 @@ fn load_and_compile(
     let load = |graph, ready: &dyn Fn() -> bool| {
         let upload = |weights: Uploader| weights.upload(monitor, hardware.unified);
         let model =
-            Resident::load(graph, placements, limits, hardware.clone(), memory.clone(), upload)?;
+            Resident::load(graph, hosting, limits, hardware.clone(), memory.clone(), upload)?;
         capture::warm_up(&model, monitor, ready)?;
         Ok(model)
     };
@@ -67,7 +67,7 @@ fn load_and_compile(
     if let Some(compile) = crate::cubecl_ext::compilers::for_device(&memory.client)
         && !hardware.software
     {
-        let description = (graph.clone(), placements, limits, hardware.clone());
+        let description = (graph.clone(), hosting, limits, hardware.clone());
         let compiler = (&memory.client, compile);
         return precompile::compiling(compiler, description, |ready| load(graph, ready));
     }
@@ -91,7 +91,8 @@ impl Tuned {
             .transpose()?;
         let graph =
             if cpu.is_some() { own_state(&graph, &placements, Placement::Device) } else { graph };
-        let model = load_and_compile(graph, &placements, limits, hardware, memory, monitor)?;
+        let hosting = Hosting { placements, expert_cache: host.map_or(0, |it| it.expert_cache) };
+        let model = load_and_compile(graph, &hosting, limits, hardware, memory, monitor)?;
         let (captured, empty) = (capture::record_all(&model)?, StepShape::of(&Step::default()));
         let offload = cpu.map(|cpu| Offload::new(&model, cpu, monitor)).transpose()?;
         let mut sampler = Sampler::new(waiter);
@@ -228,6 +229,10 @@ impl Backend for Tuned {
     fn step_tokens(&self, depth: usize) -> Option<usize> {
         // Weights that are streamed cross the bus once a step, however short it is.
         pace::step_tokens(&self.model, depth).filter(|_| self.offload.is_none())
+    }
+
+    fn expert_uses(&self) -> cuca_graph::ExpertUses {
+        self.offload.iter().map(Offload::expert_uses).sum()
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

@@ -19,7 +19,7 @@ use crate::cubecl_ext::waiting::block_on;
 use crate::device::hardware::Hardware;
 use crate::device::memory::Memory;
 use crate::ops::sample::Sampler;
-use crate::weights::offload::Placement;
+use crate::weights::offload::Hosting;
 
 const DEVICE_TYPE: u16 = 30;
 
@@ -27,7 +27,7 @@ const DEVICE_TYPE: u16 = 30;
 /// here is left for `load` to meet and report.
 pub fn compiling<T>(
     (client, compile): (&Client, Compile),
-    description: (Graph, &[Placement], Limits, Hardware),
+    description: (Graph, &Hosting, Limits, Hardware),
     load: impl FnOnce(&dyn Fn() -> bool) -> T,
 ) -> T {
     let (stop, stream) = (AtomicBool::new(false), StreamId::current());
@@ -43,7 +43,7 @@ pub fn compiling<T>(
 
 fn kernels(
     real: &Client,
-    (graph, placements, limits, hardware): (Graph, &[Placement], Limits, Hardware),
+    (graph, hosting, limits, hardware): (Graph, &Hosting, Limits, Hardware),
 ) -> Result<Vec<Box<dyn CubeKernel>>> {
     // Each real device has its idle twin, which serves one load at a time.
     static TWINS: Mutex<Vec<ServiceId>> = Mutex::new(Vec::new());
@@ -64,7 +64,7 @@ fn kernels(
         }),
     );
     let memory = Memory { client, largest_buffer: hardware.largest_buffer };
-    let model = Resident::load(graph, placements, limits, hardware, memory, |_| Ok(()))?;
+    let model = Resident::load(graph, hosting, limits, hardware, memory, |_| Ok(()))?;
     Sampler::new(None).warm_up(&model)?;
     warm_up(&model, &|_, _, _| Ok(()), || true)?;
     let _ = block_on(model.memory.client.sync());

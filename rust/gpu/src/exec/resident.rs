@@ -18,7 +18,8 @@ use crate::device::hardware::Hardware;
 use crate::device::memory::{Memory, failed, part, stride, value_buffers};
 use crate::ops::attention::packed_constants;
 use crate::ops::locate;
-use crate::weights::offload::{Placement, Stretch, stretches};
+use crate::weights::expert_cache::Pools;
+use crate::weights::offload::{Hosting, Placement, Stretch, stretches};
 use crate::weights::streaming::{Staging, Streamed};
 use crate::weights::{Product, Stack, Uploader};
 
@@ -49,8 +50,6 @@ pub enum Scratch {
     /// Which log-probabilities each row wants, and those.
     Wanted,
     Reported,
-    /// Streamed weights, as the file has them.
-    Raw,
 }
 
 #[derive(Default)]
@@ -71,6 +70,7 @@ pub struct Resident {
     pub receipts: Option<Receipts>,
     pub nodes: Vec<NodeData>,
     pub stretches: Vec<Stretch>,
+    pub expert_cache: Option<Pools>,
     pub values: Vec<Handle>,
     /// Keys and values.
     pub caches: HashMap<Storage, [Handle; 2]>,
@@ -179,7 +179,7 @@ fn stage_host_nodes(
 impl Resident {
     pub fn load(
         graph: Graph,
-        placements: &[Placement],
+        Hosting { placements, expert_cache }: &Hosting,
         limits: Limits,
         hardware: Hardware,
         memory: Memory,
@@ -231,6 +231,7 @@ impl Resident {
             receipts: hardware.hides_aborts.then(|| Receipts::new(&memory)).transpose()?,
             picks: picks.collect(),
             scratch: RefCell::default(),
+            expert_cache: Pools::new(&graph, placements, &nodes, &limits, &memory, *expert_cache)?,
             stretches: stretches(&graph, placements),
             graph,
             limits,

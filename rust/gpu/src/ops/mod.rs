@@ -8,6 +8,7 @@
 //! and `scratch` grows a buffer to the size that a launch names.
 
 pub mod attention;
+pub mod cached_experts;
 pub mod common;
 mod conv;
 mod delta;
@@ -34,6 +35,7 @@ use crate::device::memory::stride;
 use crate::exec::resident::Resident;
 use crate::exec::table::StepShape;
 use crate::weights::Piece;
+use crate::weights::expert_cache::Layer;
 use crate::weights::reader::MatrixLaunch;
 use common::math::Curve;
 use common::rows::{SinkKind, SinkLaunch, SourceLaunch, SourcesLaunch, TableLaunch};
@@ -153,14 +155,28 @@ pub fn locate(model: &Resident, shape: &StepShape, view: View) -> Columns {
     }
 }
 
+/// Experts that go through the cache begin with the node before them, and end with the node after.
 pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usize) -> Result<()> {
-    let node = &model.graph.nodes[index];
-    let rows = model.graph.values[node.out].rows;
-    let (client, hardware, count) = (&model.memory.client, &model.hardware, shape.count(rows));
+    let pass = |index| Pass::new(model, shape, purpose, index);
+    let cached = |index| Some((Layer::cached(model, shape, index)?, pass(index)));
+    if let Some((layer, before)) = index.checked_sub(1).and_then(cached) {
+        before.mix_cached(layer);
+    }
+    match cached(index) {
+        Some((layer, own)) => own.multiply_cached(layer)?,
+        None => run_op(pass(index))?,
+    }
+    if let Some((layer, after)) = cached(index + 1) {
+        after.look_up_experts(layer);
+    }
+    Ok(())
+}
+
+fn run_op(pass: Pass) -> Result<()> {
+    let Pass { model, shape, index, node, count, .. } = pass;
     if count == 0 || (shape.outputs_all() && model.picks.contains_key(&node.out)) {
         return Ok(());
     }
-    let pass = Pass { model, client, hardware, shape, purpose, index, node, rows, count };
     let out =
         Target { columns: pass.columns(model.graph.whole(node.out)), epilogue: node.epilogue };
     match &node.op {
@@ -195,7 +211,14 @@ pub fn run(model: &Resident, shape: StepShape, purpose: Purpose, nodes: &[usize]
     nodes.iter().try_for_each(|&index| run_node(model, shape, purpose, index))
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    fn new(model: &'a Resident, shape: StepShape, purpose: Purpose<'a>, index: usize) -> Self {
+        let node = &model.graph.nodes[index];
+        let rows = model.graph.values[node.out].rows;
+        let (client, hardware, count) = (&model.memory.client, &model.hardware, shape.count(rows));
+        Self { model, client, hardware, shape, purpose, index, node, rows, count }
+    }
+
     fn columns(&self, view: View) -> Columns {
         locate(self.model, &self.shape, view)
     }

@@ -1,5 +1,7 @@
 //! Stacks a node's weights into device matrices, and uploads them.
 
+pub mod courier;
+pub mod expert_cache;
 pub mod layout;
 pub mod offload;
 mod pages;
@@ -46,6 +48,7 @@ pub struct Stack {
 }
 
 /// One buffer's worth of a stack, in one format.
+#[derive(Clone)]
 pub struct Piece {
     pub handle: Handle,
     pub layout: Layout,

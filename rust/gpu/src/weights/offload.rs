@@ -1,14 +1,18 @@
 //! Shares a graph with the CPU. A host node's state never leaves the host, but for a long prompt its
-//! weights are streamed through the GPU. A value crosses over only when the other side reads it.
+//! weights are streamed through the GPU, and in a short step its experts may be found in
+//! `expert_cache`. A value crosses over only when the other side reads it.
 
 use std::collections::HashSet;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use cuca_graph::{
-    Error, Graph, Monitor, Piecewise, Pool, Result, Rows, Stage, State, Step, Token, ValueId,
+    CACHED_ROWS, Error, ExpertUses, Graph, Monitor, Piecewise, Pool, Result, Rows, Stage, State,
+    Step, Token, ValueId,
 };
 
+use super::courier::Courier;
+use super::expert_cache::{ExpertCache, Layer};
 use super::streaming::Streamed;
 use crate::cubecl_ext::waiting::{block_on, on_device_thread};
 use crate::device::memory::failed;
@@ -31,6 +35,14 @@ pub enum Placement {
     Host,
     /// Any other host node.
     Either,
+}
+
+/// What a graph leaves to the host.
+pub struct Hosting {
+    /// For each node.
+    pub placements: Vec<Placement>,
+    /// The bytes of GPU memory for a cache of the host's experts.
+    pub expert_cache: usize,
 }
 
 /// Each node's placement. What reads the tokens is too light to be worth the host.
@@ -72,6 +84,14 @@ pub struct Stretch {
     reads: Vec<ValueId>,
 }
 
+impl Stretch {
+    /// Whether every step of this shape has the same launches for it, so that they can be captured.
+    pub fn is_queued(&self, model: &Resident, shape: StepShape) -> bool {
+        self.placement == Placement::Device
+            || Layer::cached(model, shape, self.nodes.start).is_some()
+    }
+}
+
 pub fn stretches(graph: &Graph, placements: &[Placement]) -> Vec<Stretch> {
     let rows = |index: usize| graph.values[graph.nodes[index].out].rows;
     let together = |&a: &usize, &b: &usize| {
@@ -99,6 +119,8 @@ enum Home {
 
 pub struct Offload {
     cpu: Box<dyn Piecewise>,
+    courier: Courier,
+    cache: Option<ExpertCache>,
     /// The fewest rows for which streaming is the faster.
     threshold: usize,
     /// Where each value of the present step is.
@@ -106,19 +128,17 @@ pub struct Offload {
 }
 
 impl Offload {
-    pub fn new(model: &Resident, cpu: Box<dyn Piecewise>, monitor: Monitor) -> Result<Self> {
-        let mut offload = Self { cpu, threshold: usize::MAX, homes: vec![] };
-        let pieces = || model.nodes.iter().flat_map(|node| &node.streamed);
-        let largest = pieces().map(|piece| piece.raw_bytes()).max().unwrap_or(0);
-        model.scratch(crate::exec::resident::Scratch::Raw, largest)?;
-        let mut compiled = HashSet::new();
-        pieces()
-            .filter(|piece| compiled.insert(piece.layout))
-            .try_for_each(|piece| piece.send(model, 1))?;
+    pub fn new(model: &Resident, mut cpu: Box<dyn Piecewise>, monitor: Monitor) -> Result<Self> {
         for node in &model.nodes {
             monitor(Stage::Compile, 1, 1)?;
             node.streamed.iter().for_each(Streamed::page_in);
         }
+        let mut courier = Courier::new(model, &mut *cpu)?;
+        let cache = model.expert_cache.as_ref();
+        let cache =
+            cache.map(|pools| ExpertCache::new(model, pools, &mut courier, &mut *cpu, monitor));
+        let (cache, threshold) = (cache.transpose()?, usize::MAX);
+        let mut offload = Self { cpu, courier, cache, threshold, homes: vec![] };
         offload.threshold = match std::env::var(STREAM_TOKENS) {
             Ok(text) => text.parse().map_err(|_| {
                 Error::Config(format!("{STREAM_TOKENS} must be a number of tokens, not `{text}`"))
@@ -144,7 +164,8 @@ impl Offload {
             .iter()
             .filter(|it| it.placement == Placement::Either && it.rows == Rows::Tokens);
         let Some(stretch) = movable.max_by_key(bytes) else { return Ok(usize::MAX) };
-        let sizes = TRIALS.into_iter().filter(|&tokens| tokens <= model.limits.tokens);
+        let fewest = if self.cache.is_some() { CACHED_ROWS + 1 } else { 1 };
+        let sizes = TRIALS.into_iter().filter(|size| (fewest..=model.limits.tokens).contains(size));
         let mut threshold = usize::MAX;
         // The first trial only brings the weights into memory.
         for (number, tokens) in sizes.clone().take(1).chain(sizes).enumerate() {
@@ -182,6 +203,7 @@ impl Offload {
             self.homes[value] = Home::Host;
         }
         let start = Instant::now();
+        self.order(model, stretch.nodes.clone().filter(|_| side == Home::Device))?;
         self.fetch(model, &stretch.reads, (shape, shape), side)?;
         self.run(model, stretch, shape, side)?;
         block_on(model.memory.client.sync()).map_err(failed)?;
@@ -229,14 +251,16 @@ impl Offload {
         if side == Home::Host {
             return self.cpu.run(stretch.nodes.clone());
         }
-        let queue = |&index: &usize| {
-            let streamed = &model.nodes[index].streamed;
-            streamed.iter().try_for_each(|piece| piece.send(model, usize::MAX))?;
+        let mut queue = |&index: &usize| {
+            if !model.nodes[index].streamed.is_empty() && !stretch.is_queued(model, shape) {
+                model.expert_cache.iter().for_each(|pools| pools.copy_out(model, index));
+                self.courier.deliver(model, index, &mut *self.cpu)?;
+            }
             run_node(model, shape, Purpose::Run, index)
         };
         let nodes: Vec<_> = stretch.nodes.clone().collect();
         let runs = pace::submissions(model, shape, &nodes);
-        pace::submit_each(model, &runs, |nodes| nodes.iter().try_for_each(queue))
+        pace::submit_each(model, &runs, |nodes| nodes.iter().try_for_each(&mut queue))
     }
 
     /// The step's table and inputs are on the device already, and so will its outputs be.
@@ -247,13 +271,37 @@ impl Offload {
         shapes: (StepShape, StepShape),
         captured: Option<&CapturedGraph>,
     ) -> Result<()> {
+        let streams = model.stretches.iter().any(|stretch| self.streams(model, stretch, shapes));
+        let hurried = captured.is_some() || (streams && self.courier.is_pinned());
         let mut work = || self.alternate(model, step, shapes, captured);
-        if captured.is_none() {
+        if !hurried {
             return work();
         }
-        // A short step changes sides every 100 us or so, and to wake a thread takes up to half that.
-        // SAFETY: the CPU backend and `Resident` hold only memory, handles and reference counts.
+        // A short step changes sides every 100 us or so, and a transfer from pinned memory takes
+        // 300 us. To wake a thread takes up to 50.
+        // SAFETY: the CPU backend, the courier and `Resident` hold only memory, handles and
+        // reference counts.
         unsafe { on_device_thread(&model.memory.client, work) }.map_err(failed)?
+    }
+
+    fn streams(&self, model: &Resident, stretch: &Stretch, shapes: (StepShape, StepShape)) -> bool {
+        stretch.placement == Placement::Either
+            && shapes.0.count(stretch.rows) >= self.threshold.max(1)
+            && !stretch.is_queued(model, shapes.1)
+    }
+
+    /// Lists the weights of these nodes with the courier, so that each can travel while those before
+    /// it run. What the cache holds need not travel.
+    fn order(&mut self, model: &Resident, nodes: impl Iterator<Item = usize>) -> Result<()> {
+        for (number, index) in nodes.enumerate() {
+            if let Some(cache) = self.cache.as_mut().filter(|_| number == 0) {
+                cache.settle(model, &mut self.courier, &mut *self.cpu)?;
+            }
+            let held =
+                |expert| self.cache.as_ref().is_some_and(|it| it.holds(model, index, expert));
+            self.courier.order(model, index, |expert| !held(expert));
+        }
+        Ok(())
     }
 
     fn alternate(
@@ -264,22 +312,35 @@ impl Offload {
         captured: Option<&CapturedGraph>,
     ) -> Result<()> {
         self.begin(model, step)?;
+        self.cache.iter_mut().for_each(|cache| cache.begin(model, step));
+        let streamed = model.stretches.iter().filter(|it| self.streams(model, it, shapes));
+        let streamed: Vec<_> = streamed.flat_map(|stretch| stretch.nodes.clone()).collect();
+        self.order(model, streamed.iter().copied())?;
         for (number, stretch) in model.stretches.iter().enumerate() {
-            let side = match stretch.placement {
-                Placement::Device => Home::Device,
-                Placement::Either if shapes.0.count(stretch.rows) >= self.threshold.max(1) => {
-                    Home::Device
-                }
-                Placement::Either | Placement::Host => Home::Host,
-            };
+            let queued = stretch.is_queued(model, shapes.1);
+            let on_device = queued || self.streams(model, stretch, shapes);
+            let side = if on_device { Home::Device } else { Home::Host };
             self.fetch(model, &stretch.reads, shapes, side)?;
-            match captured.filter(|_| stretch.placement == Placement::Device) {
+            // The choices come back while the GPU multiplies the experts that it has.
+            let layer = Layer::cached(model, shapes.1, stretch.nodes.start);
+            let asked = layer.and_then(|layer| layer.ask(model, shapes.0.count(stretch.rows)));
+            match captured.filter(|_| queued) {
                 Some(captured) => captured.run(model, number)?,
                 None => self.run(model, stretch, shapes.1, side)?,
+            }
+            if let Some((cache, asked)) = self.cache.as_mut().zip(asked) {
+                if streamed.is_empty() {
+                    cache.tend(model, &mut self.courier, &mut *self.cpu)?;
+                }
+                cache.answer(model, asked, &mut *self.cpu)?;
             }
         }
         let outputs: Vec<_> = model.graph.outputs.iter().map(|port| port.value).collect();
         self.fetch(model, &outputs, shapes, Home::Device)
+    }
+
+    pub fn expert_uses(&self) -> ExpertUses {
+        self.cache.iter().map(|cache| cache.uses).sum()
     }
 
     pub fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

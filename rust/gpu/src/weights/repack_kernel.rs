@@ -12,13 +12,17 @@ use crate::ops::common::rows::NONE;
 /// Chunks of a tile for each cube.
 pub const CHUNKS: usize = 8;
 
-/// One transfer. Its buffer holds the moves, then the byte at which each row starts, then the rows.
+/// Words that describe a run of tiles: the word at which it starts, its first tile, and its tiles.
+pub const RUN_WORDS: usize = 3;
+
+/// One transfer. Its buffer holds the moves, the runs' descriptions, and then the runs. A run has the
+/// byte at which each of its rows starts within it, and then the rows.
 #[derive(CubeLaunch, CubeType)]
 pub struct Raw {
     pub words: Box<[u32]>,
     /// For each chunk of a block. A move is its mask, then a byte each for its other four fields.
     pub moves: usize,
-    pub starts_at: usize,
+    pub runs_at: usize,
     pub row_bytes: usize,
 }
 
@@ -34,6 +38,7 @@ fn ternary_digits(bytes: u32, power: u32) -> u32 {
 #[cube]
 fn gather(
     raw: &Raw,
+    run: usize,
     chunk: usize,
     chunks: usize,
     records: &mut [u32],
@@ -41,7 +46,7 @@ fn gather(
     #[comptime] layout: Layout,
 ) {
     let each = comptime![layout.chunks_per_block()];
-    let start = raw.words[raw.starts_at + CUBE_POS_Y as usize * TILE + UNIT_POS as usize % TILE];
+    let start = raw.words[run + CUBE_POS_Y as usize * TILE + UNIT_POS as usize % TILE];
     if (start != NONE) & (chunk < chunks) {
         let block = chunk / each * comptime![layout.0.bytes * each * CHUNK / layout.0.block];
         for number in 0..raw.moves {
@@ -50,7 +55,7 @@ fn gather(
             let (byte, from) = (block + (fields & 255u32) as usize, (fields >> 8u32) & 255u32);
             // A row of floats may end within a chunk.
             if byte + from as usize / 8 < raw.row_bytes {
-                let address = start as usize + byte;
+                let address = 4 * run + start as usize + byte;
                 let skipped = (address % 4 * 8) as u32;
                 let source = (raw.words[address / 4] >> skipped)
                     | (raw.words[address / 4 + 1] << 1u32 << (31u32 - skipped));
@@ -88,15 +93,9 @@ fn packed(
     word
 }
 
-/// The grid is [runs of chunks, tiles], with a unit for each chunk of each row.
+/// The grid is [groups of chunks, the most tiles of a run, runs], with a unit for each chunk of each row.
 #[cube(launch_unchecked)]
-pub fn repack(
-    raw: &Raw,
-    out: &mut [u32],
-    first_tile: usize,
-    chunks: usize,
-    #[comptime] layout: Layout,
-) {
+pub fn repack(raw: &Raw, out: &mut [u32], chunks: usize, #[comptime] layout: Layout) {
     let (unit, pitch) = (UNIT_POS as usize, comptime![layout.bits().div_ceil(32) + 1]);
     let (item, own) = (ABSOLUTE_POS_X as usize, unit * pitch);
     let mut records = Shared::<[u32]>::new_slice(comptime![CHUNKS * TILE * pitch]);
@@ -104,9 +103,14 @@ pub fn repack(
     for word in 0..pitch {
         records[own + word] = 0u32;
     }
-    gather(raw, item / TILE, chunks, &mut records, own, layout);
+    let run = raw.runs_at + RUN_WORDS * CUBE_POS_Z as usize;
+    let within = CUBE_POS_Y < raw.words[run + 2];
+    if within {
+        gather(raw, raw.words[run] as usize, item / TILE, chunks, &mut records, own, layout);
+    }
     sync_cube();
-    if item / TILE < chunks {
+    if within & (item / TILE < chunks) {
+        let first_tile = raw.words[run + 1] as usize;
         let start = tile_start(first_tile + CUBE_POS_Y as usize, chunks, layout);
         #[unroll]
         for word in 0..comptime![layout.bits() / 128 * 4] {
