@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::mem::take;
 use std::sync::Arc;
 
-use cuca_graph::{Backend, Draw, Error, Pool, Result, Sampled, Step};
+use cuca_graph::{Backend, Draw, Error, ExpertUses, Pool, Result, Sampled, Step};
 use serde::{Deserialize, Serialize};
 
 use crate::worker::{Awaited, Worker};
@@ -88,6 +88,10 @@ pub trait Link {
     fn step_tokens(&self, _depth: usize) -> Option<usize> {
         None
     }
+
+    fn expert_uses(&self) -> ExpertUses {
+        ExpertUses::default()
+    }
 }
 
 /// Stages in this process: the GPUs of a split by layer.
@@ -138,6 +142,11 @@ impl Link for Threads {
     fn step_tokens(&self, depth: usize) -> Option<usize> {
         let workers = self.earlier.iter().map(|(worker, _)| worker).chain([&self.last]);
         workers.filter_map(|worker| worker.step_tokens(depth)).min()
+    }
+
+    fn expert_uses(&self) -> ExpertUses {
+        let workers = self.earlier.iter().map(|(worker, _)| worker).chain([&self.last]);
+        workers.map(Worker::expert_uses).sum()
     }
 }
 
@@ -207,6 +216,10 @@ impl<L: Link> Backend for Pipeline<L> {
 
     fn step_tokens(&self, depth: usize) -> Option<usize> {
         self.link.step_tokens(depth)
+    }
+
+    fn expert_uses(&self) -> ExpertUses {
+        self.link.expert_uses()
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

@@ -1,12 +1,13 @@
 //! A backend on a thread of its own, so that several devices can be kept busy at once.
 
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 
-use cuca_graph::{Backend, Error, Monitor, Result, receive_promptly};
+use cuca_graph::{Backend, Error, ExpertUses, Monitor, Result, receive_promptly};
 
 use crate::engine::STACK_BYTES;
+use crate::lock;
 
 /// Makes a backend, on the thread that will use it.
 pub type Opener = Box<dyn FnOnce(Monitor) -> Result<Box<dyn Backend>> + Send>;
@@ -20,6 +21,8 @@ pub struct Worker {
     thread: Option<JoinHandle<()>>,
     /// [`Backend::step_tokens`], at each power of two.
     pace: Vec<Option<usize>>,
+    /// As of its latest task.
+    uses: Arc<Mutex<ExpertUses>>,
 }
 
 /// The result of a task, once it is done.
@@ -61,7 +64,8 @@ impl Worker {
         let thread = thread::Builder::new().name("cuca-device".into()).stack_size(STACK_BYTES);
         let unstarted = |error| Error::Internal(format!("cannot start a thread: {error}"));
         let thread = thread.spawn(serve).map_err(unstarted)?;
-        let mut worker = Self { tasks: Some(tasks), thread: Some(thread), pace: vec![] };
+        let mut worker =
+            Self { tasks: Some(tasks), thread: Some(thread), pace: vec![], uses: Arc::default() };
         for (stage, done, total) in news {
             if let Err(error) = monitor(stage, done, total) {
                 refusal.get_or_init(|| error);
@@ -76,9 +80,10 @@ impl Worker {
         &self,
         work: impl FnOnce(&mut dyn Backend) -> Result<T> + Send + 'static,
     ) -> Awaited<T> {
-        let (sender, receiver) = channel();
+        let ((sender, receiver), uses) = (channel(), self.uses.clone());
         let task: Task = Box::new(move |backend| {
             let result = Error::catch(Error::Internal, || work(backend));
+            *lock(&uses) = backend.expert_uses();
             let went_well = result.is_ok();
             let _ = sender.send(result);
             went_well
@@ -86,6 +91,10 @@ impl Worker {
         // A task that cannot be sent is dropped, which ends the wait for it.
         let _ = self.tasks.as_ref().map(|tasks| tasks.send(task));
         Awaited(receiver)
+    }
+
+    pub fn expert_uses(&self) -> ExpertUses {
+        *lock(&self.uses)
     }
 
     /// As [`Backend::step_tokens`], for the next power of two.
