@@ -42,6 +42,7 @@ class Request:
         self._prompt_tokens = 0
         self._tokens: list[int] = []
         self._logprobs: list[dict[int, float]] = []
+        self._text_tokens: list[TextToken] = []
         self._unread: deque[int] = deque()
         self._events: deque[Event] = deque()
         self._error: CucaError | None = None
@@ -159,6 +160,7 @@ class Request:
         self._take()
         tokens, self._unread = list(self._unread), deque()
         self._decode(tokens)
+        self._align()  # now, and not all at once when the reply has ended
         self._events.clear()
 
     def result(self) -> Reply:
@@ -195,8 +197,15 @@ class Request:
         )
 
     def text_tokens(self, start: int = 0) -> list[TextToken]:
-        found = self._decoder.text_tokens[start:] if self._decoder else []
-        return [TextToken(i, at, data, self._tokens[i], self._logprobs[i]) for i, at, data in found]
+        self._align()
+        return self._text_tokens[start:]
+
+    def _align(self) -> None:
+        known = self._text_tokens
+        found = self._decoder.text_tokens[len(known) :] if self._decoder else []
+        known += [
+            TextToken(i, at, data, self._tokens[i], self._logprobs[i]) for i, at, data in found
+        ]
 
     def _wait(self) -> Steps[None]:
         assert self.ticket is not None

@@ -11,6 +11,9 @@ use crate::{Client, Request, Signal, Task, lock};
 
 /// A stream with this many unread tokens is paused.
 pub(crate) const MOST_UNREAD: usize = 256;
+/// Tokens with log-probabilities are slow to read, so even a whole reply's come in runs of so many,
+/// which its reader takes while the next steps run.
+const LOGPROBS_AT_ONCE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
@@ -155,6 +158,11 @@ impl Outlet {
     pub fn announce(&mut self, quiet: Duration) {
         let (now, mut update) = (self.phase.1, lock(&self.mailbox.update));
         if !self.stream || update.tokens.is_empty() {
+            let due = update.logprobs.len().min(update.tokens.len()) >= LOGPROBS_AT_ONCE;
+            drop(update);
+            if due {
+                self.mailbox.signal.raise();
+            }
             return;
         }
         update.gathered |= !quiet.is_zero();
