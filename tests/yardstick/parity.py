@@ -4,6 +4,7 @@
     parity.py                       # every case, on the CPU
     parity.py --device cuda gemma   # the cases whose name holds "gemma"
     parity.py --device cuda --long  # also 4,000 tokens against our CPU, and 32 sequences at once
+    parity.py --device cuda:0,cuda:1 --config '{"split_mode": "row"}'
 
 reference.npz holds llama.cpp's logits (revision 0c1e570, CPU, f32 K/V) for the same weights
 stored as F32, so it carries no activation rounding. Its keys are "<shape>:<type>:<seed>".
@@ -109,6 +110,7 @@ def main() -> int:
     parser.add_argument("--config", type=json.loads, default={}, help="more config fields, as JSON")
     parser.add_argument("--reference", type=Path, default=Path(__file__).with_name("reference.npz"))
     args = parser.parse_args()
+    device = args.device.split(",") if "," in args.device else args.device
     references = np.load(args.reference)
     cases = [c for c in references if not args.only or any(word in c for word in args.only)]
     passed = 0
@@ -117,11 +119,9 @@ def main() -> int:
             shape, seed = parse(case)
             path = synthetic.write(shape, Path(folder, f"{number}.gguf"), seed)
             try:
-                ours, steps = asyncio.run(
-                    run(path, prompt(seed), device=args.device, **args.config)
-                )
+                ours, steps = asyncio.run(run(path, prompt(seed), device=device, **args.config))
                 if args.long:
-                    further = asyncio.run(run_long(path, device=args.device, **args.config))
+                    further = asyncio.run(run_long(path, device=device, **args.config))
                     steps = float(np.max([steps, further]))
                 found = error(shape, ours, references[case])
             except Exception as failure:
