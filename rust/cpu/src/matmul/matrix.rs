@@ -10,7 +10,7 @@ use super::integer::Chunk;
 use super::panel::Panel;
 use super::reader::Routines;
 use super::rounding::{Rounding, WORDS};
-use super::tiled::{self, Band, Bands};
+use super::tiled::{self, Band, Bands, TURNS};
 use super::{Inputs, PANELS, generic, tuned};
 use crate::memory::{Buffer, PanelScratch, pieces};
 use crate::simd::Simd;
@@ -113,14 +113,24 @@ impl<S: Simd> Matrix<S> {
                     Method::Quantized { routines, codebook } => {
                         let chunks = chunks(simd, unpacked, columns.len() / CHUNK);
                         panels(&mut |panel, lane| (routines.unpack)(panel, codebook, chunks, lane));
-                        let first = columns.start / CHUNK;
-                        if let Some((kernel, bands)) = self.tiled.zip(bands) {
+                        let (first, mut tiled) = (columns.start / CHUNK, 0);
+                        if let Some((kernel, bands)) = self.tiled.zip(bands)
+                            && chunks.len() >= TURNS
+                        {
+                            tiled = chunks.len() / TURNS * TURNS;
                             let (all, count) = (&bands[first..], x.count());
                             let x = Bands { all, stride: weight.cols / CHUNK, count, round };
-                            kernel(simd, (chunks, routines.rounding.zero), x, sums, stride);
-                        } else {
-                            let x = x.columns(first * WORDS, chunks.len() * WORDS);
-                            (routines.kernel)(simd, chunks, x, sums, stride);
+                            kernel(
+                                simd,
+                                (&mut chunks[..tiled], routines.rounding.zero),
+                                x,
+                                sums,
+                                stride,
+                            );
+                        }
+                        if let rest @ [_, ..] = &chunks[tiled..] {
+                            let x = x.columns((first + tiled) * WORDS, rest.len() * WORDS);
+                            (routines.kernel)(simd, rest, x, sums, stride);
                         }
                     }
                 }

@@ -303,7 +303,8 @@ pub fn run<S: Simd>(
             let more = rows.end < product.width && tasks.continues();
             let x = (if apart { &*own } else { shared }, &tokens);
             let stride = rows.len().next_multiple_of(PANELS * S::LANES) | WIDEST;
-            let sums = sums.room(tokens.len() * stride);
+            let whole = if product.is_tiled() { BAND } else { 1 };
+            let sums = sums.room(tokens.len().next_multiple_of(whole) * stride);
             let bands = |side: usize| Some(&bands[banding.start(index, side, block.start)?..]);
             preparation.multiply(&product.main, (&rows, more), x, bands(0), (sums, stride), panel);
             if let Some((up, gate)) = &product.up {

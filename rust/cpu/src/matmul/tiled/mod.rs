@@ -2,7 +2,7 @@
 //!
 //! Each group has scales of its own, so its integer sums leave the tile at once. Vectors then take
 //! the steps of `integer::accumulate`, which gives the bits of the level `avx512`. That is the slower
-//! half, so the tiles run [`LEAD`] groups ahead of it and are never waited for.
+//! half, so the tiles run [`LEAD`] laps ahead of it and are never waited for.
 
 use bytemuck::{Pod, Zeroable};
 use cuca_graph::format::CHUNK;
@@ -17,15 +17,17 @@ use crate::simd::{Simd, WIDEST, prefetch, prefetch_near, vectorized};
 pub const BAND: usize = 16;
 /// With fewer tokens, vectors alone are quicker than a mostly empty tile.
 pub const FEWEST_TOKENS: usize = 10;
-/// Products that are started before the first is scaled. Each is stored two products after its own.
-const LEAD: usize = 4;
-const RING: usize = 8;
+/// Tiles for sums. The kernel takes a multiple of this many chunks.
+pub const TURNS: usize = 4;
+/// Laps that are started before the first is scaled.
+const LEAD: usize = 2;
 const LINE: usize = 64;
+const BAND_LINES: usize = size_of::<Band>() / LINE;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 static KNOBS: [AtomicUsize; 5] = [
     AtomicUsize::new(LEAD),
-    AtomicUsize::new(2),
+    AtomicUsize::new(1),
     AtomicUsize::new(1),
     AtomicUsize::new(128),
     AtomicUsize::new(264),
@@ -76,7 +78,7 @@ pub fn gather(tokens: &[&[Rounded]], bands: &mut [Band]) {
 #[repr(C, align(64))]
 pub struct Totals(pub [[i32; WIDEST]; BAND]);
 
-/// Tile registers: four for sums, which take turns.
+/// Tile registers, of which [`TURNS`] hold sums.
 pub trait Tiles {
     /// For products over `depth` weights, of `lanes` rows.
     fn start(depth: usize, lanes: usize) -> Self;
@@ -102,7 +104,8 @@ pub struct Bands<'a> {
     pub round: usize,
 }
 
-/// As [`super::integer::Kernel`]. It takes the zero of the weights' codes, and spoils them.
+/// As [`super::integer::Kernel`], with sums for whole bands. It takes the zero of the weights' codes,
+/// and spoils them.
 pub type Kernel<S> = fn(S, (&mut [[Chunk<S>; PANELS]], i32), Bands, &mut [f32], usize);
 
 pub fn kernel<S: Simd, T: Tiles>(rounding: Rounding) -> Kernel<S> {
@@ -114,66 +117,72 @@ pub fn kernel<S: Simd, T: Tiles>(rounding: Rounding) -> Kernel<S> {
     }
 }
 
-/// Walks the products in the order that they are scaled in. A *pass* is one band by one panel, and a
-/// *step* one of its groups. Past the last pass it repeats that one, to no effect.
-struct Ahead<'a, S: Simd, T> {
-    tiles: T,
-    weights: &'a [[Chunk<S>; PANELS]],
-    x: Bands<'a>,
-    last_pass: usize,
-    pass: usize,
-    step: usize,
-    started: usize,
-    near: usize,
+/// Where the operands of a *lap* start: [`TURNS`] products of consecutive groups, one in each tile.
+struct Lap<S: Simd> {
+    band: *const Band,
+    chunk: *const Chunk<S>,
 }
 
-impl<S: Simd, T: Tiles> Ahead<'_, S, T> {
-    /// Starts the next product, and stores an earlier one at its number in `ring`.
+impl<S: Simd> Lap<S> {
+    /// The band, the chunk and the group of a turn.
+    ///
+    /// # Safety
+    /// Both pointers have all of a lap's chunks.
     #[inline(always)]
-    fn advance<K: Shaped>(&mut self, ring: &mut [Totals; RING]) {
-        let groups = CHUNK / K::SHAPE.group;
-        let (chunk, quad) = (self.step / groups, self.step % groups * K::SHAPE.group / 4);
-        let earlier = &mut ring[(self.started + RING - 2) % RING];
-        // SAFETY: `multiply` has checked that every pass has its bands, and `step` stays within a pass.
+    unsafe fn at<K: Shaped>(&self, turn: usize) -> (&Band, &Chunk<S>, usize) {
+        let (chunk, group) = (turn * K::SHAPE.group / CHUNK, turn % (CHUNK / K::SHAPE.group));
+        // SAFETY: the caller's promise. A panel's chunks are `PANELS` apart.
+        unsafe { (&*self.band.add(chunk), &*self.chunk.add(chunk * PANELS), group) }
+    }
+
+    /// Starts a turn's product, and stores the one from two turns before it.
+    ///
+    /// # Safety
+    /// As for [`Lap::at`].
+    #[inline(always)]
+    unsafe fn start<K: Shaped, const TURN: usize, const EARLIER: usize>(
+        &self,
+        tiles: &mut impl Tiles,
+        earlier: &mut [Totals; TURNS],
+    ) {
+        // SAFETY: the caller's promise, and a band and a chunk have all of a group's quads.
         unsafe {
-            let band = self.x.all.as_ptr().add(self.pass / PANELS * self.x.stride + chunk);
-            let tokens = band.cast::<u32>().add(quad).cast();
-            let panel = &self.weights.get_unchecked(chunk)[self.pass % PANELS];
-            let weights = panel.quads.as_ptr().add(quad).cast();
-            macro_rules! turn {
-                ($turn:literal, $earlier:literal) => {{
-                    self.tiles.multiply::<$turn>(tokens, weights);
-                    self.tiles.store::<$earlier>(earlier);
-                }};
-            }
-            match (self.started & 2 == 0, self.started & 1 == 0) {
-                (true, true) => turn!(0, 2),
-                (true, false) => turn!(1, 3),
-                (false, true) => turn!(2, 0),
-                (false, false) => turn!(3, 1),
-            }
-            if self.near == 1 && self.pass.is_multiple_of(PANELS) {
-                for line in 0..size_of::<Band>() / LINE {
-                    prefetch_near(band.wrapping_add(2).cast::<u8>().wrapping_add(line * LINE));
-                }
-            }
-            if self.near == 2 {
-                // Each panel's pass asks for half of the next tokens.
-                let next = band.wrapping_add(self.x.stride).cast::<u8>();
-                let next = next.wrapping_add(self.pass % PANELS * 5 * LINE);
-                for line in 0..6 {
-                    prefetch_near(next.wrapping_add(line * LINE));
-                }
-            }
+            let (band, chunk, group) = self.at::<K>(TURN);
+            let quad = group * K::SHAPE.group / 4;
+            let tokens = band.quads.as_flattened()[quad..].as_ptr();
+            tiles.multiply::<TURN>(tokens.cast(), chunk.quads[quad..].as_ptr().cast());
         }
-        (self.started, self.step) = (self.started + 1, self.step + 1);
-        if self.step == self.weights.len() * groups {
-            (self.pass, self.step) = (self.last_pass.min(self.pass + 1), 0);
+        tiles.store::<EARLIER>(&mut earlier[EARLIER]);
+    }
+
+    /// Adds a turn's `totals`, scaled, to each token's sums.
+    ///
+    /// # Safety
+    /// As for [`Lap::at`].
+    #[inline(always)]
+    unsafe fn scale<K: Shaped>(
+        &self,
+        simd: S,
+        turn: usize,
+        totals: &Totals,
+        sums: &mut [S::Floats; BAND],
+    ) {
+        // SAFETY: the caller's promise.
+        let (band, chunk, group) = unsafe { self.at::<K>(turn) };
+        for (token, sum) in sums.iter_mut().enumerate() {
+            // SAFETY: a row has the lanes of any vector, and is aligned for it.
+            let total = unsafe { totals.0[token].as_ptr().cast::<S::Ints>().read() };
+            let scale = chunk.scales[group] * simd.floats(band.scales[token]);
+            *sum = simd.mul_add(simd.convert(total), scale, *sum);
+            if K::SHAPE.offset {
+                let total = simd.floats(band.totals[group][token]);
+                *sum = simd.mul_add(chunk.offsets[group], total, *sum);
+            }
         }
     }
 }
 
-#[allow(clippy::needless_range_loop)]
+/// A *pass* is one band of tokens by one panel, over all the chunks.
 fn multiply<S: Simd, T: Tiles, K: Shaped>(
     simd: S,
     (weights, zero): (&mut [[Chunk<S>; PANELS]], i32),
@@ -182,10 +191,14 @@ fn multiply<S: Simd, T: Tiles, K: Shaped>(
     stride: usize,
 ) {
     let (bands, chunks) = (x.count.div_ceil(BAND), weights.len());
-    assert!(chunks > 0 && bands > 0 && (bands - 1) * x.stride + chunks <= x.all.len());
-    assert!((x.count - 1) * stride + PANELS * S::LANES <= out.len());
-    let (out, far) = (out.as_mut_ptr(), knob(2) == 1);
-    vectorized!(simd, {
+    assert!(chunks > 0 && chunks.is_multiple_of(TURNS));
+    assert!(bands > 0 && (bands - 1) * x.stride + chunks <= x.all.len());
+    assert!((bands * BAND - 1) * stride + PANELS * S::LANES <= out.len());
+    let (lead, near, far) = (knob(0), knob(1), knob(2));
+    // SAFETY: the assertions bound every lap, and `out`.
+    vectorized!(simd, unsafe {
+        let (Bands { all, stride: apart, round, .. }, out, stride, chunks) =
+            (x, out.as_mut_ptr(), stride, chunks);
         if zero != 0 {
             // Each byte becomes `code - zero`. No sum carries into the next.
             let (plus, top) = (simd.ints((128 - zero) as u32 * ONES), simd.ints(0x80 * ONES));
@@ -195,55 +208,60 @@ fn multiply<S: Simd, T: Tiles, K: Shaped>(
                 }
             }
         }
-        let (weights, last_pass) = (&*weights, bands * PANELS - 1);
-        let tiles = T::start(K::SHAPE.group, S::LANES);
-        let near = knob(1);
-        let mut ahead = Ahead { tiles, weights, x, last_pass, pass: 0, step: 0, started: 0, near };
-        let (mut ring, mut scaled) = ([Totals([[0; WIDEST]; BAND]); RING], 0);
-        for _ in 0..knob(0) {
-            ahead.advance::<K>(&mut ring);
+        let (weights, passes) = (weights.as_ptr().cast::<Chunk<S>>(), bands * PANELS);
+        let lap = |pass: usize, chunk: usize| Lap {
+            band: all.as_ptr().add(pass / PANELS * apart + chunk),
+            chunk: weights.add(chunk * PANELS + pass % PANELS),
+        };
+        let lap_chunks = TURNS * K::SHAPE.group / CHUNK;
+        // Past the last pass the tiles repeat that one, to no effect.
+        let mut ahead = (0, 0);
+        let mut next_lap = || {
+            let (pass, chunk) = ahead;
+            let ends = chunk + lap_chunks == chunks;
+            ahead = if ends { ((pass + 1).min(passes - 1), 0) } else { (pass, chunk + lap_chunks) };
+            lap(pass, chunk)
+        };
+        let mut tiles = T::start(K::SHAPE.group, S::LANES);
+        // Laps take turns in these.
+        let (mut ring, mut laps) = ([[Totals([[0; WIDEST]; BAND]); TURNS]; 2], 0);
+        for number in 0..lead {
+            let next = next_lap();
+            next.start::<K, 0, 2>(&mut tiles, &mut ring[(number + 1) % 2]);
+            next.start::<K, 1, 3>(&mut tiles, &mut ring[(number + 1) % 2]);
+            next.start::<K, 2, 0>(&mut tiles, &mut ring[number % 2]);
+            next.start::<K, 3, 1>(&mut tiles, &mut ring[number % 2]);
         }
-        for pass in 0..=last_pass {
-            let (band, panel) = (pass / PANELS, pass % PANELS);
-            let tokens = x.count - band * BAND;
-            let place = out.wrapping_add(band * BAND * stride + panel * S::LANES);
+        for pass in 0..passes {
+            let place = out.add(pass / PANELS * BAND * stride + pass % PANELS * S::LANES);
             let mut sums = [simd.floats(0.0); BAND];
-            for t in 0..BAND {
-                if t < tokens {
-                    // SAFETY: the assertion bounds `out`.
-                    sums[t] = unsafe { simd.load(place.add(t * stride)) };
-                }
+            for (token, sum) in sums.iter_mut().enumerate() {
+                *sum = simd.load(place.add(token * stride));
             }
-            // Each pass over these chunks asks for its share of the lines of the next ones.
-            let later = 2 * LINE * (x.round * PANELS + panel);
-            for (weights, band) in weights.iter().zip(&x.all[band * x.stride..]) {
-                if far && later < size_of::<Band>() {
-                    let line =
-                        (&raw const *band).wrapping_add(chunks).cast::<u8>().wrapping_add(later);
-                    prefetch(line);
-                    prefetch(line.wrapping_add(LINE));
-                }
-                for group in 0..CHUNK / K::SHAPE.group {
-                    ahead.advance::<K>(&mut ring);
-                    let (weights, totals) = (&weights[panel], &ring[scaled % RING].0);
-                    scaled += 1;
-                    for t in 0..BAND {
-                        // SAFETY: a row has the lanes of any vector, and is aligned for it.
-                        let total = unsafe { totals[t].as_ptr().cast::<S::Ints>().read() };
-                        let scale = weights.scales[group] * simd.floats(band.scales[t]);
-                        sums[t] = simd.mul_add(simd.convert(total), scale, sums[t]);
-                        if K::SHAPE.offset {
-                            let total = simd.floats(band.totals[group][t]);
-                            sums[t] = simd.mul_add(weights.offsets[group], total, sums[t]);
+            // A pass asks for half of the next tokens' lines, and for two of these tokens' next chunks.
+            let soon = near * apart * size_of::<Band>() + pass % PANELS * (BAND_LINES / 2) * LINE;
+            let later = far * chunks * size_of::<Band>()
+                + 2 * (round * PANELS + pass % PANELS) % BAND_LINES * LINE;
+            for chunk in (0..chunks).step_by(lap_chunks) {
+                let (own, next) = (lap(pass, chunk), next_lap());
+                macro_rules! turns {
+                    ($($turn:literal stores $earlier:literal),+) => {$(
+                        let half = (laps + lead + usize::from($turn < 2)) % 2;
+                        next.start::<K, $turn, $earlier>(&mut tiles, &mut ring[half]);
+                        let (band, _, group) = own.at::<K>($turn);
+                        let line = |at: usize| (&raw const *band).cast::<u8>().wrapping_add(at);
+                        if group == 0 {
+                            (0..BAND_LINES.div_ceil(2)).for_each(|it| prefetch_near(line(soon + it * LINE)));
+                            (0..2).for_each(|it| prefetch(line(later + it * LINE)));
                         }
-                    }
+                        own.scale::<K>(simd, $turn, &ring[laps % 2][$turn], &mut sums);
+                    )+};
                 }
+                turns!(0 stores 2, 1 stores 3, 2 stores 0, 3 stores 1);
+                laps += 1;
             }
-            for t in 0..BAND {
-                if t < tokens {
-                    // SAFETY: as above.
-                    unsafe { simd.store(place.add(t * stride), sums[t]) };
-                }
+            for (token, &sum) in sums.iter().enumerate() {
+                simd.store(place.add(token * stride), sum);
             }
         }
     });

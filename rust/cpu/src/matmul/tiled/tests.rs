@@ -82,7 +82,7 @@ fn agree<S: Simd>(simd: S) {
         // The up weight has another format, which may want its activations in another form.
         let other = formats[(number + 3) % formats.len()];
         let one_block = format.block.max(other.block);
-        for (count, rows, depth) in [(150, 21, one_block), (35, 19, 2048 + one_block)] {
+        for (count, rows, depth) in [(150, 21, one_block.max(128)), (35, 19, 2048 + one_block)] {
             let weights = [format, other].map(|format| builder.weight(format, rows, depth));
             let weights = weights.map(|id| builder.graph.weights[id].clone());
             let x = builder.floats(count * depth);
