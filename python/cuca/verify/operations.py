@@ -36,6 +36,8 @@ LONG: Schedule = (
     [(0, 6, 6)],
     [(1, 2, 2), (0, 3, 3)],
 )
+# Single tokens: a sequence's first, and then with its state moving to another slot, and staying.
+ALONE: Schedule = ([(0, 1, 1)],) * 6
 # Whole sequences, as an encoder reads them: alone, packed, few enough to be replayed, and long.
 WHOLE: Schedule = (
     [(0, 150, 2)],
@@ -414,6 +416,28 @@ def _conv(kit: Kit, width: int, taps: int, biased: bool = False) -> Value:
     return _emit(replace(op, bias=kit.constant(width) if biased else None), width, Epilogue("silu"))
 
 
+def _recurrent_block(kit: Kit) -> Value:
+    """A convolution and a gated norm, which one token leaves to the products around them."""
+    weights = (kit.weight("Q8_0", 200, 96), kit.weight("F16", 188, 96))
+    gate, x, _ = _emit(ops.Matmul(kit.input(96), weights), 388).split([192, 192, 4])
+    conv = ops.Conv(x, kit.constant(192 * 4), 4, ops.Recurrence(3 * 192), kit.constant(192))
+    norm = ops.Normalize(_emit(conv, 192, Epilogue("silu")), kit.norm(64))
+    normed = _emit(norm, 192, Epilogue(factor=Factor(gate, "silu"), scale=1.5))
+    return _emit(ops.Matmul(normed, (kit.weight("Q8_0", 50, 192),)), 50)
+
+
+def _shared_expert(kit: Kit) -> Value:
+    """Its two products run beside another of the same input, and beside the routed experts."""
+    op = _experts(kit, ("Q8_0", "Q8_0"), (6, 2, 96, 64)).node.op
+    assert isinstance(op, ops.Experts)
+    weights = tuple(kit.weight("Q8_0", 160, 96) for _ in range(2))
+    inner = _emit(ops.Matmul(op.x, weights, op.norm, gate="silu"), 160)
+    share = _emit(ops.Matmul(op.x, (kit.weight("F32", 1, 96),), op.norm), 1)
+    down = ops.Matmul(inner, (kit.weight("Q8_0", 96, 160),))
+    shared = _emit(down, 96, Epilogue(factor=Factor(share, "sigmoid")))
+    return _emit(op, 96, Epilogue(residual=shared))
+
+
 def _scan(kit: Kit, heads: int, head_size: int, groups: int, size: int) -> Value:
     width = heads * head_size
     xbc, step = kit.input(width + 2 * groups * size, 3), kit.input(heads, 1)
@@ -576,6 +600,8 @@ CASES: dict[str, Case] = {
     "experts-ungated": _case(2 * INT8, _ungated, ("NVFP4", "NVFP4"), (6, 2, 128, 192)),
     "experts-256-picked": _case(F16, _experts, ("F16", "F32"), (256, 8, 64, 32), output_rows=True),
     "experts-huge": _case(2 * INT8, _experts, ("Q4_0", "Q8_0"), (4, 2, 96, 160), shape=_huge),
+    "shared-expert": Case(_shared_expert, 1.5 * INT8, ALONE),
+    "recurrent-block": Case(_recurrent_block, 1.5 * INT8, ALONE),
     "conv-4": _case(F32, _conv, 333, 4),
     "conv-2": _case(F32, _conv, 300, 2, biased=True),
     "delta-128": _case(F16, _delta, 2, 4, 128, 1e-6),

@@ -35,11 +35,15 @@ impl Sharing {
     pub fn on_gpu(graph: &Graph, limits: &Limits) -> Self {
         let mut last = graph.last_reads();
         for (index, node) in graph.nodes.iter().enumerate() {
-            // The next node may do a norm's work.
-            if let (Op::Norm { x, .. }, Some(residual)) = (&node.op, node.epilogue.residual) {
-                for read in [x.value, residual.value] {
-                    last[read] = last[read].max(index + 1);
-                }
+            // A product may do the work of a norm before it, and of a convolution after it.
+            let shares_a_launch = match (&node.op, graph.nodes.get(index + 1).map(|next| &next.op))
+            {
+                (Op::Norm { .. }, Some(Op::Matmul(product))) => product.x.value == node.out,
+                (Op::Matmul(_), Some(Op::Conv { x, .. })) => x.value == node.out,
+                _ => false,
+            };
+            for read in node.reads().iter().filter(|_| shares_a_launch) {
+                last[read.value] = last[read.value].max(index + 1);
             }
         }
         for node in &graph.nodes {

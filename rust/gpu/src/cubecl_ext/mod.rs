@@ -16,7 +16,7 @@
 //! | `reading` | A read cannot be queued without waiting for it |
 //! | `receipts` | On Metal an aborted submission is reported as complete |
 //! | `scalars` | Its cache of launch arguments overwrites entries that are in use |
-//! | `shuffle` | Its shuffle on CUDA branches first; its SPIR-V for a plane's size is invalid |
+//! | `shuffle` | On CUDA its shuffle branches first, and it never uses `redux`; its SPIR-V for a plane's size is invalid |
 //! | `startup` | A device's thread hides its panic; some drivers get invalid SPIR-V |
 //! | `streams` | It never frees a stream |
 //! | `waiting` | A read from a lost device never ends |

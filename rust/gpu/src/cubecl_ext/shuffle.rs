@@ -1,4 +1,4 @@
-//! A shuffle among, and a count of, lanes that are all known to be active.
+//! A shuffle among, a maximum over, and a count of, lanes that are all known to be active.
 
 use cubecl::prelude::*;
 
@@ -16,6 +16,28 @@ pub fn exchange<T: Numeric>(x: T, #[comptime] bit: u32) -> T {
         T::reinterpret(other)
     } else {
         plane_shuffle_xor(x, apart)
+    }
+}
+
+/// The largest value in a team of `lanes`, which must be the only one of its plane to call this.
+#[cube]
+pub fn lone_team_max(x: u32, #[comptime] lanes: usize) -> u32 {
+    let device = cubecl::frontend::comptime::device_properties().comptime();
+    let chip = comptime![device.identity.fingerprint.clone()];
+    if comptime![chip.strip_prefix("ptx_sm").and_then(|sm| sm.parse::<u32>().ok()) >= Some(80)] {
+        // CubeCL would take five shuffles.
+        let peak: u32;
+        gpu_asm!("redux.sync.max.u32 {}, {}, -1;", out(_) peak, in(_) u32::reinterpret(x), options(nomem));
+        peak
+    } else if comptime![chip.starts_with("spirv")] {
+        plane_max(x)
+    } else {
+        let mut peak = x;
+        #[unroll]
+        for bit in 0..comptime![lanes.ilog2()] {
+            peak = max(peak, exchange::<u32>(peak, bit));
+        }
+        peak
     }
 }
 

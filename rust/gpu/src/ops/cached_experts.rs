@@ -15,10 +15,10 @@ use cubecl::server::Handle;
 use cuca_graph::format::CHUNK;
 use cuca_graph::{Activation, CACHED_ROWS, Error, Result, Rows};
 
-use super::common::math::Join;
+use super::common::Quad;
+use super::common::math::{BlockShape, Join};
 use super::common::overlap::await_previous;
 use super::common::rows::{NONE, Sink, Source, put, read};
-use super::common::{Quad, Real};
 use super::experts::route::{Router, Routing, choose};
 use super::matmul::matvec::{InputNorm, Mode};
 use super::matmul::{Operand, Routes};
@@ -53,7 +53,7 @@ fn look_up_experts(
     width: usize,
     padded: usize,
     #[comptime] routing: Routing,
-    #[comptime] units: usize,
+    #[comptime] block: BlockShape,
 ) {
     await_previous();
     let (unit, row, task) = (UNIT_POS as usize, CUBE_POS_X as usize, CUBE_POS_Y as usize);
@@ -62,7 +62,7 @@ fn look_up_experts(
     let mut keys = Shared::<[u32]>::new_slice(routing.experts);
     let mut chosen = Shared::<[u32]>::new_slice(routing.used);
     if task > routing.used {
-        choose(router, row, true, &mut keys, &mut chosen, routing, units);
+        choose(router, row, routing.used.runtime(), true, &mut keys, &mut chosen, routing, block);
         if unit < routing.used {
             // This unit has just written that pair's route.
             let (pair, expert) = (row * routing.used + unit, chosen[unit]);
@@ -74,7 +74,7 @@ fn look_up_experts(
             router.routes[2 * pair] = slot;
         }
     } else {
-        for column in range_stepped(unit, padded, units) {
+        for column in range_stepped(unit, padded, block.units) {
             let value = select(column < width, read(x, row, min(column, width - 1)), 0.0f32);
             if task < routing.used {
                 inputs[(row * routing.used + task) * padded + column] = value;
@@ -161,15 +161,8 @@ impl Pass<'_> {
     }
 
     pub fn look_up_experts(&self, layer @ Layer { op, pools, .. }: Layer) {
-        let routing = Routing {
-            experts: op.logits.width,
-            used: op.used,
-            routed: op.routed,
-            renormalise: op.renormalise,
-            scaled: op.scales.is_some(),
-            biased: op.selection_bias.is_some(),
-        };
-        let block = self.hardware.block((4 * routing.experts).max(op.used).max(4 * ACROSS));
+        let routing = Routing::of(op);
+        let block = self.hardware.block(op.used.max(4 * ACROSS));
         // SAFETY: see the note in `ops`. `Pools::new` sized its buffers for this many rows.
         self.launch("look up", 0, [self.count, op.used + 2, 1], |grid| unsafe {
             look_up_experts::launch_unchecked(
@@ -186,7 +179,7 @@ impl Pass<'_> {
                 op.x.width,
                 op.x.width.next_multiple_of(CHUNK),
                 routing,
-                block.units,
+                block,
             );
         });
     }
@@ -203,11 +196,7 @@ impl Pass<'_> {
             self.matvec(product, x, &specs, Some(&routes), pairs, out);
             Ok(())
         };
-        let norm = op.norm.map(|norm| InputNorm {
-            width: op.x.width,
-            epsilon: Real::new(norm.epsilon),
-            gain: norm.gain.is_some(),
-        });
+        let norm = op.norm.map(InputNorm::of);
         let columns = Columns::whole(pools.inputs.clone(), op.x.width.next_multiple_of(CHUNK));
         let (x, gate) = (Operand { columns, norm }, op.gate.map(|_| Join::from(op.join)));
         let width = if up.interleaved || gate.is_none() { up.outputs } else { up.outputs / 2 };

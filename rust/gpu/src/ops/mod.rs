@@ -127,6 +127,7 @@ pub enum Purpose<'a> {
     Only(&'a str),
 }
 
+#[derive(Clone, Copy)]
 pub struct Pass<'a> {
     model: &'a Resident,
     client: &'a Client,
@@ -173,12 +174,11 @@ pub fn run_node(model: &Resident, shape: StepShape, purpose: Purpose, index: usi
 }
 
 fn run_op(pass: Pass) -> Result<()> {
-    let Pass { model, shape, index, node, count, .. } = pass;
-    if count == 0 || (shape.outputs_all() && model.picks.contains_key(&node.out)) {
+    let (Pass { model, shape, node, count, .. }, out) = (pass, pass.target());
+    let picks_all = shape.outputs_all() && model.picks.contains_key(&node.out);
+    if count == 0 || picks_all || pass.is_left_to_neighbour() {
         return Ok(());
     }
-    let out =
-        Target { columns: pass.columns(model.graph.whole(node.out)), epilogue: node.epilogue };
     match &node.op {
         Op::Embed { .. } | Op::Ngrams(_) => pass.embed(&out),
         Op::Given { x, start, added } => pass.given(*x, *start, *added, &out),
@@ -188,7 +188,6 @@ fn run_op(pass: Pass) -> Result<()> {
         Op::Pool { x, mean } => pass.pool(*x, *mean, &out),
         Op::Merge { x, rows, mean } => pass.merge_rows(*x, *rows, *mean, &out),
         Op::Gather { x, .. } => pass.gather(&pass.columns(*x), &out),
-        Op::Norm { .. } if pass.folded(index).is_some() => {}
         Op::Norm { x, norm } => pass.norm(*x, norm, Kind::Rms, &out),
         Op::LayerNorm { x, norm, bias } => {
             pass.norm(*x, norm, Kind::Layer { bias: bias.is_some() }, &out)
@@ -217,6 +216,16 @@ impl<'a> Pass<'a> {
         let rows = model.graph.values[node.out].rows;
         let (client, hardware, count) = (&model.memory.client, &model.hardware, shape.count(rows));
         Self { model, client, hardware, shape, purpose, index, node, rows, count }
+    }
+
+    /// The same step's pass for another node.
+    fn at(&self, index: usize) -> Self {
+        Self::new(self.model, self.shape, self.purpose, index)
+    }
+
+    fn target(&self) -> Target {
+        let columns = self.columns(self.model.graph.whole(self.node.out));
+        Target { columns, epilogue: self.node.epilogue }
     }
 
     fn columns(&self, view: View) -> Columns {
@@ -279,6 +288,9 @@ impl<'a> Pass<'a> {
         launch: impl FnOnce(CubeCount),
     ) {
         let label = || {
+            if matmul::matvec::knob("WHOLE", 0) > 0 {
+                return "all".to_string();
+            }
             let parts = self
                 .node
                 .name

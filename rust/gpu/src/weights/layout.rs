@@ -11,8 +11,6 @@ use cuca_graph::format::{CHUNK, Codes, Encoding, Field, Float, Integer, Quantize
 
 /// Rows in a tile.
 pub const TILE: usize = 8;
-/// Makes the codes of [`CodeItems::Fp4`] unsigned.
-pub const FP4_ZERO: i32 = 12;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Layout(pub &'static Format);
@@ -61,9 +59,6 @@ pub enum CodeItems {
         high: usize,
         integer: Integer,
     },
-    /// 4-bit floats (E2M1), a nibble each in the weights' order, as NVIDIA's byte permutation takes
-    /// its selectors. They are read as twice their value, plus [`FP4_ZERO`].
-    Fp4,
     Grid {
         index: Items,
         signs: Items,
@@ -110,10 +105,6 @@ impl Layout {
         };
         let (mut bits, mut block_bits) = (0, 0);
         let codes = match &parts.codes {
-            Codes::Direct(field, _) if matches!(parts.scale.group, Some((_, Integer::E4m3))) => {
-                take(&mut bits, field, CHUNK);
-                CodeItems::Fp4
-            }
             Codes::Ternary { .. } => {
                 bits = 2 * CHUNK;
                 let integer = Integer::Affine { times: 1, plus: -1 };
@@ -177,6 +168,18 @@ impl Layout {
         self.bits() / 128 * 4 + self.narrow_planes().len() + usize::from(self.block_bits() > 0)
     }
 
+    /// How many words further a lane's loaded word `word` lies, when a team moves on by `chunks`, a multiple
+    /// of its width, from the start of a `run` of chunks. Nothing where that is not always the same.
+    pub fn word_distance(self, word: usize, chunks: usize, run: usize) -> Option<usize> {
+        let each = self.chunks_per_block();
+        match self.narrow_planes().get(word - self.bits() / 128 * 4) {
+            Some(plane) => Some(chunks * TILE * plane.width),
+            None => run.is_multiple_of(each).then(|| chunks / each * TILE * self.block_bits()),
+        }
+        .filter(|bits| bits.is_multiple_of(32))
+        .map(|bits| bits / 32)
+    }
+
     /// Words from one tile to the next, a whole number of 32-byte sectors.
     pub fn tile_words(self, chunks: usize) -> usize {
         let shared = chunks / self.chunks_per_block() * self.block_bits() / 4;
@@ -185,10 +188,29 @@ impl Layout {
 
     /// Words of lookup table in front of the first tile.
     pub fn table_words(self) -> usize {
-        match self.float().is_none().then(|| self.record().codes) {
-            Some(CodeItems::Direct { integer: Integer::Lookup(_), .. } | CodeItems::Fp4) => 256,
-            _ => self.0.codebook_len() / 4,
+        if self.lookup().is_some() { 256 } else { self.0.codebook_len() / 4 }
+    }
+
+    /// The code that each nibble stands for, in a format that has such a table.
+    pub fn lookup(self) -> Option<&'static [i8; 16]> {
+        match self.0.encoding {
+            Encoding::Quantized(Quantized {
+                codes: Codes::Direct(_, Integer::Lookup(codes)),
+                ..
+            }) => Some(codes),
+            _ => None,
         }
+    }
+
+    /// The magnitudes of the table's `negative` or other half as two words, and the top bit of that
+    /// half's nibbles. In every such format, that bit alone decides a code's sign.
+    pub fn magnitudes(self, negative: bool) -> ([u32; 2], u32) {
+        let codes = self.lookup().expect("the format has a table");
+        let half = usize::from((codes[15] < 0) == negative);
+        let word = |at: usize| {
+            u32::from_le_bytes([0, 1, 2, 3].map(|i| codes[8 * half + at + i].unsigned_abs()))
+        };
+        ([word(0), word(4)], 8 * half as u32)
     }
 }
 
@@ -202,8 +224,31 @@ impl Record {
     pub fn unsigned_plus(&self) -> Option<i32> {
         match self.codes {
             CodeItems::Direct { integer: Integer::Affine { plus, .. }, .. } => Some(plus),
-            CodeItems::Fp4 => Some(-FP4_ZERO),
             _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cuca_graph::format::FORMATS;
+
+    use super::*;
+
+    /// As `prmt` gives them, to which a selector's top bit means the sign of the byte.
+    #[test]
+    fn the_two_magnitudes_of_a_nibble_differ_by_its_code() {
+        let tabled: Vec<_> =
+            FORMATS.iter().map(Layout).filter(|it| it.lookup().is_some()).collect();
+        assert_eq!(tabled.len(), 4);
+        for layout in tabled {
+            let magnitude = |negative, nibble: u32| {
+                let (words, top) = layout.magnitudes(negative);
+                let byte = words[nibble as usize / 4 % 2].to_le_bytes()[nibble as usize % 4] as i8;
+                if (nibble ^ top) < 8 { byte } else { byte >> 7 }
+            };
+            let codes = (0..16).map(|nibble| magnitude(false, nibble) - magnitude(true, nibble));
+            assert!(codes.eq(*layout.lookup().unwrap()), "{layout:?}");
         }
     }
 }

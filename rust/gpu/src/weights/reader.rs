@@ -6,7 +6,8 @@ use cubecl::prelude::*;
 use cuca_graph::format::{Float, Integer};
 use half::f16;
 
-use super::layout::{CodeItems, FP4_ZERO, Items, Layout, ScaleItems, TILE};
+use super::layout::{CodeItems, Items, Layout, ScaleItems, TILE};
+use crate::ops::common::ptx::{in_register, permute};
 use crate::ops::common::{Floats, Pair, Quad};
 
 /// One buffer, seen as quads and as words: the lookup table, the tiles, then any biases.
@@ -184,49 +185,75 @@ fn code_bits(
     moved & comptime![(((1u32 << width) - 1) << up) * 0x0101_0101]
 }
 
-/// For each of the four lowest nibbles, a byte: twice its magnitude as a 4-bit float, or 0 where
-/// its sign is set. A selector's top bit asks for a byte's sign, and these bytes have none.
+/// Whether a format's table of 16 codes is read from registers, which takes NVIDIA's `prmt`. Lookups in
+/// memory hold a card like the H100 to half its bandwidth.
 #[cube]
-fn positive_fp4(nibbles: u32) -> u32 {
-    let bytes: u32;
-    gpu_asm!(
-        "prmt.b32 {}, 0x03020100, 0x0c080604, {};",
-        out(_) bytes, in(_) nibbles, options(nomem, pure),
-    );
-    bytes
+pub fn looks_up_in_registers(#[comptime] layout: Layout) -> comptime_type!(bool) {
+    let device = cubecl::frontend::comptime::device_properties().comptime();
+    comptime![layout.lookup().is_some() && device.identity.fingerprint.starts_with("ptx")]
 }
 
-/// The codes of the four lowest nibbles. Lookups in memory would hold a card like the H100 far
-/// below its bandwidth, so NVIDIA's cards look them up in registers.
+/// The magnitudes of the `negative` or the other codes among four weights, and 0 for the rest: to
+/// `prmt` a selector's top bit means a byte's sign, and these bytes have none.
+///
+/// Each eight weights come in the order 0 4 1 5, 2 6 3 7, as their nibbles lie.
 #[cube]
-fn fp4_codes(matrix: &Matrix, nibbles: u32) -> u32 {
-    let device = cubecl::frontend::comptime::device_properties();
-    if comptime![device.identity.fingerprint.starts_with("ptx")] {
-        positive_fp4(nibbles) + comptime![FP4_ZERO as u32 * 0x0101_0101]
-            - positive_fp4(nibbles ^ 0x8888_8888u32)
-    } else {
-        matrix.words[(nibbles & 255u32) as usize]
-            | (matrix.words[((nibbles >> 8u32) & 255u32) as usize] << 16u32)
-    }
+pub fn magnitudes(
+    record: &Array<u32>,
+    #[comptime] four: usize,
+    #[comptime] negative: bool,
+    #[comptime] layout: Layout,
+) -> u32 {
+    let (table, top) = comptime![layout.magnitudes(negative)];
+    let nibbles = record[comptime![four / 2]] ^ comptime![top * 0x1111_1111];
+    let (low, high) = comptime![(table[0], table[1])];
+    permute(in_register(low), high.runtime(), nibbles >> comptime![four as u32 % 2 * 16])
+}
+
+/// As [`magnitudes`], the codes plus 128. No byte borrows.
+#[cube]
+fn raised_codes(record: &Array<u32>, #[comptime] four: usize, #[comptime] layout: Layout) -> u32 {
+    magnitudes(record, four, false, layout) + 0x8080_8080u32
+        - magnitudes(record, four, true, layout)
 }
 
 /// The codes of weights `4 * four..4 * four + 4`, a byte each. Add `Record::unsigned_plus`.
 #[cube]
 pub fn codes(matrix: &Matrix, record: &Array<u32>, #[comptime] four: usize) -> u32 {
-    let kind = comptime![matrix.layout.record().codes];
+    codes_by(&matrix.words, record, four, comptime![matrix.layout])
+}
+
+/// Likewise, by any copy of the words in front of the first tile.
+#[cube]
+pub fn codes_by(
+    table: &[u32],
+    record: &Array<u32>,
+    #[comptime] four: usize,
+    #[comptime] layout: Layout,
+) -> u32 {
+    let kind = comptime![layout.record().codes];
+    let in_registers = looks_up_in_registers(layout);
     match kind {
         CodeItems::Direct { low, high, integer } => {
-            if comptime![matches!(integer, Integer::Lookup(_))] {
-                // One look gives this word's code and the next word's; the compiler shares it.
-                let mut word = 0u32;
+            if comptime![in_registers] {
+                let first = raised_codes(record, comptime![four / 2 * 2], layout);
+                let second = raised_codes(record, comptime![four / 2 * 2 + 1], layout);
+                let bytes = comptime![if four % 2 == 0 { 0x6420u32 } else { 0x7531u32 }];
+                permute(first, second, bytes.runtime()) ^ 0x8080_8080u32
+            } else if comptime![matches!(integer, Integer::Lookup(_))] {
+                // Two looks give two codes of this word and two of the next; the compiler shares them.
+                let mut pairs = Array::<u32>::new(2usize);
                 #[unroll]
-                for byte in 0..4u32 {
-                    let pair = (record[comptime![four / 2]] >> comptime![8 * byte]) & 255u32;
-                    let both = matrix.words[pair as usize];
-                    word |=
-                        ((both >> comptime![four as u32 % 2 * 16]) & 255u32) << comptime![8 * byte];
+                for half in 0..2usize {
+                    let bytes = record[comptime![four / 2]] >> comptime![16 * half as u32];
+                    pairs[half] = table[(bytes & 255u32) as usize]
+                        | (table[((bytes >> 8u32) & 255u32) as usize] << 8u32);
                 }
-                word
+                if comptime![four % 2 == 0] {
+                    (pairs[0usize] & 0xffffu32) | (pairs[1usize] << 16u32)
+                } else {
+                    (pairs[0usize] >> 16u32) | (pairs[1usize] & 0xffff_0000u32)
+                }
             } else if comptime![high > 0] {
                 code_bits(record, 0usize, low, four, 0usize)
                     | code_bits(record, low, high, four, low)
@@ -234,13 +261,10 @@ pub fn codes(matrix: &Matrix, record: &Array<u32>, #[comptime] four: usize) -> u
                 code_bits(record, 0usize, low, four, 0usize)
             }
         }
-        CodeItems::Fp4 => {
-            fp4_codes(matrix, record[comptime![four / 2]] >> comptime![four as u32 % 2 * 16])
-        }
         CodeItems::Grid { index, signs, nudge } => {
             let words = comptime![8 / index.count];
             let entry = field(record, index, comptime![four / words]) as usize;
-            let word = matrix.words[entry * words + comptime![four % words]];
+            let word = table[entry * words + comptime![four % words]];
             let mut bits = field(record, signs, comptime![four * signs.count / 8]);
             if nudge {
                 // Bytewise 8 * entry ± 1. With the top bits flipped, no byte borrows.

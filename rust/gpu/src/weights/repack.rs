@@ -1,8 +1,8 @@
 //! Moves a file's rows into the tiles of [`Layout`], on the host.
 
-use cuca_graph::format::{CHUNK, Codes, Field, Integer, Signs, ternary_digits};
+use cuca_graph::format::{CHUNK, Codes, Field, Signs, ternary_digits};
 
-use super::layout::{CodeItems, FP4_ZERO, Items, Layout, ScaleItems, TILE};
+use super::layout::{CodeItems, Items, Layout, ScaleItems, TILE};
 
 /// The record's words, with the block's shared bits in the last.
 type Words = [u32; RECORD_WORDS];
@@ -105,9 +105,6 @@ impl Repack {
                 moves.items(index, chunk * at.count, at);
                 moves.items(signs, chunk * signs_at.count, signs_at);
             }
-            (Codes::Direct(field, _), CodeItems::Fp4) => {
-                moves.items(field, chunk * CHUNK, Items { at: 0, width: 4, count: CHUNK });
-            }
             (Codes::Ternary { bytes, power }, _) => moves.digits(bytes, *power, chunk),
             (Codes::Direct(field, _) | Codes::Grid { index: field, .. }, _) => {
                 moves.codes(field, chunk)
@@ -156,16 +153,11 @@ impl Repack {
     /// The words in front of the first tile: the codebook, or the codes for each pair of nibbles.
     pub fn table(layout: Layout, codebook: &[i8]) -> Vec<u32> {
         let byte = |code: i8| u32::from(code as u8);
-        match layout.float().is_none().then(|| layout.record().codes) {
-            Some(CodeItems::Direct { integer: Integer::Lookup(codes), .. }) => {
+        match layout.lookup() {
+            Some(codes) => {
                 (0..256).map(|pair| byte(codes[pair % 16]) | byte(codes[pair / 16]) << 16).collect()
             }
-            Some(CodeItems::Fp4) => {
-                let Codes::Direct(_, integer) = layout.parts().codes else { unreachable!() };
-                let code = |nibble: u32| (integer.of(nibble) + FP4_ZERO) as u32;
-                (0..256).map(|pair| code(pair % 16) | code(pair / 16) << 8).collect()
-            }
-            _ => codebook
+            None => codebook
                 .chunks_exact(4)
                 .map(|four| bytemuck::pod_read_unaligned(bytemuck::cast_slice(four)))
                 .collect(),

@@ -91,6 +91,42 @@ pub fn mma_bytes(
     }
 }
 
+/// For each of the four lowest nibbles of `selectors`, that byte of `low` and then `high`. Every CUDA
+/// card has this one.
+#[cube]
+pub fn permute(low: u32, high: u32, selectors: u32) -> u32 {
+    let bytes: u32;
+    gpu_asm!(
+        "prmt.b32 {}, {}, {}, {};",
+        out(_) bytes, in(_) u32::reinterpret(low), in(_) u32::reinterpret(high),
+        in(_) u32::reinterpret(selectors), options(nomem, pure),
+    );
+    bytes
+}
+
+/// A constant that the assembler keeps in a register, where it would move it there again for each use.
+/// It cannot know that cubes have one dimension.
+#[cube]
+pub fn in_register(#[comptime] constant: u32) -> u32 {
+    let value: u32;
+    gpu_asm!(
+        "{{ .reg .u32 zero; mov.u32 zero, %%tid.y; add.u32 {}, zero, {constant}; }}",
+        out(_) value, options(nomem, pure),
+    );
+    value
+}
+
+/// `sum` plus the products of four unsigned and four signed bytes.
+#[cube]
+pub fn unsigned_dot(unsigned: u32, signed: u32, sum: i32) -> i32 {
+    let next: i32;
+    gpu_asm!(
+        "dp4a.u32.s32 {}, {}, {}, {};",
+        out(_) next, in(_) unsigned, in(_) signed, in(_) u32::reinterpret(sum), options(nomem, pure),
+    );
+    next
+}
+
 /// Two to the power of `x`, in one instruction.
 #[cube]
 pub fn exp2(x: f32) -> f32 {

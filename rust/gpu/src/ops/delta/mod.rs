@@ -8,7 +8,7 @@ use cuca_graph::Delta;
 use super::common::Real;
 use super::{Pass, Target, buffer, units};
 use chunked::{RUN, delta_chunked};
-use stepwise::{DeltaInputsLaunch, DeltaSpec, delta};
+use stepwise::{DeltaInputsLaunch, DeltaSpec, TEAM_COLUMNS, delta};
 
 impl Pass<'_> {
     pub fn delta(&self, op: &Delta, out: &Target) {
@@ -30,7 +30,7 @@ impl Pass<'_> {
                 delta_chunked::launch_unchecked as unsafe fn(_, _, _, _, _, _, _, _),
             )
         } else {
-            ("delta", block.teams(), delta::launch_unchecked as _)
+            ("delta", TEAM_COLUMNS * block.teams(), delta::launch_unchecked as _)
         };
         // SAFETY: see the note in `ops`.
         self.launch(

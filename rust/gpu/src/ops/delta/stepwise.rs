@@ -1,16 +1,19 @@
-//! The gated delta rule, token by token. A team keeps one column of a head's state in registers, so
+//! The gated delta rule, token by token. A team keeps four columns of a head's state in registers, so
 //! the state is read once, from one slot, and written once, to another.
 
 use cubecl::prelude::*;
 
 use crate::ops::common::Real;
-use crate::ops::common::math::{BlockShape, sigmoid, softplus, team_sum};
+use crate::ops::common::math::{BlockShape, exchange, sigmoid, softplus};
 use crate::ops::common::overlap::await_previous;
+use crate::ops::common::ptx::zeroed;
 use crate::ops::common::rows::{NONE, Sink, Source, Table, put, read, span_entry};
+
+/// A team's columns share what it works out of a token's query, key and rates.
+pub const TEAM_COLUMNS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeltaSpec {
-    /// In `delta`, a team holds one column of a head's state in its registers.
     pub block: BlockShape,
     pub size: usize,
     pub key_heads: usize,
@@ -34,6 +37,49 @@ pub fn log_decay(inputs: &DeltaInputs, row: usize, head: usize) -> f32 {
     inputs.decay[head] * softplus(alpha)
 }
 
+/// Where a slot has the lane's element `i`, and whether that is within the head.
+#[cube]
+fn placement(column: usize, #[comptime] i: usize, #[comptime] spec: DeltaSpec) -> (usize, bool) {
+    let (lanes, size) = comptime![(spec.block.lanes, spec.size)];
+    let own = column + comptime![i / size.div_ceil(lanes)];
+    let key = comptime![i % size.div_ceil(lanes) * lanes] + UNIT_POS as usize % lanes;
+    ((CUBE_POS_Y as usize * size + own) * size + key, (own < size) & (key < size))
+}
+
+/// `q·q`, `k·k` and `q·k`, and then each column by `q` and by `k`. All are of the old state, so their
+/// shuffles can go side by side.
+#[cube]
+fn products(
+    q: &Array<f32>,
+    k: &Array<f32>,
+    held: &Array<f32>,
+    #[comptime] each: usize,
+    #[comptime] lanes: usize,
+) -> Array<f32> {
+    let count = comptime![3 + 2 * TEAM_COLUMNS];
+    let mut sums = zeroed(count);
+    #[unroll]
+    for i in 0..each {
+        sums[0usize] += q[i] * q[i];
+        sums[1usize] += k[i] * k[i];
+        sums[2usize] += q[i] * k[i];
+        #[unroll]
+        for own in 0..TEAM_COLUMNS {
+            sums[comptime![3 + 2 * own]] += q[i] * held[comptime![own * each + i]];
+            sums[comptime![4 + 2 * own]] += k[i] * held[comptime![own * each + i]];
+        }
+    }
+    #[unroll]
+    for bit in 0..comptime![lanes.ilog2()] {
+        #[unroll]
+        for i in 0..count {
+            let other = exchange::<f32>(sums[i], bit);
+            sums[i] += other;
+        }
+    }
+    sums
+}
+
 /// Token by token. The grid is [columns of a head, value heads, spans]. A slot is [head, column, key row].
 #[cube(launch_unchecked)]
 pub fn delta(
@@ -43,77 +89,72 @@ pub fn delta(
     sink: &mut Sink,
     #[comptime] spec: DeltaSpec,
 ) {
-    await_previous();
     let (lanes, size) = comptime![(spec.block.lanes, spec.size)];
-    let (lane, column, head) =
-        (UNIT_POS as usize % lanes, ABSOLUTE_POS_X as usize / lanes, CUBE_POS_Y as usize);
+    let (lane, head) = (UNIT_POS as usize % lanes, CUBE_POS_Y as usize);
+    let column = ABSOLUTE_POS_X as usize / lanes * TEAM_COLUMNS;
     let span = span_entry(table, CUBE_POS_Z as usize);
     let (first, count) = (span.extract(0usize) as usize, span.extract(1usize) as usize);
+    let (each, slot) = comptime![(size.div_ceil(lanes), spec.value_heads * size * size)];
+    // An earlier step wrote the state, so it can load while the kernel ahead runs.
+    let mut held = Array::<f32>::new(comptime![TEAM_COLUMNS * each]);
+    #[unroll]
+    for i in 0..comptime![TEAM_COLUMNS * each] {
+        let (at, within) = placement(column, i, spec);
+        held[i] = 0.0f32;
+        if within & (count != 0) & (span.extract(2usize) != NONE) {
+            held[i] = state[span.extract(2usize) as usize * slot + at];
+        }
+    }
+    let (alpha_bias, decay) = (inputs.alpha_bias[head], inputs.decay[head]);
+    await_previous();
     if (column >= size) | (count == 0) {
         terminate!();
-    }
-    let (each, slot) = comptime![(size.div_ceil(lanes), spec.value_heads * size * size)];
-    let own = (head * size + column) * size;
-    let mut held = Array::<f32>::new(each);
-    #[unroll]
-    for i in 0..each {
-        held[i] = 0.0f32;
-        if (span.extract(2usize) != NONE) & (comptime![i * lanes] + lane < size) {
-            held[i] =
-                state[span.extract(2usize) as usize * slot + own + comptime![i * lanes] + lane];
-        }
     }
     let (key_start, keys) = (head % spec.key_heads * size, comptime![spec.key_heads * size]);
 
     for row in first..first + count {
         let (mut q, mut k) = (Array::<f32>::new(each), Array::<f32>::new(each));
-        let mut sums = Array::<f32>::new(5usize);
-        #[unroll]
-        for i in 0..5usize {
-            sums[i] = 0.0f32;
-        }
         #[unroll]
         for i in 0..each {
             let wanted = comptime![i * lanes] + lane;
             let at = key_start + min(wanted, comptime![size - 1]);
             q[i] = select(wanted < size, read(&inputs.qkv, row, at), 0.0f32);
             k[i] = select(wanted < size, read(&inputs.qkv, row, keys + at), 0.0f32);
-            sums[0usize] += q[i] * q[i];
-            sums[1usize] += k[i] * k[i];
-            sums[2usize] += q[i] * k[i];
-            sums[3usize] += q[i] * held[i];
-            sums[4usize] += k[i] * held[i];
         }
-        let value = read(&inputs.qkv, row, 2 * keys + head * size + column);
-        let (fade, beta) = (log_decay(inputs, row, head).exp(), read(&inputs.beta, row, head));
-        // All five sums are of the old state, so they need one round of shuffles, not two.
+        let mut values = Array::<f32>::new(TEAM_COLUMNS);
         #[unroll]
-        for i in 0..5usize {
-            sums[i] = team_sum(sums[i], lanes);
+        for own in 0..TEAM_COLUMNS {
+            let at = head * size + min(column + own, comptime![size - 1]);
+            values[own] = read(&inputs.qkv, row, 2 * keys + at);
         }
-        let q_unit = comptime![(size as f32).sqrt().recip()]
-            / (sums[0usize] + comptime![spec.epsilon.get()]).sqrt();
-        let k_unit = 1.0f32 / (sums[1usize] + comptime![spec.epsilon.get()]).sqrt();
+        let (alpha, beta) = (read(&inputs.alpha, row, head), read(&inputs.beta, row, head));
+        let sums = products(&q, &k, &held, each, lanes);
+        let (fade, share) = ((decay * softplus(alpha + alpha_bias)).exp(), sigmoid(beta));
+        let q_unit = (sums[0usize] + comptime![spec.epsilon.get()]).inverse_sqrt()
+            * comptime![(size as f32).sqrt().recip()];
+        let k_unit = (sums[1usize] + comptime![spec.epsilon.get()]).inverse_sqrt();
 
-        let update = (value - fade * k_unit * sums[4usize]) * sigmoid(beta) * k_unit;
+        let mut result = 0.0f32;
         #[unroll]
-        for i in 0..each {
-            held[i] = fma(k[i], update, held[i] * fade);
+        for own in 0..TEAM_COLUMNS {
+            let (by_q, by_k) = (sums[comptime![3 + 2 * own]], sums[comptime![4 + 2 * own]]);
+            let update = (values[own] - fade * k_unit * by_k) * share * k_unit;
+            #[unroll]
+            for i in 0..each {
+                let at = comptime![own * each + i];
+                held[at] = fma(k[i], update, held[at] * fade);
+            }
+            result = select(lane == own, fade * by_q + update * sums[2usize], result);
         }
-        if lane == 0 {
-            put(
-                sink,
-                row,
-                head * size + column,
-                q_unit * (fade * sums[3usize] + update * sums[2usize]),
-            );
+        if (lane < TEAM_COLUMNS) & (column + lane < size) {
+            put(sink, row, head * size + column + lane, q_unit * result);
         }
     }
     #[unroll]
-    for i in 0..each {
-        if comptime![i * lanes] + lane < size {
-            state[span.extract(3usize) as usize * slot + own + comptime![i * lanes] + lane] =
-                held[i];
+    for i in 0..comptime![TEAM_COLUMNS * each] {
+        let (at, within) = placement(column, i, spec);
+        if within {
+            state[span.extract(3usize) as usize * slot + at] = held[i];
         }
     }
 }

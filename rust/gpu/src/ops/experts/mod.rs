@@ -6,7 +6,7 @@ mod shares;
 use cuca_graph::{Activation, Experts, Result};
 
 use super::common::math::Join;
-use super::matmul::matvec::Mode;
+use super::matmul::matvec::{InputNorm, Mode, Spec};
 use super::matmul::tiled::Order;
 use super::matmul::tiling::Tiled;
 use super::matmul::{Operand, Routes};
@@ -19,14 +19,6 @@ impl Pass<'_> {
     pub fn experts(&self, op: &Experts, out: &Target) -> Result<()> {
         let [up, down] = [0, 1].map(|which| &*self.model.nodes[self.index].products[which]);
         let (experts, pairs) = (op.logits.width, self.count * op.used);
-        let routing = Routing {
-            experts,
-            used: op.used,
-            routed: op.routed,
-            renormalise: op.renormalise,
-            scaled: op.scales.is_some(),
-            biased: op.selection_bias.is_some(),
-        };
         let routes = self.model.scratch(Scratch::Routes(experts), 8 * pairs)?;
         let routes = Routes { logits: op.logits, routes };
         let (x, gate) = (self.operand(op.x, op.norm)?, op.gate.map(|_| Join::from(op.join)));
@@ -39,11 +31,8 @@ impl Pass<'_> {
         let few = self.count == 1
             || self.count.next_power_of_two() * op.used * self.hardware.tiles.experts_per_pair
                 <= experts;
-        let up_specs =
-            self.matvec_specs(up, &x, gate.filter(|_| up.interleaved), Mode::Route(routing));
-        let specs = up_specs.zip(self.matvec_specs(down, &hidden, None, Mode::Listed));
         let outputs = || self.scratch_rows(Scratch::PairOutputs, pairs, down.outputs);
-        if let Some((up_specs, listed)) = specs.filter(|_| few) {
+        if let Some((up_specs, listed)) = few.then(|| self.expert_matvecs(op)).flatten() {
             self.gated(up, gate, pairs, &into_hidden, |_, out| {
                 self.matvec(up, &x, &up_specs, Some(&routes), pairs, out);
                 Ok(())
@@ -58,7 +47,8 @@ impl Pass<'_> {
             self.matvec(down, &hidden, &listed, Some(&routes), pairs, &outputs()?.into());
         } else {
             let quantized = up.is_quantized() && down.is_quantized();
-            let order = self.sort(&routes, routing, quantized, up.pieces[0].tiles * TILE)?;
+            let order =
+                self.sort(&routes, Routing::of(op), quantized, up.pieces[0].tiles * TILE)?;
             self.gated(up, gate, pairs, &into_hidden, |gate, out| {
                 self.tiled(up, &x, gate, Some(&order), self.count, out)
             })?;
@@ -88,6 +78,15 @@ impl Pass<'_> {
         Ok(())
     }
 
+    /// The specs of both products, if `matvec` can take them.
+    pub fn expert_matvecs(&self, op: &Experts) -> Option<(Vec<Spec>, Vec<Spec>)> {
+        let [up, down] = [0, 1].map(|which| &*self.model.nodes[self.index].products[which]);
+        let gate = op.gate.map(|_| Join::from(op.join)).filter(|_| up.interleaved);
+        let x = Operand { columns: self.columns(op.x), norm: op.norm.map(InputNorm::of) };
+        let first = self.matvec_specs(up, &x, gate, Mode::Route(Routing::of(op)))?;
+        Some((first, self.matvec_specs(down, &Operand { norm: None, ..x }, None, Mode::Listed)?))
+    }
+
     /// Routes the tokens and sorts their pairs, for experts of `rows` rows.
     fn sort(
         &self,
@@ -103,7 +102,7 @@ impl Pass<'_> {
         let tile = kernel.tile().0;
         let places = (pairs + experts.min(pairs) * (tile - 1)) / tile * tile;
         let handle = self.model.scratch(Scratch::Order, 4 * (pairs + places + places / tile))?;
-        let block = self.hardware.block((4 * experts).max(routing.used));
+        let block = self.hardware.block((experts / 4).max(routing.used));
         // SAFETY: see the note in `ops`.
         self.launch("route", 0, [self.count, 1, 1], |grid| unsafe {
             route::route::launch_unchecked(
@@ -112,7 +111,7 @@ impl Pass<'_> {
                 units(block.units),
                 self.router(Some(routes)),
                 routing,
-                block.units,
+                block,
             );
         });
         let count = self.hardware.max_units;

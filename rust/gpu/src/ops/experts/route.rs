@@ -3,13 +3,14 @@
 //! A *pair* is a token and one of its choices, numbered `token * used + choice`. The routes buffer
 //! has two words for each: the expert, and its share as a float.
 //!
-//! [`choose`] has a cube rank a token's experts by counting, four lanes to an expert, which needs two
-//! barriers however many are used. [`sort`] is a counting sort in one cube.
+//! [`rank`] has one team take the best of a token's experts that is left, again and again, so a cube
+//! that needs an early choice has it early. [`sort`] is a counting sort in one cube.
 
 use cubecl::prelude::*;
-use cuca_graph::Route;
+use cuca_graph::{Experts, Route};
 
-use crate::ops::common::math::{exchange, from_ordinal, ordinal, sigmoid};
+use crate::cubecl_ext::shuffle::lone_team_max;
+use crate::ops::common::math::{BlockShape, from_ordinal, ordinal, sigmoid};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{NONE, Sink, Source, put, read};
 
@@ -25,6 +26,24 @@ pub struct Routing {
     pub biased: bool,
 }
 
+impl Routing {
+    pub fn of(op: &Experts) -> Self {
+        Self {
+            experts: op.logits.width,
+            used: op.used,
+            routed: op.routed,
+            renormalise: op.renormalise,
+            scaled: op.scales.is_some(),
+            biased: op.selection_bias.is_some(),
+        }
+    }
+
+    /// Of [`Router::scales`].
+    pub fn constant_bytes(self) -> usize {
+        4 * self.experts * (usize::from(self.scaled) + usize::from(self.biased))
+    }
+}
+
 #[derive(CubeLaunch, CubeType)]
 pub struct Router {
     pub logits: Source,
@@ -33,62 +52,89 @@ pub struct Router {
     pub routes: Box<[u32]>,
 }
 
-/// The whole cube lists the experts with the `used` largest keys, the lower index winning a tie.
+#[cube]
+fn largest(values: &Array<u32>, #[comptime] count: usize) -> u32 {
+    let mut peak = values[0usize];
+    #[unroll]
+    for i in 1..count {
+        peak = max(peak, values[i]);
+    }
+    peak
+}
+
+/// The whole cube lists the experts with the `count` largest keys, the lower index winning a tie.
 #[cube]
 pub fn rank(
     keys: &[u32],
     chosen: &mut [u32],
+    count: usize,
     #[comptime] experts: usize,
-    #[comptime] used: usize,
-    #[comptime] units: usize,
+    #[comptime] lanes: usize,
 ) {
-    let unit = UNIT_POS as usize;
-    // Four lanes share the count for one expert.
-    let quarter = comptime![experts.div_ceil(4)];
-    for round in 0..comptime![(4 * experts).div_ceil(units)] {
-        let expert = round * comptime![units / 4] + unit / 4;
-        let mine = keys[min(expert, comptime![experts - 1])];
-        let mut place = 0u32;
-        #[unroll(units > 64)]
-        for i in 0..quarter {
-            let other = 4 * i + unit % 4;
-            let key = keys[min(other, comptime![experts - 1])];
-            let ahead = (key > mine) | ((key == mine) & (other < expert));
-            place += u32::cast_from(ahead & (other < experts));
+    let (lane, each) = (UNIT_POS as usize, comptime![experts.div_ceil(lanes)]);
+    if lane < lanes {
+        // An expert that is taken, or past the last, has 0.
+        let mut left = Array::<u32>::new(each);
+        #[unroll]
+        for i in 0..each {
+            let expert = comptime![i * lanes] + lane;
+            if comptime![(i + 1) * lanes <= experts] {
+                left[i] = max(keys[expert], 1u32);
+            } else {
+                let key = max(keys[min(expert, comptime![experts - 1])], 1u32);
+                left[i] = select(expert < experts, key, 0u32);
+            }
         }
-        place += exchange::<u32>(place, 0u32);
-        place += exchange::<u32>(place, 1u32);
-        if (unit % 4 == 0) & (expert < experts) & ((place as usize) < used) {
-            chosen[place as usize] = expert as u32;
+        // Counted from the end, the lowest index is the largest.
+        let from_end = comptime![experts as u32] - UNIT_POS;
+        for place in 0..count {
+            let best = lone_team_max(largest(&left, each), lanes);
+            let mut tied = Array::<u32>::new(each);
+            #[unroll]
+            for i in 0..each {
+                tied[i] = select(left[i] == best, from_end - comptime![(i * lanes) as u32], 0u32);
+            }
+            let winner = lone_team_max(largest(&tied, each), lanes);
+            #[unroll]
+            for i in 0..each {
+                left[i] = select(tied[i] == winner, 0u32, left[i]);
+            }
+            if lane == 0 {
+                chosen[place] = comptime![experts as u32] - winner;
+            }
         }
     }
     sync_cube();
 }
 
-/// The whole cube ranks a token's experts into `chosen`, and writes its routes if `publish`.
-/// The order is total, so even NaNs choose real experts; their shares are NaN.
+/// The whole cube ranks a token's first `count` experts into `chosen`. If `publish`, those must be all,
+/// and it writes the routes. The order is total, so even NaNs choose real experts; their shares are NaN.
 #[cube]
 pub fn choose(
     router: &mut Router,
     token: usize,
+    count: usize,
     publish: bool,
     keys: &mut [u32],
     chosen: &mut [u32],
     #[comptime] routing: Routing,
-    #[comptime] units: usize,
+    #[comptime] block: BlockShape,
 ) {
     let unit = UNIT_POS as usize;
-    for expert in range_stepped(unit, routing.experts, units) {
-        if routing.biased {
-            let bias =
-                router.scales[comptime![usize::from(routing.scaled) * routing.experts] + expert];
-            keys[expert] = ordinal(sigmoid(read(&router.logits, token, expert)) + bias);
-        } else {
-            keys[expert] = ordinal(read(&router.logits, token, expert));
+    #[unroll]
+    for round in 0..comptime![routing.experts.div_ceil(block.units)] {
+        let expert = comptime![round * block.units] + unit;
+        if expert < routing.experts {
+            let mut key = read(&router.logits, token, expert);
+            if routing.biased {
+                let first = comptime![usize::from(routing.scaled) * routing.experts];
+                key = sigmoid(key) + router.scales[first + expert];
+            }
+            keys[expert] = ordinal(key);
         }
     }
     sync_cube();
-    rank(&*keys, chosen, routing.experts, routing.used, units);
+    rank(&*keys, chosen, count, routing.experts, block.lanes);
     if publish & (unit < routing.used) {
         let expert = chosen[unit];
         let mut share = from_ordinal(keys[expert as usize]);
@@ -127,11 +173,12 @@ pub fn choose(
 
 /// One cube a token.
 #[cube(launch_unchecked)]
-pub fn route(router: &mut Router, #[comptime] routing: Routing, #[comptime] units: usize) {
+pub fn route(router: &mut Router, #[comptime] routing: Routing, #[comptime] block: BlockShape) {
     await_previous();
     let mut keys = Shared::<[u32]>::new_slice(routing.experts);
     let mut chosen = Shared::<[u32]>::new_slice(routing.used);
-    choose(router, CUBE_POS_X as usize, true, &mut keys, &mut chosen, routing, units);
+    let (token, count) = (CUBE_POS_X as usize, routing.used.runtime());
+    choose(router, token, count, true, &mut keys, &mut chosen, routing, block);
 }
 
 /// Gives each pair a place, with each expert's starting on a multiple of `tile`. One cube.

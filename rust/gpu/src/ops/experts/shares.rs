@@ -112,7 +112,7 @@ pub fn shares(logits: &Source, bias: &[f32], sink: &mut Sink, #[comptime] spec: 
         exclude(&mut keys, comptime![spec.groups.unwrap()], spec);
     }
     let mut chosen = Shared::<[u32]>::new_slice(spec.used);
-    rank(&keys, &mut chosen, spec.experts, spec.used, block.units);
+    rank(&keys, &mut chosen, spec.used.runtime(), spec.experts, block.lanes);
 
     let mut total = f32::new(comptime![if spec.renormalise { Route::TINY } else { 1.0 }]);
     if spec.renormalise {
@@ -134,7 +134,7 @@ pub fn shares(logits: &Source, bias: &[f32], sink: &mut Sink, #[comptime] spec: 
 impl Pass<'_> {
     pub fn route(&self, op: &Route, out: &Target) {
         let spec = Spec {
-            block: self.hardware.block(4 * op.logits.width),
+            block: self.hardware.block(op.logits.width),
             experts: op.logits.width,
             used: op.used,
             softmax: op.score == Score::Softmax,

@@ -15,7 +15,6 @@ use cubecl::server::Handle;
 use cuca_graph::format::CHUNK;
 use cuca_graph::{Matmul, Norm, Result, View};
 
-use super::common::Real;
 use super::common::math::Join;
 use super::common::rows::InputLaunch;
 use super::experts::route::RouterLaunch;
@@ -52,12 +51,7 @@ impl Pass<'_> {
             self.map(&columns, &aligned.clone().into(), false);
             columns = aligned;
         }
-        let norm = norm.map(|norm| InputNorm {
-            width: x.width,
-            epsilon: Real::new(norm.epsilon),
-            gain: norm.gain.is_some(),
-        });
-        Ok(Operand { columns, norm })
+        Ok(Operand { columns, norm: norm.map(InputNorm::of) })
     }
 
     pub fn input(&self, Operand { columns, .. }: &Operand) -> InputLaunch {

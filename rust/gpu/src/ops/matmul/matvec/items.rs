@@ -3,52 +3,204 @@
 
 use cubecl::prelude::*;
 
+use super::ahead::request_line;
 use super::input::gained;
-use super::{Mode, Part, Scratch, Spec};
-use crate::ops::common::Floats;
-use crate::ops::common::math::dot;
+use super::spec::{Form, STAGED_FOURS};
+use super::{Scratch, Spec};
+use crate::ops::common::math::{dot, unrolls};
 use crate::ops::common::rows::Input;
-use crate::ops::matmul::rounded;
+use crate::ops::common::{Floats, Quad};
+use crate::ops::matmul::rounded::{self, Weights};
 use crate::weights::layout::TILE;
 use crate::weights::reader::{self, Matrix};
 
-/// The chunk of an item's step for this lane, which may lie past the row's end.
+/// Which of the inputs an item multiplies.
 #[cube]
-fn chunk_of(item: usize, #[comptime] step: usize, #[comptime] spec: Spec) -> usize {
-    let lanes = comptime![spec.block.lanes];
+pub fn input_of(item: usize, #[comptime] spec: Spec) -> usize {
+    item / comptime![spec.segments()] % comptime![spec.inputs()]
+}
+
+/// The lane's chunk in an item's first step, which may lie past the row's end.
+#[cube]
+fn first_chunk(item: usize, #[comptime] spec: Spec) -> usize {
     item % comptime![spec.segments()] * comptime![spec.item_chunks()]
-        + comptime![step * lanes / TILE]
-        + UNIT_POS as usize % lanes / TILE
+        + UNIT_POS as usize % spec.block.lanes / TILE
+}
+
+/// An index that the compiler knows to be small and cannot take apart. Then a constant added to it
+/// becomes the offset of a load, and costs no instruction.
+#[cube]
+fn base(index: usize) -> usize {
+    min(index, comptime![1usize << 30])
 }
 
 #[cube]
-fn within_row(chunk: usize, #[comptime] spec: Spec) -> usize {
-    if comptime![spec.chunks % spec.item_chunks() == 0] {
-        chunk
+fn stream_quad(
+    quads: &[Quad],
+    at: usize,
+    #[comptime] offset: usize,
+    #[comptime] evict: usize,
+) -> Quad {
+    let bytes = comptime![16 * offset];
+    if comptime![evict == 1] {
+        let quad: Quad;
+        gpu_asm!(
+            "ld.global.cs.nc.v4.u32 {}, [{} + {bytes}];",
+            out(_) quad, mem_in(_) quads[at..].as_ptr(), options(explicit_mem),
+        );
+        quad
+    } else if comptime![evict == 2] {
+        let quad: Quad;
+        gpu_asm!(
+            "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {}, [{} + {bytes}], policy; }}",
+            out(_) quad, mem_in(_) quads[at..].as_ptr(), options(explicit_mem),
+        );
+        quad
     } else {
-        min(chunk, comptime![spec.chunks - 1])
+        quads[at + offset]
     }
 }
 
 #[cube]
+fn stream_word(
+    words: &[u32],
+    at: usize,
+    #[comptime] offset: usize,
+    #[comptime] evict: usize,
+) -> u32 {
+    let bytes = comptime![4 * offset];
+    if comptime![evict == 1] {
+        let word: u32;
+        gpu_asm!(
+            "ld.global.cs.nc.u32 {}, [{} + {bytes}];",
+            out(_) word, mem_in(_) words[at..].as_ptr(), options(explicit_mem),
+        );
+        word
+    } else if comptime![evict == 2] {
+        let word: u32;
+        gpu_asm!(
+            "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; ld.global.nc.L2::cache_hint.u32 {}, [{} + {bytes}], policy; }}",
+            out(_) word, mem_in(_) words[at..].as_ptr(), options(explicit_mem),
+        );
+        word
+    } else {
+        words[at + offset]
+    }
+}
+
+/// `first_tile` is the cube's first, in the matrix of the item's expert.
+#[cube]
 pub fn load_item(
-    part: &Part,
+    matrix: &Matrix,
     first_tile: usize,
     item: usize,
-    scratch: &Scratch,
     raw: &mut Array<u32>,
     #[comptime] spec: Spec,
 ) {
-    let mut tile = first_tile + item / comptime![spec.tile_items()];
-    if comptime![matches!(spec.mode, Mode::Summed(_))] {
-        let choice = item / comptime![spec.segments()] % comptime![spec.inputs()];
-        tile += scratch.chosen[choice] as usize * part.tiles;
-    }
-    let start = reader::tile_start(tile, spec.chunks, comptime![part.matrix.layout]);
+    let (layout, chunks) = comptime![(matrix.layout, spec.chunks)];
+    let start =
+        reader::tile_start(first_tile + item / comptime![spec.tile_items()], chunks, layout);
+    let (row, first) = (UNIT_POS as usize % TILE, first_chunk(item, spec));
     #[unroll]
     for step in 0..spec.steps {
-        let chunk = within_row(chunk_of(item, step, spec), spec);
-        reader::load(&part.matrix, start, UNIT_POS as usize % TILE, chunk, spec.chunks, raw, step);
+        let (slot, moved) = comptime![(step * layout.loaded_words(), step * spec.across())];
+        if comptime![spec.may_overrun(step)] {
+            let chunk = min(first + moved, comptime![chunks - 1]);
+            reader::load(matrix, start, row, chunk, chunks, raw, step);
+        } else {
+            let at = base(reader::quad_place(start, first * TILE + row, chunks, 0usize));
+            #[unroll]
+            for plane in 0..comptime![layout.bits() / 128] {
+                let offset = comptime![(plane * chunks + moved) * TILE];
+                let quad = stream_quad(&matrix.quads, at, offset, spec.evict);
+                #[unroll]
+                for i in 0..4usize {
+                    raw[comptime![slot + 4 * plane + i]] = quad.extract(i);
+                }
+            }
+            #[unroll]
+            for word in comptime![layout.bits() / 128 * 4]..comptime![layout.loaded_words()] {
+                let distance = comptime![layout.word_distance(word, moved, spec.item_chunks())];
+                let before =
+                    comptime![moved.checked_sub(spec.across()).and_then(|moved| {
+                        layout.word_distance(word, moved, spec.item_chunks())
+                    })];
+                if comptime![before.is_some() && before == distance] {
+                    raw[comptime![slot + word]] =
+                        raw[comptime![slot + word - layout.loaded_words()]];
+                } else {
+                    let chunk = first + comptime![if distance.is_some() { 0 } else { moved }];
+                    let at = base(reader::word_place(start, chunk, row, chunks, word, layout));
+                    let offset = comptime![distance.unwrap_or(0)];
+                    raw[comptime![slot + word]] =
+                        stream_word(&matrix.words, at, offset, spec.evict);
+                }
+            }
+        }
+    }
+}
+
+/// Asks the L2 cache for an item's wide planes, which are nearly all of it.
+#[cube]
+pub fn request_item(matrix: &Matrix, first_tile: usize, item: usize, #[comptime] spec: Spec) {
+    let tile = first_tile + item / comptime![spec.tile_items()];
+    let start = reader::tile_start(tile, spec.chunks, comptime![matrix.layout]) / 4;
+    let own = 4 * (UNIT_POS as usize % spec.block.lanes);
+    let quad = item % comptime![spec.segments()] * comptime![spec.item_chunks() * TILE] + own;
+    if (own < comptime![spec.item_chunks() * TILE]) & (quad < comptime![spec.chunks * TILE]) {
+        #[unroll]
+        for plane in 0..comptime![matrix.layout.bits() / 128] {
+            request_line(&matrix.quads, start + comptime![plane * spec.chunks * TILE] + quad);
+        }
+    }
+}
+
+/// Copies a matrix's lookup table to shared memory. In the L1 cache, a look would wait its turn
+/// behind the loads of weights.
+#[cube]
+pub fn copy_table(matrix: &Matrix, scratch: &mut Scratch, #[comptime] spec: Spec) {
+    let words = comptime![matrix.layout.table_words().min(spec.table)];
+    let in_registers = reader::looks_up_in_registers(comptime![matrix.layout]);
+    if comptime![words > 0 && !in_registers] {
+        let unrolled = unrolls();
+        #[unroll(comptime![unrolled])]
+        for round in 0..comptime![words.div_ceil(spec.block.units)] {
+            let at = round * spec.block.units + UNIT_POS as usize;
+            if at < words {
+                scratch.table[at] = matrix.words[at];
+            }
+        }
+    }
+}
+
+#[cube]
+fn unpack(
+    matrix: &Matrix,
+    record: &Array<u32>,
+    scratch: &Scratch,
+    #[comptime] spec: Spec,
+) -> Weights {
+    if comptime![spec.table > 0] {
+        rounded::unpack_by(&scratch.table, record, comptime![matrix.layout])
+    } else {
+        rounded::unpack(matrix, record)
+    }
+}
+
+/// Four number `four` of the input's chunk `chunk`, times its gain.
+#[cube]
+fn input_floats(
+    x: &Input,
+    x_start: usize,
+    chunk: usize,
+    scratch: &Scratch,
+    #[comptime] four: usize,
+    #[comptime] spec: Spec,
+) -> Floats {
+    if comptime![spec.form == Form::Staged] {
+        scratch.floats[chunk * STAGED_FOURS + four]
+    } else {
+        gained(x, 8 * chunk + four, x.values[x_start + 8 * chunk + four], spec)
     }
 }
 
@@ -63,89 +215,48 @@ pub fn item_dot(
     #[comptime] spec: Spec,
 ) -> f32 {
     let layout = comptime![matrix.layout];
-    let before = item / comptime![spec.segments()] % comptime![spec.inputs()] * spec.chunks;
+    let in_registers = reader::looks_up_in_registers(layout);
+    let (before, first) = (input_of(item, spec) * spec.chunks, first_chunk(item, spec));
     let mut sum = 0.0f32;
     #[unroll]
     for step in 0..spec.steps {
-        let wanted = chunk_of(item, step, spec);
-        let chunk = within_row(wanted, spec);
+        let wanted = first + comptime![step * spec.across()];
+        let (mut chunk, mut at) = (wanted, base(before + first) + comptime![step * spec.across()]);
+        if comptime![spec.may_overrun(step)] {
+            chunk = min(wanted, comptime![spec.chunks - 1]);
+            at = before + chunk;
+        }
         let record = reader::record(raw, UNIT_POS as usize % TILE, chunk, step, layout);
         let mut own = 0.0f32;
         if comptime![layout.float().is_some()] {
             #[unroll]
             for four in 0..8usize {
-                let at = 8 * (before + chunk) + four;
-                let input = gained(x, at, x.values[x_start + at], spec.norm);
+                let input = input_floats(x, x_start, at, scratch, four, spec);
                 own = dot(reader::floats(matrix, &record, four), input, own);
             }
-        } else if comptime![!spec.rounds] {
+        } else if comptime![spec.form != Form::Rounded] {
             let mut inputs = Array::<Floats>::new(8usize);
             #[unroll]
             for four in 0..8usize {
-                let at = 8 * (before + chunk) + four;
-                inputs[four] = gained(x, at, x.values[x_start + at], spec.norm);
+                inputs[four] = input_floats(x, x_start, at, scratch, four, spec);
             }
-            own = rounded::product_in_floats(&rounded::unpack(matrix, &record), &inputs, layout);
+            own = rounded::product_in_floats(
+                &unpack(matrix, &record, scratch, spec),
+                &inputs,
+                layout,
+            );
         } else {
-            let (weights, at) = (rounded::unpack(matrix, &record), before + chunk);
             let (first, second) = (scratch.codes[2 * at], scratch.codes[2 * at + 1]);
-            own = rounded::product(&weights, first, second, scratch.measures[at], own, layout);
+            let measures = scratch.floats[at];
+            if in_registers {
+                let product = rounded::product_by_signs(&record, first, second, layout);
+                own = product * measures.extract(0usize);
+            } else {
+                let weights = unpack(matrix, &record, scratch, spec);
+                own = rounded::lone_product(&record, &weights, first, second, measures, layout);
+            }
         }
         sum += select(wanted == chunk, own, 0.0f32);
     }
     sum
-}
-
-/// Loads the factors of a scaled matrix for one output, as [side, input]. `row` is its first side's.
-#[cube]
-pub fn load_factors(
-    part: &Part,
-    first_tile: usize,
-    row: usize,
-    scratch: &Scratch,
-    factors: &mut Array<f32>,
-    #[comptime] sides: usize,
-    #[comptime] spec: Spec,
-) {
-    #[unroll]
-    for i in 0..comptime![sides * spec.inputs()] {
-        let mut tile = first_tile + comptime![i / spec.inputs()];
-        if comptime![matches!(spec.mode, Mode::Summed(_))] {
-            tile += scratch.chosen[comptime![i % spec.inputs()]] as usize * part.tiles;
-        }
-        factors[i] = reader::row_factor(&part.matrix, tile * TILE + row);
-    }
-}
-
-/// One row's product, from its items' sums.
-#[cube]
-pub fn row_total(
-    part: &Part,
-    first_tile: usize,
-    row: usize,
-    divisor: f32,
-    scratch: &Scratch,
-    shares: &Array<f32>,
-    factors: &Array<f32>,
-    #[comptime] side: usize,
-    #[comptime] spec: Spec,
-) -> f32 {
-    let mut total = 0.0f32;
-    #[unroll]
-    for input in 0..comptime![spec.inputs()] {
-        let first = (row / TILE * comptime![spec.inputs()] + input) * comptime![spec.segments()];
-        let mut sum = 0.0f32;
-        for segment in 0..comptime![spec.segments()] {
-            sum += scratch.sums[(first + segment) * TILE + row % TILE];
-        }
-        let mut tile = first_tile;
-        if comptime![matches!(spec.mode, Mode::Summed(_))] {
-            tile += scratch.chosen[input] as usize * part.tiles;
-        }
-        if comptime![part.matrix.scaled] {
-            sum *= factors[comptime![side * spec.inputs() + input]];
-        }
-        total += shares[input] * fma(sum, divisor, reader::bias(&part.matrix, tile * TILE + row));
-    }
-    total
 }

@@ -1,92 +1,93 @@
-//! Sizes a `matvec` for the device, and launches it.
+//! Launches a `matvec`, with whatever it does for its node's neighbours.
 
 use cubecl::prelude::*;
 
-use super::{InputNorm, Mode, PartLaunch};
-use crate::device::hardware::Hardware;
+use super::sizing::{self, Wanted};
+use super::spec::Room;
+use super::{InputNorm, JobLaunch, Mode, PartLaunch, ResultsLaunch, Spec, knob, matvec};
+use crate::device::hardware::Level;
 use crate::ops::common::math::Join;
-use crate::ops::matmul::{Operand, Routes, matvec};
+use crate::ops::matmul::{Operand, Routes};
 use crate::ops::{Pass, Target, matrix, units};
-use crate::weights::layout::TILE;
 use crate::weights::{Piece, Product};
 
-/// The most matrices that one `matvec` takes.
-const PARTS: usize = 3;
+/// The most matrices that one job takes.
+pub const PARTS: usize = 3;
 
-/// A matvec runs one cube on each core, so that the input is rounded there only once.
-const MATVEC_UNITS: usize = 1024;
-
-/// Words of weights that a lane of so large a cube has registers for.
-const LANE_WORDS: usize = 36;
-
-/// More would take room from the L1 cache, on cards where the two are one memory.
-const MATVEC_SHARED_BYTES: usize = 48 << 10;
-
-/// The input is rounded where the device has dot products of bytes, and room for it in shared memory.
-fn matvec_spec(
-    hardware: &Hardware,
-    pieces: &[Piece],
-    chunks: usize,
-    norm: Option<InputNorm>,
-    gate: Option<Join>,
-    mode: Mode,
-) -> Option<matvec::Spec> {
-    let block = hardware.block(MATVEC_UNITS);
-    let quantized = pieces.iter().any(|piece| piece.layout.float().is_none());
-    let sides = 1 + usize::from(gate.is_some());
-    let words = pieces.iter().map(|piece| piece.layout.loaded_words()).max()?;
-    let (across, tiles) =
-        (block.lanes / TILE, pieces.iter().map(|piece| piece.tiles).sum::<usize>());
-    let copies = match mode {
-        Mode::Route(routing) => routing.used,
-        Mode::Summed(count) | Mode::Heads(count) => count,
-        Mode::Dense | Mode::Listed => 1,
-    };
-    // As many loads in flight as registers allow, but no more than it takes to cover the matrix.
-    let enough = (tiles * copies * chunks).div_ceil(across * block.teams() * hardware.cores);
-    let most = (LANE_WORDS / words).clamp(1, 4).min(enough.next_power_of_two());
-    let most = if hardware.software { 1 } else { most };
-    let steps = (most.div_ceil(2)..=most)
-        .rev()
-        .min_by_key(|steps| chunks.next_multiple_of(across * steps))?;
-    let specs = (1..=block.units / TILE).rev().map(|outputs| matvec::Spec {
-        block,
-        chunks,
-        steps,
-        tiles: outputs * sides,
-        norm,
-        rounds: quantized && !hardware.emulates_dots,
-        gate,
-        mode,
-    });
-    let fits =
-        |spec: &matvec::Spec, bytes: usize| spec.shared_bytes() <= bytes.min(hardware.shared_bytes);
-    let within = |bytes: usize| specs.clone().find(|spec| fits(spec, bytes));
-    within(MATVEC_SHARED_BYTES).or_else(|| within(usize::MAX)).or_else(|| {
-        // Experts that are too many to sum in one kernel are better off with a kernel more.
-        let mut unrounded = specs.clone().map(|spec| matvec::Spec { rounds: false, ..spec });
-        unrounded.find(|spec| fits(spec, usize::MAX) && !matches!(mode, Mode::Summed(_)))
-    })
+/// A job as the host sees it.
+pub struct Task<'a> {
+    pub pass: Pass<'a>,
+    pub pieces: &'a [Piece],
+    pub x: Operand,
+    pub spec: Spec,
+    pub out: Target,
 }
 
-/// The tiles for each cube of each piece: about equal bytes, in whole waves of cubes.
-fn shares(hardware: &Hardware, pieces: &[Piece], spec: &matvec::Spec, rows: usize) -> Vec<usize> {
-    let sides = 1 + usize::from(spec.gate.is_some());
-    let bytes: usize = pieces.iter().map(|piece| piece.bytes).sum();
-    let cut = |waves: usize| {
-        let cubes = waves * hardware.cores / rows;
-        let share = |piece: &Piece| {
-            piece.tiles.div_ceil((cubes * piece.bytes / bytes).max(1)).next_multiple_of(sides)
-        };
-        pieces.iter().map(share).collect::<Vec<_>>()
-    };
-    (1..)
-        .map(cut)
-        .find(|shares| shares.iter().all(|&share| share <= spec.tiles))
-        .unwrap_or_default()
+impl Task<'_> {
+    fn job(
+        &self,
+        first_cube: usize,
+        shares: &mut impl Iterator<Item = usize>,
+    ) -> (JobLaunch, usize) {
+        let (mut parts, mut end) = (SequenceArg::new(), 0);
+        for (piece, share) in self.pieces.iter().zip(shares) {
+            let cubes = piece.tiles.div_ceil(share);
+            parts.push(PartLaunch::new(
+                matrix(piece),
+                end,
+                cubes,
+                share,
+                piece.tiles,
+                piece.outputs,
+                piece.column,
+                piece.first_expert,
+                piece.experts,
+                piece.bias_at != 0,
+            ));
+            end += cubes;
+        }
+        let columns = self.pass.norm_before().map_or(self.x.columns.clone(), |norm| norm.x);
+        let x = self.pass.input(&Operand { columns, norm: self.x.norm });
+        let cubes = end * self.spec.choices();
+        (JobLaunch::new(parts, x, first_cube, cubes, self.spec), cubes)
+    }
+
+    fn results(&self) -> ResultsLaunch {
+        let (mut folded, mut convolved) = (SequenceArg::new(), SequenceArg::new());
+        self.pass.norm_before().into_iter().for_each(|norm| folded.push(norm.rest));
+        self.pass.convolution_after().into_iter().for_each(|node| convolved.push(node));
+        ResultsLaunch::new(self.pass.sink(&self.out), folded, convolved)
+    }
 }
 
 impl Pass<'_> {
+    pub(super) fn wanted(
+        &self,
+        product: &Product,
+        norm: Option<InputNorm>,
+        gate: Option<Join>,
+        mode: Mode,
+    ) -> Wanted {
+        // A unit waits for a folded norm's operands. Where that holds up its weights, few units should.
+        let fours = match self.norm_before() {
+            Some(before) if self.hardware.level == Level::Wgmma => {
+                before.norm.fewest_fours(self.hardware.lanes)
+            }
+            Some(_) => 4,
+            None => 1,
+        };
+        let units = sizing::units(product.pieces[0].bytes * mode.copies());
+        Wanted {
+            chunks: product.chunks,
+            norm,
+            gate,
+            mode,
+            fours,
+            cores: self.hardware.cores,
+            units,
+        }
+    }
+
     /// One for each launch; nothing where `matvec` cannot take this product.
     pub fn matvec_specs(
         &self,
@@ -94,70 +95,67 @@ impl Pass<'_> {
         x: &Operand,
         gate: Option<Join>,
         mode: Mode,
-    ) -> Option<Vec<matvec::Spec>> {
-        let spec = |pieces| matvec_spec(self.hardware, pieces, product.chunks, x.norm, gate, mode);
+    ) -> Option<Vec<Spec>> {
+        let wanted = self.wanted(product, x.norm, gate, mode);
+        let spec = |pieces| sizing::spec(self.hardware, pieces, wanted);
         product.pieces.chunks(PARTS).map(spec).collect()
     }
 
+    /// `rows` are the output's.
     pub fn matvec(
         &self,
         product: &Product,
         x: &Operand,
-        specs: &[matvec::Spec],
+        specs: &[Spec],
         routes: Option<&Routes>,
         rows: usize,
         out: &Target,
     ) {
-        for (pieces, spec) in product.pieces.chunks(PARTS).zip(specs) {
-            let (mut parts, mut end) = (SequenceArg::new(), 0);
-            for (piece, share) in pieces.iter().zip(shares(self.hardware, pieces, spec, rows)) {
-                let cubes = piece.tiles.div_ceil(share);
-                parts.push(PartLaunch::new(
-                    matrix(piece),
-                    end,
-                    cubes,
-                    share,
-                    piece.tiles,
-                    piece.outputs,
-                    piece.column,
-                    piece.first_expert,
-                    piece.experts,
-                ));
-                end += cubes;
-            }
-            let (mut input, mut folded) = (self.input(x), SequenceArg::new());
-            if let Some((columns, rest)) =
-                self.index.checked_sub(1).and_then(|index| self.folded(index))
-            {
-                input = self.input(&Operand { columns, norm: x.norm });
-                folded.push(rest);
-            }
-            let reads = match spec.mode {
-                Mode::Dense => 1,
-                Mode::Summed(used) => rows * used,
-                Mode::Route(_) | Mode::Listed | Mode::Heads(_) => rows,
-            };
-            let bytes = reads * pieces.iter().map(|piece| piece.bytes).sum::<usize>();
-            let kernel = match spec.mode {
-                Mode::Listed | Mode::Summed(_) => "matvec down",
-                Mode::Dense | Mode::Route(_) | Mode::Heads(_) => "matvec",
-            };
-            // SAFETY: see the note in `ops`.
-            self.launch(kernel, bytes, [end, rows, 1], |grid| unsafe {
-                let dim = units(spec.block.units);
-                matvec::matvec::launch_unchecked(
-                    self.client,
-                    grid,
-                    dim,
-                    parts,
-                    input,
-                    folded,
-                    self.router(routes),
-                    self.prefetch(self.next_product()).0,
-                    self.sink(out),
-                    *spec,
-                );
-            });
+        let second = matches!(specs[0].mode, Mode::Listed | Mode::Summed(_));
+        let mut beside = self.product_before().filter(|_| !second);
+        for (pieces, &spec) in product.pieces.chunks(PARTS).zip(specs) {
+            let x = Operand { columns: x.columns.clone(), norm: x.norm };
+            let own = Task { pass: *self, pieces, x, spec, out: out.clone() };
+            let tasks: Vec<_> = [own].into_iter().chain(beside.take()).collect();
+            let kernel = if second { "matvec down" } else { "matvec" };
+            self.launch_tasks(kernel, &tasks, routes, rows / spec.choices());
         }
+    }
+
+    fn launch_tasks(&self, kernel: &str, tasks: &[Task], routes: Option<&Routes>, rows: usize) {
+        let pieces = tasks.iter().flat_map(|task| task.pieces.iter().map(|it| (it, &task.spec)));
+        let pieces: Vec<_> = pieces.collect();
+        let mut shares = sizing::shares(self.hardware, &pieces, rows).into_iter();
+        let (mut jobs, mut results, mut ends) = (SequenceArg::new(), SequenceArg::new(), vec![0]);
+        for task in tasks {
+            let first = ends[ends.len() - 1];
+            let (job, cubes) = task.job(first, &mut shares);
+            jobs.push(job);
+            results.push(task.results());
+            ends.push(first + cubes);
+        }
+        let reads = |spec: &Spec| match spec.mode {
+            Mode::Dense => 1,
+            _ => rows * spec.inputs() * spec.choices(),
+        };
+        let bytes = pieces.iter().map(|(piece, spec)| piece.bytes * reads(spec)).sum();
+        let specs: Vec<_> = tasks.iter().map(|task| task.spec).collect();
+        let (first, cubes) = (specs[0], ends[tasks.len()]);
+        let asking = if first.mode == Mode::Dense { cubes } else { ends[1] };
+        let mut room = Room::of(&specs);
+        room.sums += (knob("PAD", 0) << 10).saturating_sub(room.bytes()) / 4;
+        // SAFETY: see the note in `ops`.
+        self.launch(kernel, bytes, [cubes, rows, 1], |grid| unsafe {
+            matvec::launch_unchecked(
+                self.client,
+                grid,
+                units(first.block.units),
+                jobs,
+                results,
+                self.router(routes),
+                self.ahead(&first, asking),
+                room,
+            );
+        });
     }
 }

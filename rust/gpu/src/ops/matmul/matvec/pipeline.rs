@@ -3,132 +3,182 @@
 
 use cubecl::prelude::*;
 
-use super::folded::Folded;
-use super::input::{load_input, round_input};
-use super::items::{item_dot, load_factors, load_item, row_total};
-use super::{Mode, Part, Scratch, Spec};
-use crate::ops::common::Floats;
-use crate::ops::common::math::{join, strided_sum};
+use super::ahead::{Ahead, request};
+use super::convolved::{Window, convolve, load_window, span_of};
+use super::input::{load_gains, load_input, norm_factor, prepare_input};
+use super::items::{copy_table, input_of, item_dot, load_item, request_item};
+use super::outputs::{load_constants, no_constants, total};
+use super::{Mode, Part, Place, Results, Scratch, Spec};
+use crate::ops::common::math::strided_sum;
 use crate::ops::common::overlap::{await_previous, overlaps};
-use crate::ops::common::rows::{Input, Sink, finish, operands};
+use crate::ops::common::rows::{Input, finish, operands};
+use crate::ops::common::{Floats, Quad};
 use crate::ops::experts::route::Router;
-use crate::ops::matmul::nvidia::prefetch::{Prefetch, request};
 use crate::weights::layout::TILE;
+use crate::weights::reader::looks_up_in_registers;
+
+/// A pair's expert, read before the kernel that chose it has ended. That one wrote it as it began, so
+/// this is nearly always right, and else it is an earlier choice.
+#[cube]
+fn guess_expert(routes: &[u32], pair: usize) -> usize {
+    let expert: u32;
+    gpu_asm!(
+        "ld.relaxed.gpu.global.u32 {}, [{}];",
+        out(_) expert, mem_in(_) routes[2 * pair..].as_ptr(), options(explicit_mem),
+    );
+    expert as usize
+}
 
 #[cube]
 pub fn multiply(
     part: &Part,
-    expert: usize,
+    place: &Place,
     x: &Input,
-    folded: &mut Sequence<Folded>,
     router: &Router,
-    prefetch: &Sequence<Prefetch>,
-    sink: &mut Sink,
+    ahead: &Sequence<Ahead>,
+    results: &mut Results,
     scratch: &mut Scratch,
     #[comptime] spec: Spec,
 ) {
-    let (unit, row, block) = (UNIT_POS as usize, CUBE_POS_Y as usize, comptime![spec.block]);
-    let own_tile = (CUBE_POS_X as usize - part.first_cube) * part.share;
+    let (unit, block) = (UNIT_POS as usize, comptime![spec.block]);
+    let summed = comptime![spec.is_summed()];
+    let own_tile = (place.cube - part.first_cube) * part.share;
     let tiles = min(part.share, part.tiles - own_tile);
-    let first_tile = expert * part.tiles + own_tile;
+    let first_tile = (place.expert - part.first_expert) * part.tiles + own_tile;
     let items = tiles * comptime![spec.tile_items()];
-    let x_row = row * comptime![spec.inputs()]
-        / comptime![if let Mode::Route(routing) = spec.mode { routing.used } else { 1 }];
+    let x_row = place.row * comptime![spec.inputs()] / comptime![spec.choices()];
     let x_start = x.start + x_row * x.stride;
     let overlapping = overlaps();
-    let weights_first = comptime![overlapping && !spec.mode.is_routed()];
-    let loads_input = comptime![spec.rounds || spec.norm.is_some()];
+    let waited = comptime![matches!(spec.mode, Mode::Route(_) | Mode::Listed)];
+    let weights_first =
+        comptime![overlapping && !waited && if summed { spec.guesses } else { spec.weights_first }];
+    // The first teams finish the outputs, and may be the only ones to have input to round.
+    let mut item = comptime![block.teams() - 1] - unit / block.lanes;
+    let (pair, mut expert) = (x_row + input_of(item, spec), 0usize.runtime());
+
     // Loads return in order, so the input's must not queue behind the weights', unless the input is
     // not ready. Declaring `raw` above these loads costs NVIDIA's Vulkan driver up to 7%.
     let (mut values, mut squares) = (Array::<Floats>::new(4usize), 0.0f32.runtime());
-    if comptime![loads_input && !weights_first] {
-        squares = load_input(x, folded, x_start, 0usize, &mut values, spec);
+    load_gains(x, &mut values, spec);
+    if comptime![!weights_first] {
+        if comptime![!waited] {
+            await_previous();
+        }
+        if summed {
+            expert = router.routes[2 * pair] as usize;
+        }
+        if comptime![spec.prepares()] {
+            squares = load_input(x, &mut results.folded, x_start, 0usize, &mut values, spec);
+        }
+    } else if summed {
+        expert = guess_expert(&router.routes, pair);
     }
-    // The first teams are busy with the input.
-    let mut item = comptime![block.teams() - 1] - unit / block.lanes;
     let mut raw = Array::<u32>::new(comptime![spec.steps * part.matrix.layout.loaded_words()]);
     if item < items {
-        load_item(part, first_tile, item, &*scratch, &mut raw, spec);
+        load_item(&part.matrix, first_tile + expert * part.tiles, item, &mut raw, spec);
     }
+    let output = own_tile / comptime![spec.sides()] * TILE + unit;
+    let finishers = tiles / comptime![spec.sides()] * TILE;
+    let finishes = (unit < finishers) & (output < part.outputs);
+    let mut constants = no_constants(spec);
+    if comptime![!summed] {
+        if finishes {
+            load_constants(part, first_tile, &*scratch, &mut constants, spec);
+        }
+    }
+    let mut span = Quad::empty();
+    #[unroll]
+    for i in 0..results.convolved.len() {
+        span = span_of(&results.convolved[i]);
+    }
+    copy_table(&part.matrix, scratch, spec);
     if weights_first {
         await_previous();
-        if loads_input {
-            squares = load_input(x, folded, x_start, 0usize, &mut values, spec);
+        if comptime![spec.prepares()] {
+            squares = load_input(x, &mut results.folded, x_start, 0usize, &mut values, spec);
+        }
+    }
+    if comptime![overlapping && !summed && spec.second > 0] {
+        if item + comptime![block.teams()] < items {
+            request_item(&part.matrix, first_tile, item + comptime![block.teams()], spec);
         }
     }
 
-    let sides = comptime![if spec.gate.is_some() { 2usize } else { 1usize }];
-    let output = own_tile / sides * TILE + unit;
-    let finishes = (unit < tiles / sides * TILE) & (output < part.outputs);
+    let column = part.column + output;
     let (mut factor, mut residual) = (1.0f32.runtime(), 0.0f32.runtime());
-    let mut factors = Array::<f32>::new(comptime![sides * spec.inputs()]);
     if finishes {
-        if comptime![part.matrix.scaled] {
-            let first = unit / TILE * comptime![sides * TILE] + unit % TILE;
-            load_factors(part, first_tile, first, &*scratch, &mut factors, sides, spec);
-        }
-        let (loaded_factor, loaded_residual) = operands(&*sink, row, part.column + output);
+        let (loaded_factor, loaded_residual) = operands(&results.sink, place.row, column);
         factor = loaded_factor;
         residual = loaded_residual;
     }
+    if summed {
+        let choice = unit % comptime![spec.inputs()];
+        let (chosen, share) =
+            (router.routes[2 * (x_row + choice)], router.routes[2 * (x_row + choice) + 1]);
+        if weights_first {
+            let right = router.routes[2 * pair] as usize;
+            if (right != expert) & (item < items) {
+                load_item(&part.matrix, first_tile + right * part.tiles, item, &mut raw, spec);
+            }
+        }
+        if unit == choice {
+            scratch.chosen[choice] = chosen;
+            scratch.keys[choice] = share;
+        }
+    }
+    if comptime![spec.prepares()] {
+        let by_nibbles = looks_up_in_registers(comptime![part.matrix.layout]);
+        let folded = &mut results.folded;
+        prepare_input(x, folded, x_start, &mut values, squares, scratch, by_nibbles, spec);
+    }
+    sync_cube();
 
-    if comptime![loads_input] {
-        round_input(x, folded, x_start, &mut values, squares, scratch, spec);
-        sync_cube();
+    if summed {
+        if finishes {
+            load_constants(part, first_tile, &*scratch, &mut constants, spec);
+        }
+    }
+    let mut normed = 1.0f32;
+    if comptime![spec.norm.is_some()] {
+        if unit - unit % block.lanes < finishers {
+            normed = norm_factor(&*scratch, spec);
+        }
     }
     while item < items {
         let own = item_dot(&part.matrix, item, x, x_start, &*scratch, &raw, spec);
         let at = item * TILE + unit % TILE;
         item += comptime![block.teams()];
         if item < items {
-            load_item(part, first_tile, item, &*scratch, &mut raw, spec);
+            if summed {
+                expert = scratch.chosen[input_of(item, spec)] as usize;
+            }
+            load_item(&part.matrix, first_tile + expert * part.tiles, item, &mut raw, spec);
+        }
+        if comptime![overlapping && !summed && spec.second > 1] {
+            if item + comptime![block.teams()] < items {
+                request_item(&part.matrix, first_tile, item + comptime![block.teams()], spec);
+            }
         }
         let sum = strided_sum(own, TILE, block.lanes);
         if unit % block.lanes < TILE {
             scratch.sums[at] = sum;
         }
     }
-    request(prefetch, CUBE_POS_X as usize * block.units + unit);
+    // The weights' registers are free now, and the first teams have had the fewest items.
+    let mut windows = Sequence::<Window>::new();
+    #[unroll]
+    for i in 0..results.convolved.len() {
+        windows.push(load_window(&results.convolved[i], span, column, finishes));
+    }
+    request(ahead, place.expert, spec);
     sync_cube();
 
     if finishes {
-        let mut divisor = 1.0f32;
-        if comptime![spec.norm.is_some()] {
-            let norm = comptime![spec.norm.unwrap()];
-            let mut squares = 0.0f32;
-            #[unroll]
-            for team in 0..comptime![(2 * spec.chunks).div_ceil(block.lanes).min(block.teams())] {
-                squares += scratch.squares[team];
-            }
-            divisor =
-                fma(squares, comptime![1.0 / norm.width as f32], comptime![norm.epsilon.get()])
-                    .inverse_sqrt();
-        }
-        let mut shares = Array::<f32>::new(comptime![spec.inputs()]);
+        let value = total(part, normed, &*scratch, &constants, spec);
+        finish(&mut results.sink, place.row, column, value, factor, residual);
         #[unroll]
-        for input in 0..comptime![spec.inputs()] {
-            shares[input] = 1.0f32;
-            if comptime![matches!(spec.mode, Mode::Summed(_))] {
-                shares[input] = f32::reinterpret(router.routes[2 * (x_row + input) + 1]);
-            }
+        for i in 0..results.convolved.len() {
+            convolve(results.convolved.index_mut(i), &windows[i], column, value);
         }
-        let first = unit / TILE * comptime![sides * TILE] + unit % TILE;
-        let mut value =
-            row_total(part, first_tile, first, divisor, &*scratch, &shares, &factors, 0usize, spec);
-        if comptime![spec.gate.is_some()] {
-            let up = row_total(
-                part,
-                first_tile,
-                first + TILE,
-                divisor,
-                &*scratch,
-                &shares,
-                &factors,
-                1usize,
-                spec,
-            );
-            value = join(value, up, comptime![spec.gate.unwrap()]);
-        }
-        finish(sink, row, part.column + output, value, factor, residual);
     }
 }

@@ -30,17 +30,9 @@ pub fn request(prefetch: &Sequence<Prefetch>, line: usize) {
     }
 }
 
-/// About what the memory delivers between two kernels. More holds up the end of the first.
-const CORE_BYTES: usize = 32 << 10;
-
 impl Pass<'_> {
-    /// The start of a node's weights, and how many lines that is. Which experts a node will read is
-    /// not known, and a host node's weights have yet to arrive.
-    pub fn prefetch(&self, index: Option<usize>) -> (SequenceArg<Prefetch>, usize) {
-        self.prefetch_bytes(index, CORE_BYTES)
-    }
-
-    /// Likewise, of so many bytes for each core.
+    /// The start of a node's weights, of so many bytes for each core, and how many lines that is. Which
+    /// experts a node will read is not known, and a host node's weights have yet to arrive.
     pub fn prefetch_bytes(
         &self,
         index: Option<usize>,
