@@ -66,7 +66,17 @@ pub fn request(ahead: &Sequence<Ahead>, expert: usize, #[comptime] spec: Spec) {
         let run = &ahead[i];
         let unit = UNIT_POS as usize;
         let line = CUBE_POS_X as usize / comptime![spec.choices()] * run.each + unit;
-        if (unit < run.each) & (line < run.lines) {
+        if comptime![spec.bulk] {
+            if (unit == 0) & (line < run.lines) {
+                let quad = run.first + expert * run.expert_quads + line * comptime![LINE / 16];
+                let bytes = (min(run.each, run.lines - line) * LINE) as u32;
+                gpu_asm!(
+                    "cp.async.bulk.prefetch.L2.global [{}], {};",
+                    mem_in(_) run.quads[quad..].as_ptr(), in(_) u32::reinterpret(bytes),
+                    options(explicit_mem),
+                );
+            }
+        } else if (unit < run.each) & (line < run.lines) {
             let first = run.first + expert * run.expert_quads;
             request_line(&run.quads, first + line * comptime![LINE / 16]);
         }
@@ -99,7 +109,11 @@ impl<'a> Pass<'a> {
                     (4 * piece.layout.table_words() + start) / 16,
                     if of_expert { piece.bytes / 16 } else { 0 },
                     bytes / LINE,
-                    (bytes / LINE).div_ceil(cubes).min(spec.block.units),
+                    (bytes / LINE).div_ceil(cubes).min(if spec.bulk {
+                        4096
+                    } else {
+                        spec.block.units
+                    }),
                 ),
                 None => AheadLaunch::new(self.nothing(), 0, 0, 0, 0),
             });

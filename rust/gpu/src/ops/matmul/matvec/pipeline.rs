@@ -138,6 +138,9 @@ pub fn multiply(
             load_constants(part, first_tile, &*scratch, &mut constants, spec);
         }
     }
+    if comptime![spec.early] {
+        request(ahead, place.expert, spec);
+    }
     let mut normed = 1.0f32;
     if comptime![spec.norm.is_some()] {
         if unit - unit % block.lanes < finishers {
@@ -170,7 +173,9 @@ pub fn multiply(
     for i in 0..results.convolved.len() {
         windows.push(load_window(&results.convolved[i], span, column, finishes));
     }
-    request(ahead, place.expert, spec);
+    if comptime![!spec.early] {
+        request(ahead, place.expert, spec);
+    }
     sync_cube();
 
     if finishes {

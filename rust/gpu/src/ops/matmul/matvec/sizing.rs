@@ -67,6 +67,12 @@ pub fn spec(hardware: &Hardware, pieces: &[Piece], wanted: Wanted) -> Option<Spe
         late_admit: matches!(mode, Mode::Route(_)) && knob("LATE", 1) > 0,
         second: if enough > steps { knob("SECOND", 0) } else { 0 },
         evict: if hardware.level >= Level::Mma { knob("EVICT", 0) } else { 0 },
+        bulk: hardware.level == Level::Wgmma && knob("BULK", 0) > 0,
+        early: match knob("EARLY", 0) {
+            0 => false,
+            1 => enough <= 2 * steps && !matches!(mode, Mode::Route(_)),
+            _ => enough <= 2 * steps,
+        },
         weights_first: knob("FIRST", 1) > 0,
     };
     let fours = plain.portions().div_ceil(block.units).max(wanted.fours).max(knob("FOURS", 1));

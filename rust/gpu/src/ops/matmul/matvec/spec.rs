@@ -78,6 +78,8 @@ pub struct Spec {
     pub gate: Option<Join>,
     pub mode: Mode,
     pub guesses: bool,
+    pub bulk: bool,
+    pub early: bool,
     pub evict: usize,
     pub late_admit: bool,
     pub second: usize,
