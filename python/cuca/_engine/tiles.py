@@ -18,7 +18,7 @@ from cuca.models.projectors.base import Size
 if TYPE_CHECKING:
     from cuca._native import Patches
 
-_MOST_THREADS = 8
+_MOST_THREADS = 16
 _NARROWEST = 32  # pixels across a band that is worth a thread
 
 

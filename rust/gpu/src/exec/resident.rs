@@ -250,7 +250,8 @@ impl Resident {
         let (handle, width) = &self.given;
         let rows =
             (0..embeddings.rows() as u32).filter_map(|row| embeddings.row(row).get(..*width));
-        self.memory.write(handle, 0, rows.flatten().map(|float| float.to_bits()).collect());
+        let rows: Vec<&[u32]> = rows.map(bytemuck::cast_slice).collect();
+        self.memory.write(handle, 0, rows.concat());
     }
 
     /// Queues the write of a value's rows.
