@@ -104,6 +104,7 @@ impl Hardware {
                 k: shape.k as usize,
                 plane: widest as usize,
                 plane_is_fixed: hardware.plane_size_min == widest,
+                stores_anywhere: card.device.starts_with("vulkan"),
             });
         let cores = hardware.num_streaming_multiprocessors.or(card.cores).map_or_else(
             || cores_by_name(card.profile, &card.name, card.kind == Kind::Integrated),

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::ops::matmul::gemm::Tiling;
+use crate::ops::matmul::nvidia::plan::Costs;
 
 /// JSON whose lists replace those of `tiles.json`. It is for developers: kernels trust these sizes as
 /// they do their own source.
@@ -18,9 +19,12 @@ const OVERRIDE: &str = "CUCA_GPU_TILES";
 pub struct Tiles {
     /// Products, from the largest tile to the smallest. No tile has over 256 tokens.
     pub wgmma: Vec<WarpgroupTile>,
-    /// For a product whose tokens fit one tile, and for experts. Both run from narrow to wide.
+    /// For up to 256 tokens the choice goes by these costs.
     pub wgmma_narrow: Vec<WarpgroupTile>,
+    pub wgmma_costs: Costs,
+    /// For experts, from narrow to wide.
     pub wgmma_grouped: Vec<WarpgroupTile>,
+    pub mma_small_batch: SmallBatch,
     /// Cubes for each core that a product in other tiles of up to 32 tokens is split into.
     pub small_cubes: usize,
     /// With so many experts for each pair of a token and an expert, few pairs share one, and `matvec`
@@ -61,11 +65,19 @@ pub struct WarpgroupTile {
     /// KiB of shared memory for each plane's weights; with none they wait in registers.
     #[serde(default)]
     pub ring: usize,
-    /// For `wgmma_narrow`: the fewest rows that it is for, and the cubes for each core that splits make.
-    #[serde(default)]
-    pub rows: usize,
-    #[serde(default)]
-    pub together: usize,
+    /// The parts that a step is unpacked in.
+    pub parts: usize,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SmallBatch {
+    /// Planes to give a core, where each has 16 rows and where 32.
+    pub core_planes: [usize; 2],
+    /// A matrix with so many KiB for each core has 32.
+    pub large_kib: usize,
+    /// Rows of so many steps are shared by at least 4 planes.
+    pub long_steps: usize,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -77,6 +77,11 @@ pub struct Product {
 }
 
 impl Product {
+    /// The most of any piece's [`Layout::passes`].
+    pub fn passes(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.layout.passes()).max().unwrap_or(1)
+    }
+
     pub fn is_quantized(&self) -> bool {
         self.pieces.iter().all(|piece| piece.layout.float().is_none())
     }

@@ -427,17 +427,29 @@ fn code_pair(matrix: &Matrix, record: &Array<u32>, #[comptime] i: usize) -> Pair
 /// `low` says which half of F32 weights: see `Layout::passes`.
 #[cube]
 pub fn halves(matrix: &Matrix, record: &Array<u32>, low: bool) -> Array<u32> {
+    some_halves(matrix, record, low, 0usize, 16usize)
+}
+
+/// `count` of those words from `first` on, both even.
+#[cube]
+pub fn some_halves(
+    matrix: &Matrix,
+    record: &Array<u32>,
+    low: bool,
+    #[comptime] first: usize,
+    #[comptime] count: usize,
+) -> Array<u32> {
     let layout = comptime![matrix.layout];
-    let mut words = Array::<u32>::new(16usize);
+    let mut words = Array::<u32>::new(count);
     if comptime![layout.float() == Some(Float::F16)] {
         #[unroll]
-        for i in 0..16usize {
-            words[i] = record[i];
+        for i in 0..count {
+            words[i] = record[comptime![first + i]];
         }
     } else if comptime![layout.float().is_some()] {
         #[unroll]
-        for four in 0..8usize {
-            let mut values = floats(matrix, record, four);
+        for four in 0..comptime![count / 2] {
+            let mut values = floats(matrix, record, comptime![first / 2 + four]);
             if comptime![layout.passes() > 1] {
                 values = high_or_low(values, low);
             }
@@ -446,15 +458,16 @@ pub fn halves(matrix: &Matrix, record: &Array<u32>, low: bool) -> Array<u32> {
         }
     } else {
         #[unroll]
-        for half in 0..2usize {
+        for half in comptime![first / 8]..comptime![(first + count).div_ceil(8)] {
             let step = Pair::new(f16::cast_from(scale(record, half, layout)));
-            let mut shift = Pair::new(f16::cast_from(0.0f32));
+            let mut shift = Pair::reinterpret(0u32.runtime());
             if comptime![layout.record().offset.is_some()] {
                 shift = Pair::new(f16::cast_from(offset(record, half, layout)));
             }
             #[unroll]
-            for i in comptime![8 * half]..comptime![8 * half + 8] {
-                words[i] = u32::reinterpret(fma(code_pair(matrix, record, i), step, shift));
+            for i in comptime![first.max(8 * half)]..comptime![(first + count).min(8 * half + 8)] {
+                words[comptime![i - first]] =
+                    u32::reinterpret(fma(code_pair(matrix, record, i), step, shift));
             }
         }
     }

@@ -127,6 +127,17 @@ pub fn unsigned_dot(unsigned: u32, signed: u32, sum: i32) -> i32 {
     next
 }
 
+/// `floats[at] = value`, if `wanted`. Under an `if`, the compiler would branch around all that leads to it.
+#[cube]
+pub fn store_if(wanted: bool, floats: &mut [f32], #[comptime] at: usize, value: f32) {
+    let bytes = comptime![4 * at];
+    gpu_asm!(
+        "{{ .reg .pred real; setp.ne.u32 real, {wanted}, 0; @real st.global.f32 [{to}+{bytes}], {value}; }}",
+        wanted = in(_) u32::cast_from(wanted), to = mem_out(_) floats.as_mut_ptr(), value = in(_) value,
+        options(explicit_mem),
+    );
+}
+
 /// Two to the power of `x`, in one instruction.
 #[cube]
 pub fn exp2(x: f32) -> f32 {

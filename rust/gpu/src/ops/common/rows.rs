@@ -56,27 +56,38 @@ pub struct SinkKind {
     pub broadcast: bool,
 }
 
-/// The factor and the residual of an element, which can be loaded before its value is known.
 #[cube]
-pub fn operands(sink: &Sink, row: usize, column: usize) -> (f32, f32) {
+pub fn factor_of(sink: &Sink, row: usize, column: usize) -> f32 {
     let kind = comptime![sink.kind];
     let mut factor = 1.0f32;
     if comptime![kind.factor.is_some()] {
         factor = read(&sink.factor, row, column * comptime![usize::from(!kind.broadcast)]);
     }
-    let mut residual = 0.0f32;
+    factor
+}
+
+/// The factor and the residual of an element, which can be loaded before its value is known.
+#[cube]
+pub fn operands(sink: &Sink, row: usize, column: usize) -> (f32, f32) {
+    let (factor, mut residual) = (factor_of(sink, row, column), 0.0f32.runtime());
     if sink.residual.stride != 0 {
         residual = read(&sink.residual, row, column);
     }
     (factor, residual)
 }
 
+/// A value after the epilogue.
 #[cube]
-pub fn finish(sink: &mut Sink, row: usize, column: usize, value: f32, factor: f32, residual: f32) {
+pub fn finished(sink: &Sink, value: f32, factor: f32, residual: f32) -> f32 {
     let kind = comptime![sink.kind];
     let factor = apply(factor, comptime![kind.factor.unwrap_or(Curve::Identity)]);
-    let value = apply(value, kind.activation) * factor * sink.scale + residual;
-    sink.values[row * sink.stride + sink.start + column] = value * sink.total_scale;
+    (apply(value, kind.activation) * factor * sink.scale + residual) * sink.total_scale
+}
+
+#[cube]
+pub fn finish(sink: &mut Sink, row: usize, column: usize, value: f32, factor: f32, residual: f32) {
+    let value = finished(&*sink, value, factor, residual);
+    sink.values[row * sink.stride + sink.start + column] = value;
 }
 
 #[cube]

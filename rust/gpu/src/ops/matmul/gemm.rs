@@ -26,6 +26,8 @@ pub struct MatrixUnit {
     /// The widest that a plane can be. A cube is sized for that, and idles any spare planes.
     pub plane: usize,
     pub plane_is_fixed: bool,
+    /// Sums can be stored to an array of halves, as SPIR-V allows.
+    pub stores_anywhere: bool,
 }
 
 /// What one cube computes.
@@ -80,14 +82,25 @@ impl Spec {
         self.fragment().0
     }
 
-    /// Floats from one of them to the next. Two stages leave no room to spread them over the banks.
+    /// Floats from one of them to the next.
     fn results_pitch(&self) -> usize {
-        self.tiling.rows + if self.tiling.stages == 1 { 4 } else { 0 }
+        self.tiling.rows + 4
+    }
+
+    /// Whether they take the stages' room. NVIDIA's Vulkan driver gives all of a core's cubes 48 KiB.
+    fn reuses_stages(&self) -> bool {
+        self.unit.is_some_and(|unit| unit.stores_anywhere)
+    }
+
+    /// The quads of halves, and the floats, in shared memory.
+    fn shared_arrays(&self) -> (usize, usize) {
+        let quads = self.tiling.stages * self.stage_quads();
+        let floats = self.staged_tokens() * self.results_pitch();
+        if self.reuses_stages() { (quads.max(floats / 4), 0) } else { (quads, floats) }
     }
 
     pub fn shared_bytes(&self) -> usize {
-        4 * self.staged_tokens() * self.results_pitch()
-            + 16 * self.tiling.stages * self.stage_quads()
+        16 * self.shared_arrays().0 + 4 * self.shared_arrays().1
     }
 }
 
@@ -372,12 +385,24 @@ fn multiply_on_lanes(
     }
 }
 
+/// Float number `at` of the staged results.
+#[cube]
+fn staged_sum(stages: &[Halves], results: &[f32], at: usize, #[comptime] spec: Spec) -> f32 {
+    if comptime![spec.reuses_stages()] {
+        let two = Vector::<f32, Const<2>>::reinterpret(stages[at / 2]);
+        select(at % 2 == 0, two.extract(0usize), two.extract(1usize))
+    } else {
+        results[at]
+    }
+}
+
 /// Finishes one fragment's height of tokens, number `round`.
 #[cube]
 fn write_out(
     matrix: &Matrix,
     batch: &Batch,
     expert: usize,
+    stages: &[Halves],
     results: &[f32],
     round: usize,
     sink: &mut Sink,
@@ -422,10 +447,17 @@ fn write_out(
                 for i in 0..together {
                     let at =
                         (first + comptime![i * down]) * comptime![spec.results_pitch()] + own_row;
-                    let mut value = fma(results[at] * own_factor, loaded[comptime![3 * i]], bias);
+                    let mut value = fma(
+                        staged_sum(stages, results, at, spec) * own_factor,
+                        loaded[comptime![3 * i]],
+                        bias,
+                    );
                     if comptime![spec.gate.is_some()] {
-                        let up =
-                            fma(results[at + TILE] * up_factor, loaded[comptime![3 * i]], up_bias);
+                        let up = fma(
+                            staged_sum(stages, results, at + TILE, spec) * up_factor,
+                            loaded[comptime![3 * i]],
+                            up_bias,
+                        );
                         value = join(value, up, comptime![spec.gate.unwrap()]);
                     }
                     if targets[i] != NONE {
@@ -468,10 +500,8 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
             sums[i] = 0.0f32;
         }
     }
-    let mut stages = Shared::<[Halves]>::new_aligned_slice(
-        comptime![2 * tiling.stages * spec.stage_quads()],
-        32usize,
-    );
+    let mut stages =
+        Shared::<[Halves]>::new_aligned_slice(comptime![2 * spec.shared_arrays().0], 32usize);
     let (first, end) =
         own_steps(batch, comptime![tiling.depth * tiling.ahead], comptime![matrix.layout.passes()]);
     let (last, mut flights) = (end * tiling.ahead - 1, Sequence::<InFlight>::new());
@@ -509,7 +539,7 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
 
     let pitch = comptime![spec.results_pitch()];
     let mut results =
-        Shared::<[f32]>::new_aligned_slice(comptime![spec.staged_tokens() * pitch], 32usize);
+        Shared::<[f32]>::new_aligned_slice(comptime![spec.shared_arrays().1.max(1)], 32usize);
     for round in 0..comptime![tiling.tokens / m] {
         sync_cube();
         #[unroll]
@@ -525,12 +555,18 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
                         let at = plane % across * tiling.plane_rows + comptime![c * n];
                         if plane / across == round / rounds {
                             let sum = &fragments[comptime![r * columns + c]];
-                            cmma::store(
-                                &mut results[at..],
-                                sum,
-                                comptime![pitch as u32],
-                                cmma::MatrixLayout::RowMajor,
-                            );
+                            let layout = comptime![cmma::MatrixLayout::RowMajor];
+                            if comptime![spec.reuses_stages()] {
+                                let stride = comptime![2 * pitch as u32];
+                                cmma::store(&mut stages[at / 2..], sum, stride, layout);
+                            } else {
+                                cmma::store(
+                                    &mut results[at..],
+                                    sum,
+                                    comptime![pitch as u32],
+                                    layout,
+                                );
+                            }
                         }
                     } else {
                         let unit = UNIT_POS as usize;
@@ -541,6 +577,6 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
             }
         }
         sync_cube();
-        write_out(matrix, batch, expert, &results, round, sink, spec);
+        write_out(matrix, batch, expert, &stages, &results, round, sink, spec);
     }
 }

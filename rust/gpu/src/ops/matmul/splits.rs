@@ -1,8 +1,8 @@
 //! Ends a product that took several launches: sums its splits along the columns, or joins its gate.
-//! A unit makes one output.
 
 use cubecl::prelude::*;
 
+use crate::ops::common::Floats;
 use crate::ops::common::math::{Join, join};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::rows::{Sink, Source, finish, operands, put, read};
@@ -21,21 +21,32 @@ pub fn join_halves(x: &Source, sink: &mut Sink, width: usize, #[comptime] kind: 
 /// The most parts that a product's columns are split into.
 pub const PRODUCT_SPLITS: usize = 12;
 
+/// Four columns of this cube's row, summed over its splits, which lie `apart` fours apart.
 #[cube]
-fn over_splits(x: &Source, column: usize, splits: usize, count: usize) -> f32 {
-    let mut sum = 0.0f32;
+fn over_splits(parts: &[Floats], first: usize, apart: usize, splits: usize) -> Floats {
+    // All loads come first, so that their latencies overlap.
+    let mut loaded = Array::<Floats>::new(PRODUCT_SPLITS);
     #[unroll]
     for split in 0..PRODUCT_SPLITS {
-        let value = read(x, min(split, splits - 1) * count + CUBE_POS_Y as usize, column);
-        sum += select(split < splits, value, 0.0f32);
+        loaded[split] = Floats::new(0.0f32);
+        if split < splits {
+            loaded[split] = parts[first + split * apart];
+        }
+    }
+    let mut sum = loaded[0usize];
+    #[unroll]
+    for split in 1..PRODUCT_SPLITS {
+        sum += loaded[split];
     }
     sum
 }
 
-/// Sums a product's splits, `count` rows each. With a gate, tiles alternate between gate and up.
+/// Sums a product's splits, each of `count` rows of `pitch` fours. A unit makes four outputs. With a
+/// gate, tiles alternate between gate and up.
 #[cube(launch_unchecked)]
 pub fn sum_splits(
-    x: &Source,
+    parts: &[Floats],
+    pitch: usize,
     sink: &mut Sink,
     width: usize,
     splits: usize,
@@ -43,17 +54,31 @@ pub fn sum_splits(
     #[comptime] gate: Option<Join>,
 ) {
     await_previous();
-    let (column, row) = (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize);
+    let (column, row) = (4 * ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize);
     if column < width {
-        let (factor, residual) = operands(&*sink, row, column);
-        let value = if comptime![gate.is_some()] {
-            let at = column / TILE * comptime![2 * TILE] + column % TILE;
-            let (gated, up) =
-                (over_splits(x, at, splits, count), over_splits(x, at + TILE, splits, count));
-            join(gated, up, comptime![gate.unwrap()])
-        } else {
-            over_splits(x, column, splits, count)
-        };
-        finish(sink, row, column, value, factor, residual);
+        let (mut factors, mut residuals) = (Floats::empty(), Floats::empty());
+        #[unroll]
+        for i in 0..4usize {
+            let (factor, residual) = operands(&*sink, row, min(column + i, width - 1));
+            factors.insert(i, factor);
+            residuals.insert(i, residual);
+        }
+        let sides = comptime![1 + usize::from(gate.is_some())];
+        let first = row * pitch + (column / TILE * comptime![sides * TILE] + column % TILE) / 4;
+        let mut values = over_splits(parts, first, count * pitch, splits);
+        if comptime![gate.is_some()] {
+            let up = over_splits(parts, first + comptime![TILE / 4], count * pitch, splits);
+            #[unroll]
+            for i in 0..4usize {
+                values.insert(i, join(values.extract(i), up.extract(i), comptime![gate.unwrap()]));
+            }
+        }
+        #[unroll]
+        for i in 0..4usize {
+            if column + i < width {
+                let (factor, residual) = (factors.extract(i), residuals.extract(i));
+                finish(sink, row, column + i, values.extract(i), factor, residual);
+            }
+        }
     }
 }

@@ -9,10 +9,11 @@ use super::Operand;
 use super::dp4a_small_batch::{self, Rounding, round_rows};
 use super::gemm::{self, BatchLaunch};
 use super::gemm_int8;
+use super::nvidia::plan::{Plan, plan};
 use super::nvidia::{mma_pipelined, mma_small_batch, wgmma};
 use super::prepare::{self, PADDING};
 use super::splits::sum_splits;
-use super::tiling::{Tiled, narrow, split_span};
+use super::tiling::{Tiled, split_span};
 use crate::exec::resident::Scratch;
 use crate::ops::common::math::Join;
 use crate::ops::{ACROSS, Pass, Target, buffer, matrix, units};
@@ -68,7 +69,7 @@ impl Pass<'_> {
         let (cols, norm) = (product.chunks * CHUNK, x.norm);
         let (places, copies) = order
             .map_or((rows.next_multiple_of(WIDEST_TILE), 0), |order| (order.places, order.copies));
-        let passes = product.pieces.iter().map(|piece| piece.layout.passes()).max().unwrap_or(1);
+        let passes = product.passes();
         let row_quads = passes * cols.next_multiple_of(PADDING) / 8;
         let halves = self.model.scratch(Scratch::Halves, 16 * places * row_quads)?;
         let scales = self.model.scratch(Scratch::Scales, 4 * places)?;
@@ -115,24 +116,21 @@ impl Pass<'_> {
         out: &Target,
     ) -> Result<()> {
         let all_rows: usize = product.pieces.iter().map(|piece| piece.tiles * TILE).sum();
+        let planned = order
+            .map(|order| Plan { kernel: order.kernel, span: product.chunks.next_multiple_of(4) })
+            .or_else(|| plan(self.hardware, product, rows, all_rows));
         let kernel = |height, splits| {
-            order
-                .map(|order| order.kernel)
-                .or_else(|| narrow(self.hardware, rows, all_rows))
-                .unwrap_or_else(|| {
-                    Tiled::choose(self.hardware, product.is_quantized(), rows, height, splits)
-                })
+            let choose =
+                || Tiled::choose(self.hardware, product.is_quantized(), rows, height, splits);
+            planned.map_or_else(choose, |plan| plan.kernel)
         };
         let leads = order.is_none() && self.model.nodes[self.index].streamed.is_empty();
         // The input's form depends on the tokens alone.
         let Prepared { halves, scales, places, row_quads } =
             self.prepare(product, x, order, rows, kernel(TILE, 1), leads)?;
         let sides = 1 + usize::from(gate.is_some());
-        let span = if order.is_some() {
-            product.chunks.next_multiple_of(4)
-        } else {
-            split_span(self.hardware, product, rows, all_rows)
-        };
+        let span = planned
+            .map_or_else(|| split_span(self.hardware, product, rows, all_rows), |plan| plan.span);
         let splits = product.chunks.div_ceil(span);
         let parts = (splits > 1)
             .then(|| self.scratch_rows(Scratch::Splits, splits * rows, all_rows))
@@ -173,7 +171,9 @@ impl Pass<'_> {
                 lead as u32,
             );
             let tokens = if order.is_some() { places } else { rows };
-            let kernel = kernel.spread(self.hardware, piece, product.chunks);
+            let across = rows.next_power_of_two().div_ceil(mma_small_batch::TOKENS);
+            let matrices = if order.is_some() { piece.experts } else { across };
+            let kernel = kernel.spread(self.hardware, piece, product.chunks, matrices);
             let cubes =
                 [tokens.div_ceil(kernel.tile().0), height.div_ceil(kernel.tile().1), splits];
             // SAFETY: see the note in `ops`.
@@ -246,13 +246,14 @@ impl Pass<'_> {
             self.launch(
                 "sum splits",
                 0,
-                [product.outputs.div_ceil(ACROSS), rows, 1],
+                [product.outputs.div_ceil(4 * ACROSS), rows, 1],
                 |grid| unsafe {
                     sum_splits::launch_unchecked(
                         self.client,
                         grid,
                         units(ACROSS),
-                        parts.source(),
+                        buffer(&parts.handle),
+                        parts.stride / 4,
                         self.sink(out),
                         product.outputs,
                         splits,

@@ -16,11 +16,8 @@ use crate::weights::{Piece, Product};
 /// A product with more outputs is not split: its partial sums would cost more than it gains.
 const SPLIT_OUTPUTS: usize = 1 << 20;
 
-/// Planes of each kernel for a few tokens that a core surely has registers for at once.
-const MMA_PLANES: usize = 16;
+/// Planes of `dp4a_small_batch` that a core surely has registers for at once.
 const DP4A_PLANES: usize = 32;
-/// A piece with so many bytes for each core fills the device with half as many cubes of `mma_small_batch`.
-const LARGE_SHARE: usize = 128 << 10;
 /// The most tokens in a tile of `dp4a_small_batch`. Two such tiles are as quick as one of twice the size.
 const DP4A_TILE: usize = 4;
 
@@ -46,6 +43,11 @@ pub enum Tiled {
 }
 
 impl Tiled {
+    /// Before it is [spread](Self::spread).
+    pub fn small_batch() -> Self {
+        Self::MmaSmallBatch(mma_small_batch::Spec { planes: 2, pairs: 1, gate: None })
+    }
+
     /// The tokens and the rows of a cube.
     pub fn tile(&self) -> (usize, usize) {
         match self {
@@ -79,21 +81,29 @@ impl Tiled {
     }
 
     /// Fits a kernel for a few tokens to a piece: enough planes share each row of `chunks` to fill
-    /// the device.
-    pub fn spread(self, hardware: &Hardware, piece: &Piece, chunks: usize) -> Self {
+    /// the device. It meets `matrices` experts, or tiles of tokens.
+    pub fn spread(
+        self,
+        hardware: &Hardware,
+        piece: &Piece,
+        chunks: usize,
+        matrices: usize,
+    ) -> Self {
+        let small = hardware.tiles.mma_small_batch;
+        let chunks = chunks * piece.layout.passes();
         let planes = |core_planes: usize, cube_tiles: usize| {
-            let cubes = piece.experts * piece.tiles.div_ceil(cube_tiles);
+            let cubes = matrices * piece.tiles.div_ceil(cube_tiles);
             let steps = chunks.div_ceil(hardware.lanes / TILE);
             // Cubes that last long leave much of the device idle in their last wave.
-            let fewest = if steps >= 32 { 4 } else { 2 };
+            let fewest = if steps >= small.long_steps { 4 } else { 2 };
             let wanted = (core_planes * hardware.cores / cubes).max(fewest).min(steps);
             [16, 8, 4].into_iter().find(|&planes| planes <= wanted).unwrap_or(2)
         };
         match self {
             Self::MmaSmallBatch(spec) => {
-                let large = piece.experts * piece.bytes >= hardware.cores * LARGE_SHARE;
+                let large = matrices * piece.bytes >= hardware.cores * (small.large_kib << 10);
                 let pairs = 1 + usize::from(large);
-                let planes = planes(MMA_PLANES, 2 * pairs);
+                let planes = planes(small.core_planes[pairs - 1], 2 * pairs);
                 Self::MmaSmallBatch(mma_small_batch::Spec { planes, pairs, ..spec })
             }
             Self::Dp4aSmallBatch(spec) => {
@@ -113,9 +123,9 @@ impl Tiled {
         rows: usize,
         groups: usize,
     ) -> Self {
-        let mut tiles = narrowest(hardware, &hardware.tiles.wgmma_grouped, tokens);
-        tiles
-            .next()
+        let holds = |tile: &&WarpgroupTile| hardware.level == Level::Wgmma && tile.tokens >= tokens;
+        let narrowest = hardware.tiles.wgmma_grouped.iter().find(holds);
+        narrowest
             .map_or_else(|| Self::choose(hardware, quantized, tokens, rows, groups), Self::from)
     }
 
@@ -132,7 +142,7 @@ impl Tiled {
         let in_bytes = quantized && !hardware.emulates_dots;
         let choices = choices(hardware, in_bytes, tokens);
         if hardware.level >= Level::Mma && tokens <= mma_small_batch::TOKENS {
-            return Self::MmaSmallBatch(mma_small_batch::Spec { planes: 2, pairs: 1, gate: None });
+            return Self::small_batch();
         }
         if in_bytes && tokens <= if hardware.matrix_unit.is_some() { 8 } else { 32 } {
             let (block, tokens) = (hardware.block(1), tokens.clamp(2, DP4A_TILE));
@@ -151,46 +161,20 @@ impl Tiled {
 }
 
 impl From<&WarpgroupTile> for Tiled {
-    fn from(&WarpgroupTile { tokens, groups, stages, ring, .. }: &WarpgroupTile) -> Self {
-        Self::Wgmma(wgmma::Spec { tokens, groups, stages, ring, gate: None })
+    fn from(&WarpgroupTile { tokens, groups, stages, ring, parts, .. }: &WarpgroupTile) -> Self {
+        Self::Wgmma(wgmma::Spec { tokens, groups, stages, ring, parts, gate: None })
     }
-}
-
-/// The entries of a list from narrow to wide that have the narrowest tile for all of `tokens` tokens.
-fn narrowest<'a>(
-    hardware: &Hardware,
-    tiles: &'a [WarpgroupTile],
-    tokens: usize,
-) -> impl Iterator<Item = &'a WarpgroupTile> + Clone + use<'a> {
-    let tokens = tokens.next_power_of_two();
-    let holds = |tile: &&WarpgroupTile| hardware.level == Level::Wgmma && tile.tokens >= tokens;
-    let width = tiles.iter().find(holds).map(|tile| tile.tokens);
-    tiles.iter().filter(move |tile| Some(tile.tokens) == width && tokens >= tile.from)
-}
-
-fn narrow_tile(hardware: &Hardware, tokens: usize, rows: usize) -> Option<&WarpgroupTile> {
-    let tiles = narrowest(hardware, &hardware.tiles.wgmma_narrow, tokens);
-    let mut suited = tiles.clone().filter(|tile| rows >= tile.rows);
-    suited.next().or(tiles.last())
-}
-
-/// The kernel for all `rows` rows of a product whose tokens fit one tile, where the table has one.
-pub fn narrow(hardware: &Hardware, tokens: usize, rows: usize) -> Option<Tiled> {
-    narrow_tile(hardware, tokens, rows).map(Tiled::from)
 }
 
 /// The chunks for each split of a product. Only few tokens by few rows leave a device idle
 /// enough to be worth a second kernel.
 pub fn split_span(hardware: &Hardware, product: &Product, tokens: usize, rows: usize) -> usize {
     let (tokens, chunks) = (tokens.next_power_of_two(), product.chunks);
-    let narrow = narrow_tile(hardware, tokens, rows);
-    let wide = || Tiled::choose(hardware, product.is_quantized(), tokens, rows, PRODUCT_SPLITS);
-    let kernel = narrow.map_or_else(wide, Tiled::from);
+    let kernel = Tiled::choose(hardware, product.is_quantized(), tokens, rows, PRODUCT_SPLITS);
     let (tile_tokens, tile_rows) = kernel.tile();
     let cubes = tokens.div_ceil(tile_tokens) * rows.div_ceil(tile_rows);
     // Small tiles wait on memory, so as many as have room must share a core.
-    let small = if tile_tokens <= 32 { hardware.tiles.small_cubes } else { 1 };
-    let wanted = hardware.cores * narrow.map_or(small, |tile| tile.together.max(1));
+    let wanted = hardware.cores * if tile_tokens <= 32 { hardware.tiles.small_cubes } else { 1 };
     let whole = tokens * rows > SPLIT_OUTPUTS
         || matches!(kernel, Tiled::MmaSmallBatch(_) | Tiled::Dp4aSmallBatch(_));
     let splits = if whole { 1 } else { (wanted / cubes).clamp(1, PRODUCT_SPLITS) };

@@ -7,6 +7,7 @@
 
 pub mod mma_pipelined;
 pub mod mma_small_batch;
+pub mod plan;
 pub mod prefetch;
 mod ring;
 pub mod wgmma;
@@ -18,8 +19,8 @@ use super::tiled::Lead;
 use crate::ops::common::Quad;
 use crate::ops::common::math::{Join, join};
 use crate::ops::common::overlap::{await_previous, run_beside_previous};
-use crate::ops::common::ptx::{mma, quad_of};
-use crate::ops::common::rows::{NONE, Sink, finish, operands};
+use crate::ops::common::ptx::{mma, quad_of, store_if, zeroed};
+use crate::ops::common::rows::{NONE, Sink, factor_of, finished, read};
 use crate::weights::layout::TILE;
 use crate::weights::reader::{self, Matrix};
 
@@ -60,16 +61,29 @@ fn load_rows(
 /// What [`load_rows`] loaded, as 16 words of halves for each of the lane's two rows.
 #[cube]
 fn unpack_rows(matrix: &Matrix, batch: &Batch, step: usize, raw: &Array<u32>) -> Array<u32> {
+    unpack_part(matrix, batch, step, raw, 0usize, 16usize)
+}
+
+/// Likewise `count` words for each, from `first` on.
+#[cube]
+fn unpack_part(
+    matrix: &Matrix,
+    batch: &Batch,
+    step: usize,
+    raw: &Array<u32>,
+    #[comptime] first: usize,
+    #[comptime] count: usize,
+) -> Array<u32> {
     let (unit, layout) = (UNIT_POS as usize, comptime![matrix.layout]);
     let (chunk, low) = weight_chunk(batch, 4 * step + unit % 4, comptime![layout.passes()]);
-    let mut both = Array::<u32>::new(32usize);
+    let mut both = Array::<u32>::new(comptime![2 * count]);
     #[unroll]
     for side in 0..2usize {
         let record = reader::record(raw, unit % 32 / 4, chunk, side, layout);
-        let words = reader::halves(matrix, &record, low);
+        let words = reader::some_halves(matrix, &record, low, first, count);
         #[unroll]
-        for i in 0..16usize {
-            both[comptime![16 * side + i]] = words[i];
+        for i in 0..count {
+            both[comptime![count * side + i]] = words[i];
         }
     }
     both
@@ -143,38 +157,61 @@ pub fn write_out(
         biases[side] = own_bias(matrix, tile * TILE + unit % 32 / 4);
         factors[side] = reader::row_factor(matrix, tile * TILE + unit % 32 / 4);
     }
+    // A column past the end is read as the last, and not stored.
+    let mut columns = Array::<usize>::new(results);
+    #[unroll]
+    for side in 0..results {
+        columns[side] = batch.column + min(output + comptime![side * TILE], batch.outputs - 1);
+    }
     let together = comptime![(count / 4).min(16)];
     #[unroll]
     for round in 0..comptime![count / 4 / together] {
+        let mut targets = Array::<u32>::new(together);
+        #[unroll]
+        for i in 0..together {
+            targets[i] = tokens.targets[own_token(comptime![round * together + i])];
+        }
         // All loads come first, so that their latencies overlap.
-        let mut loaded = Array::<f32>::new(comptime![2 * together * results]);
+        let mut residuals = zeroed(comptime![together * results]);
+        if sink.residual.stride != 0 {
+            #[unroll]
+            for i in 0..comptime![together * results] {
+                let row = readable(targets[comptime![i / results]]);
+                residuals[i] = read(&sink.residual, row, columns[comptime![i % results]]);
+            }
+        }
+        let mut multipliers = Array::<f32>::new(comptime![together * results]);
         #[unroll]
         for i in 0..comptime![together * results] {
-            let (own, side) = comptime![(round * together + i / results, i % results)];
-            let target = tokens.targets[comptime![own / 2 * 8 + own % 2] + unit % 4 * 2];
-            let column = batch.column + min(output + comptime![side * TILE], batch.outputs - 1);
-            let (factor, residual) =
-                operands(&*sink, select(target == NONE, 0usize, target as usize), column);
-            loaded[comptime![2 * i]] = factor;
-            loaded[comptime![2 * i + 1]] = residual;
+            let row = readable(targets[comptime![i / results]]);
+            multipliers[i] = factor_of(&*sink, row, columns[comptime![i % results]]);
         }
         #[unroll]
         for i in 0..comptime![together * results] {
             let (own, side) = comptime![(round * together + i / results, i % results)];
-            let (token, at) =
-                (comptime![own / 2 * 8 + own % 2] + unit % 4 * 2, comptime![own / 2 * 4 + own % 2]);
-            let (target, scale) = (tokens.targets[token], tokens.scales[token]);
+            let (target, at) = (targets[comptime![i / results]], comptime![own / 2 * 4 + own % 2]);
+            let scale = tokens.scales[own_token(own)];
             let mut value =
                 fma(sums[comptime![at + 2 * side]] * factors[side], scale, biases[side]);
             if comptime![gate.is_some()] {
                 let up = fma(sums[comptime![at + 2]] * factors[1usize], scale, biases[1usize]);
                 value = join(value, up, comptime![gate.unwrap()]);
             }
-            let column = output + comptime![side * TILE];
-            if (target != NONE) & (column < batch.outputs) {
-                let (factor, residual) = (loaded[comptime![2 * i]], loaded[comptime![2 * i + 1]]);
-                finish(sink, target as usize, batch.column + column, value, factor, residual);
-            }
+            let value = finished(&*sink, value, multipliers[i], residuals[i]);
+            let place = target as usize * sink.stride + sink.start + batch.column + output;
+            let real = (target != NONE) & (output + comptime![side * TILE] < batch.outputs);
+            store_if(real, &mut sink.values[place..], comptime![side * TILE], value);
         }
     }
+}
+
+/// The place in the tile of the lane's token number `own`.
+#[cube]
+fn own_token(#[comptime] own: usize) -> usize {
+    comptime![own / 2 * 8 + own % 2] + UNIT_POS as usize % 4 * 2
+}
+
+#[cube]
+fn readable(target: u32) -> usize {
+    select(target == NONE, 0usize, target as usize)
 }

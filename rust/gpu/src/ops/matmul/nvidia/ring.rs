@@ -136,5 +136,5 @@ pub fn take(slot: u32, raw: &mut Array<u32>, #[comptime] ring: Ring) {
 /// The address of a step's slot, in the ring at `first`.
 #[cube]
 pub fn slot_of(first: u32, step: usize, #[comptime] ring: Ring) -> u32 {
-    first + (step % ring.slots * comptime![ring.slot_bytes()]) as u32
+    first + (step % comptime![ring.slots.max(1)] * comptime![ring.slot_bytes()]) as u32
 }

@@ -2,17 +2,18 @@
 //!
 //! A cube makes a tile of 8 to 256 tokens by 64 to 256 rows (`tiles.json`). Four planes, a *warpgroup*,
 //! multiply 64 rows by all its tokens, so a wider tile unpacks each weight less often. The copy engine
-//! brings the input in 3 to 8 stages of 128 columns. Warpgroups run freely, so one unpacks while another
-//! multiplies, and the last plane to leave a stage refills it. Weights come a step ahead in registers,
+//! brings the input in 3 to 8 stages of 128 columns. A plane unpacks one part of a step while the part before is
+//! multiplied, and the last plane to leave a stage refills it.
+//! Weights come a step ahead in registers,
 //! or for a narrow tile, which is through with a step sooner than memory answers, through a `ring`.
 
 use cubecl::prelude::*;
 
 use super::ring::{self, Ring};
-use super::{end_lead, load_rows, share_tokens, unpack_rows, write_out};
+use super::{end_lead, load_rows, share_tokens, unpack_part, write_out};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
-use crate::ops::common::ptx::{read_named, register_list, set_named, shared_address};
+use crate::ops::common::ptx::{read_named, register_list, shared_address};
 use crate::ops::common::rows::Sink;
 use crate::ops::matmul::gemm::{Batch, expert_of, own_steps};
 use crate::ops::matmul::tiled::Lead;
@@ -25,6 +26,8 @@ pub struct Spec {
     pub stages: usize,
     /// The most KiB of shared memory for each plane's weights.
     pub ring: usize,
+    /// A step is unpacked and multiplied in 1, 2, 4 or 8 parts.
+    pub parts: usize,
     pub gate: Option<Join>,
 }
 
@@ -42,11 +45,12 @@ impl Spec {
         128 * self.tokens as u32
     }
 
-    /// The eight products of a stage, on the registers that [`wgmma`] declares.
-    fn products(&self) -> String {
-        let sums = register_list("sum", 0..self.tokens / 2);
-        let product = |slice: u32| {
-            let (word, quads) = (2 * slice, (slice / 4 * self.half_bytes() + slice % 4 * 32) / 16);
+    /// The products of a part of a stage, on the registers that [`wgmma`] declares.
+    fn products(&self, part: usize) -> String {
+        let (sums, each) = (register_list("sum", 0..self.tokens / 2), 8 / self.parts);
+        let product = |own: usize| {
+            let (slice, word) = ((part * each + own) as u32, 4 * part * each + 2 * own);
+            let quads = (slice / 4 * self.half_bytes() + slice % 4 * 32) / 16;
             // The high word says: 1024 bytes from 8 tokens to the next, swizzled by 128 bytes.
             format!(
                 "add.u32 low, base, {quads}; mov.b64 tile, {{low, 0x40000040}}; \
@@ -54,12 +58,12 @@ impl Spec {
                  {{weight{word}, weight{}, weight{}, weight{}}}, tile, 1, 1, 1, 0;\n",
                 self.tokens,
                 sums,
-                word + 16,
+                word + 2 * each,
                 word + 1,
-                word + 17,
+                word + 2 * each + 1,
             )
         };
-        (0..8).map(product).collect()
+        (0..each).map(product).collect()
     }
 }
 
@@ -82,6 +86,24 @@ fn refill(batch: &Batch, stages: u32, first: usize, step: usize, #[comptime] spe
             in(_) to, mem_in(_) from, in(_) barrier, options(explicit_mem),
         );
     }
+}
+
+/// Counts a plane out of the stage of `step`, whose products have ended. The last one refills it.
+#[cube]
+fn leave_stage(batch: &Batch, stages: u32, first: usize, step: usize, #[comptime] spec: Spec) {
+    if UNIT_POS % 32 == 0 {
+        let barriers = stages + comptime![2 * spec.stages as u32 * spec.half_bytes()];
+        let others = comptime![4 * spec.groups as u32 - 1];
+        let left: u32;
+        gpu_asm!(
+            "atom.shared.inc.u32 {}, [{}+8], {others};",
+            out(_) left, in(_) barriers + 16 * (step % spec.stages) as u32,
+        );
+        if left == others {
+            refill(batch, stages, first, step + spec.stages, spec);
+        }
+    }
+    sync_plane();
 }
 
 /// The grid is [tiles of tokens, tiles of rows, splits].
@@ -137,35 +159,55 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
     gpu_asm!("{zeros}", options(nomem));
     sync_cube();
 
+    // Floats have nothing to unpack, and no registers to spare for a second step.
+    let parts = comptime![if matrix.layout.float().is_some() { 1 } else { spec.parts }];
+    let spec = comptime![Spec { parts, ..spec }];
+    let (words, loaded) = comptime![(16 / parts, 2 * matrix.layout.loaded_words())];
     for step in 0..steps {
+        let (mut now, slot) = (Array::<u32>::new(loaded), ring::slot_of(slots, step, ring));
         if comptime![ring.slots > 0] {
-            let slot = ring::slot_of(slots, step, ring);
-            ring::take(slot, &mut raw, ring);
-            if step + ring.slots < steps {
-                ring::fill(matrix, batch, expert, pair, first + step + ring.slots, slot, ring);
+            ring::take(slot, &mut now, ring);
+        } else {
+            #[unroll]
+            for i in 0..loaded {
+                now[i] = raw[i];
             }
-            ring::commit();
-        }
-        set_named("weight", &unpack_rows(matrix, batch, first + step, &raw), 32usize);
-        if comptime![ring.slots == 0] {
-            load_rows(matrix, batch, expert, pair, min(first + step + 1, end - 1), &mut raw);
         }
         let stage = (step % spec.stages) as u32;
-        let (barrier, products) = (barriers + 16 * stage, comptime![spec.products()]);
-        gpu_asm!(
-            "{{ .reg .pred full; WAIT: mbarrier.try_wait.parity.shared::cta.b64 full, [{}], {}; @!full bra WAIT; }}\n",
-            "mov.b32 base, {}; wgmma.fence.sync.aligned;\n{products}",
-            "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;",
-            in(_) barrier, in(_) (step / spec.stages % 2) as u32, in(_) (stages + stage * stage_bytes) / 16 % 0x4000 + 0x10000,
-        );
-        if (unit % 32 == 0) & (step + spec.stages < steps) {
-            let left: u32;
-            gpu_asm!("atom.shared.add.u32 {}, [{}+8], 1;", out(_) left, in(_) barrier);
-            if (left + 1) % comptime![4 * spec.groups as u32] == 0 {
-                refill(batch, stages, first, step + spec.stages, spec);
+        #[unroll]
+        for part in 0..parts {
+            let from = comptime![part * words];
+            let weights = unpack_part(matrix, batch, first + step, &now, from, words);
+            #[unroll]
+            for i in 0..comptime![2 * words] {
+                let index = comptime![2 * from + i];
+                gpu_asm!("mov.b32 weight{index}, {};", in(_) weights[i], options(nomem));
+            }
+            if comptime![part == 0] {
+                gpu_asm!(
+                    "{{ .reg .pred full; WAIT: mbarrier.try_wait.parity.shared::cta.b64 full, [{}], {}; @!full bra WAIT; }}\n",
+                    "mov.b32 base, {};",
+                    in(_) barriers + 16 * stage, in(_) (step / spec.stages % 2) as u32,
+                    in(_) (stages + stage * stage_bytes) / 16 % 0x4000 + 0x10000,
+                );
+            }
+            let products = comptime![spec.products(part)];
+            gpu_asm!("wgmma.fence.sync.aligned;\n{products}wgmma.commit_group.sync.aligned;");
+            // The matrix units now have work, so this is the time to ask for more.
+            if comptime![part == 0 && ring.slots == 0] {
+                load_rows(matrix, batch, expert, pair, min(first + step + 1, end - 1), &mut raw);
+            } else if comptime![part == 0] {
+                if step + ring.slots < steps {
+                    ring::fill(matrix, batch, expert, pair, first + step + ring.slots, slot, ring);
+                }
+                ring::commit();
             }
         }
-        sync_plane();
+        // With products running past a loop's end, the assembler would wait for each singly.
+        gpu_asm!("wgmma.wait_group.sync.aligned 0;");
+        if step + spec.stages < steps {
+            leave_stage(batch, stages, first, step, spec);
+        }
     }
     let sums = read_named("sum", count);
     write_out(matrix, batch, expert, pair, &sums, &tokens, sink, spec.tokens, spec.gate);
