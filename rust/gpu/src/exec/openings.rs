@@ -1,6 +1,7 @@
 //! Finds the openings that a step's decoding sequences share, so that attention reads each once.
 //!
-//! Sequences that took one prefix from the cache have the same first pages.
+//! Sequences that took one prefix from the cache have the same first pages. An opening is spread over
+//! the whole device, so a sequence that is far longer than the rest gets one too, of its own.
 
 use cuca_graph::{PAGE, Span};
 
@@ -10,6 +11,9 @@ pub const OPENINGS: usize = 4;
 const GRAIN: usize = 128 / PAGE;
 /// Pages that an opening must spare a layer from reading again, to pay for two more launches.
 const LEAST_SPARED: usize = 8192 / PAGE;
+/// A sequence would hold up a batch with so many pages, and so many times the others' mean.
+const LONG: usize = 4096 / PAGE;
+const LONGER: usize = 4;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Opening {
@@ -46,7 +50,15 @@ pub fn openings(spans: &[Span]) -> Vec<Opening> {
         })
         .filter(|opening| opening.spared() >= LEAST_SPARED)
         .collect();
-    found.sort_by_key(|opening| std::cmp::Reverse(opening.spared()));
+    let all: usize = sorted.iter().map(|&number| older(number).len()).sum();
+    for number in sorted {
+        let pages = older(number).len();
+        let long = pages >= LONG && pages * (spans.len() - 1) > LONGER * (all - pages);
+        if long && spans.len() > 2 && !found.iter().any(|it| it.members.contains(&number)) {
+            found.push(Opening { pages: pages / GRAIN * GRAIN, members: vec![number] });
+        }
+    }
+    found.sort_by_key(|opening| std::cmp::Reverse((opening.spared(), opening.pages)));
     found.truncate(OPENINGS);
     found
 }
@@ -86,6 +98,18 @@ mod tests {
             Opening { pages: 200, members: vec![0, 3] },
         ];
         assert_eq!(openings(&spans), expected);
+    }
+
+    #[test]
+    fn a_sequence_far_longer_than_the_rest_has_an_opening_of_its_own() {
+        let lengths = |pages: [u32; 4]| {
+            let spans =
+                (0..).zip(pages).map(|(n, pages)| span(&[(1000 * n, 1000 * n + pages)], 9000));
+            openings(&spans.collect::<Vec<_>>())
+        };
+        assert_eq!(lengths([5, 301, 0, 20]), [Opening { pages: 300, members: vec![1] }]);
+        assert_eq!(lengths([200, 301, 150, 20]), []);
+        assert_eq!(lengths([1, 40, 0, 2]), []);
     }
 
     #[test]
