@@ -57,6 +57,39 @@ pub fn mma(left: Quad, low: u32, high: u32, sums: &mut Array<f32>, #[comptime] a
     }
 }
 
+#[cube]
+fn to_tf32(x: f32) -> u32 {
+    let bits: u32;
+    gpu_asm!("cvt.rna.tf32.f32 {}, {};", out(_) bits, in(_) x, options(nomem, pure));
+    bits
+}
+
+/// As [`mma`], for floats [16, 4] x [4, 8] that it rounds to 11 bits. Lane `4g + c` has column `c` of
+/// rows `g` and `g + 8`, and row `c` of the right side's column `g`.
+#[cube]
+pub fn mma_floats(
+    upper: f32,
+    lower: f32,
+    right: f32,
+    sums: &mut Array<f32>,
+    #[comptime] at: usize,
+) {
+    let words = quad_of(to_tf32(upper), to_tf32(lower), to_tf32(right), 0u32);
+    let next: Floats;
+    gpu_asm!(
+        "mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 {}, {{{}, {}}}, {{{}}}, {{{}, {}, {}, {}}};",
+        out(_) next,
+        in(_) words.extract(0usize), in(_) words.extract(1usize), in(_) words.extract(2usize),
+        in(_) sums[at], in(_) sums[comptime![at + 1]],
+        in(_) sums[comptime![at + 2]], in(_) sums[comptime![at + 3]],
+        options(nomem),
+    );
+    #[unroll]
+    for i in 0..4usize {
+        sums[comptime![at + i]] = next.extract(i);
+    }
+}
+
 /// The product of signed bytes [16, 16 * halves] x [16 * halves, 8], added to sums that are all `start`.
 ///
 /// With lane `4g + c`, each word holds columns `4c..4c + 4` of a half. From `at` on, `left` has row `g` in

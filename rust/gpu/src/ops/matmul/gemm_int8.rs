@@ -18,7 +18,7 @@ use super::rounded::{self, groups, has_shifts};
 use crate::cubecl_ext::dots::dp4a;
 use crate::ops::common::math::Join;
 use crate::ops::common::overlap::await_previous;
-use crate::ops::common::ptx::{mma_bytes, zeroed};
+use crate::ops::common::ptx::{mma_bytes, mma_floats, zeroed};
 use crate::ops::common::rows::Sink;
 use crate::ops::common::{Floats, Quad};
 use crate::weights::layout::{Layout, TILE};
@@ -250,12 +250,48 @@ fn multiply(
                 // A scale has so few bits that its product with the origin is exact.
                 let scaled = fma(totals.extract(i), scale, scale * comptime![-ORIGIN]);
                 own[at] = fma(scaled, of_token.extract(0usize), own[at]);
-                if comptime![has_shifts(layout)] {
+                if comptime![has_shifts(layout) && !spec.mma] {
                     let inputs =
                         of_token.extract(comptime![if count == 1 { 3 } else { 1 + group }]);
                     own[at] = fma(of_row.extract(comptime![2 + group]), inputs, own[at]);
                 }
             }
+        }
+    }
+}
+
+/// Adds each row's shifts times each token's sums, for a step's first `chunks` chunks. That is a product
+/// with a column for each chunk, and on lanes it would be a third of the arithmetic.
+#[cube]
+fn add_shifts(
+    stage: &Stage,
+    chunks: usize,
+    sums: &mut Sequence<Array<f32>>,
+    #[comptime] layout: Layout,
+    #[comptime] spec: Spec,
+) {
+    let (unit, count) = (UNIT_POS as usize, comptime![groups(layout)]);
+    let (g, chunk) = (unit % 32 / 4, unit % 4);
+    let mut rows = Array::<Floats>::new(4usize);
+    #[unroll]
+    for i in 0..4usize {
+        let line = comptime![spec.tokens + TILE * i] + unit / 32 * 32 + g;
+        rows[i] = stage.measures[line * MEASURE_PITCH + chunk];
+    }
+    #[unroll]
+    for eight in 0..comptime![spec.tokens / 8] {
+        let token = stage.measures[(comptime![8 * eight] + g) * MEASURE_PITCH + chunk];
+        #[unroll]
+        for part in 0..comptime![2 * count] {
+            let (pair, group) = comptime![(part / count, part % count)];
+            let inputs = token.extract(comptime![if count == 1 { 3 } else { 1 + group }]);
+            mma_floats(
+                rows[comptime![2 * pair]].extract(comptime![2 + group]),
+                rows[comptime![2 * pair + 1]].extract(comptime![2 + group]),
+                select(chunk < chunks, inputs, 0.0f32),
+                sums.index_mut(pair),
+                comptime![4 * eight],
+            );
         }
     }
 }
@@ -286,8 +322,12 @@ pub fn gemm_int8(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
         sync_cube();
         fetch(matrix, batch, expert, min(step + 1, end - 1), &mut inputs, &mut raw, spec);
         // Past a row's end the rounded input holds anything.
-        for chunk in 0..min(batch.chunks - 4 * step, 4usize) {
+        let chunks = min(batch.chunks - 4 * step, 4usize);
+        for chunk in 0..chunks {
             multiply(&stage, chunk, &mut sums, layout, spec);
+        }
+        if comptime![has_shifts(layout) && spec.mma] {
+            add_shifts(&stage, chunks, &mut sums, layout, spec);
         }
         sync_cube();
     }
