@@ -54,6 +54,19 @@ pub fn run_beside_previous() {
     admit_next();
 }
 
+/// Has an index worked out here, ahead of [`await_previous`]. The compiler would leave that until its use.
+#[cube]
+pub fn worked_out(index: usize) -> usize {
+    let overlapping = overlaps();
+    if comptime![overlapping] {
+        let same: u32;
+        gpu_asm!("mov.u32 {}, {};", out(_) same, in(_) u32::reinterpret(index as u32), options(nomem));
+        same as usize
+    } else {
+        index
+    }
+}
+
 /// Asks the L2 cache for a node's first `bytes` bytes of constants, 64 for each unit. The weights have
 /// evicted them since the last step, and after [`await_previous`] every unit would wait for memory.
 #[cube]

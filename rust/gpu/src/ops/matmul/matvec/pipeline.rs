@@ -10,7 +10,7 @@ use super::items::{copy_table, input_of, item_dot, load_item, request_item};
 use super::outputs::{load_constants, no_constants, total};
 use super::{Mode, Part, Place, Results, Scratch, Spec};
 use crate::ops::common::math::strided_sum;
-use crate::ops::common::overlap::{await_previous, overlaps};
+use crate::ops::common::overlap::{await_previous, overlaps, worked_out};
 use crate::ops::common::rows::{Input, finish, operands};
 use crate::ops::common::{Floats, Quad};
 use crate::ops::experts::route::Router;
@@ -47,7 +47,7 @@ pub fn multiply(
     let first_tile = (place.expert - part.first_expert) * part.tiles + own_tile;
     let items = tiles * comptime![spec.tile_items()];
     let x_row = place.row * comptime![spec.inputs()] / comptime![spec.choices()];
-    let x_start = x.start + x_row * x.stride;
+    let x_start = worked_out(x.start + x_row * x.stride);
     let overlapping = overlaps();
     let waited = comptime![matches!(spec.mode, Mode::Route(_) | Mode::Listed)];
     let weights_first =
@@ -98,52 +98,57 @@ pub fn multiply(
             squares = load_input(x, &mut results.folded, x_start, 0usize, &mut values, spec);
         }
     }
+    let (mut chosen, mut share) = (0u32.runtime(), 0u32.runtime());
+    let mut right = expert;
+    if summed {
+        if weights_first {
+            right = router.routes[2 * pair] as usize;
+        }
+        if unit < comptime![spec.inputs()] {
+            chosen = router.routes[2 * (x_row + unit)];
+            share = router.routes[2 * (x_row + unit) + 1];
+        }
+    }
     if comptime![overlapping && !summed && spec.second > 0] {
         if item + comptime![block.teams()] < items {
             request_item(&part.matrix, first_tile, item + comptime![block.teams()], spec);
         }
     }
 
-    let column = part.column + output;
-    let (mut factor, mut residual) = (1.0f32.runtime(), 0.0f32.runtime());
-    if finishes {
-        let (loaded_factor, loaded_residual) = operands(&results.sink, place.row, column);
-        factor = loaded_factor;
-        residual = loaded_residual;
-    }
-    if summed {
-        let choice = unit % comptime![spec.inputs()];
-        let (chosen, share) =
-            (router.routes[2 * (x_row + choice)], router.routes[2 * (x_row + choice) + 1]);
-        if weights_first {
-            let right = router.routes[2 * pair] as usize;
-            if (right != expert) & (item < items) {
-                load_item(&part.matrix, first_tile + right * part.tiles, item, &mut raw, spec);
-            }
-        }
-        if unit == choice {
-            scratch.chosen[choice] = chosen;
-            scratch.keys[choice] = share;
-        }
-    }
     if comptime![spec.prepares()] {
         let by_nibbles = looks_up_in_registers(comptime![part.matrix.layout]);
         let folded = &mut results.folded;
         prepare_input(x, folded, x_start, &mut values, squares, scratch, by_nibbles, spec);
     }
-    sync_cube();
-
     if summed {
-        if finishes {
-            load_constants(part, first_tile, &*scratch, &mut constants, spec);
+        if weights_first {
+            if (right != expert) & (item < items) {
+                load_item(&part.matrix, first_tile + right * part.tiles, item, &mut raw, spec);
+            }
+        }
+        if unit < comptime![spec.inputs()] {
+            scratch.chosen[unit] = chosen;
+            scratch.keys[unit] = share;
         }
     }
+    sync_cube();
+
     if comptime![spec.early] {
         request(ahead, place.expert, spec);
     }
-    let mut normed = 1.0f32;
-    if comptime![spec.norm.is_some()] {
-        if unit - unit % block.lanes < finishers {
+    let column = part.column + output;
+    let (mut normed, mut factor, mut residual) =
+        (1.0f32.runtime(), 1.0f32.runtime(), 0.0f32.runtime());
+    if unit - unit % block.lanes < finishers {
+        if finishes {
+            let (loaded_factor, loaded_residual) = operands(&results.sink, place.row, column);
+            factor = loaded_factor;
+            residual = loaded_residual;
+            if summed {
+                load_constants(part, first_tile, &*scratch, &mut constants, spec);
+            }
+        }
+        if comptime![spec.norm.is_some()] {
             normed = norm_factor(&*scratch, spec);
         }
     }
