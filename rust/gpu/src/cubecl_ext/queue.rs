@@ -1,7 +1,6 @@
 //! Starts a Vulkan or Metal device, and keeps hold of its queue.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
 use cubecl::device::WgpuDevice;
 use cubecl::wgpu::{AutoGraphicsApi, RuntimeOptions, WgpuSetup, try_init_setup};
@@ -23,10 +22,8 @@ pub fn start(device: &WgpuDevice) -> Answer<Waiter> {
                 .and_then(|options| try_init_setup::<AutoGraphicsApi>(device, options))
                 .map_err(|error| error.to_string())?;
             let polled = setup.device.clone();
-            let probe: Probe = Arc::new(move || {
-                let timeout = Some(Duration::from_millis(1));
-                drop(polled.poll(wgpu::PollType::Wait { submission_index: None, timeout }));
-            });
+            // Not a wait with a timeout: wgpu 30 panics if another thread sees that work end first.
+            let probe: Probe = Arc::new(move || drop(polled.poll(wgpu::PollType::Poll)));
             started.push((device.clone(), setup.clone(), probe.clone()));
             (device.clone(), setup, probe)
         }
