@@ -96,7 +96,7 @@ def main():
                 "decode_16": lambda: decode(model, 16, asked.reply),
             }
             for name, work in works.items():
-                row[name] = round(max(work(), work()), 1)
+                row[name] = round(max(work() for _ in range(1 if asked.trace else 2)), 1)
             print(json.dumps(row), flush=True)
             for name in ("prompt", "decode_16") if asked.trace else ():
                 times = trace(works[name], asked.trace / f"{case}-{name}.json")

@@ -133,7 +133,7 @@ impl Scheduler {
     /// How many steps' tokens may still be unknown when the next is queued.
     fn lead(&mut self) -> usize {
         let ahead = usize::from(self.model.backend.queues_ahead());
-        let most = self.model.stages.map_or(ahead, |stages| stages - 1).min(self.in_flight.len());
+        let most = self.pipeline_lead().unwrap_or(ahead).min(self.in_flight.len());
         if most == 0 || self.speculation.needs_tokens(&self.running) { 0 } else { most }
     }
 

@@ -21,6 +21,14 @@ impl Scheduler {
         }
     }
 
+    /// How many steps may be under way when the next is sent. One more chunk of a prompt waits at the
+    /// first stage, which then need not wait for news from the last. A further group of decoding
+    /// sequences would only make each group smaller.
+    pub(super) fn pipeline_lead(&self) -> Option<usize> {
+        let draws = self.in_flight.iter().any(|batch| !batch.parts.is_empty());
+        Some(self.model.stages? - usize::from(draws))
+    }
+
     /// The tokens of a step, if it is to have fewer than it could.
     pub(super) fn chunk_tokens(&self) -> Option<usize> {
         let stages = self.model.stages.filter(|&stages| stages > 1)?;

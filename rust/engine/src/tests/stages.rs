@@ -67,7 +67,8 @@ fn chunks_and_groups_fill_every_stage() {
             let _tickets: Vec<_> = (0..requests).map(submit).collect();
             rig.settle();
             let depths = &wire.borrow().depths;
-            let full = depths.iter().filter(|&&depth| depth == stages).count();
+            let full =
+                depths.iter().filter(|&&depth| depth == stages + usize::from(reply == 1)).count();
             assert!(full + 2 * stages >= depths.len() && full > 10, "{depths:?}");
         }
     }
