@@ -79,7 +79,8 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
         proposer = TrainedDrafter(partitions.pop(), limits, mtp.drafter.shifted, mtp.drafter.block)
     if planner.row_shares and config.devices[0].backend == "cuda":
         nccl.prepare()
-    pipelined = not mtp and _can_overlap(chosen.layout)  # a trained drafter waits for every step
+    # The host reads every step of an encoder, and of a model with a trained drafter.
+    pipelined = not (mtp or model.encoder) and _can_overlap(chosen.layout)
     spec = ModelSpec(partitions, chosen.limits, model.vocabulary, pipelined=pipelined)
     return Prepared(spec, proposer, placement, model.pooling, model.encoder, graphs, gguf.tensors())
 

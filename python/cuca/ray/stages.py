@@ -71,6 +71,7 @@ class Stages:
                 num_cpus=share.cpus,
                 num_gpus=share.gpus,
                 max_restarts=-1,
+                enable_task_events=False,  # or Ray would record every step
                 scheduling_strategy="SPREAD",
             ).remote()
             for share in shares
