@@ -3,11 +3,14 @@
 import asyncio
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import cuca
+from cuca.verify import synthetic
+from cuca.verify.shapes import SHAPES
 from tiny_models import KINDS, custom, eventually, ids, load, tiny
 
 SEEDED = {"seed": 7, "ignore_eos": True, "logprobs": 1}
@@ -209,24 +212,28 @@ def gpu_matches_cpu_batched_cached_and_drafted(gpu_device, family, fields):
 
 @pytest.mark.parametrize("family", [*KINDS, "qwen3moe", "gemma4"])
 @pytest.mark.parametrize("drafter", [None, "lookup"])
-def test_a_crowd_on_a_gpu_gets_what_it_does_on_the_cpu(gpu_device, family, drafter):
+def test_a_crowd_on_a_gpu_gets_what_it_does_on_the_cpu(gpu_device, family, drafter, tmp_path):
     """Its steps are padded to the captured ones, with and without prompts beside the replies."""
+    # With every expert in use, no near tie between two of them can part the devices.
+    shape = replace(SHAPES[f"tiny-{family}"], type="Q8_0")
+    keys = {**shape.keys, "expert_used_count": shape.experts} if shape.experts else shape.keys
+    source = synthetic.write(replace(shape, keys=keys), tmp_path / "model.gguf")
     count = 40 if str(gpu_device).endswith("software") else 200
     options = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "logit_bias": {300: 1000}}
 
-    async def test(model):
-        async def caller(first):
-            prompts = [ids(3 + (7 * first + turn) % 40, 2 * first + turn) for turn in range(2)]
-            return [await model.complete(p, max_tokens=6 + first % 9, **options) for p in prompts]
+    async def caller(model, first):
+        prompts = [ids(3 + (7 * first + turn) % 40, 2 * first + turn) for turn in range(2)]
+        return [await model.complete(p, max_tokens=6 + first % 9, **options) for p in prompts]
 
-        replies = await asyncio.gather(*map(caller, range(count)))
+    async def logprobs(**fields):
+        async with await cuca.LocalModel.load(source, threads=1, **fields) as model:
+            replies = await asyncio.gather(*(caller(model, first) for first in range(count)))
         return [[step[300] for step in reply.logprobs] for pair in replies for reply in pair]
 
     fields = {"context_length": 128, "kv_tokens": 64 * count, "max_sequences": count}
     drafts = {"drafter": drafter, "adaptive_drafts": False, "batch_tokens": 3 * count}
-    found = awaited(test, family, device=gpu_device, **fields, **drafts)
-    for ours, theirs in zip(found, awaited(test, family, **fields), strict=True):
-        # A near tie between experts can spoil a token, but a wrong row would spoil most.
+    found = asyncio.run(logprobs(device=gpu_device, **fields, **drafts))
+    for ours, theirs in zip(found, asyncio.run(logprobs(**fields)), strict=True):
         assert np.median(np.abs(np.subtract(ours, theirs))) < 0.15
 
 

@@ -95,7 +95,7 @@ def step_seconds(args, source, **fields):
     """The model says one token over and over: lookup guesses that, and no other drafter does."""
     fields |= {"device": args.device, "threads": args.threads, "draft_tokens": args.drafts}
     options = {"max_tokens": args.tokens, "temperature": 0, "logit_bias": {300: 1000}}
-    with cuca.load(source, context_length=2048, max_sequences=1, **fields) as model:
+    with cuca.load(source, context_length=512, batch_tokens=32, max_sequences=1, **fields) as model:
         replies = [model.complete([300] * 200, **options) for _ in range(args.rounds + 1)]
     return statistics.median(
         reply.timings.decode_s / (len(reply.tokens) - 1 - reply.usage.accepted_tokens)

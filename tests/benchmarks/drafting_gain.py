@@ -28,6 +28,7 @@ TASKS = {
 
 def measure(args):
     fields = {"device": args.device, "threads": args.threads, "context_length": 1024}
+    fields |= {"max_sequences": 1, "batch_tokens": 256}
     options = {"max_tokens": args.tokens, "temperature": args.temperature}
     with ExitStack() as stack:
         models = {

@@ -11,6 +11,8 @@ const LEAST: usize = 512;
 const FIRST: usize = 1024;
 /// Products work on tiles of tokens. A few tokens over a multiple of this cost a whole tile more.
 const TILE: usize = 128;
+/// Steps in a row that may leave prompts out, for want of enough tokens to fill a tile.
+const MOST_PUT_OFF: usize = 2;
 
 /// With more streams than this, each is told of its tokens after a pause.
 const FEW_STREAMS: usize = 16;
@@ -33,6 +35,7 @@ pub struct Flow {
     ended: Option<Instant>,
     /// Seconds for a token, in long steps.
     each: Option<f64>,
+    put_off: usize,
 }
 
 impl Flow {
@@ -55,10 +58,18 @@ impl Flow {
         let timely = self.each.map_or(FIRST, |each| (GAP.as_secs_f64() / each) as usize);
         (timely - timely % (2 * TILE)).max(LEAST)
     }
-}
 
-/// How many of the `wanted` tokens to take now, of which so many are `decoding`.
-pub fn whole_tiles(wanted: usize, decoding: usize) -> usize {
-    let over = wanted % TILE;
-    if over <= TILE / 2 && wanted - over >= decoding + TILE / 2 { wanted - over } else { wanted }
+    /// How many of the `wanted` tokens a step should take, where so many of its sequences are
+    /// `decoding`. Those of prompts that would leave a tile mostly empty are kept for the next step.
+    pub fn whole_tiles(&mut self, wanted: usize, decoding: usize) -> usize {
+        let (over, put_off) = (wanted % TILE, std::mem::take(&mut self.put_off));
+        match (wanted - over).checked_sub(decoding).filter(|_| over > 0 && over <= TILE * 3 / 4) {
+            Some(room) if room >= TILE / 2 => wanted - over,
+            Some(_) if put_off < MOST_PUT_OFF => {
+                self.put_off = put_off + 1;
+                decoding
+            }
+            _ => wanted,
+        }
+    }
 }

@@ -23,7 +23,7 @@ use std::time::Instant;
 use cuca_graph::{PAGE, Result, Step};
 
 use self::draws::Drawing;
-pub use self::flow::{Flow, quiet_time, whole_tiles};
+pub use self::flow::{Flow, quiet_time};
 use self::queue::Queue;
 use self::run::Burst;
 pub use self::sequence::Sequence;

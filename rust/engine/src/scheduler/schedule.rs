@@ -2,7 +2,7 @@
 
 use cuca_graph::{Error, Result, Span};
 
-use super::{Batch, Part, Scheduler, Sequence, whole_tiles};
+use super::{Batch, Part, Scheduler, Sequence};
 use crate::kv::Growth;
 
 /// How far sequences that read or score may fill a step's output rows, unless all of them score.
@@ -37,6 +37,8 @@ impl Scheduler {
     fn fill(&mut self, batch: &mut Batch) {
         let (limits, budget) = (self.model.limits, self.budget());
         let (mut index, mut row, mut places) = (0, 0, self.group_size());
+        let decoding = self.running.iter().filter(|it| it.decodes() && !it.is_full()).count();
+        let without_prompts = budget == decoding;
         let shared = !self.running.iter().all(Sequence::scores);
         while index < self.running.len() {
             let later = self.running.len() - index - 1;
@@ -52,7 +54,8 @@ impl Scheduler {
             // A pipeline's first stage cannot know what its last is drawing.
             let awaits_draw = sequence.pending.is_some()
                 && (self.model.stages.is_some() || sequence.outlet.reader_lags());
-            let rests = sequence.is_full() || awaits_draw || (decodes && places == 0);
+            let put_off = without_prompts && !sequence.decodes();
+            let rests = sequence.is_full() || awaits_draw || put_off || (decodes && places == 0);
             let mut rows = left.1.saturating_sub(later);
             if shared && !sequence.generates() {
                 rows = rows.min(SHARED_ROWS.saturating_sub(row));
@@ -92,7 +95,7 @@ impl Scheduler {
     }
 
     /// The tokens to share out: those of a whole step, or as many as a slow device has time for.
-    fn budget(&self) -> usize {
+    fn budget(&mut self) -> usize {
         let most = self.model.limits.tokens;
         let prompts = self.running.iter().filter(|sequence| sequence.backlog() > 1);
         let depth = prompts.map(|sequence| sequence.len().min(sequence.state.len + most)).max();
@@ -105,19 +108,17 @@ impl Scheduler {
 
     /// On a GPU, where prompts share the step with sequences that decode: at `most` what leaves
     /// streams a short wait. A prompt that is alone is always cut in the same places.
-    fn beside_decoding(&self, most: usize) -> Option<usize> {
-        let decoding = || self.running.iter().filter(|sequence| sequence.decodes());
-        if self.running.iter().all(Sequence::decodes) || decoding().next().is_none() {
+    fn beside_decoding(&mut self, most: usize) -> Option<usize> {
+        let going = || self.running.iter().filter(|sequence| !sequence.is_full());
+        let decoding = || going().filter(|sequence| sequence.decodes());
+        if going().all(Sequence::decodes) || decoding().next().is_none() {
             return None;
         }
-        let x = |name: &str| std::env::var_os(name).is_some(); // EXPERIMENT
-        let streams = decoding().any(|sequence| sequence.outlet.streams()) && !x("X_NO_FLOW");
-        let most = if streams { most.min(self.flow.tokens()) } else { most };
-        let most = most.max(2 * self.running.len()).min(self.model.limits.tokens);
-        let going = self.running.iter().filter(|sequence| !sequence.is_full());
-        let wanted: usize = going.map(|sequence| sequence.backlog() + sequence.draft.len()).sum();
-        let tiled = whole_tiles(wanted, self.running.len());
-        Some(if tiled < wanted && !x("X_NO_TILES") { tiled.min(most) } else { most })
+        let streams = decoding().any(|sequence| sequence.outlet.streams());
+        let timely = if streams { self.flow.tokens().max(2 * self.running.len()) } else { most };
+        let wanted: usize = going().map(|sequence| sequence.backlog() + sequence.draft.len()).sum();
+        let tiled = self.flow.whole_tiles(wanted, decoding().count());
+        Some(most.min(timely).min(if tiled < wanted { tiled } else { most }))
     }
 
     /// The further tokens that younger sequences want, of those with far less to read.

@@ -12,6 +12,7 @@ use crate::{Layout, Model, Vocabulary};
 pub const WIDTH: usize = 16;
 pub const ADAPTERS: usize = 2;
 pub const SLOW_CONTEXT: usize = 1000;
+pub const TIMED_CONTEXT: usize = 1001;
 pub const END: u32 = 0;
 /// As input, these make the logits NaN, `forward` fail, and `forward` panic.
 pub const POISON: u32 = 16;
@@ -249,8 +250,11 @@ impl Backend for Fake {
     }
 
     /// Only a context of [`SLOW_CONTEXT`] makes it a slow device, which is slower still at depth.
+    /// [`TIMED_CONTEXT`] makes it a quick one.
     fn step_tokens(&self, depth: usize) -> Option<usize> {
-        (self.limits.context == SLOW_CONTEXT).then_some(if depth > 256 { 8 } else { 16 })
+        let slow = if depth > 256 { 8 } else { 16 };
+        let quick = (self.limits.context == TIMED_CONTEXT).then_some(usize::MAX);
+        (self.limits.context == SLOW_CONTEXT).then_some(slow).or(quick)
     }
 
     fn queues_ahead(&self) -> bool {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Random;
-use crate::scheduler::{Flow, whole_tiles};
+use super::*;
+use crate::scheduler::Flow;
 use crate::speculate::{Acceptance, Lap, Load, Outlook, Pace};
 
 /// The rate as a multiple of the plain one, and the mean draft. A guess is right so many times in
@@ -75,9 +75,33 @@ fn a_step_beside_streams_is_cut_to_its_time() {
         assert!((45.0..=70.0).contains(&settled(base, each).1), "{base} {each}");
     }
     assert_eq!(settled(50.0, 2000.0).0, 512);
-    let cut = [(268, 127), (350, 127), (140, 127), (140, 3), (60, 3)];
-    assert_eq!(
-        cut.map(|(wanted, decoding)| whole_tiles(wanted, decoding)),
-        [256, 350, 140, 128, 60]
-    );
+}
+
+#[test]
+fn prompts_fill_whole_tiles_but_wait_no_more_than_two_steps() {
+    let mut flow = Flow::default();
+    let wanted = [(268, 127), (370, 127), (140, 3), (60, 3), (140, 127), (140, 127), (140, 127)];
+    let taken = wanted.map(|(wanted, decoding)| flow.whole_tiles(wanted, decoding));
+    assert_eq!(taken, [256, 370, 128, 60, 127, 127, 140]);
+}
+
+/// The fake takes the part of a GPU, whose steps have time for all the tokens that they hold.
+#[test]
+fn a_prompt_that_is_put_off_gets_the_same_result() {
+    let context = fake::TIMED_CONTEXT;
+    let limits =
+        Limits { context, tokens: 512, output_rows: 128, sequences: 128, pages: 512, ..ROOMY };
+    let mut rig = Rig::new(PLAIN, limits, true, Drafts::None);
+    let _crowd: Vec<_> = (0..120).map(|_| rig.submit(generate(vec![1], greedy(20)))).collect();
+    (0..3).for_each(|_| rig.step());
+    let late = generate(Random(1).tokens(30), greedy(3));
+    let ticket = rig.submit(late.clone());
+    rig.work.store(0, Ordering::Relaxed);
+    let sizes = [(); 4].map(|()| {
+        rig.step();
+        rig.work.swap(0, Ordering::Relaxed)
+    });
+    assert_eq!(sizes, [120, 120, 150, 121]);
+    rig.settle();
+    assert_same(&ticket.take(), &expected(&late, &rig.scheduler.model));
 }

@@ -16,13 +16,13 @@ const SHALLOW: usize = 512;
 
 // The rest are only for a model that takes more sequences than that, since each lengthens a load.
 
-const MANY: [usize; 7] = [48, 64, 96, 128, 160, 192, 256];
+const MANY: [usize; 6] = [48, 64, 96, 128, 192, 256];
 /// Tokens in steps that check several drafts, and the most rows in a span of those.
 const CHECKING: [usize; 4] = [16, 32, 64, 128];
 const CHECKED_SPAN: usize = 8;
-/// Tokens and spans in steps that have chunks of prompts too. A longer one hides its launches.
-const MIXED: [usize; 6] = [64, 128, 192, 256, 384, 512];
-const MIXED_SPANS: [usize; 4] = [32, 64, 128, 256];
+/// Tokens and spans in steps that have chunks of prompts too. A longer or deeper one hides its launches.
+const MIXED: [usize; 4] = [128, 256, 384, 512];
+const MIXED_SPANS: [usize; 3] = [64, 128, 256];
 
 impl StepShape {
     /// Whether `step` should run padded to this shape.
@@ -35,10 +35,6 @@ impl StepShape {
         // A longer prompt that is alone is quicker with launches that are sized for it.
         let shared = step.spans > 1 || self.tokens <= MOST_FEW;
         let mixed = shared && step.output_rows > 0 && 2 * step.tokens > self.tokens;
-        let x = |name: &str| std::env::var_os(name).is_some(); // EXPERIMENT
-        if fits && self.tokens > 32 && (x("X_NO_MANY") || !self.outputs_all() && x("X_NO_MIXED")) {
-            return false;
-        }
         fits && if self.outputs_all() { step.outputs_all() } else { mixed }
     }
 }
@@ -77,8 +73,11 @@ fn for_many(limits: &Limits, depth: usize) -> Vec<StepShape> {
         .flat_map(|tokens| depths.clone().map(move |depth| all_outputs(tokens, 1, depth)));
     let checking = CHECKING.map(|tokens| all_outputs(tokens, CHECKED_SPAN, depth));
     let mixed = needed(&MIXED_SPANS, limits.sequences).flat_map(|spans| {
-        let sizes = MIXED.into_iter().filter(move |&tokens| tokens > spans);
-        sizes.map(move |tokens| StepShape { tokens, ..all_outputs(spans, tokens, depth) })
+        let sizes = MIXED.into_iter().filter(move |&tokens| tokens > spans && tokens <= 4 * spans);
+        sizes.map(move |tokens| StepShape {
+            tokens,
+            ..all_outputs(spans, tokens, depth.min(SHALLOW))
+        })
     });
     decoding.chain(checking).chain(mixed).collect()
 }
@@ -87,8 +86,7 @@ fn for_many(limits: &Limits, depth: usize) -> Vec<StepShape> {
 pub fn captured_shapes(model: &Resident) -> Vec<StepShape> {
     let (graph, limits, mut shapes) = (&model.graph, &model.limits, for_a_few(&model.limits));
     let resident = model.stretches.iter().all(|stretch| stretch.placement == Placement::Device);
-    let x = std::env::var_os("X_NO_CAPTURE").is_some(); // EXPERIMENT
-    if resident && !graph.whole_sequences() && !x {
+    if resident && !graph.whole_sequences() {
         // Past its dense depth, sparse attention would slow the steps that are not as deep.
         let depth = graph.dense_depth().unwrap_or(usize::MAX).min(limits.context);
         if limits.sequences > MOST_FEW {
@@ -100,8 +98,8 @@ pub fn captured_shapes(model: &Resident) -> Vec<StepShape> {
         }
     }
     if cascades(&model.hardware) {
-        let deep =
-            shapes.iter().filter(|it| it.tokens > 1 && it.longest == 1 && it.depth > SHALLOW);
+        let sized = shapes.iter().filter(|it| it.tokens > 1 && it.tokens.is_power_of_two());
+        let deep = sized.filter(|it| it.longest == 1 && it.depth > SHALLOW);
         let twins: Vec<_> = deep.map(|&shape| StepShape { cascade: true, ..shape }).collect();
         shapes.extend(twins);
     }
