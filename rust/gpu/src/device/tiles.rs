@@ -67,6 +67,9 @@ pub struct WarpgroupTile {
     pub ring: usize,
     /// The parts that a step is unpacked in.
     pub parts: usize,
+    /// With one part and a ring: it is unpacked while the step before is multiplied.
+    #[serde(default)]
+    pub ahead: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

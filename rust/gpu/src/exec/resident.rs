@@ -38,7 +38,8 @@ pub enum Scratch {
     PairOutputs,
     /// For each count of experts, since the warm-up follows those that an earlier node left.
     Routes(usize),
-    Order,
+    /// For each count of experts or heads and each size of tile, since a profile replays products alone.
+    Order(usize, usize),
     Splits,
     /// For sparse attention: [rows, blocks].
     BlockScores,
@@ -310,7 +311,7 @@ impl Resident {
         if scratch.get(&kind).is_none_or(|handle| (handle.size_in_used() as usize) < bytes) {
             let handle = self.memory.allocate(bytes, "a step's working memory")?;
             // These hold indexes, which the warm-up follows without having written them all.
-            if matches!(kind, Scratch::Routes(_) | Scratch::Order) {
+            if matches!(kind, Scratch::Routes(_) | Scratch::Order(..)) {
                 self.memory.write(&handle, 0, vec![0; bytes / 4]);
             }
             scratch.insert(kind, handle);

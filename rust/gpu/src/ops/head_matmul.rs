@@ -115,7 +115,9 @@ impl Pass<'_> {
         let tile = kernel.tile().0;
         let each = tokens.next_multiple_of(tile);
         let (pairs, places) = (tokens * heads, each * heads);
-        let handle = self.model.scratch(Scratch::Order, 4 * (pairs + places + places / tile))?;
+        let handle = self
+            .model
+            .scratch(Scratch::Order(heads, tile), 4 * (pairs + places + places / tile))?;
         // SAFETY: see the note in `ops`.
         self.launch("order heads", 0, [heads, 1, 1], |grid| unsafe {
             order_heads::launch_unchecked(

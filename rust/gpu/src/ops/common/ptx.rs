@@ -6,13 +6,21 @@ use super::{Floats, Quad};
 
 /// The address that PTX knows shared memory by.
 #[cube]
-pub fn shared_address(memory: &mut [Quad]) -> u32 {
+pub fn shared_address<T: CubePrimitive>(memory: &mut [T]) -> u32 {
     let address: u32;
     gpu_asm!(
         "{{ .reg .b64 wide; cvta.to.shared.u64 wide, {pointer}; cvt.u32.u64 {address}, wide; }}",
         address = out(_) address, pointer = mem_inout(_) memory.as_mut_ptr(), options(explicit_mem),
     );
     address
+}
+
+/// The float in shared memory at `address + bytes`.
+#[cube]
+pub fn load_float(address: u32, #[comptime] bytes: u32) -> f32 {
+    let value: f32;
+    gpu_asm!("ld.shared.f32 {}, [{}+{bytes}];", out(_) value, in(_) u32::reinterpret(address));
+    value
 }
 
 /// Four 8 x 8 matrices of halves, each from the shared rows whose addresses eight lanes give.
@@ -59,9 +67,8 @@ pub fn mma(left: Quad, low: u32, high: u32, sums: &mut Array<f32>, #[comptime] a
 
 #[cube]
 fn to_tf32(x: f32) -> u32 {
-    let bits: u32;
-    gpu_asm!("cvt.rna.tf32.f32 {}, {};", out(_) bits, in(_) x, options(nomem, pure));
-    bits
+    // The instruction drops the last 13 bits.
+    u32::reinterpret(x) + 0x1000u32
 }
 
 /// As [`mma`], for floats [16, 4] x [4, 8] that it rounds to 11 bits. Lane `4g + c` has column `c` of
@@ -160,15 +167,21 @@ pub fn unsigned_dot(unsigned: u32, signed: u32, sum: i32) -> i32 {
     next
 }
 
-/// `floats[at] = value`, if `wanted`. Under an `if`, the compiler would branch around all that leads to it.
+/// `floats[at] = value`, if `wanted`, on any card. Under an `if`, NVIDIA's compiler would branch around
+/// all that leads to it.
 #[cube]
 pub fn store_if(wanted: bool, floats: &mut [f32], #[comptime] at: usize, value: f32) {
-    let bytes = comptime![4 * at];
-    gpu_asm!(
-        "{{ .reg .pred real; setp.ne.u32 real, {wanted}, 0; @real st.global.f32 [{to}+{bytes}], {value}; }}",
-        wanted = in(_) u32::cast_from(wanted), to = mem_out(_) floats.as_mut_ptr(), value = in(_) value,
-        options(explicit_mem),
-    );
+    let device = cubecl::frontend::comptime::device_properties();
+    if comptime![device.identity.fingerprint.starts_with("ptx")] {
+        let bytes = comptime![4 * at];
+        gpu_asm!(
+            "{{ .reg .pred real; setp.ne.u32 real, {wanted}, 0; @real st.global.f32 [{to}+{bytes}], {value}; }}",
+            wanted = in(_) u32::cast_from(wanted), to = mem_out(_) floats.as_mut_ptr(), value = in(_) value,
+            options(explicit_mem),
+        );
+    } else if wanted {
+        floats[at] = value;
+    }
 }
 
 /// Two to the power of `x`, in one instruction.

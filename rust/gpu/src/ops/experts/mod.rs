@@ -101,7 +101,9 @@ impl Pass<'_> {
         let kernel = Tiled::grouped(self.hardware, quantized, typical, rows, experts);
         let tile = kernel.tile().0;
         let places = (pairs + experts.min(pairs) * (tile - 1)) / tile * tile;
-        let handle = self.model.scratch(Scratch::Order, 4 * (pairs + places + places / tile))?;
+        let handle = self
+            .model
+            .scratch(Scratch::Order(experts, tile), 4 * (pairs + places + places / tile))?;
         let block = self.hardware.block((experts / 4).max(routing.used));
         // SAFETY: see the note in `ops`.
         self.launch("route", 0, [self.count, 1, 1], |grid| unsafe {

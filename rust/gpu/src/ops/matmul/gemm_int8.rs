@@ -18,7 +18,9 @@ use super::rounded::{self, groups, has_shifts};
 use crate::cubecl_ext::dots::dp4a;
 use crate::ops::common::math::Join;
 use crate::ops::common::overlap::await_previous;
-use crate::ops::common::ptx::{mma_bytes, mma_floats, zeroed};
+use crate::ops::common::ptx::{
+    load_float, load_matrices, mma_bytes, mma_floats, shared_address, zeroed,
+};
 use crate::ops::common::rows::Sink;
 use crate::ops::common::{Floats, Quad};
 use crate::weights::layout::{Layout, TILE};
@@ -159,8 +161,14 @@ fn unpack(
     }
 }
 
-/// What a lane needs of a chunk of `count` lines that are `apart` apart. For `mma` that is word `c` of
-/// each half, and on lanes all eight.
+/// Adds a group's integer sum, which comes plus [`ORIGIN`], by its row's and its token's scales.
+#[cube]
+fn add_scaled(sum: f32, total: f32, of_row: f32, of_token: f32) -> f32 {
+    // A scale has so few bits that its product with the origin is exact.
+    fma(fma(total, of_row, of_row * comptime![-ORIGIN]), of_token, sum)
+}
+
+/// The eight words of a chunk, for `count` lines that are `apart` apart.
 #[cube]
 fn load_codes(
     stage: &Stage,
@@ -168,52 +176,18 @@ fn load_codes(
     chunk: usize,
     #[comptime] count: usize,
     #[comptime] apart: usize,
-    #[comptime] spec: Spec,
 ) -> Array<u32> {
-    let words = comptime![if spec.mma { 2usize } else { 8usize }];
-    let first = line * CODE_PITCH + 8 * chunk + UNIT_POS as usize % comptime![8 / words];
-    let mut codes = Array::<u32>::new(comptime![count * words]);
+    let (first, mut codes) =
+        (line * CODE_PITCH + 8 * chunk, Array::<u32>::new(comptime![8 * count]));
     #[unroll]
-    for i in 0..comptime![count * words] {
-        codes[i] =
-            stage.codes[first + comptime![i / words * apart * CODE_PITCH + i % words * 8 / words]];
+    for i in 0..comptime![8 * count] {
+        codes[i] = stage.codes[first + comptime![i / 8 * apart * CODE_PITCH + i % 8]];
     }
     codes
 }
 
-/// The integer sums of one group of a chunk, each plus [`ORIGIN`]: rows `2 * pair` and the next of the
-/// lane's four, each for its two tokens.
 #[cube]
-fn group_sums(
-    weights: &Array<u32>,
-    inputs: &Array<u32>,
-    #[comptime] pair: usize,
-    #[comptime] group: usize,
-    #[comptime] layout: Layout,
-    #[comptime] spec: Spec,
-) -> Floats {
-    let origin = comptime![ORIGIN.to_bits()];
-    if spec.mma {
-        let (at, halves) = comptime![(4 * pair + group, 2 / groups(layout))];
-        Floats::reinterpret(mma_bytes(weights, at, inputs, group, halves, origin))
-    } else {
-        let (mut sums, words) = (Floats::empty(), comptime![8 / groups(layout)]);
-        #[unroll]
-        for i in 0..4usize {
-            let mut total = comptime![origin as i32].runtime();
-            #[unroll]
-            for word in comptime![group * words]..comptime![(group + 1) * words] {
-                let left = i32::reinterpret(weights[comptime![16 * pair + i / 2 * 8 + word]]);
-                total = dp4a(left, i32::reinterpret(inputs[comptime![i % 2 * 8 + word]]), total);
-            }
-            sums.insert(i, f32::reinterpret(total));
-        }
-        sums
-    }
-}
-
-#[cube]
-fn multiply(
+fn multiply_on_lanes(
     stage: &Stage,
     chunk: usize,
     sums: &mut Sequence<Array<f32>>,
@@ -222,7 +196,7 @@ fn multiply(
 ) {
     let (unit, count) = (UNIT_POS as usize, comptime![groups(layout)]);
     let row = spec.tokens + unit / 32 * 32 + unit % 32 / 4;
-    let weights = load_codes(stage, row, chunk, 4usize, TILE, spec);
+    let weights = load_codes(stage, row, chunk, 4usize, TILE);
     let mut rows = Array::<Floats>::new(4usize);
     #[unroll]
     for i in 0..4usize {
@@ -231,30 +205,91 @@ fn multiply(
     #[unroll]
     for eight in 0..comptime![spec.tokens / 8] {
         let token = comptime![8 * eight] + unit % 4 * 2;
-        let line = if spec.mma { comptime![8 * eight] + unit % 32 / 4 } else { token };
-        let lines = comptime![if spec.mma { 1usize } else { 2usize }];
-        let inputs = load_codes(stage, line, chunk, lines, 1usize, spec);
+        let inputs = load_codes(stage, token, chunk, 2usize, 1usize);
         let mut tokens = Array::<Floats>::new(2usize);
         tokens[0usize] = stage.measures[token * MEASURE_PITCH + chunk];
         tokens[1usize] = stage.measures[(token + 1) * MEASURE_PITCH + chunk];
         #[unroll]
-        for part in 0..comptime![2 * count] {
-            let (pair, group) = comptime![(part / count, part % count)];
-            let (totals, own) =
-                (group_sums(&weights, &inputs, pair, group, layout, spec), sums.index_mut(pair));
+        for part in 0..comptime![8 * count] {
+            let (pair, group, i) = comptime![(part / 4 / count, part / 4 % count, part % 4)];
+            let mut total = comptime![ORIGIN.to_bits() as i32].runtime();
+            #[unroll]
+            for word in comptime![group * 8 / count]..comptime![(group + 1) * 8 / count] {
+                let left = i32::reinterpret(weights[comptime![16 * pair + i / 2 * 8 + word]]);
+                total = dp4a(left, i32::reinterpret(inputs[comptime![i % 2 * 8 + word]]), total);
+            }
+            let (of_row, of_token) = (rows[comptime![2 * pair + i / 2]], tokens[comptime![i % 2]]);
+            let (own, at) = (sums.index_mut(pair), comptime![4 * eight + i]);
+            let total = f32::reinterpret(total);
+            own[at] = add_scaled(own[at], total, of_row.extract(group), of_token.extract(0usize));
+            if comptime![has_shifts(layout)] {
+                let inputs = of_token.extract(comptime![if count == 1 { 3 } else { 1 + group }]);
+                own[at] = fma(of_row.extract(comptime![2 + group]), inputs, own[at]);
+            }
+        }
+    }
+}
+
+/// `codes` and `measures` are the addresses of a chunk of the stage's first line. Indexing would cost an instruction for each load.
+#[cube]
+fn multiply_on_units(
+    codes: u32,
+    measures: u32,
+    sums: &mut Sequence<Array<f32>>,
+    #[comptime] layout: Layout,
+    #[comptime] spec: Spec,
+) {
+    let (lane, count) = (UNIT_POS % 32, comptime![groups(layout)]);
+    let (code_line, measure_line) = comptime![(4 * CODE_PITCH as u32, 16 * MEASURE_PITCH as u32)];
+    let first_row = comptime![spec.tokens as u32] + UNIT_POS / 32 * 32;
+    // One load has both halves of the chunk, for 8 lines and then for 8 more.
+    let token_codes = codes + (lane / 16 * 8 + lane % 8) * code_line + lane / 8 % 2 * 16;
+    let row_codes = token_codes + first_row * code_line;
+    let row_scales = measures + (first_row + lane / 4) * measure_line;
+    let token_scales = measures + lane % 4 * 2 * measure_line;
+    let (mut weights, mut scales) =
+        (Array::<u32>::new(8usize), Array::<f32>::new(comptime![4 * count]));
+    #[unroll]
+    for pair in 0..2usize {
+        let quad = load_matrices(row_codes + comptime![16 * pair as u32 * code_line], false);
+        #[unroll]
+        for i in 0..4usize {
+            weights[comptime![4 * pair + i]] = quad.extract(i);
+        }
+    }
+    #[unroll]
+    for i in 0..comptime![4 * count] {
+        let (row, group) = comptime![((i / count * TILE) as u32, (i % count) as u32)];
+        scales[i] = load_float(row_scales, comptime![row * measure_line + 4 * group]);
+    }
+    #[unroll]
+    for sixteen in 0..comptime![spec.tokens / 16] {
+        let quad = load_matrices(token_codes + comptime![16 * sixteen as u32 * code_line], false);
+        let (mut inputs, mut tokens) = (Array::<u32>::new(4usize), Array::<f32>::new(4usize));
+        #[unroll]
+        for i in 0..4usize {
+            let token = comptime![(16 * sixteen + i / 2 * 8 + i % 2) as u32];
+            inputs[i] = quad.extract(i);
+            tokens[i] = load_float(token_scales, comptime![token * measure_line]);
+        }
+        #[unroll]
+        for part in 0..comptime![4 * count] {
+            let (eight, pair, group) =
+                comptime![(part / 2 / count, part / count % 2, part % count)];
+            let (left, right, halves) = comptime![(4 * pair + group, 2 * eight + group, 2 / count)];
+            let totals =
+                mma_bytes(&weights, left, &inputs, right, halves, comptime![ORIGIN.to_bits()]);
+            let (totals, own) = (Floats::reinterpret(totals), sums.index_mut(pair));
             #[unroll]
             for i in 0..4usize {
-                let (of_row, of_token) =
-                    (rows[comptime![2 * pair + i / 2]], tokens[comptime![i % 2]]);
-                let (scale, at) = (of_row.extract(group), comptime![4 * eight + i]);
-                // A scale has so few bits that its product with the origin is exact.
-                let scaled = fma(totals.extract(i), scale, scale * comptime![-ORIGIN]);
-                own[at] = fma(scaled, of_token.extract(0usize), own[at]);
-                if comptime![has_shifts(layout) && !spec.mma] {
-                    let inputs =
-                        of_token.extract(comptime![if count == 1 { 3 } else { 1 + group }]);
-                    own[at] = fma(of_row.extract(comptime![2 + group]), inputs, own[at]);
-                }
+                let at = comptime![8 * sixteen + 4 * eight + i];
+                let of_row = scales[comptime![(2 * pair + i / 2) * count + group]];
+                own[at] = add_scaled(
+                    own[at],
+                    totals.extract(i),
+                    of_row,
+                    tokens[comptime![2 * eight + i % 2]],
+                );
             }
         }
     }
@@ -323,11 +358,25 @@ pub fn gemm_int8(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
         fetch(matrix, batch, expert, min(step + 1, end - 1), &mut inputs, &mut raw, spec);
         // Past a row's end the rounded input holds anything.
         let chunks = min(batch.chunks - 4 * step, 4usize);
-        for chunk in 0..chunks {
-            multiply(&stage, chunk, &mut sums, layout, spec);
-        }
-        if comptime![has_shifts(layout) && spec.mma] {
-            add_shifts(&stage, chunks, &mut sums, layout, spec);
+        if spec.mma {
+            let codes = shared_address::<u32>(&mut stage.codes);
+            let measures = shared_address::<Floats>(&mut stage.measures);
+            for chunk in 0..chunks as u32 {
+                multiply_on_units(
+                    codes + 32 * chunk,
+                    measures + 16 * chunk,
+                    &mut sums,
+                    layout,
+                    spec,
+                );
+            }
+            if comptime![has_shifts(layout)] {
+                add_shifts(&stage, chunks, &mut sums, layout, spec);
+            }
+        } else {
+            for chunk in 0..chunks {
+                multiply_on_lanes(&stage, chunk, &mut sums, layout, spec);
+            }
         }
         sync_cube();
     }

@@ -161,8 +161,10 @@ impl Tiled {
 }
 
 impl From<&WarpgroupTile> for Tiled {
-    fn from(&WarpgroupTile { tokens, groups, stages, ring, parts, .. }: &WarpgroupTile) -> Self {
-        Self::Wgmma(wgmma::Spec { tokens, groups, stages, ring, parts, gate: None })
+    fn from(
+        &WarpgroupTile { tokens, groups, stages, ring, parts, ahead, .. }: &WarpgroupTile,
+    ) -> Self {
+        Self::Wgmma(wgmma::Spec { tokens, groups, stages, ring, parts, ahead, gate: None })
     }
 }
 

@@ -19,7 +19,7 @@ use crate::ops::common::rows::Table;
 #[cube]
 pub fn allocate(#[comptime] spec: Spec) -> u32 {
     let mut memory = Shared::<[Quad]>::new_slice(comptime![spec.shared_bytes() / 16]);
-    (shared_address(&mut memory) + 1023) / 1024 * 1024
+    (shared_address::<Quad>(&mut memory) + 1023) / 1024 * 1024
 }
 
 /// The byte at which a quad lies in a tile of `rows` rows.

@@ -74,7 +74,7 @@ pub fn mma_pipelined(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime
     let mut raw = Array::<u32>::new(comptime![2 * matrix.layout.loaded_words()]);
     load_rows(matrix, batch, expert, pair, first, &mut raw);
     let mut memory = Shared::<[Quad]>::new_slice(comptime![4 * half_quads + 8]);
-    let stages = (shared_address(&mut memory) + 127) / 128 * 128;
+    let stages = (shared_address::<Quad>(&mut memory) + 127) / 128 * 128;
     refill(batch, stages, first, spec);
     let tokens = share_tokens(batch, spec.tokens, comptime![spec.units()]);
     let mut sums = zeroed(comptime![spec.tokens / 2]);

@@ -20,7 +20,10 @@ const MOST_PARTS: usize = 4 << 20;
 const CACHE_RATE: usize = 40;
 const MEMORY_RATE: usize = 12;
 const SUM_RATE: usize = 2500;
-/// Cycles that a warpgroup takes to write out a token.
+/// Cycles for each token of a warpgroup: added to a step's share of the core, added to a step's length,
+/// and to write it out.
+const TOKEN_ISSUE: usize = 3;
+const TOKEN_LATENCY: usize = 7;
 const TOKEN_OUT: usize = 17;
 
 /// In cycles of a core. A *step* is 128 columns, and each of a core's four quarters runs a plane of it.
@@ -79,10 +82,9 @@ impl Work {
         let cubes = self.tokens.div_ceil(tile.tokens) * self.rows.div_ceil(64 * tile.groups);
         // All of this is for the busiest core.
         let cubes = (cubes * splits).div_ceil(self.cores);
-        let products = 4 * tile.tokens;
-        let issue = tile.groups * (unpack.max(products) + unpack.min(products) / 4);
+        let issue = tile.groups * (unpack + TOKEN_ISSUE * tile.tokens);
         let traffic = (256 * tile.tokens + 4 * tile.groups * self.plane_bytes()) / CACHE_RATE;
-        let step = (cubes * issue.max(traffic)).max(latency + products / 2);
+        let step = (cubes * issue.max(traffic)).max(latency + TOKEN_LATENCY * tile.tokens);
         let summing = sum + 4 * splits * self.tokens * self.rows / SUM_RATE;
         (self.steps(span) * step).max(self.reading())
             + cubes * tile.groups * tile.tokens * TOKEN_OUT

@@ -10,7 +10,7 @@
 use cubecl::prelude::*;
 
 use super::ring::{self, Ring};
-use super::{end_lead, load_rows, share_tokens, unpack_part, write_out};
+use super::{end_lead, load_rows, share_tokens, unpack_part, unpack_rows, write_out};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
 use crate::ops::common::ptx::{read_named, register_list, shared_address};
@@ -28,6 +28,8 @@ pub struct Spec {
     pub ring: usize,
     /// A step is unpacked and multiplied in 1, 2, 4 or 8 parts.
     pub parts: usize,
+    /// Or else whole and a step ahead, which takes a ring and 32 more registers.
+    pub ahead: bool,
     pub gate: Option<Join>,
 }
 
@@ -45,11 +47,11 @@ impl Spec {
         128 * self.tokens as u32
     }
 
-    /// The products of a part of a stage, on the registers that [`wgmma`] declares.
-    fn products(&self, part: usize) -> String {
+    /// The products of a part of a stage, on a set of the registers that [`wgmma`] declares.
+    fn products(&self, part: usize, set: usize) -> String {
         let (sums, each) = (register_list("sum", 0..self.tokens / 2), 8 / self.parts);
         let product = |own: usize| {
-            let (slice, word) = ((part * each + own) as u32, 4 * part * each + 2 * own);
+            let (slice, word) = ((part * each + own) as u32, 32 * set + 4 * part * each + 2 * own);
             let quads = (slice / 4 * self.half_bytes() + slice % 4 * 32) / 16;
             // The high word says: 1024 bytes from 8 tokens to the next, swizzled by 128 bytes.
             format!(
@@ -88,6 +90,28 @@ fn refill(batch: &Batch, stages: u32, first: usize, step: usize, #[comptime] spe
     }
 }
 
+#[cube]
+fn set_weights(words: &Array<u32>, #[comptime] first: usize, #[comptime] count: usize) {
+    #[unroll]
+    for i in 0..count {
+        let index = comptime![first + i];
+        gpu_asm!("mov.b32 weight{index}, {};", in(_) words[i], options(nomem));
+    }
+}
+
+/// Waits for the columns of `step`, and points the products at them.
+#[cube]
+fn await_stage(stages: u32, step: usize, #[comptime] spec: Spec) {
+    let (stage, stage_bytes) = ((step % spec.stages) as u32, comptime![2 * spec.half_bytes()]);
+    gpu_asm!(
+        "{{ .reg .pred full; WAIT: mbarrier.try_wait.parity.shared::cta.b64 full, [{}], {}; @!full bra WAIT; }}\n",
+        "mov.b32 base, {};",
+        in(_) stages + comptime![spec.stages as u32 * stage_bytes] + 16 * stage,
+        in(_) (step / spec.stages % 2) as u32,
+        in(_) (stages + stage * stage_bytes) / 16 % 0x4000 + 0x10000,
+    );
+}
+
 /// Counts a plane out of the stage of `step`, whose products have ended. The last one refills it.
 #[cube]
 fn leave_stage(batch: &Batch, stages: u32, first: usize, step: usize, #[comptime] spec: Spec) {
@@ -113,7 +137,7 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
     // Named registers, since an asynchronous instruction must find its operands where they were.
     let count = comptime![spec.tokens / 2];
     gpu_asm!(
-        ".reg .f32 sum<{count}>; .reg .b32 weight<32>, base, low; .reg .b64 tile;",
+        ".reg .f32 sum<{count}>; .reg .b32 weight<64>, base, low; .reg .b64 tile;",
         options(nomem)
     );
     let (unit, expert) = (UNIT_POS as usize, expert_of(batch));
@@ -130,7 +154,7 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
     let mut memory = Shared::<[Quad]>::new_slice(comptime![
         (rings_at + 4 * spec.groups * ring.bytes()) / 16 + 64
     ]);
-    let stages = (shared_address(&mut memory) + 1023) / 1024 * 1024;
+    let stages = (shared_address::<Quad>(&mut memory) + 1023) / 1024 * 1024;
     let (barriers, steps) = (stages + comptime![spec.stages as u32 * stage_bytes], end - first);
     let slots = stages + (rings_at + unit / 32 * comptime![ring.bytes()]) as u32;
     if comptime![ring.slots == 0] {
@@ -163,50 +187,90 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
     let parts = comptime![if matrix.layout.float().is_some() { 1 } else { spec.parts }];
     let spec = comptime![Spec { parts, ..spec }];
     let (words, loaded) = comptime![(16 / parts, 2 * matrix.layout.loaded_words())];
-    for step in 0..steps {
-        let (mut now, slot) = (Array::<u32>::new(loaded), ring::slot_of(slots, step, ring));
-        if comptime![ring.slots > 0] {
-            ring::take(slot, &mut now, ring);
-        } else {
+    if comptime![spec.ahead && parts == 1 && ring.slots > 0 && matrix.layout.float().is_none()] {
+        // Two sets of registers take turns: one is filled for the next step while this one's is multiplied.
+        ring::take(slots, &mut raw, ring);
+        set_weights(&unpack_rows(matrix, batch, first, &raw), 0usize, 32usize);
+        for even in range_stepped(0usize, steps, 2usize) {
             #[unroll]
-            for i in 0..loaded {
-                now[i] = raw[i];
-            }
-        }
-        let stage = (step % spec.stages) as u32;
-        #[unroll]
-        for part in 0..parts {
-            let from = comptime![part * words];
-            let weights = unpack_part(matrix, batch, first + step, &now, from, words);
-            #[unroll]
-            for i in 0..comptime![2 * words] {
-                let index = comptime![2 * from + i];
-                gpu_asm!("mov.b32 weight{index}, {};", in(_) weights[i], options(nomem));
-            }
-            if comptime![part == 0] {
-                gpu_asm!(
-                    "{{ .reg .pred full; WAIT: mbarrier.try_wait.parity.shared::cta.b64 full, [{}], {}; @!full bra WAIT; }}\n",
-                    "mov.b32 base, {};",
-                    in(_) barriers + 16 * stage, in(_) (step / spec.stages % 2) as u32,
-                    in(_) (stages + stage * stage_bytes) / 16 % 0x4000 + 0x10000,
-                );
-            }
-            let products = comptime![spec.products(part)];
-            gpu_asm!("wgmma.fence.sync.aligned;\n{products}wgmma.commit_group.sync.aligned;");
-            // The matrix units now have work, so this is the time to ask for more.
-            if comptime![part == 0 && ring.slots == 0] {
-                load_rows(matrix, batch, expert, pair, min(first + step + 1, end - 1), &mut raw);
-            } else if comptime![part == 0] {
-                if step + ring.slots < steps {
-                    ring::fill(matrix, batch, expert, pair, first + step + ring.slots, slot, ring);
+            for set in 0..2usize {
+                let step = even + set;
+                if step < steps {
+                    await_stage(stages, step, spec);
+                    let products = comptime![spec.products(0, set)];
+                    gpu_asm!(
+                        "wgmma.fence.sync.aligned;\n{products}wgmma.commit_group.sync.aligned;"
+                    );
+                    let later = step + ring.slots;
+                    if later < steps {
+                        let slot = ring::slot_of(slots, step, ring);
+                        ring::fill(matrix, batch, expert, pair, first + later, slot, ring);
+                    }
+                    ring::commit();
+                    // This branch also keeps the assembler from moving the wait above the unpacking.
+                    if step + 1 < steps {
+                        ring::take(ring::slot_of(slots, step + 1, ring), &mut raw, ring);
+                        let weights = unpack_rows(matrix, batch, first + step + 1, &raw);
+                        set_weights(&weights, comptime![32 - 32 * set], 32usize);
+                    }
+                    gpu_asm!("wgmma.wait_group.sync.aligned 0;");
+                    if step + spec.stages < steps {
+                        leave_stage(batch, stages, first, step, spec);
+                    }
                 }
-                ring::commit();
             }
         }
-        // With products running past a loop's end, the assembler would wait for each singly.
-        gpu_asm!("wgmma.wait_group.sync.aligned 0;");
-        if step + spec.stages < steps {
-            leave_stage(batch, stages, first, step, spec);
+    } else {
+        for step in 0..steps {
+            let (mut now, slot) = (Array::<u32>::new(loaded), ring::slot_of(slots, step, ring));
+            if comptime![ring.slots > 0] {
+                ring::take(slot, &mut now, ring);
+            } else {
+                #[unroll]
+                for i in 0..loaded {
+                    now[i] = raw[i];
+                }
+            }
+            #[unroll]
+            for part in 0..parts {
+                let from = comptime![part * words];
+                let weights = unpack_part(matrix, batch, first + step, &now, from, words);
+                set_weights(&weights, comptime![2 * from], comptime![2 * words]);
+                if comptime![part == 0] {
+                    await_stage(stages, step, spec);
+                }
+                let products = comptime![spec.products(part, 0)];
+                gpu_asm!("wgmma.fence.sync.aligned;\n{products}wgmma.commit_group.sync.aligned;");
+                // The matrix units now have work, so this is the time to ask for more.
+                if comptime![part == 0 && ring.slots == 0] {
+                    load_rows(
+                        matrix,
+                        batch,
+                        expert,
+                        pair,
+                        min(first + step + 1, end - 1),
+                        &mut raw,
+                    );
+                } else if comptime![part == 0] {
+                    if step + ring.slots < steps {
+                        ring::fill(
+                            matrix,
+                            batch,
+                            expert,
+                            pair,
+                            first + step + ring.slots,
+                            slot,
+                            ring,
+                        );
+                    }
+                    ring::commit();
+                }
+            }
+            // With products running past a loop's end, the assembler would wait for each singly.
+            gpu_asm!("wgmma.wait_group.sync.aligned 0;");
+            if step + spec.stages < steps {
+                leave_stage(batch, stages, first, step, spec);
+            }
         }
     }
     let sums = read_named("sum", count);
