@@ -3,7 +3,7 @@
 use cuca_graph::format::CHUNK;
 
 use super::rounding::Rounding;
-use super::tiled::{BAND, BAND_WORDS, Band, gather};
+use super::tiled::{BAND, BAND_WORDS, Band, gather, whole};
 use super::{Product, RowList};
 use crate::memory::{Parts, Table, piece};
 use crate::pool::Pool;
@@ -31,7 +31,7 @@ impl<'a> Banding<'a> {
         for (index, product) in products.iter().enumerate().filter(|it| it.1.is_tiled()) {
             this.firsts.resize(products.len(), [None; 2]);
             for (side, matrix) in product.sides().map(|side| side.matrix).enumerate() {
-                let rounding = matrix.tiled.and(matrix.rounding());
+                let rounding = matrix.rounding().filter(|_| matrix.is_tiled(product.tokens.len()));
                 this.firsts[index][side] = rounding.map(|it| this.first_row(&product.tokens, it));
             }
         }
@@ -73,7 +73,12 @@ impl<'a> Banding<'a> {
                 (prepared(set.rounding), piece(row - set.first_row, BAND, set.tokens.len()));
             let tokens = own.map(|token| bytemuck::cast_slice(table.row(set.tokens.get(token))));
             // SAFETY: a task has its own row.
-            gather(&tokens.collect::<Vec<_>>(), unsafe { rows.part(row, 0..self.chunks) });
+            let (tokens, out) =
+                (tokens.collect::<Vec<_>>(), unsafe { rows.part(row, 0..self.chunks) });
+            match set.rounding.chunks {
+                whole::CHUNKS => whole::gather(&tokens, set.rounding.offset, out),
+                _ => gather(&tokens, out),
+            }
         });
         bands
     }

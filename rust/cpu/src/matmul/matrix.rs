@@ -10,7 +10,7 @@ use super::integer::Chunk;
 use super::panel::Panel;
 use super::reader::Routines;
 use super::rounding::{Rounding, WORDS};
-use super::tiled::{self, Band, Bands, TURNS};
+use super::tiled::{self, Band, Bands, TURNS, whole};
 use super::{Inputs, PANELS, generic, tuned};
 use crate::memory::{Buffer, PanelScratch, pieces};
 use crate::simd::Simd;
@@ -28,6 +28,8 @@ pub struct Matrix<S: Simd> {
     pub weight: Weight,
     method: Method<S>,
     pub(super) tiled: Option<tiled::Kernel<S>>,
+    /// It takes the place of the other two.
+    pub(super) whole: Option<whole::Routines<S>>,
 }
 
 impl<S: Simd> Matrix<S> {
@@ -49,15 +51,24 @@ impl<S: Simd> Matrix<S> {
                 Method::Quantized { routines, codebook }
             }
         };
-        let matrix = Self { simd, weight, method, tiled: None };
+        let matrix = Self { simd, whole: simd.whole(weight.format), weight, method, tiled: None };
         Ok(Self { tiled: matrix.rounding().and_then(|rounding| simd.tiled(rounding)), ..matrix })
     }
 
     /// How it wants its activations; `None` is as f32.
     pub fn rounding(&self) -> Option<Rounding> {
-        match &self.method {
-            Method::Float(_) => None,
-            Method::Quantized { routines, .. } => Some(routines.rounding),
+        match (&self.whole, &self.method) {
+            (Some(whole), _) => Some(whole.rounding),
+            (_, Method::Float(_)) => None,
+            (_, Method::Quantized { routines, .. }) => Some(routines.rounding),
+        }
+    }
+
+    /// Whether tiles multiply it by so many tokens.
+    pub fn is_tiled(&self, tokens: usize) -> bool {
+        match self.whole {
+            Some(_) => tokens >= whole::FEWEST_TOKENS,
+            None => self.tiled.is_some() && tokens >= tiled::FEWEST_TOKENS,
         }
     }
 
@@ -72,6 +83,10 @@ impl<S: Simd> Matrix<S> {
         stride: usize,
         scratch: &mut PanelScratch,
     ) {
+        if let Some(whole) = &self.whole {
+            let own = (self.simd, &self.weight);
+            return whole.multiply(own, (rows, more), (x, bands), (sums, stride), scratch);
+        }
         if x.count() == 1 && self.single((rows.clone(), more), x.row(0), sums, &mut scratch.copied)
         {
             return;

@@ -125,8 +125,7 @@ impl<S: Simd> Product<'_, S> {
 
     /// Whether tiles multiply any of it.
     fn is_tiled(&self) -> bool {
-        self.tokens.len() >= tiled::FEWEST_TOKENS
-            && self.sides().any(|it| it.matrix.tiled.is_some())
+        self.sides().any(|side| side.matrix.is_tiled(self.tokens.len()))
     }
 }
 

@@ -42,7 +42,7 @@ impl<S: Simd> Routines<S> {
         Self {
             #[cfg(target_arch = "x86_64")]
             shape,
-            rounding: Rounding { group: shape.group, offset: shape.offset, zero },
+            rounding: Rounding { group: shape.group, offset: shape.offset, zero, chunks: 1 },
             unpack: unpack::<S, R>,
             kernel: integer::kernel(shape),
             // Where tiles have one token, arithmetic is so slow that a second path would not pay.

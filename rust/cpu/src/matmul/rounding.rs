@@ -1,4 +1,4 @@
-//! Activations as 8-bit integers, with a scale for every 32.
+//! Activations as 8-bit integers, with a scale for every 32, or for AMX's blocks every 256.
 
 use bytemuck::{Pod, Zeroable};
 use cuca_graph::format::CHUNK;
@@ -15,6 +15,8 @@ pub struct Rounding {
     pub offset: bool,
     /// What was added to the weights' codes to make them unsigned; 0 with an offset.
     pub zero: i32,
+    /// Chunks of activations that share a scale.
+    pub chunks: usize,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,9 +46,17 @@ impl Rounding {
 
     #[inline(always)]
     pub fn round<S: Simd>(self, simd: S, x: &[f32], out: &mut [Rounded]) {
-        for (x, out) in x.as_chunks::<CHUNK>().0.iter().zip(out) {
-            // Compared as bits, a NaN is the largest. So it becomes the scale, and is not lost.
-            let largest = f32::from_bits(x.iter().fold(0, |top, x| top.max(x.abs().to_bits())));
+        let (chunks, mut largest, mut sharing) = (x.as_chunks::<CHUNK>().0, 0.0, 0);
+        for (index, (x, out)) in chunks.iter().zip(out).enumerate() {
+            if sharing == 0 {
+                // Compared as bits, a NaN is the largest. So it becomes the scale, and is not lost.
+                let mut top = 0;
+                for x in &chunks[index..][..self.chunks] {
+                    top = x.iter().fold(top, |top, x| top.max(x.abs().to_bits()));
+                }
+                (largest, sharing) = (f32::from_bits(top), self.chunks);
+            }
+            sharing -= 1;
             let inverse = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
             let (mut shifted, mut codes) = ([0.0; CHUNK], [0u8; CHUNK]);
             update!(_, x in shifted, x => x * inverse + ROUNDER);

@@ -1,5 +1,8 @@
 //! Readers for common formats whose scales and bit planes gain from being unpacked together. They
 //! give the same bits as the generic reader.
+//!
+//! With `WHOLE`, for `tiled::whole`, a chunk's scales are the bits of its groups' integers, and its
+//! second offset is the block's scale.
 
 use cuca_graph::Format;
 
@@ -15,21 +18,21 @@ pub fn find<S: Simd>(format: &Format) -> Option<Routines<S>> {
         return None;
     }
     match format.name {
-        "Q4_K" => Some(Routines::of::<WithMinimums<false>>()),
-        "Q5_K" => Some(Routines::of::<WithMinimums<true>>()),
-        "Q6_K" => Some(Routines::of::<Q6K>()),
+        "Q4_K" => Some(Routines::of::<WithMinimums<false, false>>()),
+        "Q5_K" => Some(Routines::of::<WithMinimums<true, false>>()),
+        "Q6_K" => Some(Routines::of::<Q6K<false>>()),
         _ => None,
     }
 }
 
 /// Q4_K, or with a fifth bit Q5_K.
-struct WithMinimums<const FIFTH_BIT: bool>;
+pub struct WithMinimums<const FIFTH_BIT: bool, const WHOLE: bool>;
 
-impl<const FIFTH_BIT: bool> Shaped for WithMinimums<FIFTH_BIT> {
+impl<const FIFTH_BIT: bool, const WHOLE: bool> Shaped for WithMinimums<FIFTH_BIT, WHOLE> {
     const SHAPE: Shape = Shape { bits: 4 + FIFTH_BIT as u32, zero: 0, group: 32, offset: true };
 }
 
-impl<const FIFTH_BIT: bool> Reader for WithMinimums<FIFTH_BIT> {
+impl<const FIFTH_BIT: bool, const WHOLE: bool> Reader for WithMinimums<FIFTH_BIT, WHOLE> {
     const BYTES: usize = if FIFTH_BIT { 176 } else { 144 };
     const CHUNKS: usize = 8;
 
@@ -59,9 +62,11 @@ impl<const FIFTH_BIT: bool> Reader for WithMinimums<FIFTH_BIT> {
                     }
                 }
                 let (shift, byte) = (8 * (index % 4) as u32, simd.ints(0xff));
-                let scale = scale * simd.convert(scales[index / 4] >> shift & byte);
+                let own = scales[index / 4] >> shift & byte;
+                let own = if WHOLE { simd.reinterpret(own) } else { scale * simd.convert(own) };
                 let offset = offset * simd.convert(minimums[index / 4] >> shift & byte);
-                take(index, Chunk { quads, scales: [scale; 2], offsets: [offset; 2] });
+                let offsets = [offset, if WHOLE { scale } else { offset }];
+                take(index, Chunk { quads, scales: [own; 2], offsets });
             };
         }
         macro_rules! pairs {
@@ -75,22 +80,22 @@ impl<const FIFTH_BIT: bool> Reader for WithMinimums<FIFTH_BIT> {
     }
 }
 
-struct Q6K;
+pub struct Q6K<const WHOLE: bool>;
 
-impl Shaped for Q6K {
+impl<const WHOLE: bool> Shaped for Q6K<WHOLE> {
     const SHAPE: Shape = Shape { bits: 6, zero: 32, group: 16, offset: false };
 }
 
-impl Reader for Q6K {
+impl<const WHOLE: bool> Reader for Q6K<WHOLE> {
     const BYTES: usize = 210;
     const CHUNKS: usize = 8;
 
     #[inline(always)]
     fn block<S: Simd>(block: Panel<S>, _: &[u32], mut take: impl FnMut(usize, Chunk<S>)) {
         let simd = block.simd;
-        let scale = simd.halves(block.words(194)[3])[1];
+        let whole = simd.halves(block.words(194)[3])[1];
         // Signed bytes are read at the top of a word, which multiplies them by 2^24.
-        let (scale, top) = (scale * simd.floats(1.0 / (1 << 24) as f32), simd.ints(0xff00_0000));
+        let (scale, top) = (whole * simd.floats(1.0 / (1 << 24) as f32), simd.ints(0xff00_0000));
         let groups = block.words(192);
         for half in 0..2 {
             let high = block.eight_words(128 + 32 * half);
@@ -105,11 +110,16 @@ impl Reader for Q6K {
                         *quad = (low & simd.ints(NIBBLES)) | (high & simd.ints(0x30 * ONES));
                     }
                     let (word, shift) = (groups[2 * half + $index / 2], 16 - 16 * ($index % 2));
-                    let scales = [
-                        scale * simd.convert(word << (shift + 8) & top),
-                        scale * simd.convert(word << shift & top),
-                    ];
-                    take(4 * half + $index, Chunk { quads, scales, offsets: scales });
+                    let (a, b) = (word << (shift + 8) & top, word << shift & top);
+                    let (scales, offsets) = if WHOLE {
+                        let sign = simd.ints(0x80);
+                        let (a, b) = (((a >> 24) ^ sign) - sign, ((b >> 24) ^ sign) - sign);
+                        ([simd.reinterpret(a), simd.reinterpret(b)], [whole; 2])
+                    } else {
+                        let scales = [scale * simd.convert(a), scale * simd.convert(b)];
+                        (scales, scales)
+                    };
+                    take(4 * half + $index, Chunk { quads, scales, offsets });
                 };
             }
             chunk!(0);

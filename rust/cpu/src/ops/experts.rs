@@ -92,7 +92,8 @@ impl<S: Simd> Context<'_, S> {
         matmul::run(self.simd, (pool, prepared), (hidden, order.len()), None, &outward, &out)?;
 
         let results = Table { data: results, stride: width, width };
-        let columns = if self.count < pool.threads() { 256 } else { width };
+        // A few rows of results are summed sooner than the threads could be called.
+        let columns = if self.count < pool.threads() && choices.len() > 4 { 256 } else { width };
         self.fill((1, columns), pool, &|token, column, y| {
             y.fill(0.0);
             let first = owners.partition_point(|&owner| owner < token);

@@ -88,6 +88,38 @@ impl Tiles for Amx {
     }
 
     #[inline(always)]
+    unsafe fn square(&mut self, first: bool, tokens: [*const u8; 2], weights: [*const u8; 2]) {
+        // SAFETY: as in `multiply`.
+        unsafe {
+            if first {
+                asm!(
+                    "tilezero tmm0",
+                    "tilezero tmm1",
+                    "tilezero tmm2",
+                    "tilezero tmm3",
+                    options(nostack, nomem, preserves_flags),
+                );
+            }
+            asm!(
+                "tileloadd tmm4, [{x0} + {row} * 1]",
+                "tileloadd tmm6, [{w0} + {row} * 1]",
+                "tdpbsud tmm0, tmm4, tmm6",
+                "tileloadd tmm7, [{w1} + {row} * 1]",
+                "tdpbsud tmm1, tmm4, tmm7",
+                "tileloadd tmm5, [{x1} + {row} * 1]",
+                "tdpbsud tmm2, tmm5, tmm6",
+                "tdpbsud tmm3, tmm5, tmm7",
+                x0 = in(reg) tokens[0],
+                x1 = in(reg) tokens[1],
+                w0 = in(reg) weights[0],
+                w1 = in(reg) weights[1],
+                row = in(reg) 64usize,
+                options(nostack, readonly, preserves_flags),
+            );
+        }
+    }
+
+    #[inline(always)]
     fn store<const TURN: usize>(&mut self, to: &mut Totals) {
         // SAFETY: `to` has the tile's 16 rows of 64 bytes.
         unsafe {

@@ -97,6 +97,10 @@ impl Simd for Avx512 {
         self.has_amx.then(|| tiled::kernel::<Self, amx::Amx>(rounding))
     }
 
+    fn whole(self, format: &cuca_graph::Format) -> Option<tiled::whole::Routines<Self>> {
+        tiled::whole::Routines::find::<amx::Amx>(format).filter(|_| self.has_amx)
+    }
+
     #[inline(always)]
     fn ints(self, value: u32) -> Ints {
         Ints(unsafe { _mm512_set1_epi32(value as i32) })

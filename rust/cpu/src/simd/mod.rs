@@ -92,6 +92,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
         None
     }
 
+    /// At such a level, all the code for a format that tiles take a block at a time.
+    fn whole(self, _: &cuca_graph::Format) -> Option<tiled::whole::Routines<Self>> {
+        None
+    }
+
     fn ints(self, value: u32) -> Self::Ints;
     fn floats(self, value: f32) -> Self::Floats;
     /// From signed integers.
@@ -165,6 +170,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn set(self, values: &mut [f32], index: usize, floats: Self::Floats) {
         // SAFETY: as in `get`.
         unsafe { self.store(values[index * Self::LANES..][..Self::LANES].as_mut_ptr(), floats) }
+    }
+
+    #[inline(always)]
+    fn bits(self, floats: Self::Floats) -> Self::Ints {
+        // SAFETY: both are `LANES` words.
+        unsafe { std::mem::transmute_copy(&floats) }
     }
 
     /// The floats that have these bits.

@@ -14,11 +14,14 @@ fn times(weight: &Weight, rows: std::ops::Range<usize>, x: &[f64]) -> Vec<f64> {
     .collect()
 }
 
-/// Rows that rounding to 8 bits leaves as they are, some far above the range of f16.
-fn exact_rows(b: &mut Builder, count: usize, width: usize) -> Vec<Vec<f32>> {
+/// The level `amx` gives the activations of these one scale for each block, and not for each chunk.
+const BY_BLOCKS: [&str; 3] = ["Q4_K", "Q5_K", "Q6_K"];
+
+/// Rows that rounding to 8 bits in runs of `run` leaves as they are, some far above the range of f16.
+fn exact_rows(b: &mut Builder, count: usize, width: usize, run: usize) -> Vec<Vec<f32>> {
     let value = |(at, x): (usize, f32)| {
         let code = if at % 32 == 7 { 127f32.copysign(x) } else { (x * 127.0).round() };
-        code * (1024 << (at / 32 % 3)) as f32
+        code * (1024 << (at / run % 3)) as f32
     };
     (0..count).map(|_| b.floats(width).into_iter().enumerate().map(value).collect()).collect()
 }
@@ -32,7 +35,9 @@ fn product(format: &'static Format, rows: usize, cols: usize) -> Builder {
 
 fn check_product(b: &mut Builder, tokens: usize) {
     let weight = b.graph.weights[0].clone();
-    let x = exact_rows(b, tokens, weight.cols);
+    let by_blocks =
+        Level::available()[0].name() == "amx" && BY_BLOCKS.contains(&weight.format.name);
+    let x = exact_rows(b, tokens, weight.cols, if by_blocks { 256 } else { 32 });
     let expected: Vec<_> =
         x.iter().flat_map(|x| times(&weight, 0..weight.rows, &widen(x))).collect();
     check(&weight.name, &b.finish(), &x, &expected, 1e-5);
@@ -80,9 +85,8 @@ fn tuned_readers_give_the_bits_of_the_generic_one() {
         let mut b = product(format(name), 40, 768);
         let (tuned, mut generic) = (b.finish(), b.finish());
         generic.weights[0].format = renamed(format(name));
-        for (level, tokens) in
-            Level::available().into_iter().flat_map(|level| [(level, 1), (level, 7)])
-        {
+        let levels = Level::available().into_iter().filter(|level| level.name() != "amx");
+        for (level, tokens) in levels.flat_map(|level| [(level, 1), (level, 7)]) {
             let x: Vec<_> = (0..tokens).map(|_| b.floats(768)).collect();
             assert_eq!(
                 bits(&whole(&tuned, level, &x)),
@@ -98,7 +102,8 @@ fn levels_that_only_speed_up_tiles_keep_the_bits() {
     let named = |name| Level::available().into_iter().find(|level| level.name() == name);
     let twins = [("amx", "avx512"), ("avxvnni", "avx2"), ("i8mm", "neon")];
     for (faster, base) in twins.into_iter().filter_map(|(a, b)| named(a).zip(named(b))) {
-        for format in FORMATS {
+        let differs = |name| faster.name() == "amx" && BY_BLOCKS.contains(&name);
+        for format in FORMATS.iter().filter(|format| !differs(format.name)) {
             let mut b = product(format, 21, 2304);
             let x: Vec<_> = (0..11).map(|_| b.floats(2304)).collect();
             let [found, expected] = [faster, base].map(|level| whole(&b.finish(), level, &x));

@@ -2,7 +2,10 @@
 //!
 //! Each group has scales of its own, so its integer sums leave the tile at once. Vectors then take
 //! the steps of `integer::accumulate`, which gives the bits of the level `avx512`. That is the slower
-//! half, so the tiles run [`LEAD`] laps ahead of it and are never waited for.
+//! half, so the tiles run [`LEAD`] laps ahead of it and are never waited for. The formats of
+//! [`whole`] have a quicker way.
+
+pub mod whole;
 
 use bytemuck::{Pod, Zeroable};
 use cuca_graph::format::CHUNK;
@@ -89,6 +92,13 @@ pub trait Tiles {
     /// # Safety
     /// Those are readable.
     unsafe fn multiply<const TURN: usize>(&mut self, tokens: *const u8, weights: *const u8);
+
+    /// Adds `tokens[i]` times `weights[j]` to tile `2 * i + j`, from zero if `first`. It differs from
+    /// [`Tiles::multiply`] in that rows of tokens are `depth` apart, and weights are unsigned.
+    ///
+    /// # Safety
+    /// Those are readable, and `depth` is [`whole::DEPTH`].
+    unsafe fn square(&mut self, first: bool, tokens: [*const u8; 2], weights: [*const u8; 2]);
 
     fn store<const TURN: usize>(&mut self, to: &mut Totals);
 }
@@ -194,7 +204,6 @@ fn multiply<S: Simd, T: Tiles, K: Shaped>(
     assert!(chunks > 0 && chunks.is_multiple_of(TURNS));
     assert!(bands > 0 && (bands - 1) * x.stride + chunks <= x.all.len());
     assert!((bands * BAND - 1) * stride + PANELS * S::LANES <= out.len());
-    let (lead, near, far) = (knob(0), knob(1), knob(2));
     // SAFETY: the assertions bound every lap, and `out`.
     vectorized!(simd, unsafe {
         let (Bands { all, stride: apart, round, .. }, out, stride, chunks) =
@@ -225,7 +234,7 @@ fn multiply<S: Simd, T: Tiles, K: Shaped>(
         let mut tiles = T::start(K::SHAPE.group, S::LANES);
         // Laps take turns in these.
         let (mut ring, mut laps) = ([[Totals([[0; WIDEST]; BAND]); TURNS]; 2], 0);
-        for number in 0..lead {
+        for number in 0..LEAD {
             let next = next_lap();
             next.start::<K, 0, 2>(&mut tiles, &mut ring[(number + 1) % 2]);
             next.start::<K, 1, 3>(&mut tiles, &mut ring[(number + 1) % 2]);
@@ -239,14 +248,14 @@ fn multiply<S: Simd, T: Tiles, K: Shaped>(
                 *sum = simd.load(place.add(token * stride));
             }
             // A pass asks for half of the next tokens' lines, and for two of these tokens' next chunks.
-            let soon = near * apart * size_of::<Band>() + pass % PANELS * (BAND_LINES / 2) * LINE;
-            let later = far * chunks * size_of::<Band>()
+            let soon = apart * size_of::<Band>() + pass % PANELS * (BAND_LINES / 2) * LINE;
+            let later = chunks * size_of::<Band>()
                 + 2 * (round * PANELS + pass % PANELS) % BAND_LINES * LINE;
             for chunk in (0..chunks).step_by(lap_chunks) {
                 let (own, next) = (lap(pass, chunk), next_lap());
                 macro_rules! turns {
                     ($($turn:literal stores $earlier:literal),+) => {$(
-                        let half = (laps + lead + usize::from($turn < 2)) % 2;
+                        let half = (laps + LEAD + usize::from($turn < 2)) % 2;
                         next.start::<K, $turn, $earlier>(&mut tiles, &mut ring[half]);
                         let (band, _, group) = own.at::<K>($turn);
                         let line = |at: usize| (&raw const *band).cast::<u8>().wrapping_add(at);

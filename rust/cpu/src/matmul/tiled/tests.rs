@@ -38,6 +38,23 @@ impl Tiles for Twin {
         }
     }
 
+    unsafe fn square(&mut self, first: bool, tokens: [*const u8; 2], weights: [*const u8; 2]) {
+        for (tile, sums) in self.sums.iter_mut().enumerate() {
+            for (token, sums) in sums.0.iter_mut().enumerate() {
+                for (lane, sum) in sums.iter_mut().enumerate().take(self.lanes) {
+                    // SAFETY: the caller's promise.
+                    let term = |at: usize| unsafe {
+                        let weight =
+                            *weights[tile % 2].add((at / 4 * self.lanes + lane) * 4 + at % 4);
+                        i32::from(*tokens[tile / 2].add(token * self.depth + at) as i8)
+                            * i32::from(weight)
+                    };
+                    *sum = (0..self.depth).map(term).sum::<i32>() + if first { 0 } else { *sum };
+                }
+            }
+        }
+    }
+
     fn store<const TURN: usize>(&mut self, to: &mut Totals) {
         *to = self.sums[TURN];
     }
@@ -93,11 +110,51 @@ fn agree<S: Simd>(simd: S) {
     }
 }
 
+/// Tokens give the same bits together as alone, and nearly what the other levels' rounding gives.
+fn agree_by_blocks<S: Simd>(simd: S) {
+    let (mut builder, width, depth) = (build::Builder::new(), 37, 768);
+    for name in ["Q4_K", "Q5_K", "Q6_K"] {
+        let id = builder.weight(cuca_graph::Format::by_name(name).unwrap(), width, depth);
+        let [usual, mut matrix] =
+            [0, 1].map(|_| Matrix::new(simd, builder.graph.weights[id].clone()).unwrap());
+        matrix.whole = whole::Routines::find::<Twin>(matrix.weight.format);
+        let multiply = |matrix: &Matrix<S>, x: &[f32]| {
+            let (count, main) = (x.len() / depth, Side { matrix, first_row: 0, bias: None });
+            let product =
+                Product { main, up: None, width, tokens: RowList::Run(0..count), place: (0, 0) };
+            let (mut sums, x) =
+                (vec![0.0; count * width], Table { data: x, stride: depth, width: depth });
+            let room = (&mut Pool::new(1).unwrap(), &mut Buffer::default());
+            run(
+                simd,
+                room,
+                (x, count),
+                None,
+                &[product],
+                &Output::without_epilogue(&mut sums, width),
+            )
+            .unwrap();
+            sums
+        };
+        for count in [3, 5, 32, 35, 300] {
+            let x = builder.floats(count * depth);
+            let alone: Vec<_> = x.chunks(depth).flat_map(|row| multiply(&matrix, row)).collect();
+            assert!(multiply(&matrix, &x) == alone, "{name}, {count} tokens");
+            let pairs = alone.iter().zip(multiply(&usual, &x));
+            let (error, size) =
+                pairs.fold((0.0, 0.0), |(e, s), (a, b)| (e + (a - b).powi(2), s + b * b));
+            assert!(error > 0.0 && (error / size).sqrt() < 0.01, "{name}: {error} of {size}");
+        }
+    }
+}
+
 #[test]
 fn tiles_give_the_bits_of_vectors() {
     #[cfg(target_arch = "x86_64")]
     if let Some(simd) = crate::simd::avx2::Avx2::detect() {
+        agree_by_blocks(simd);
         return agree(simd);
     }
+    agree_by_blocks(Plain);
     agree(Plain);
 }
