@@ -27,11 +27,11 @@ def on_a_small_card(native=None, **fields):
     return plan("qwen3-30b-a3b", native or machine(80 * GIB), **{**SMALL_CARD, **fields})
 
 
-def test_fit_trades_some_layers_experts_for_a_cache_of_a_quarter():
+def test_fit_trades_some_layers_experts_for_a_cache_of_a_sixth():
     cached, plain = on_a_small_card(), on_a_small_card(expert_cache=0)
     assert cached.fits and plain.fits and plain.expert_cache_bytes == 0
     assert plain.cpu_expert_layers < cached.cpu_expert_layers < 48
-    assert 0.2 < cached.expert_cache_bytes / cached.parts[1].weights_bytes < 0.3
+    assert 0.14 < cached.expert_cache_bytes / cached.parts[1].weights_bytes < 0.2
     assert (cached.kv_tokens, cached.batch_tokens) == (plain.kv_tokens, plain.batch_tokens)
     assert 11.1 * GIB < cached.parts[0].total_bytes <= 11.25 * GIB
 

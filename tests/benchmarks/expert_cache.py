@@ -47,7 +47,7 @@ class Replay:
             node.op = replace(node.op, logits=logits, routed=False, selection_bias=None)
         target = _lower.target(config.devices[0], config, footprint.host_nodes)
         on_host = list(footprint.tables.keys() - plan.uploaded)
-        target = replace(target, expert_cache=cache)
+        target = replace(target, expert_cache=cache, pinned=planner.pinnable(plan))
         self.runner = Runner(native, target, source, graph, plan.limits, on_host)
         self.inputs, self.tokens = len(kinds), 0
         self.random = np.random.default_rng(0)

@@ -65,12 +65,13 @@ def prepare(native: Any, gguf: Source, config: LocalModelConfig) -> Prepared:
     chosen, model = planner.plan(), planner.model
     placement = placed(planner, chosen)
     partitions, graphs, mtp = [], [], model.mtp
-    caches = planner.caches(chosen)
+    caches, pinned = planner.caches(chosen), planner.pinnable(chosen)
     for (where, graph, footprint), cache in zip(chosen.layout.partitions, caches, strict=True):
         on_host = footprint.tables.keys() - chosen.uploaded
         device = planner.budgets[where].device
         source = mtp.drafter.builder.source if mtp and graph is mtp.graph else gguf
-        described = replace(target(device, config, footprint.host_nodes), expert_cache=cache)
+        described = target(device, config, footprint.host_nodes)
+        described = replace(described, expert_cache=cache, pinned=pinned)
         partitions.append(Partition(graph.to_native(native, source, on_host), described))
         graphs.append((device, graph))
     proposer = None

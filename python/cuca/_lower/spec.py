@@ -24,6 +24,7 @@ class Target:
     host_nodes: Sequence[int] = ()  # those that a GPU leaves to the CPU
     tuning: Tuning = field(default_factory=Tuning)  # a GPU's, which its self-check may yet change
     expert_cache: int = 0  # bytes of a GPU's memory, for the experts of its `host_nodes`
+    pinned: int = 0  # the most bytes of those nodes' weights that it may pin where they lie
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ LEAST_SHARE = 1 / 32
 def layers_to_move(fewest: int) -> int:
     """Of the layers with experts, given that no fewer fit.
 
-    With a third more on the host, their memory holds a quarter of the host's experts. A larger
+    With a fifth more on the host, their memory holds a sixth of the host's experts. A larger
     cache catches few more uses, and each further layer costs a step a wait for the CPU.
     """
-    return -(-4 * fewest // 3)
+    return -(-6 * fewest // 5)
 
 
 def share_out(size: int, cacheable: Sequence[int]) -> list[int]:

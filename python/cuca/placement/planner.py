@@ -34,6 +34,7 @@ POOL_CONTEXTS = 4
 SEQUENCES = 32  # that run at once, unless a roomy GPU has a pool for one of the next
 MANY_SEQUENCES = (256, 128, 64)
 SEQUENCE_TOKENS = 2048  # of such a pool for each sequence; it must afford half of that
+CUT_BYTES = 9 * 2**20  # kept for CUDA's driver wherever the host cuts the captured graphs in two
 BURN_SCRATCH = 128 * 2**20  # four slices of unpacked weights, or of attention scores
 
 
@@ -121,6 +122,13 @@ class Planner:
         plan = self._with_most_sequences(layout, context)
         plan = self._grow_rows(self._upload_tables(plan))
         return self._with_expert_cache(plan) if config.expert_cache == "auto" else plan
+
+    def pinnable(self, plan: Plan) -> int:
+        """What each GPU may pin of the host's weights. All together leave half of what is free."""
+        host = self._parts(plan)[HOST]
+        free = (self.budgets[HOST].free or 0) - (host.total_bytes - host.weights_bytes)
+        sharers = sum(bool(footprint.host_nodes) for _, _, footprint in plan.layout.partitions)
+        return max(free, 0) // (2 * max(sharers, 1))
 
     def caches(self, plan: Plan) -> Sequence[int]:
         """The bytes that each partition has for the host's experts."""
@@ -385,7 +393,8 @@ class Planner:
             sizes[HOST].update(hosted)
             sizes[place]["weights"] += cache
             if self.budgets[place].pins_memory:
-                sizes[place]["scratch"] += footprint.pinned[0]
+                cuts = sum(node + 1 not in footprint.host_nodes for node in footprint.host_nodes)
+                sizes[place]["scratch"] += footprint.pinned[0] + CUT_BYTES * cuts
                 sizes[HOST]["scratch"] += footprint.pinned[1]
             for table, size in footprint.tables.items():
                 sizes[place if table in plan.uploaded else HOST]["weights"] += size

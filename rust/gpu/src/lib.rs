@@ -53,6 +53,8 @@ pub struct Host<'a> {
     pub nodes: &'a [usize],
     /// The bytes of GPU memory for a cache of their experts.
     pub expert_cache: usize,
+    /// The most bytes of their weights that may be pinned where they lie.
+    pub pinned: usize,
     pub open: &'a dyn Fn(Graph) -> Result<Box<dyn Piecewise>>,
 }
 

@@ -22,6 +22,9 @@ pub struct Target {
     /// The bytes of GPU memory for a cache of those nodes' experts.
     #[serde(default)]
     pub expert_cache: usize,
+    /// The most bytes of those nodes' weights that may be pinned.
+    #[serde(default)]
+    pub pinned: usize,
     /// A GPU's `cuca_gpu::Tuning`.
     #[serde(default)]
     pub tuning: serde_json::Map<String, serde_json::Value>,
@@ -77,6 +80,7 @@ impl Target {
         let host = cuca_gpu::Host {
             nodes: &self.host_nodes,
             expert_cache: self.expert_cache,
+            pinned: self.pinned,
             open: &open,
         };
         cuca_gpu::load(

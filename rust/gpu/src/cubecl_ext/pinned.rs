@@ -5,18 +5,21 @@ use std::ptr::null_mut;
 
 use cubecl::prelude::Client;
 use cubecl::server::Handle;
-use cuca_graph::Result;
+use cuca_graph::{Bytes, Result};
 use cudarc::driver::result::{self, DriverError, device, event, primary_ctx, stream};
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUevent, CUevent_flags, CUresult, CUstream, CUstreamCaptureMode,
 };
 
 use super::waiting::block_on;
-use crate::device::cuda::{Server, is_cuda};
+use crate::device::cuda::Server;
 use crate::device::memory::failed;
 use crate::weights::courier::Lane;
 
 type Driven<T> = std::result::Result<T, DriverError>;
+
+/// A mapped file cannot be written to, so the driver must not ask for that.
+const READ_ONLY: u32 = sys::CU_MEMHOSTREGISTER_READ_ONLY;
 
 pub struct Pinned {
     card: CUdevice,
@@ -26,6 +29,8 @@ pub struct Pinned {
     host: *mut u8,
     /// One for each slot.
     marks: Vec<CUevent>,
+    /// Each range that is pinned in place, with the tensors that keep it alive.
+    in_place: Vec<(Range<*const u8>, Vec<Bytes>)>,
     /// Keeps the `bytes` bytes from `address` on alive.
     _ring: Handle,
     address: u64,
@@ -33,11 +38,8 @@ pub struct Pinned {
 }
 
 impl Pinned {
-    /// Nothing on another backend, or if the system will not pin that much.
+    /// Nothing if the system will not pin that much.
     pub fn open(client: &Client, ring: &Handle, slots: usize) -> Option<Self> {
-        if !is_cuda(client) {
-            return None;
-        }
         let address = client.get_resource::<Server>(ring.clone()).ok()?.resource().ptr;
         // The ring was allocated in the order of CubeCL's stream.
         block_on(client.sync()).ok()?;
@@ -51,6 +53,7 @@ impl Pinned {
             stream,
             host,
             marks: vec![],
+            in_place: vec![],
             _ring: ring.clone(),
             address,
             bytes,
@@ -98,6 +101,31 @@ impl Lane for Pinned {
         within(context, || unsafe { result::memcpy_htod_async(to, from, stream) })
     }
 
+    fn pin(&mut self, tensors: &[Bytes]) -> bool {
+        let Some((first, last)) = tensors.first().zip(tensors.last()) else { return false };
+        let range = first.as_ptr()..last.as_ptr_range().end;
+        let (start, bytes) = (range.start.cast_mut().cast(), range.end.addr() - range.start.addr());
+        // SAFETY: the driver only locks the pages, and fails if one is not mapped. `drop` unlocks them
+        // before it lets go of the tensors.
+        let lock = || unsafe { sys::cuMemHostRegister_v2(start, bytes, READ_ONLY).result() };
+        let pinned = within(self.context, lock).is_ok();
+        self.in_place.extend(pinned.then(|| (range, tensors.to_vec())));
+        pinned
+    }
+
+    fn send_from(&mut self, from: &[u8], at: usize) -> Result<bool> {
+        let own = from.as_ptr_range();
+        if !self.in_place.iter().any(|(range, _)| range.start <= own.start && own.end <= range.end)
+        {
+            return Ok(false);
+        }
+        assert!(at + from.len() <= self.bytes);
+        let (to, stream) = (self.address + at as u64, self.stream);
+        // SAFETY: as in `send`.
+        within(self.context, || unsafe { result::memcpy_htod_async(to, from, stream) })
+            .map(|()| true)
+    }
+
     fn mark(&mut self, slot: usize) -> Result<()> {
         // SAFETY: the event and the stream live as long as `self`, here and below.
         within(self.context, || unsafe { event::record(self.marks[slot], self.stream) })
@@ -121,6 +149,9 @@ impl Drop for Pinned {
                 if !self.stream.is_null() {
                     stream::synchronize(self.stream)?;
                     stream::destroy(self.stream)?;
+                }
+                for (range, _) in &self.in_place {
+                    sys::cuMemHostUnregister(range.start.cast_mut().cast()).result()?;
                 }
                 self.marks.iter().try_for_each(|&mark| event::destroy(mark))?;
                 if self.host.is_null() { Ok(()) } else { result::free_host(self.host.cast()) }

@@ -94,7 +94,9 @@ impl Tuned {
         let hosting = Hosting { placements, expert_cache: host.map_or(0, |it| it.expert_cache) };
         let model = load_and_compile(graph, &hosting, limits, hardware, memory, monitor)?;
         let (captured, empty) = (capture::record_all(&model)?, StepShape::of(&Step::default()));
-        let offload = cpu.map(|cpu| Offload::new(&model, cpu, monitor)).transpose()?;
+        let offload = cpu
+            .map(|cpu| Offload::new(&model, cpu, host.map_or(0, |it| it.pinned), monitor))
+            .transpose()?;
         let mut sampler = Sampler::new(waiter);
         sampler.warm_up(&model)?;
         outputs::warm_up(&model);

@@ -2,19 +2,20 @@
 //!
 //! With a [`Lane`], a ring of pinned slots has a twin on the device. The CPU's threads fill a slot, the
 //! bus copies it beside whatever kernels run, and only its re-laying joins their queue. Without one,
-//! each transfer is written through that queue when its turn comes.
+//! each transfer is written through that queue when its turn comes. As far as the plan allows, a
+//! lane also pins the weights where they lie in the file, and then the bus needs no help.
 
 use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 
 use cubecl::server::{Handle, ServerError};
 use cubecl_environment::future::DynFut;
-use cuca_graph::{PINNED_BYTES, Piecewise, Result};
+use cuca_graph::{Bytes, Monitor, PINNED_BYTES, Piecewise, Result, Stage};
 
 use super::Piece;
 use super::streaming::{Streamed, Transfer};
 use crate::cubecl_ext::waiting::block_on;
-use crate::device::memory::{failed, part};
+use crate::device::memory::{Memory, failed, part};
 use crate::exec::resident::Resident;
 
 /// The most bytes in a transfer, unless one run has more.
@@ -26,12 +27,21 @@ const IN_FLIGHT: usize = 8;
 /// What one of the CPU's tasks copies.
 const TASK_BYTES: usize = 64 << 10;
 
+/// A multiple of every system's page size. Tensors that are nearer than two may share a page.
+const PAGE_BYTES: usize = 64 << 10;
+
 /// Copies from pinned memory to the same bytes of a device buffer, in order, and beside the kernels.
 pub trait Lane {
     /// Those bytes of the pinned memory. No copy of them may be under way.
     fn pinned(&mut self, bytes: Range<usize>) -> &mut [u8];
 
     fn send(&mut self, bytes: Range<usize>) -> Result<()>;
+
+    /// Tries to pin the pages of tensors that are neighbours in memory, for as long as the lane lives.
+    fn pin(&mut self, tensors: &[Bytes]) -> bool;
+
+    /// Sends `from` to the device's byte `at` if it is pinned so, and tells whether it is.
+    fn send_from(&mut self, from: &[u8], at: usize) -> Result<bool>;
 
     /// Notes that all which has been sent completes this slot.
     fn mark(&mut self, slot: usize) -> Result<()>;
@@ -40,61 +50,43 @@ pub trait Lane {
     fn has_arrived(&self, slot: usize, wait: bool) -> Result<bool>;
 }
 
+/// A ring of `slots` slots of `room` bytes, and its lane, where the backend has one.
 #[allow(unused_variables)]
-fn open_lane(model: &Resident, ring: &Handle, slots: usize) -> Option<Box<dyn Lane>> {
-    if std::env::var("CUCA_X_LANE").is_ok_and(|it| it == "none") {
-        return None;
-    }
-    if std::env::var("CUCA_X_LANE").is_ok_and(|it| it == "twin") {
-        let bytes = vec![0; ring.size_in_used() as usize];
-        return Some(Box::new(Twin(model.memory.client.clone(), ring.clone(), bytes)));
-    }
+fn open_lane(
+    memory: &Memory,
+    slots: usize,
+    room: usize,
+) -> Result<Option<(Handle, Box<dyn Lane>)>> {
     #[cfg(feature = "cuda")]
-    if let Some(lane) = crate::cubecl_ext::pinned::Pinned::open(&model.memory.client, ring, slots) {
-        return Some(Box::new(lane));
+    if crate::device::cuda::is_cuda(&memory.client) && slots * room <= PINNED_BYTES {
+        let ring = memory.allocate(slots * room, "weights on their way")?;
+        let lane = crate::cubecl_ext::pinned::Pinned::open(&memory.client, &ring, slots);
+        return Ok(lane.map(|lane| (ring, Box::new(lane) as _)));
     }
-    None
+    Ok(None)
 }
 
-struct Twin(cubecl::prelude::Client, Handle, Vec<u8>);
-
-impl Lane for Twin {
-    fn pinned(&mut self, bytes: Range<usize>) -> &mut [u8] {
-        &mut self.2[bytes]
+/// Sends slices by way of the lane's own memory. Each has its byte there, and they are in order.
+fn stage(lane: &mut dyn Lane, slices: &[(usize, &[u8])], cpu: &mut dyn Piecewise) -> Result<()> {
+    let span = |slices: &[(usize, &[u8])]| {
+        let (first, last) = slices.first().zip(slices.last())?;
+        Some(first.0..last.0 + last.1.len())
+    };
+    let Some(all) = span(slices) else { return Ok(()) };
+    let (mut done, mut rest, mut tasks) = (all.start, lane.pinned(all), vec![]);
+    for &(at, from) in slices {
+        let (to, after) = rest[at - done..].split_at_mut(from.len());
+        tasks.extend(to.chunks_mut(TASK_BYTES).zip(from.chunks(TASK_BYTES)));
+        (rest, done) = (after, at + from.len());
     }
-    fn send(&mut self, bytes: Range<usize>) -> Result<()> {
-        let bytes = bytes.start / 4 * 4..bytes.end.next_multiple_of(4);
-        let data = cubecl::bytes::Bytes::from_elems(self.2[bytes.clone()].to_vec());
-        self.0.write(&part(&self.1, bytes.start, bytes.len()), data);
-        Ok(())
+    if slices.iter().map(|slice| slice.1.len()).sum::<usize>() > 2 * TASK_BYTES {
+        cpu.copy(&mut tasks);
+    } else {
+        tasks.into_iter().for_each(|(to, from)| to.copy_from_slice(from));
     }
-    fn mark(&mut self, _: usize) -> Result<()> {
-        Ok(())
-    }
-    fn has_arrived(&self, _: usize, _: bool) -> Result<bool> {
-        Ok(true)
-    }
-}
-
-type Laps = std::collections::BTreeMap<&'static str, (u32, f64)>;
-thread_local!(static TIMES: std::cell::RefCell<(std::time::Instant, Laps)> = std::cell::RefCell::new((std::time::Instant::now(), Default::default())));
-
-pub fn lap(name: &'static str) {
-    TIMES.with_borrow_mut(|(last, all)| {
-        let (now, own) = (std::time::Instant::now(), all.entry(name).or_default());
-        *own = (own.0 + 1, own.1 + (now - std::mem::replace(last, now)).as_secs_f64());
-        if name == "between" && knob("TIMES", 0) > 0 {
-            let laps = all.iter().map(|(name, (count, sum))| {
-                format!("{name} {count}x{:.1}us", sum * 1e6 / *count as f64)
-            });
-            eprintln!("{}", laps.collect::<Vec<_>>().join(", "));
-            all.clear();
-        }
-    });
-}
-
-pub fn knob(name: &str, usual: usize) -> usize {
-    std::env::var(format!("CUCA_X_{name}")).ok().and_then(|it| it.parse().ok()).unwrap_or(usual)
+    // Neighbours go as one, with the padding between them.
+    let runs = slices.chunk_by(|a, b| b.0 == (a.0 + a.1.len()).next_multiple_of(4));
+    runs.filter_map(span).try_for_each(|bytes| lane.send(bytes))
 }
 
 pub struct Courier {
@@ -128,16 +120,11 @@ impl Courier {
         let node_bytes =
             |node| pieces(model, node).map(|it| it.1.transfer_bytes().1).sum::<usize>();
         let largest = (0..model.nodes.len()).map(node_bytes).max().unwrap_or(0);
-        let allocate = |slots| model.memory.allocate(slots * room, "weights on their way");
-
-        let (mut slots, mut lane) = ((largest.min(PINNED_BYTES) / room).max(2), None);
-        if model.memory.client.name() != "cuda" && std::env::var("CUCA_X_LANE").is_err() {
-            slots = 1;
-        }
-        let ring = allocate(slots)?;
-        if slots > 1 && slots * room <= PINNED_BYTES {
-            lane = open_lane(model, &ring, slots);
-        }
+        let slots = (largest.min(PINNED_BYTES) / room).max(2);
+        let (ring, lane, slots) = match open_lane(&model.memory, slots, room)? {
+            Some((ring, lane)) => (ring, Some(lane), slots),
+            None => (model.memory.allocate(room, "weights on their way")?, None, 1),
+        };
         let (readers, queue) = ((0..slots).map(|_| None).collect(), VecDeque::new());
         let mut courier =
             Self { lane, ring, room, readers, queue, placed: 0, sent: 0, sent_bytes: 0 };
@@ -151,6 +138,28 @@ impl Courier {
             courier.add(transfers);
         }
         courier.finish(model, cpu).map(|()| courier)
+    }
+
+    /// Pins up to `most` bytes of the host's weights in place. It stops at the system's first refusal.
+    pub fn pin(&mut self, model: &Resident, mut most: usize, monitor: Monitor) -> Result<()> {
+        let Some(lane) = &mut self.lane else { return Ok(()) };
+        let hosted =
+            model.graph.nodes.iter().zip(&model.nodes).filter(|it| !it.1.streamed.is_empty());
+        let sides = hosted.flat_map(|(node, _)| node.op.needs().products).flat_map(|it| it.sides);
+        let mut tensors: Vec<_> =
+            sides.map(|it| model.graph.weights[it.weight].bytes.clone()).collect();
+        tensors.sort_by_key(|tensor| tensor.as_ptr());
+        tensors.dedup_by_key(|tensor| tensor.as_ptr());
+        let near =
+            |a: &Bytes, b: &Bytes| b.as_ptr().addr() < a.as_ptr_range().end.addr() + 2 * PAGE_BYTES;
+        for run in tensors.chunk_by(near) {
+            monitor(Stage::Compile, 1, 1)?;
+            let bytes: usize = run.iter().map(|tensor| tensor.len()).sum();
+            if bytes <= most {
+                most = if lane.pin(run) { most - bytes } else { 0 };
+            }
+        }
+        Ok(())
     }
 
     pub fn is_pinned(&self) -> bool {
@@ -233,26 +242,20 @@ impl Courier {
         if let Some(reader) = self.readers[slot].take() {
             block_on(reader).map_err(failed)?;
         }
-        lap("before send");
         let segments = transfer.segments();
         let total = segments.last().map_or(0, |(at, last)| at + last.slice().len());
         let wanted = self.sent_bytes..total.min(self.sent_bytes.saturating_add(most));
-        let bytes = slot * self.room + wanted.start..slot * self.room + wanted.end;
-
-        let (mut rest, mut done, mut tasks) = (lane.pinned(bytes.clone()), wanted.start, vec![]);
+        let (base, mut staged) = (slot * self.room, vec![]);
         for (at, segment) in &segments {
             let own = wanted.start.max(*at)..wanted.end.min(at + segment.slice().len());
             if !own.is_empty() {
-                let (to, after) = rest[own.start - done..].split_at_mut(own.len());
                 let from = &segment.slice()[own.start - at..own.end - at];
-                tasks.extend(to.chunks_mut(TASK_BYTES).zip(from.chunks(TASK_BYTES)));
-                (rest, done) = (after, own.end);
+                if !lane.send_from(from, base + own.start)? {
+                    staged.push((base + own.start, from));
+                }
             }
         }
-        lap("list");
-        cpu.copy(&mut tasks);
-        lap("copy");
-        lane.send(bytes)?;
+        stage(&mut **lane, &staged, cpu)?;
         self.sent_bytes = wanted.end;
         if wanted.end == total {
             lane.mark(slot)?;
@@ -269,12 +272,9 @@ impl Courier {
         self.placed += 1;
         if let Some(lane) = &self.lane {
             self.sent -= 1;
-            lap("before place");
             lane.has_arrived(slot, true)?;
-            lap("arrival");
             transfer.repack(&model.memory, &raw);
             self.readers[slot] = Some(client.sync());
-            lap("repack");
             return Ok(());
         }
         if self.placed.is_multiple_of(IN_FLIGHT) {

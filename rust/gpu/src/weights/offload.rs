@@ -128,12 +128,19 @@ pub struct Offload {
 }
 
 impl Offload {
-    pub fn new(model: &Resident, mut cpu: Box<dyn Piecewise>, monitor: Monitor) -> Result<Self> {
+    /// It may pin so many bytes of the host's weights where they lie.
+    pub fn new(
+        model: &Resident,
+        mut cpu: Box<dyn Piecewise>,
+        pinned: usize,
+        monitor: Monitor,
+    ) -> Result<Self> {
         for node in &model.nodes {
             monitor(Stage::Compile, 1, 1)?;
             node.streamed.iter().for_each(Streamed::page_in);
         }
         let mut courier = Courier::new(model, &mut *cpu)?;
+        courier.pin(model, pinned, monitor)?;
         let cache = model.expert_cache.as_ref();
         let cache =
             cache.map(|pools| ExpertCache::new(model, pools, &mut courier, &mut *cpu, monitor));

@@ -1,12 +1,13 @@
 //! Which expert has which slot, and which should have one. An *entry* is one expert of one layer.
 //!
 //! An entry's score is the number of its uses, of which each counts half as much after
-//! [`HALF_LIFE`] steps. A miss takes the slot with the lowest score once it is ahead by a fresh use,
-//! so an expert that is chosen only once displaces nobody.
+//! [`HALF_LIFE`] steps. A miss takes the slot with the lowest score once it is ahead by [`MARGIN`]
+//! fresh uses, which is about what an upload costs.
 
 use crate::ops::common::rows::NONE;
 
-const HALF_LIFE: f32 = 24.0;
+const HALF_LIFE: f32 = 16.0;
+const MARGIN: f32 = 2.5;
 /// Instead of old uses shrinking, new ones grow. At this weight all are scaled back.
 const HEAVIEST: f32 = 1e12;
 
@@ -80,7 +81,7 @@ impl Ledger {
             // Scores are not negative, so their bits are in their order.
             let lowest = tenants.min_by_key(|(_, tenant)| scores[**tenant].to_bits());
             if let Some((slot, tenant)) = lowest
-                && scores[entry] > scores[*tenant] + self.weight
+                && scores[entry] > scores[*tenant] + MARGIN * self.weight
             {
                 self.slots[std::mem::replace(tenant, entry)] = NONE;
                 self.coming.push((entry, slot));

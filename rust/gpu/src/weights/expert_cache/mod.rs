@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use cuca_graph::{CACHED_ROWS, Choice, ExpertUses, Monitor, Piecewise, Result, Rows, Stage, Step};
 
 use super::Piece;
-use super::courier::{Courier, knob, lap, pieces};
+use super::courier::{Courier, pieces};
 use crate::cubecl_ext::reading::{Reading, start_reading};
 use crate::cubecl_ext::waiting::block_on;
 use crate::device::memory::{failed, part, stride};
@@ -52,7 +52,6 @@ pub struct ExpertCache {
     quota: usize,
     /// Whether some may yet do so in this step.
     may_choose: bool,
-    wait_bytes: usize,
 }
 
 fn pools(model: &Resident) -> &Pools {
@@ -104,13 +103,11 @@ impl ExpertCache {
         // This compiles the kernel. The table is still empty, so it copies nothing.
         pools.layers.keys().take(1).for_each(|&node| pools.copy_out(model, node));
         let largest = pools.pools.iter().map(|pool| pool.slot_bytes).max().unwrap_or(1);
-        let wait_bytes = knob("WAIT", WAIT_BYTES);
         // A transfer's last wait is not full, and it is placed in a later one.
-        let bytes = wait_bytes * pools.layers.len() * 3 / 4;
+        let bytes = WAIT_BYTES * pools.layers.len() * 3 / 4;
         let quota = (bytes / if courier.is_pinned() { 1 } else { UNPINNED } / largest).max(1);
-        let quota = knob("QUOTA", quota);
         let (uses, flags) = (ExpertUses::default(), vec![0; ROW_FLAGS]);
-        let mut cache = Self { ledger, uses, flags, quota, may_choose: false, wait_bytes };
+        let mut cache = Self { ledger, uses, flags, quota, may_choose: false };
         cache.settle(model, courier, cpu).map(|()| cache)
     }
 
@@ -129,8 +126,6 @@ impl ExpertCache {
             model.memory.write(&pools(model).table, 0, flags.clone());
             self.flags = flags;
         }
-        lap("between");
-        (self.quota, self.wait_bytes) = (knob("QUOTA", self.quota), knob("WAIT", self.wait_bytes));
         self.ledger.next_step();
         self.may_choose = true;
     }
@@ -162,7 +157,6 @@ impl ExpertCache {
         courier: &mut Courier,
         cpu: &mut dyn Piecewise,
     ) -> Result<()> {
-        lap("launch");
         if courier.is_idle() && std::mem::take(&mut self.may_choose) {
             let arrived = self.ledger.coming.len();
             self.ledger.admit();
@@ -172,7 +166,7 @@ impl ExpertCache {
                 upload(model, &self.ledger.coming, courier);
             }
         }
-        courier.advance(model, self.wait_bytes, cpu)
+        courier.advance(model, WAIT_BYTES, cpu)
     }
 
     /// Waits for a layer's report, and queues the write of the sum of the experts that missed.
@@ -182,9 +176,7 @@ impl ExpertCache {
         Asked(layer, reading): Asked,
         cpu: &mut dyn Piecewise,
     ) -> Result<()> {
-        lap("tend");
         let (report, op) = (block_on(reading).map_err(failed)?.remove(0), layer.op);
-        lap("report");
         let out = model.graph.values[model.graph.nodes[layer.index].out];
         let rows = bytemuck::cast_slice::<u8, u32>(&report).chunks_exact(layer.report_words());
         let (mut x, mut chosen) = (vec![], vec![]);
@@ -213,9 +205,7 @@ impl ExpertCache {
             words.extend_from_slice(bytemuck::cast_slice(row));
             words.resize(words.len().next_multiple_of(stride(out.width)), 0);
         }
-        lap("mix");
         model.memory.write(&layer.pools.missed, 0, words);
-        lap("write");
         Ok(())
     }
 }
