@@ -14,6 +14,7 @@ from cuca import DeviceError, _runtime
 from cuca._lower.spec import Target
 from cuca._runtime.tuning import Tuning
 from cuca.graph import Graph, ops
+from cuca.verify import workloads
 from cuca.verify.operations import CASES, Kit
 from cuca.verify.steps import Draw, Runner, limits_for
 
@@ -34,6 +35,7 @@ UNUSED = {
     "sm_89": {"CountSubmission", "Dp4aSmallBatch", "FlashLanes", "Gemm", "Wgmma", "FlashWgmma"},
     "sm_90": LANES_ONLY | SMALL_BATCH | {"CountSubmission", "Gemm", "MmaPipelined", "FlashMma"},
 }
+BETWEEN_GPUS = {"AddSlots"}  # a mock device has no peers
 NEVER_RECORDED = {
     "Mask",
     "Adjust",
@@ -67,7 +69,8 @@ def native():
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
     monkeypatch.setenv("CUCA_STREAM_TOKENS", "1")
-    for name, case in CASES.items():
+    # Hopper splits only a product that is larger than those cases.
+    for name, case in {**CASES, "long-product": workloads.product(128, 256, 8192)}.items():
         if card not in ("metal", "gfx1030") and name.startswith("format") and name != "format-Q4_K":
             continue  # They are here for 64 lanes, and for the kernels in PTX.
         kit = Kit()
@@ -90,7 +93,7 @@ def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
     sources = list(tmp_path.glob(f"*.{extension}"))
     assert all(mark in file.read_text() for file in sources)
     names = {file: file.name.split("-")[0] for file in sources}
-    assert set(names.values()) == kernel_names() - UNUSED[card]
+    assert set(names.values()) == kernel_names() - UNUSED[card] - BETWEEN_GPUS
     assert card[:3] != "gfx" or any("amdgcn_sdot4" in file.read_text() for file in sources)
     waiting = {file for file in sources if "griddepcontrol.wait" in file.read_text()}
     assert waiting == {f for f in sources if card == "sm_90" and names[f] not in NEVER_RECORDED}

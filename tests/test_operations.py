@@ -110,6 +110,21 @@ def test_no_tile_size_overflows(gpu_device):
             assert row_errors(backend.run(*step)[0], reference.run(*step)[0]).max() < INT8
 
 
+@pytest.mark.parametrize("gate", [None, "silu"])
+def test_a_product_that_is_split_along_its_columns(gpu_device, gate):
+    if "software" in str(gpu_device):
+        pytest.skip("its small cases are split already")
+    kit, rows, cols = Kit(), 1000, 8192
+    weights = [kit.weight("Q4_K", rows, cols), kit.weight("Q4_K" if gate else "Q6_K", rows, cols)]
+    op, width = ops.Matmul(kit.input(cols), tuple(weights), gate=gate), rows if gate else 2 * rows
+    graph = Graph.of(ops.emit("product", op, width))
+    schedule = [[(0, size, 1)] for size in (13, 32, 50, 128, 250)]
+    reference = Interpreter(kit.source, graph)
+    with runner(kit.source, graph, limits_for(schedule)) as backend:
+        for step in kit.steps(graph, schedule):
+            assert row_errors(backend.run(*step)[0], reference.run(*step)[0]).max() < INT8
+
+
 def test_each_launch_keeps_its_scalars_when_replays_have_pinned_the_whole_cache_of_them():
     """See `add_spare_scalars`. Each scale comes thrice, so repeats straddle the submissions."""
     kit = Kit()
