@@ -288,9 +288,6 @@ impl<'a> Pass<'a> {
         launch: impl FnOnce(CubeCount),
     ) {
         let label = || {
-            if matmul::matvec::knob("WHOLE", 0) > 0 {
-                return "all".to_string();
-            }
             let parts = self
                 .node
                 .name

@@ -15,6 +15,13 @@ pub fn overlaps() -> comptime_type!(bool) {
 /// this before it writes a buffer, reads what a kernel of the same step wrote, or ends.
 #[cube]
 pub fn await_previous() {
+    await_without_admitting();
+    admit_next();
+}
+
+/// The first half of [`await_previous`].
+#[cube]
+pub fn await_without_admitting() {
     let overlapping = overlaps();
     if overlapping {
         // Compilers may move a load of a read-only buffer above the wait, but not above a branch
@@ -25,7 +32,6 @@ pub fn await_previous() {
             terminate!();
         }
     }
-    admit_next();
 }
 
 /// Lets the next kernel start. Ahead of [`await_previous`], it is only for a next kernel that reads

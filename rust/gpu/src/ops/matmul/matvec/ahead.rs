@@ -1,20 +1,20 @@
-//! Has a `matvec` bring later weights into the L2 cache as it ends, since the memory would be idle
-//! between two kernels. Only NVIDIA's cards can.
+//! Has a `matvec` bring later weights into the L2 cache, since the memory would be idle between two
+//! kernels. Only NVIDIA's cards can.
 
 use cubecl::prelude::*;
 use cuca_graph::Op;
 
-use super::{Mode, Spec, knob};
-use crate::device::hardware::Level;
+use super::stream::request_line;
+use super::{Mode, Spec};
 use crate::ops::common::Quad;
-use crate::ops::common::overlap::{await_previous, overlaps};
 use crate::ops::{Pass, buffer};
 use crate::weights::Piece;
 
 /// Bytes that one request brings.
 const LINE: usize = 64;
 
-/// About what the memory delivers between two kernels. More holds up the end of the first.
+/// About what the memory delivers while a kernel multiplies its last items and the next starts. A
+/// kernel that asks only after those items asks for half, since more holds up its end.
 const CORE_BYTES: usize = 32 << 10;
 
 /// A launch asks for runs of this many matrices, used or not, so that its kernel is the same.
@@ -25,134 +25,76 @@ const RUNS: usize = 2;
 pub struct Ahead {
     quads: Box<[Quad]>,
     first: usize,
-    /// Quads from one expert to the next, if it is the cube's own expert that is wanted.
-    expert_quads: usize,
     lines: usize,
     each: usize,
 }
 
 #[cube]
-pub fn await_only(#[comptime] late: bool) {
-    let overlapping = overlaps();
-    if comptime![overlapping && late] {
-        let era: u32;
-        gpu_asm!("griddepcontrol.wait; mov.u32 {}, %%clock_hi;", out(_) era);
-        if era == u32::MAX {
-            terminate!();
-        }
-    } else {
-        await_previous();
-    }
-}
-
-#[cube]
-pub fn admit(#[comptime] late: bool) {
-    let overlapping = overlaps();
-    if comptime![overlapping && late] {
-        gpu_asm!("griddepcontrol.launch_dependents;", options(nomem));
-    }
-}
-
-/// Nothing waits for the line to arrive.
-#[cube]
-pub fn request_line(quads: &[Quad], quad: usize) {
-    gpu_asm!("prefetch.global.L2 [{}];", mem_in(_) quads[quad..].as_ptr(), options(explicit_mem));
-}
-
-#[cube]
-pub fn request(ahead: &Sequence<Ahead>, expert: usize, #[comptime] spec: Spec) {
+pub fn request(ahead: &Sequence<Ahead>) {
     #[unroll]
     for i in 0..ahead.len() {
-        let run = &ahead[i];
-        let unit = UNIT_POS as usize;
-        let line = CUBE_POS_X as usize / comptime![spec.choices()] * run.each + unit;
-        if comptime![spec.bulk] {
-            if (unit == 0) & (line < run.lines) {
-                let quad = run.first + expert * run.expert_quads + line * comptime![LINE / 16];
-                let bytes = (min(run.each, run.lines - line) * LINE) as u32;
-                gpu_asm!(
-                    "cp.async.bulk.prefetch.L2.global [{}], {};",
-                    mem_in(_) run.quads[quad..].as_ptr(), in(_) u32::reinterpret(bytes),
-                    options(explicit_mem),
-                );
-            }
-        } else if (unit < run.each) & (line < run.lines) {
-            let first = run.first + expert * run.expert_quads;
-            request_line(&run.quads, first + line * comptime![LINE / 16]);
+        let (run, unit) = (&ahead[i], UNIT_POS as usize);
+        let line = (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize * run.each + unit;
+        if (unit < run.each) & (line < run.lines) {
+            request_line(&run.quads, run.first + line * comptime![LINE / 16]);
         }
     }
 }
 
-/// Bytes of a piece, or with `of_expert` of each chosen expert's matrix in it.
 struct Run<'a> {
     piece: &'a Piece,
     start: usize,
     bytes: usize,
-    of_expert: bool,
 }
 
 impl<'a> Pass<'a> {
-    /// What a launch should ask for, whose first job has this spec. The first `cubes` cubes share that.
+    /// What a launch of so many cubes should ask for, whose first job has this spec. The kernel after
+    /// one that routes starts its own loads early enough.
     pub fn ahead(&self, spec: &Spec, cubes: usize) -> SequenceArg<Ahead> {
         let mut ahead = SequenceArg::new();
-        if self.hardware.level < Level::Mma {
+        if !spec.hints || matches!(spec.mode, Mode::Route(_)) {
             return ahead;
         }
-        let (runs, cubes) = match spec.mode {
-            Mode::Route(routing) => (self.second_products(routing.used), cubes / routing.used),
-            _ => (self.next_products(), cubes),
-        };
+        let most = CORE_BYTES * self.hardware.cores;
+        let runs = self.next_weights(if spec.asks_early() { most } else { most / 2 });
         for number in 0..RUNS {
             ahead.push(match runs.get(number) {
-                Some(&Run { piece, start, bytes, of_expert }) => AheadLaunch::new(
+                Some(&Run { piece, start, bytes }) => AheadLaunch::new(
                     buffer(&piece.handle),
                     (4 * piece.layout.table_words() + start) / 16,
-                    if of_expert { piece.bytes / 16 } else { 0 },
                     bytes / LINE,
-                    (bytes / LINE).div_ceil(cubes).min(if spec.bulk {
-                        4096
-                    } else {
-                        spec.block.units
-                    }),
+                    (bytes / LINE).div_ceil(cubes),
                 ),
-                None => AheadLaunch::new(self.nothing(), 0, 0, 0, 0),
+                None => AheadLaunch::new(self.nothing(), 0, 0, 0),
             });
         }
         ahead
     }
 
-    /// The start of each chosen expert's second matrix.
-    fn second_products(&self, used: usize) -> Vec<Run<'a>> {
-        let [piece] = &self.model.nodes[self.index].products[1].pieces[..] else { return vec![] };
-        let room =
-            (knob("DOWN", CORE_BYTES >> 10) << 10) * self.hardware.cores / (used * self.count);
-        vec![Run { piece, start: 0, bytes: piece.bytes.min(room), of_expert: true }]
-    }
-
-    /// The start of the next products' weights. Which experts a node will read is not known, and a
-    /// host node's weights have yet to arrive.
-    fn next_products(&self) -> Vec<Run<'a>> {
-        let (nodes, mut runs) = (&self.model.nodes, vec![]);
-        let budget = (knob("AHEAD", CORE_BYTES >> 10) << 10) * self.hardware.cores;
-        let (mut room, mut start) = (budget, 0);
+    /// The first `budget` bytes of the next products. A host node's weights have yet to arrive.
+    fn next_weights(&self, budget: usize) -> Vec<Run<'a>> {
+        let (nodes, mut runs, mut room) = (&self.model.nodes, vec![], budget);
         let later =
             (self.index + 1..nodes.len()).filter(|&index| !nodes[index].products.is_empty());
-        for index in later.take(3).take_while(|&index| nodes[index].streamed.is_empty()) {
-            match self.model.graph.nodes[index].op {
-                Op::Matmul(_) | Op::HeadMatmul(_) => {}
-                Op::Experts(_) if knob("FAR", 0) > 0 && room > budget / 2 => {
-                    (start, room) = (budget, (knob("FAR", 0) << 10) * self.hardware.cores);
-                    continue;
-                }
-                _ => break,
-            }
+        let mut later = later.take_while(|&index| nodes[index].streamed.is_empty()).map(|index| {
             let piece = &nodes[index].products[0].pieces[0];
-            let bytes = (piece.bytes * piece.experts).saturating_sub(start).min(room);
-            runs.push(Run { piece, start, bytes, of_expert: false });
-            room -= bytes;
-            if start > 0 {
-                break;
+            (&self.model.graph.nodes[index].op, piece, piece.bytes * piece.experts)
+        });
+        while let Some((op, piece, bytes)) = later.next().filter(|_| runs.len() < RUNS) {
+            if let Op::Matmul(_) | Op::HeadMatmul(_) = op {
+                runs.push(Run { piece, start: 0, bytes: bytes.min(room) });
+                room -= bytes.min(room);
+                continue;
             }
+            // Which experts will be read is not known. While they are chosen there is time for the
+            // product after them, past what their own last kernel asks for.
+            if let (Op::Experts(_), Some((Op::Matmul(_), piece, bytes))) = (op, later.next())
+                && room > budget / 2
+                && bytes >= 2 * budget
+            {
+                runs.push(Run { piece, start: budget, bytes: budget });
+            }
+            break;
         }
         runs
     }

@@ -3,13 +3,13 @@
 
 use cubecl::prelude::*;
 
-use super::ahead::request_line;
 use super::input::gained;
 use super::spec::{Form, STAGED_FOURS};
+use super::stream::{base, request_line, stream_quad, stream_word};
 use super::{Scratch, Spec};
+use crate::ops::common::Floats;
 use crate::ops::common::math::{dot, unrolls};
 use crate::ops::common::rows::Input;
-use crate::ops::common::{Floats, Quad};
 use crate::ops::matmul::rounded::{self, Weights};
 use crate::weights::layout::TILE;
 use crate::weights::reader::{self, Matrix};
@@ -27,67 +27,6 @@ fn first_chunk(item: usize, #[comptime] spec: Spec) -> usize {
         + UNIT_POS as usize % spec.block.lanes / TILE
 }
 
-/// An index that the compiler knows to be small and cannot take apart. Then a constant added to it
-/// becomes the offset of a load, and costs no instruction.
-#[cube]
-fn base(index: usize) -> usize {
-    min(index, comptime![1usize << 30])
-}
-
-#[cube]
-fn stream_quad(
-    quads: &[Quad],
-    at: usize,
-    #[comptime] offset: usize,
-    #[comptime] evict: usize,
-) -> Quad {
-    let bytes = comptime![16 * offset];
-    if comptime![evict == 1] {
-        let quad: Quad;
-        gpu_asm!(
-            "ld.global.cs.nc.v4.u32 {}, [{} + {bytes}];",
-            out(_) quad, mem_in(_) quads[at..].as_ptr(), options(explicit_mem),
-        );
-        quad
-    } else if comptime![evict == 2] {
-        let quad: Quad;
-        gpu_asm!(
-            "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {}, [{} + {bytes}], policy; }}",
-            out(_) quad, mem_in(_) quads[at..].as_ptr(), options(explicit_mem),
-        );
-        quad
-    } else {
-        quads[at + offset]
-    }
-}
-
-#[cube]
-fn stream_word(
-    words: &[u32],
-    at: usize,
-    #[comptime] offset: usize,
-    #[comptime] evict: usize,
-) -> u32 {
-    let bytes = comptime![4 * offset];
-    if comptime![evict == 1] {
-        let word: u32;
-        gpu_asm!(
-            "ld.global.cs.nc.u32 {}, [{} + {bytes}];",
-            out(_) word, mem_in(_) words[at..].as_ptr(), options(explicit_mem),
-        );
-        word
-    } else if comptime![evict == 2] {
-        let word: u32;
-        gpu_asm!(
-            "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; ld.global.nc.L2::cache_hint.u32 {}, [{} + {bytes}], policy; }}",
-            out(_) word, mem_in(_) words[at..].as_ptr(), options(explicit_mem),
-        );
-        word
-    } else {
-        words[at + offset]
-    }
-}
-
 /// `first_tile` is the cube's first, in the matrix of the item's expert.
 #[cube]
 pub fn load_item(
@@ -103,38 +42,41 @@ pub fn load_item(
     let (row, first) = (UNIT_POS as usize % TILE, first_chunk(item, spec));
     #[unroll]
     for step in 0..spec.steps {
-        let (slot, moved) = comptime![(step * layout.loaded_words(), step * spec.across())];
-        if comptime![spec.may_overrun(step)] {
-            let chunk = min(first + moved, comptime![chunks - 1]);
-            reader::load(matrix, start, row, chunk, chunks, raw, step);
+        let (slot, overruns) = comptime![(step * layout.loaded_words(), spec.may_overrun(step))];
+        // A step's places are those of the first plus constants, unless it must keep within the row.
+        let moved = comptime![if overruns { 0 } else { step * spec.across() }];
+        let chunk = if overruns {
+            min(first + comptime![step * spec.across()], comptime![chunks - 1])
         } else {
-            let at = base(reader::quad_place(start, first * TILE + row, chunks, 0usize));
+            first
+        };
+        let at = reader::quad_place(start, chunk * TILE + row, chunks, 0usize);
+        #[unroll]
+        for plane in 0..comptime![layout.bits() / 128] {
+            let offset = comptime![(plane * chunks + moved) * TILE];
+            let quad = stream_quad(&matrix.quads, at, offset, spec.hints);
             #[unroll]
-            for plane in 0..comptime![layout.bits() / 128] {
-                let offset = comptime![(plane * chunks + moved) * TILE];
-                let quad = stream_quad(&matrix.quads, at, offset, spec.evict);
-                #[unroll]
-                for i in 0..4usize {
-                    raw[comptime![slot + 4 * plane + i]] = quad.extract(i);
-                }
+            for i in 0..4usize {
+                raw[comptime![slot + 4 * plane + i]] = quad.extract(i);
             }
-            #[unroll]
-            for word in comptime![layout.bits() / 128 * 4]..comptime![layout.loaded_words()] {
-                let distance = comptime![layout.word_distance(word, moved, spec.item_chunks())];
-                let before =
-                    comptime![moved.checked_sub(spec.across()).and_then(|moved| {
-                        layout.word_distance(word, moved, spec.item_chunks())
-                    })];
-                if comptime![before.is_some() && before == distance] {
-                    raw[comptime![slot + word]] =
-                        raw[comptime![slot + word - layout.loaded_words()]];
-                } else {
-                    let chunk = first + comptime![if distance.is_some() { 0 } else { moved }];
-                    let at = base(reader::word_place(start, chunk, row, chunks, word, layout));
-                    let offset = comptime![distance.unwrap_or(0)];
-                    raw[comptime![slot + word]] =
-                        stream_word(&matrix.words, at, offset, spec.evict);
-                }
+        }
+        #[unroll]
+        for word in comptime![layout.bits() / 128 * 4]..comptime![layout.loaded_words()] {
+            let distance = comptime![layout.word_distance(word, moved, spec.item_chunks())];
+            let before =
+                comptime![moved.checked_sub(spec.across()).and_then(|moved| layout.word_distance(
+                    word,
+                    moved,
+                    spec.item_chunks()
+                ))];
+            if comptime![before.is_some() && before == distance] {
+                // Both steps are in one block.
+                raw[comptime![slot + word]] = raw[comptime![slot + word - layout.loaded_words()]];
+            } else {
+                let own = chunk + comptime![if distance.is_some() { 0 } else { moved }];
+                let at = reader::word_place(start, own, row, chunks, word, layout);
+                let offset = comptime![distance.unwrap_or(0)];
+                raw[comptime![slot + word]] = stream_word(&matrix.words, at, offset, spec.hints);
             }
         }
     }
@@ -155,13 +97,12 @@ pub fn request_item(matrix: &Matrix, first_tile: usize, item: usize, #[comptime]
     }
 }
 
-/// Copies a matrix's lookup table to shared memory. In the L1 cache, a look would wait its turn
-/// behind the loads of weights.
+/// Copies a matrix's codebook to shared memory. In the L1 cache, a look would wait its turn behind the
+/// loads of weights.
 #[cube]
 pub fn copy_table(matrix: &Matrix, scratch: &mut Scratch, #[comptime] spec: Spec) {
-    let words = comptime![matrix.layout.table_words().min(spec.table)];
-    let in_registers = reader::looks_up_in_registers(comptime![matrix.layout]);
-    if comptime![words > 0 && !in_registers] {
+    let words = comptime![spec.copied_words(matrix.layout)];
+    if comptime![words > 0] {
         let unrolled = unrolls();
         #[unroll(comptime![unrolled])]
         for round in 0..comptime![words.div_ceil(spec.block.units)] {
@@ -180,7 +121,7 @@ fn unpack(
     scratch: &Scratch,
     #[comptime] spec: Spec,
 ) -> Weights {
-    if comptime![spec.table > 0] {
+    if comptime![spec.copied_words(matrix.layout) > 0] {
         rounded::unpack_by(&scratch.table, record, comptime![matrix.layout])
     } else {
         rounded::unpack(matrix, record)

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::sizing::{self, Wanted};
 use super::spec::Room;
-use super::{InputNorm, JobLaunch, Mode, PartLaunch, ResultsLaunch, Spec, knob, matvec};
+use super::{InputNorm, JobLaunch, Mode, PartLaunch, ResultsLaunch, Spec, matvec};
 use crate::device::hardware::Level;
 use crate::ops::common::math::Join;
 use crate::ops::matmul::{Operand, Routes};
@@ -76,16 +76,7 @@ impl Pass<'_> {
             Some(_) => 4,
             None => 1,
         };
-        let units = sizing::units(product.pieces[0].bytes * mode.copies());
-        Wanted {
-            chunks: product.chunks,
-            norm,
-            gate,
-            mode,
-            fours,
-            cores: self.hardware.cores,
-            units,
-        }
+        Wanted { chunks: product.chunks, norm, gate, mode, fours, cores: self.hardware.cores }
     }
 
     /// One for each launch; nothing where `matvec` cannot take this product.
@@ -141,9 +132,6 @@ impl Pass<'_> {
         let bytes = pieces.iter().map(|(piece, spec)| piece.bytes * reads(spec)).sum();
         let specs: Vec<_> = tasks.iter().map(|task| task.spec).collect();
         let (first, cubes) = (specs[0], ends[tasks.len()]);
-        let asking = if first.mode == Mode::Dense { cubes } else { ends[1] };
-        let mut room = Room::of(&specs);
-        room.sums += (knob("PAD", 0) << 10).saturating_sub(room.bytes()) / 4;
         // SAFETY: see the note in `ops`.
         self.launch(kernel, bytes, [cubes, rows, 1], |grid| unsafe {
             matvec::launch_unchecked(
@@ -153,8 +141,8 @@ impl Pass<'_> {
                 jobs,
                 results,
                 self.router(routes),
-                self.ahead(&first, asking),
-                room,
+                self.ahead(&first, cubes * rows),
+                Room::of(&specs),
             );
         });
     }

@@ -21,10 +21,13 @@ mod outputs;
 mod pipeline;
 mod sizing;
 mod spec;
+mod stream;
 
 use cubecl::prelude::*;
 
-use crate::ops::common::overlap::{await_previous, prefetch_constants};
+use crate::ops::common::overlap::{
+    admit_next, await_previous, await_without_admitting, prefetch_constants,
+};
 use crate::ops::common::rows::{Input, Sink};
 use crate::ops::common::{Floats, Quad};
 use crate::ops::experts::route::{Router, choose};
@@ -35,10 +38,6 @@ use folded::Folded;
 use pipeline::multiply;
 use spec::Room;
 pub use spec::{InputNorm, Mode, Spec};
-
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("CUCA_X_{name}")).ok().and_then(|it| it.parse().ok()).unwrap_or(default)
-}
 
 /// A matrix, and the cubes that multiply it.
 #[derive(CubeLaunch, CubeType)]
@@ -111,7 +110,7 @@ fn locate(
     let (row, routing) = (CUBE_POS_Y as usize, comptime![spec.routing()]);
     if comptime![matches!(spec.mode, Mode::Route(_))] {
         prefetch_constants::<f32>(&router.scales, comptime![routing.constant_bytes()]);
-        ahead::await_only(comptime![spec.late_admit]);
+        await_without_admitting();
         let (choice, publish) = (cube % routing.used, cube == comptime![routing.used - 1]);
         choose(
             router,
@@ -123,7 +122,8 @@ fn locate(
             routing,
             spec.block,
         );
-        ahead::admit(comptime![spec.late_admit]);
+        // Only now, so that the next kernel's guess finds these routes.
+        admit_next();
         let expert = scratch.chosen[choice] as usize;
         Place { cube: cube / routing.used, row: row * routing.used + choice, expert }
     } else if comptime![spec.mode == Mode::Listed] {

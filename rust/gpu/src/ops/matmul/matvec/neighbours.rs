@@ -10,7 +10,7 @@ use super::folded::{FoldedLaunch, FoldedNorm, Other};
 use super::launch::Task;
 use super::sizing::{self, Wanted};
 use super::spec::Room;
-use super::{InputNorm, Mode, Spec, knob};
+use super::{InputNorm, Mode, Spec};
 use crate::ops::common::Real;
 use crate::ops::common::math::Join;
 use crate::ops::matmul::Operand;
@@ -87,9 +87,7 @@ impl<'a> Pass<'a> {
         let summable = if norm.group == x.width {
             x.width <= WIDEST.min(16 * hardware.max_units)
         } else {
-            norm.group.is_power_of_two()
-                && (16..=16 * hardware.lanes).contains(&norm.group)
-                && knob("FOLD", 1) > 0
+            norm.group.is_power_of_two() && (16..=16 * hardware.lanes).contains(&norm.group)
         };
         // Rounded, so narrow an input takes at most 3/8 of the shared memory.
         let fits = x.width.is_multiple_of(CHUNK)
@@ -129,8 +127,7 @@ impl<'a> Pass<'a> {
             && self.node.epilogue == Epilogue::default()
             && next.node.epilogue == Epilogue { activation, ..Epilogue::default() }
             && taps <= MOST_TAPS
-            && self.norm_before().is_none()
-            && knob("CONV", 1) > 0;
+            && self.norm_before().is_none();
         (plain && self.dense_specs(product).is_some()).then(|| {
             let (biased, activation) = (bias.is_some(), activation.into());
             ConvolvedLaunch::new(
@@ -162,8 +159,7 @@ impl<'a> Pass<'a> {
         let alone = reads.iter().all(|view| view.value != self.node.out)
             && columns.start.is_multiple_of(4)
             && columns.width.is_multiple_of(CHUNK)
-            && (op.gate.is_none() || product.interleaved)
-            && knob("JOIN", 3) & if main.mode == Mode::Dense { 1 } else { 2 } > 0;
+            && (op.gate.is_none() || product.interleaved);
         if !alone || self.norm_before().is_some() || self.product_before().is_some() {
             return None;
         }
@@ -172,8 +168,7 @@ impl<'a> Pass<'a> {
         let others = main.mode.copies() * others.iter().map(|it| it.bytes).sum::<usize>();
         let cores = (self.hardware.cores * piece.bytes).div_ceil(piece.bytes + others);
         let wanted = self.wanted(product, x.norm, op.gate.map(Join::from), Mode::Dense);
-        let wanted = Wanted { cores, units: main.block.units, ..wanted };
-        let spec = sizing::spec(self.hardware, &product.pieces, wanted)?;
+        let spec = sizing::spec(self.hardware, &product.pieces, Wanted { cores, ..wanted })?;
         let task = Task { pass: *self, pieces: &product.pieces, x, spec, out: self.target() };
         (Room::of(&[main, spec]).bytes() <= self.hardware.shared_bytes).then_some(task)
     }

@@ -50,8 +50,7 @@ pub fn multiply(
     let x_start = worked_out(x.start + x_row * x.stride);
     let overlapping = overlaps();
     let waited = comptime![matches!(spec.mode, Mode::Route(_) | Mode::Listed)];
-    let weights_first =
-        comptime![overlapping && !waited && if summed { spec.guesses } else { spec.weights_first }];
+    let weights_first = comptime![overlapping && !waited];
     // The first teams finish the outputs, and may be the only ones to have input to round.
     let mut item = comptime![block.teams() - 1] - unit / block.lanes;
     let (pair, mut expert) = (x_row + input_of(item, spec), 0usize.runtime());
@@ -109,7 +108,8 @@ pub fn multiply(
             share = router.routes[2 * (x_row + unit) + 1];
         }
     }
-    if comptime![overlapping && !summed && spec.second > 0] {
+    // The memory would be idle from the input's arrival until the first items are multiplied.
+    if comptime![weights_first && spec.hints && !summed && spec.rounds > 1] {
         if item + comptime![block.teams()] < items {
             request_item(&part.matrix, first_tile, item + comptime![block.teams()], spec);
         }
@@ -133,8 +133,8 @@ pub fn multiply(
     }
     sync_cube();
 
-    if comptime![spec.early] {
-        request(ahead, place.expert, spec);
+    if comptime![spec.asks_early()] {
+        request(ahead);
     }
     let column = part.column + output;
     let (mut normed, mut factor, mut residual) =
@@ -162,11 +162,6 @@ pub fn multiply(
             }
             load_item(&part.matrix, first_tile + expert * part.tiles, item, &mut raw, spec);
         }
-        if comptime![overlapping && !summed && spec.second > 1] {
-            if item + comptime![block.teams()] < items {
-                request_item(&part.matrix, first_tile, item + comptime![block.teams()], spec);
-            }
-        }
         let sum = strided_sum(own, TILE, block.lanes);
         if unit % block.lanes < TILE {
             scratch.sums[at] = sum;
@@ -178,8 +173,8 @@ pub fn multiply(
     for i in 0..results.convolved.len() {
         windows.push(load_window(&results.convolved[i], span, column, finishes));
     }
-    if comptime![!spec.early] {
-        request(ahead, place.expert, spec);
+    if comptime![!spec.asks_early()] {
+        request(ahead);
     }
     sync_cube();
 

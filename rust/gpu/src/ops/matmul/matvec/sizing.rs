@@ -1,6 +1,5 @@
 //! Sizes a `matvec` for the device: its kernel, and each cube's share of the tiles.
 
-use super::knob;
 use super::spec::{Form, InputNorm, Mode, Room, Spec};
 use crate::device::hardware::{Hardware, Level};
 use crate::ops::common::math::Join;
@@ -19,6 +18,9 @@ const SHARED_BYTES: usize = 48 << 10;
 /// Tiles of outputs that a cube must have room for, before it has any for a table or for staged floats.
 const FEWEST_TILES: usize = 8;
 
+/// What a dense job's cube loads before those of the experts beside it know what to load.
+const HEAD_START: usize = 72 << 10;
+
 /// A product, but for its weights.
 #[derive(Clone, Copy)]
 pub struct Wanted {
@@ -30,24 +32,19 @@ pub struct Wanted {
     pub fours: usize,
     /// That it can expect to run on.
     pub cores: usize,
-    pub units: usize,
-}
-
-pub fn units(bytes: usize) -> usize {
-    if bytes > knob("BIG", 9999) << 20 { UNITS } else { knob("UNITS", UNITS) }
 }
 
 /// The input is rounded where the device has dot products of bytes, and room for it in shared memory.
 pub fn spec(hardware: &Hardware, pieces: &[Piece], wanted: Wanted) -> Option<Spec> {
     let Wanted { chunks, norm, gate, mode, .. } = wanted;
-    let block = hardware.block(wanted.units);
+    let block = hardware.block(UNITS);
     let quantized = pieces.iter().any(|piece| piece.layout.float().is_none());
     let words = pieces.iter().map(|piece| piece.layout.loaded_words()).max()?;
     let (across, tiles) =
         (block.lanes / TILE, pieces.iter().map(|piece| piece.tiles).sum::<usize>());
     // As many loads in flight as registers allow, but no more than it takes to cover the matrix.
     let enough = (tiles * mode.copies() * chunks).div_ceil(across * block.teams() * wanted.cores);
-    let most = (knob("WORDS", LANE_WORDS) / words).clamp(1, knob("STEPS", 4));
+    let most = (LANE_WORDS / words).clamp(1, 4);
     let most = if hardware.software { 1 } else { most.min(enough.next_power_of_two()) };
     let steps = (most.div_ceil(2)..=most)
         .rev()
@@ -63,32 +60,26 @@ pub fn spec(hardware: &Hardware, pieces: &[Piece], wanted: Wanted) -> Option<Spe
         table: 0,
         gate,
         mode,
-        guesses: matches!(mode, Mode::Summed(_)) && knob("GUESS", 1) > 0,
-        late_admit: matches!(mode, Mode::Route(_)) && knob("LATE", 1) > 0,
-        second: if enough > steps { knob("SECOND", 0) } else { 0 },
-        evict: if hardware.level >= Level::Mma { knob("EVICT", 0) } else { 0 },
-        bulk: hardware.level == Level::Wgmma && knob("BULK", 0) > 0,
-        early: match knob("EARLY", 0) {
-            0 => false,
-            1 => enough <= 2 * steps && !matches!(mode, Mode::Route(_)),
-            _ => enough <= 2 * steps,
-        },
-        weights_first: knob("FIRST", 1) > 0,
+        hints: hardware.level >= Level::Mma,
+        rounds: enough.div_ceil(steps).min(3),
     };
-    let fours = plain.portions().div_ceil(block.units).max(wanted.fours).max(knob("FOURS", 1));
-    plain.fours = fours.next_power_of_two().min(4);
+    plain.fours =
+        plain.portions().div_ceil(block.units).max(wanted.fours).next_power_of_two().min(4);
+    // Under NVIDIA's Vulkan driver, a table of 16 codes is the quicker in place.
+    let codebooks = pieces.iter().filter(|piece| piece.layout.lookup().is_none());
     let ample = Spec {
-        form: if quantized || knob("STAGE", 1) == 0 { plain.form } else { Form::Staged },
-        table: pieces.iter().map(|piece| piece.layout.table_words() * knob("TABLE", 1)).max()?,
+        form: if quantized { plain.form } else { Form::Staged },
+        table: codebooks.map(|piece| piece.layout.table_words()).max().unwrap_or(0),
         ..plain
     };
+    let most_outputs = (block.units / TILE).min((tiles / plain.sides()).next_multiple_of(16));
     let within = |spec: Spec, fewest: usize, bytes: usize| {
-        let all = (fewest..=block.units / TILE).rev();
+        let all = (fewest..=most_outputs).rev();
         all.map(|outputs| Spec { tiles: outputs * spec.sides(), ..spec })
             .find(|spec| Room::of(&[*spec]).bytes() <= bytes.min(hardware.shared_bytes))
     };
-    within(ample, FEWEST_TILES, knob("SHARED", SHARED_BYTES >> 10) << 10)
-        .or_else(|| within(plain, 1, knob("SHARED", SHARED_BYTES >> 10) << 10))
+    within(ample, FEWEST_TILES, SHARED_BYTES)
+        .or_else(|| within(plain, 1, SHARED_BYTES))
         .or_else(|| within(plain, 1, usize::MAX))
         .or_else(|| {
             // Experts that are too many to sum in one kernel are better off with a kernel more.
@@ -108,14 +99,13 @@ pub fn shares(hardware: &Hardware, pieces: &[(&Piece, &Spec)], rows: usize) -> V
         pieces.iter().map(|(piece, spec)| piece.tiles.min(spec.tiles)).collect();
     let most = (cubes(&shares) * rows).next_multiple_of(hardware.cores) / rows;
     let routed = pieces.iter().any(|(_, spec)| spec.mode != Mode::Dense);
-    let tile_bytes = |(piece, spec): &(&Piece, &Spec)| {
-        // Beside experts, a dense job has a head start.
-        let percent = if routed && spec.mode == Mode::Dense { knob("WEIGHT", 50) } else { 100 };
-        piece.bytes / piece.tiles * percent
+    let load = |at: usize, share: usize| {
+        let (piece, spec) = pieces[at];
+        let start = if routed && spec.mode == Mode::Dense { HEAD_START } else { 0 };
+        (share * piece.bytes / piece.tiles).saturating_sub(start)
     };
-    let tile_bytes: Vec<_> = pieces.iter().map(tile_bytes).collect();
     let mut open: Vec<_> = (0..pieces.len()).collect();
-    while let Some(&fullest) = open.iter().max_by_key(|&&it| shares[it] * tile_bytes[it]) {
+    while let Some(&fullest) = open.iter().max_by_key(|&&at| load(at, shares[at])) {
         let sides = pieces[fullest].1.sides();
         shares[fullest] -= sides;
         if shares[fullest] == 0 || cubes(&shares) > most {

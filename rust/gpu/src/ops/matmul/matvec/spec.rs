@@ -5,7 +5,7 @@ use cuca_graph::Norm;
 use crate::ops::common::Real;
 use crate::ops::common::math::{BlockShape, Join};
 use crate::ops::experts::route::Routing;
-use crate::weights::layout::TILE;
+use crate::weights::layout::{Layout, TILE};
 
 /// Fours from one chunk of [`Form::Staged`] to the next: the ninth keeps a team's chunks in different banks.
 pub const STAGED_FOURS: usize = 9;
@@ -72,18 +72,15 @@ pub struct Spec {
     pub form: Form,
     /// Fours of the input that a unit takes in a round: 1, 2 or 4.
     pub fours: usize,
-    /// Words of shared memory for a part's lookup table, or 0 if that is read in place.
+    /// Words of shared memory for a part's codebook, or 0 if that is read in place.
     pub table: usize,
     /// Tiles alternate between gate and up.
     pub gate: Option<Join>,
     pub mode: Mode,
-    pub guesses: bool,
-    pub bulk: bool,
-    pub early: bool,
-    pub evict: usize,
-    pub late_admit: bool,
-    pub second: usize,
-    pub weights_first: bool,
+    /// The card takes hints for its L2 cache: see `stream`.
+    pub hints: bool,
+    /// Items for each team, if the cores share them evenly, up to 3.
+    pub rounds: usize,
 }
 
 impl Spec {
@@ -127,6 +124,11 @@ impl Spec {
         self.segments() * self.inputs()
     }
 
+    /// Whether a cube asks for later weights before it multiplies, and not after. Its own are then in or on their way.
+    pub fn asks_early(&self) -> bool {
+        self.rounds <= 2
+    }
+
     /// Whether the cube goes over its input before it multiplies.
     pub fn prepares(&self) -> bool {
         self.form != Form::InPlace || self.norm.is_some()
@@ -135,6 +137,11 @@ impl Spec {
     /// The input's *portions*, of which a unit takes one in a round.
     pub fn portions(&self) -> usize {
         8 * self.chunks * self.inputs() / self.fours
+    }
+
+    /// Words of a part's codebook that go to shared memory: all, or none.
+    pub fn copied_words(&self, layout: Layout) -> usize {
+        if self.table > 0 && layout.lookup().is_none() { layout.table_words() } else { 0 }
     }
 
     pub fn has_gain(&self) -> bool {
