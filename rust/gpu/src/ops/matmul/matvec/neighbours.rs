@@ -169,7 +169,11 @@ impl<'a> Pass<'a> {
         let cores = (self.hardware.cores * piece.bytes).div_ceil(piece.bytes + others);
         let wanted = self.wanted(product, x.norm, op.gate.map(Join::from), Mode::Dense);
         let spec = sizing::spec(self.hardware, &product.pieces, Wanted { cores, ..wanted })?;
-        let task = Task { pass: *self, pieces: &product.pieces, x, spec, out: self.target() };
-        (Room::of(&[main, spec]).bytes() <= self.hardware.shared_bytes).then_some(task)
+        // It gives up room for tiles that its cubes would not have anyway.
+        let fewest = piece.tiles.div_ceil(cores).min(spec.tiles);
+        let mut specs =
+            (fewest..=spec.tiles).rev().step_by(spec.sides()).map(|tiles| Spec { tiles, ..spec });
+        let spec = specs.find(|&it| Room::of(&[main, it]).bytes() <= self.hardware.shared_bytes)?;
+        Some(Task { pass: *self, pieces: &product.pieces, x, spec, out: self.target() })
     }
 }
