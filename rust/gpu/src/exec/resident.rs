@@ -312,7 +312,7 @@ impl Resident {
             let handle = self.memory.allocate(bytes, "a step's working memory")?;
             // These hold indexes, which the warm-up follows without having written them all.
             if matches!(kind, Scratch::Routes(_) | Scratch::Order(..)) {
-                self.memory.write(&handle, 0, vec![0; bytes / 4]);
+                self.memory.write(&handle, 0, vec![0; handle.size_in_used() as usize / 4]);
             }
             scratch.insert(kind, handle);
         }
