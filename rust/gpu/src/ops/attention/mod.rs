@@ -165,7 +165,7 @@ impl Pass<'_> {
 
     /// Over a short context a cube for each head is the quickest: it needs no second kernel.
     fn is_slight(&self, op: &Attention, shape: Shape) -> bool {
-        4 * self.seen(op) * shape.padded() <= SHORT_BYTES
+        2 * shape.stores() * self.seen(op) * shape.padded() <= SHORT_BYTES
             && self.count * shape.heads() <= 2 * self.hardware.cores
     }
 
