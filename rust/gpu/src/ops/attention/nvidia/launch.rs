@@ -48,7 +48,7 @@ impl Pass<'_> {
         let queries = if single { shape.group.div_ceil(shape.group.div_ceil(most)) } else { most };
         // Over a short context a cube mostly starts and ends, so small ones should share a core.
         let cubes = self.shape.spans.next_power_of_two() * shape.kv_heads;
-        let crowded = self.shape.longest == 1 && self.seen(op) <= SHORT_KEYS;
+        let crowded = single && self.seen(op) <= SHORT_KEYS;
         let crowd = if crowded { cubes.div_ceil(self.hardware.cores) } else { 0 };
         for_head(&self.hardware.tiles.decode_mma, shape.padded())
             .filter(|tile| !tile.light || (shape.quantized && queries <= 8))
