@@ -119,7 +119,6 @@ impl Piecewise for Cpu {
 
 impl Backend for Cpu {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        crate::matmul::tiled::read_knobs();
         self.begin(step)?;
         for (number, rows) in inputs.iter().enumerate() {
             self.put(self.graph.inputs[number].value, rows)?;

@@ -201,7 +201,7 @@ impl<'a> Preparation<'a> {
             scratch,
         );
         if side.matrix.weight.is_scaled() {
-            let scales = &mut [0.0; 512][..rows.len()];
+            let scales = &mut [0.0; TASK_ROWS][..rows.len()];
             for (scale, row) in scales.iter_mut().zip(rows.clone()) {
                 *scale = side.matrix.weight.scale(first + row);
             }
@@ -232,9 +232,8 @@ fn cut<S: Simd>(products: &[Product<S>], depth: usize, threads: usize) -> (Vec<C
         products.iter().map(|product| product.width * product.tokens.len().div_ceil(tokens)).sum()
     };
     let wanted_tasks = if threads == 1 { 1 } else { TASKS_A_THREAD * threads };
-    let (task_rows, task_tokens) = (tiled::knob(3), tiled::knob(4));
-    let enough = all_rows(task_tokens) >= wanted_tasks * TASK_ROWS;
-    let most_tokens = if enough { task_tokens } else { TASK_TOKENS / 2 };
+    let enough = all_rows(TASK_TOKENS) >= wanted_tasks * TASK_ROWS;
+    let most_tokens = if enough { TASK_TOKENS } else { TASK_TOKENS / 2 };
     let most_rows = all_rows(most_tokens) / wanted_tasks;
     let mut count = 0;
     let cuts = products.iter().map(|product| {
@@ -243,7 +242,7 @@ fn cut<S: Simd>(products: &[Product<S>], depth: usize, threads: usize) -> (Vec<C
         let unit = if tokens == 1 { WIDEST } else { WIDEST.max(PANELS * S::LANES) };
         // With few tokens, short tasks keep the prefetched rows close.
         let wanted = if tokens < 16 { 0 } else { most_rows };
-        let rows = wanted.max(TASK_WORK / (depth * tokens)).clamp(unit, task_rows) / unit * unit;
+        let rows = wanted.max(TASK_WORK / (depth * tokens)).clamp(unit, TASK_ROWS) / unit * unit;
         let tokens = tokens.next_multiple_of(if product.is_tiled() { BAND } else { S::TOKENS });
         let cut = Cut { first: count, rows, tokens };
         count += product.width.div_ceil(rows) * product.tokens.len().div_ceil(cut.tokens);

@@ -27,28 +27,6 @@ const LEAD: usize = 2;
 const LINE: usize = 64;
 const BAND_LINES: usize = size_of::<Band>() / LINE;
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-static KNOBS: [AtomicUsize; 5] = [
-    AtomicUsize::new(LEAD),
-    AtomicUsize::new(1),
-    AtomicUsize::new(1),
-    AtomicUsize::new(128),
-    AtomicUsize::new(264),
-];
-
-pub fn read_knobs() {
-    if let Ok(text) = std::env::var("CUCA_X_AMX") {
-        KNOBS
-            .iter()
-            .zip(text.split(','))
-            .for_each(|(knob, it)| knob.store(it.parse().unwrap(), Relaxed));
-    }
-}
-
-pub fn knob(which: usize) -> usize {
-    KNOBS[which].load(Relaxed)
-}
-
 /// One chunk of [`BAND`] tokens: their [`Rounded`], field by field.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -256,7 +256,6 @@ fn kernel<S: Simd, T: Tiles, const OFFSET: bool>(
     vectorized!(simd, unsafe {
         let (all, apart, bands, out, stride) =
             (all.as_ptr(), apart, bands, out.as_mut_ptr(), stride);
-        let near = super::knob(1) == 1;
         let tokens = |band: usize| &*all.add(band.min(bands - 1) * apart).cast::<Tokens>();
         let (totals, blocks, passes) = (&mut *totals, &*blocks, bands.div_ceil(2) * PANELS);
         for pass in 0..=passes {
@@ -307,10 +306,8 @@ fn kernel<S: Simd, T: Tiles, const OFFSET: bool>(
                             let scale = scale * simd.floats(x.scales[token]);
                             simd.store(place, simd.mul_add(simd.convert(total), scale, sum));
                             let slot = $quarter * BAND / 2 + token - own;
-                            if near {
-                                prefetch_near(soon.wrapping_add(2 * slot * LINE));
-                                prefetch_near(soon.wrapping_add((2 * slot + 1) * LINE));
-                            }
+                            prefetch_near(soon.wrapping_add(2 * slot * LINE));
+                            prefetch_near(soon.wrapping_add((2 * slot + 1) * LINE));
                             if slot < SHARE {
                                 prefetch(later.wrapping_add(slot * LINE));
                             }
