@@ -45,6 +45,7 @@ NEVER_RECORDED = {
     "Report",
     "Repack",
     "CopyCached",
+    "CopyRows",
     "CopyWithin",
 }
 DRAW = Draw(filters=[{"typical_p": 0.9}], adjustments=[(0, 1.0, 1.0)], logprobs=1)

@@ -47,8 +47,6 @@ pub struct Tiles {
     pub flash_wgmma: Vec<AttentionTile>,
     pub flash_mma: Vec<AttentionTile>,
     pub decode_mma: Vec<AttentionTile>,
-    /// KiB of the next product's weights that each of its cubes asks the L2 cache for as it ends.
-    pub decode_prefetch: usize,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -21,7 +21,6 @@ use crate::ops::common::ptx::{mma, quad_of, zeroed};
 use crate::ops::common::rows::{
     NONE, Sink, Table, opening_entry, row_entry, row_opening, span_entry,
 };
-use crate::ops::matmul::nvidia::prefetch::{Prefetch, request};
 use crate::weights::reader::pack;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -312,7 +311,6 @@ pub fn decode_mma(
     values: &mut [u32],
     partial: &mut [f32],
     sink: &mut Sink,
-    prefetch: Sequence<Prefetch>,
     writes: u32,
     role: u32,
     all_splits: usize,
@@ -411,13 +409,6 @@ pub fn decode_mma(
         page = table.words[pages + min(next + leap, end - 1) / PAGE];
     }
 
-    // The memory would be idle until the next product starts.
-    let wanted = &prefetch[0usize];
-    let cube = CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X;
-    let units = (CUBE_COUNT_X * CUBE_COUNT_Y) as usize * comptime![spec.units()];
-    for line in range_stepped(cube as usize * comptime![spec.units()] + unit, wanted.lines, units) {
-        request(&prefetch, line);
-    }
     let slots = comptime![spec.queries * spec.planes];
     let mut states = Shared::<[f32]>::new_slice(comptime![2 * slots]);
     let mut shared_sums = Shared::<[f32]>::new_aligned_slice(comptime![slots * padded], 16usize);

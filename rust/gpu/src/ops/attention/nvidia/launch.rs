@@ -86,7 +86,6 @@ impl Pass<'_> {
     ) {
         let writes = role == Role::All && op.write.is_some() && self.shape.longest == 1;
         let [keys, values] = &self.model.caches[&op.cache];
-        let next = self.next_product().filter(|_| self.count == 1);
         // SAFETY: see the note in `ops`.
         self.launch("decode", self.cache_bytes(op, spec.shape), cubes, |grid| unsafe {
             decode_mma::decode_mma::launch_unchecked(
@@ -100,7 +99,6 @@ impl Pass<'_> {
                 buffer(values),
                 buffer(partial),
                 self.sink(out),
-                self.prefetch_bytes(next, self.hardware.tiles.decode_prefetch << 10).0,
                 u32::from(writes),
                 role as u32,
                 splits,

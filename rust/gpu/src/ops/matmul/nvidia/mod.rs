@@ -8,7 +8,6 @@
 pub mod mma_pipelined;
 pub mod mma_small_batch;
 pub mod plan;
-pub mod prefetch;
 mod ring;
 pub mod wgmma;
 
