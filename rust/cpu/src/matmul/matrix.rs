@@ -5,6 +5,7 @@ use std::ops::Range;
 use cuca_graph::format::{CHUNK, Encoding, Float};
 use cuca_graph::{Error, Result, Weight};
 
+use super::few::{self, Few};
 use super::float::{self, Right};
 use super::integer::Chunk;
 use super::panel::Panel;
@@ -27,6 +28,8 @@ pub struct Matrix<S: Simd> {
     simd: S,
     pub weight: Weight,
     method: Method<S>,
+    few: usize,
+    alike: bool,
     pub(super) tiled: Option<tiled::Kernel<S>>,
     /// It takes the place of the other two.
     pub(super) whole: Option<whole::Routines<S>>,
@@ -51,7 +54,10 @@ impl<S: Simd> Matrix<S> {
                 Method::Quantized { routines, codebook }
             }
         };
-        let matrix = Self { simd, whole: simd.whole(weight.format), weight, method, tiled: None };
+        let whole = simd.whole(weight.format);
+        let few = few::limit(if whole.is_some() { 16 } else { S::FEW });
+        let alike = std::env::var("CUCA_ALIKE").is_ok();
+        let matrix = Self { simd, whole, weight, method, few, alike, tiled: None };
         Ok(Self { tiled: matrix.rounding().and_then(|rounding| simd.tiled(rounding)), ..matrix })
     }
 
@@ -67,8 +73,8 @@ impl<S: Simd> Matrix<S> {
     /// Whether tiles multiply it by so many tokens.
     pub fn is_tiled(&self, tokens: usize) -> bool {
         match self.whole {
-            Some(_) => tokens >= whole::FEWEST_TOKENS,
-            None => self.tiled.is_some() && tokens >= tiled::FEWEST_TOKENS,
+            Some(_) => tokens > self.few,
+            None => self.tiled.is_some() && tokens >= tiled::FEWEST_TOKENS && tokens > self.few,
         }
     }
 
@@ -83,12 +89,11 @@ impl<S: Simd> Matrix<S> {
         stride: usize,
         scratch: &mut PanelScratch,
     ) {
-        if let Some(whole) = &self.whole {
-            let own = (self.simd, &self.weight);
-            return whole.multiply(own, (rows, more), (x, bands), (sums, stride), scratch);
+        if let Some((whole, bands)) = self.whole.as_ref().zip(bands) {
+            let (own, x) = ((self.simd, &self.weight), (bands, x.count()));
+            return (whole.many)(own, (rows, more), x, (sums, stride), scratch);
         }
-        if x.count() == 1 && self.single((rows.clone(), more), x.row(0), sums, &mut scratch.copied)
-        {
+        if self.directly((rows.clone(), more), &x, (sums, stride), &mut scratch.copied) {
             return;
         }
         let (simd, weight, tile) = (self.simd, &self.weight, PANELS * S::LANES);
@@ -153,28 +158,42 @@ impl<S: Simd> Matrix<S> {
         }
     }
 
-    /// One token, with nothing unpacked to memory. False where the format has no such path.
-    fn single(
+    /// With nothing unpacked to memory. False where the format has no such path for so many tokens.
+    fn directly(
         &self,
         (rows, more): (Range<usize>, bool),
-        x: &[f32],
-        sums: &mut [f32],
+        x: &Inputs,
+        (sums, stride): (&mut [f32], usize),
         copied: &mut Buffer<u8>,
     ) -> bool {
         let (simd, weight) = (self.simd, &self.weight);
-        let dot: &dyn Fn(Panel<S>) -> S::Floats = match &self.method {
-            Method::Float(kind) if weight.cols.is_multiple_of(float::COLUMNS) => {
-                &|panel| float::single(*kind, panel, x)
+        let mut panels = |multiply: &dyn Fn(Panel<S>, &mut [f32])| {
+            for row in rows.clone().step_by(S::LANES) {
+                let lead = if more || row + S::LANES < rows.end { S::LANES } else { 0 };
+                let panel = Panel::new(simd, weight, row, 0..weight.row_bytes(), lead, copied);
+                multiply(panel, &mut sums[row - rows.start..]);
             }
-            Method::Quantized { routines: Routines { single: Some(single), .. }, codebook } => {
-                &|panel| single(panel, codebook, bytemuck::cast_slice(x))
-            }
-            _ => return false,
         };
-        for (row, sums) in rows.clone().step_by(S::LANES).zip(sums.chunks_exact_mut(S::LANES)) {
-            let lead = if more || row + S::LANES < rows.end { S::LANES } else { 0 };
-            let sum = dot(Panel::new(simd, weight, row, 0..weight.row_bytes(), lead, copied));
-            simd.set(sums, 0, sum);
+        match &self.method {
+            Method::Float(kind) if x.count() == 1 && weight.cols.is_multiple_of(float::COLUMNS) => {
+                panels(&|panel, sums| simd.set(sums, 0, float::single(*kind, panel, x.row(0))));
+            }
+            Method::Quantized { routines, codebook } => {
+                let (single, several) = match &self.whole {
+                    Some(whole) => (Some(whole.single), Some(whole.several)),
+                    None => (routines.single, routines.several),
+                };
+                if let Some(single) = single.filter(|_| x.count() == 1 && !self.alike) {
+                    let x = bytemuck::cast_slice(x.row(0));
+                    panels(&|panel, sums| simd.set(sums, 0, single(panel, codebook, x)));
+                } else if let Some(several) = several.filter(|_| x.count() <= self.few) {
+                    let x = Few::new(x);
+                    panels(&|panel, sums| several(panel, codebook, &x, (sums, stride)));
+                } else {
+                    return false;
+                }
+            }
+            Method::Float(_) => return false,
         }
         true
     }

@@ -1,6 +1,7 @@
 //! Products with weights: preparing the activations, and cutting the work into tasks.
 
 mod banding;
+mod few;
 pub mod float;
 mod generic;
 #[cfg(target_arch = "aarch64")]

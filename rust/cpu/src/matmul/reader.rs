@@ -1,8 +1,9 @@
-//! What a reader of quantized blocks provides, and the two loops that are built around it.
+//! What a reader of quantized blocks provides, and the three loops that are built around it.
 
 use cuca_graph::format::CHUNK;
 
 use super::PANELS;
+use super::few::{self, Few};
 use super::integer::{self, Chunk, Kernel, Shaped, accumulate};
 use super::panel::Panel;
 use super::rounding::{Rounded, Rounding};
@@ -21,7 +22,8 @@ pub trait Reader: Shaped {
 }
 
 type Unpack<S> = fn(Panel<S>, &[u32], &mut [[Chunk<S>; PANELS]], usize);
-type Single<S> = fn(Panel<S>, &[u32], &[Rounded]) -> <S as Simd>::Floats;
+pub type Single<S> = fn(Panel<S>, &[u32], &[Rounded]) -> <S as Simd>::Floats;
+pub type Several<S> = fn(Panel<S>, &[u32], &Few, (&mut [f32], usize));
 
 /// A format's code at one level.
 pub struct Routines<S: Simd> {
@@ -33,6 +35,8 @@ pub struct Routines<S: Simd> {
     pub kernel: Kernel<S>,
     /// A panel times one token, straight from the file's bytes.
     pub single: Option<Single<S>>,
+    /// Likewise for a few. It sets their sums, which are the given stride apart.
+    pub several: Option<Several<S>>,
 }
 
 impl<S: Simd> Routines<S> {
@@ -47,13 +51,14 @@ impl<S: Simd> Routines<S> {
             kernel: integer::kernel(shape),
             // Where tiles have one token, arithmetic is so slow that a second path would not pay.
             single: if const { S::TOKENS > 1 } { Some(single::<S, R>) } else { None },
+            several: if const { S::FEW > 1 } { Some(several::<S, R>) } else { None },
         }
     }
 }
 
 /// Hands `take` chunks `0..count`.
 #[inline(always)]
-fn read<S: Simd, R: Reader>(
+pub fn read<S: Simd, R: Reader>(
     panel: Panel<S>,
     codebook: &[u32],
     count: usize,
@@ -115,5 +120,35 @@ fn single<S: Simd, R: Reader>(panel: Panel<S>, codebook: &[u32], x: &[Rounded]) 
             },
         );
         sums[0][0]
+    })
+}
+
+fn several<S: Simd, R: Reader>(
+    panel: Panel<S>,
+    codebook: &[u32],
+    x: &Few,
+    (out, stride): (&mut [f32], usize),
+) {
+    vectorized!(panel.simd, {
+        let (simd, x) = (panel.simd, x);
+        let sums = &mut [[[simd.floats(0.0)]]; few::MOST][..x.count()];
+        read::<S, R>(
+            panel,
+            codebook,
+            x.chunks(),
+            #[inline(always)]
+            // SAFETY: `read` stays below the count.
+            |index, chunk| unsafe {
+                x.each(
+                    index,
+                    sums,
+                    #[inline(always)]
+                    |[x], sum| accumulate::<S, R, 1, 1>(simd, &[chunk], [x], sum),
+                );
+            },
+        );
+        for (token, sum) in sums.iter().enumerate() {
+            simd.set(&mut out[token * stride..], 0, sum[0][0]);
+        }
     })
 }

@@ -78,6 +78,7 @@ pub(super) unsafe fn four_pairs(table: &[u32], indexes: *const u32) -> __m256 {
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const TOKENS: usize = if VNNI { 6 } else { 3 };
+    const FEW: usize = 8;
     const VECTORS: usize = 2;
     const SHORT_SUMS: bool = !VNNI;
 

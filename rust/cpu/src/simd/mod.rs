@@ -65,6 +65,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// Tokens in a tile of the integer kernel, as registers allow: 1, 3 or 6.
     const TOKENS: usize;
+    /// Up to this many tokens are multiplied straight from the file's bytes.
+    const FEW: usize = 1;
     /// Vectors across a tile of the float kernel: 2 or 4.
     const VECTORS: usize;
     /// Whether [`Simd::dot`] takes 8-bit codes as `code + 128`, and not as signed bytes.

@@ -143,7 +143,7 @@ fn agree_by_blocks<S: Simd>(simd: S) {
             .unwrap();
             sums
         };
-        for count in [3, 5, 32, 35, 300] {
+        for count in [2, 7, 16, 32, 35, 300] {
             let x = builder.floats(count * depth);
             let alone: Vec<_> = x.chunks(depth).flat_map(|row| multiply(&matrix, row)).collect();
             assert!(multiply(&matrix, &x) == alone, "{name}, {count} tokens");

@@ -4,7 +4,9 @@
 //! it can join the codes, and if the activations have one scale for the block too, sums stay in the
 //! tiles for all of it. A scaled code has up to 14 bits, so it is multiplied as two bytes.
 //!
-//! A block's integer sum is exact, so [`single`] gives the same bits with vectors alone.
+//! A block's integer sum is exact, so [`direct`] gives the same bits with vectors alone.
+
+mod direct;
 
 use std::ops::Range;
 
@@ -13,11 +15,11 @@ use cuca_graph::format::CHUNK;
 use cuca_graph::{Format, Weight};
 
 use super::{BAND, Band, LINE, TURNS, Tiles, Totals};
+use crate::matmul::PANELS;
 use crate::matmul::panel::Panel;
-use crate::matmul::reader::Reader;
+use crate::matmul::reader::{Reader, Several, Single};
 use crate::matmul::rounding::{Rounded, Rounding};
 use crate::matmul::tuned::{Q6K, WithMinimums};
-use crate::matmul::{Inputs, PANELS};
 use crate::memory::{PanelScratch, pieces};
 use crate::simd::{Simd, prefetch, prefetch_near, vectorized};
 
@@ -26,8 +28,6 @@ pub const CHUNKS: usize = 8;
 /// Weights in one product of tiles, and such products in a block.
 pub const DEPTH: usize = 64;
 const STEPS: usize = CHUNKS * CHUNK / DEPTH;
-/// Fewer tokens each take the path of one, while a panel is in the cache.
-pub const FEWEST_TOKENS: usize = 5;
 /// Passes from one's products to the scaling of its sums: the pass between stores them.
 const LAG: usize = 2;
 /// This many times a format's zero makes its scaled codes unsigned.
@@ -101,8 +101,9 @@ type Many<S> = fn(
 
 pub struct Routines<S: Simd> {
     pub rounding: Rounding,
-    single: fn(Panel<S>, &[Rounded]) -> S::Floats,
-    many: Many<S>,
+    pub single: Single<S>,
+    pub several: Several<S>,
+    pub many: Many<S>,
 }
 
 impl<S: Simd> Routines<S> {
@@ -119,37 +120,9 @@ impl<S: Simd> Routines<S> {
         let (group, offset, zero) = (R::SHAPE.group, R::SHAPE.offset, R::SHAPE.zero);
         Self {
             rounding: Rounding { group, offset, zero, chunks: CHUNKS },
-            single: single::<S, R>,
+            single: direct::single::<S, R>,
+            several: direct::several::<S, R>,
             many: many::<S, T, R>,
-        }
-    }
-
-    /// As `Matrix::multiply`.
-    pub fn multiply(
-        &self,
-        (simd, weight): (S, &Weight),
-        (rows, more): (Range<usize>, bool),
-        (x, bands): (Inputs, Option<&[Band]>),
-        (sums, stride): (&mut [f32], usize),
-        scratch: &mut PanelScratch,
-    ) {
-        if let Some(bands) = bands {
-            return (self.many)(
-                (simd, weight),
-                (rows, more),
-                (bands, x.count()),
-                (sums, stride),
-                scratch,
-            );
-        }
-        for row in rows.clone().step_by(S::LANES) {
-            let lead = if more || row + S::LANES < rows.end { S::LANES } else { 0 };
-            let panel =
-                Panel::new(simd, weight, row, 0..weight.row_bytes(), lead, &mut scratch.copied);
-            for token in 0..x.count() {
-                let sum = (self.single)(panel, bytemuck::cast_slice(x.row(token)));
-                simd.set(&mut sums[token * stride + row - rows.start..], 0, sum);
-            }
         }
     }
 }
@@ -184,43 +157,6 @@ fn many<S: Simd, T: Tiles, R: Reader>(
             kernel(simd, (&mut tiles, room), x, (round, next), sums, stride);
         }
     }
-}
-
-/// A panel times one token.
-fn single<S: Simd, R: Reader>(panel: Panel<S>, x: &[Rounded]) -> S::Floats {
-    vectorized!(panel.simd, {
-        let (simd, x, quads) = (panel.simd, x.as_chunks::<CHUNKS>().0, R::SHAPE.group / 4);
-        let mut sum = simd.floats(0.0);
-        for (block, x) in panel.blocks(x.len(), R::BYTES).zip(x) {
-            let (mut total, mut scale) = (simd.ints(0), sum);
-            R::block(
-                block,
-                &[],
-                #[inline(always)]
-                |index, chunk| {
-                    let x = &x[index];
-                    for group in 0..CHUNK / R::SHAPE.group {
-                        let mut own = simd.ints(if R::SHAPE.offset { 0 } else { x.terms[group] });
-                        for quad in group * quads..(group + 1) * quads {
-                            let from = if S::SHORT_SUMS { simd.ints(0) } else { own };
-                            let four = simd.ints(x.quads[quad]);
-                            let dot = simd.dot(R::SHAPE.bits, from, chunk.quads[quad], four);
-                            own = if S::SHORT_SUMS { own + simd.widen(dot) } else { dot };
-                        }
-                        total = total + own * simd.bits(chunk.scales[group]);
-                    }
-                    if R::SHAPE.offset {
-                        let term = simd.floats(f32::from_bits(x.terms[0]));
-                        sum = simd.mul_add(chunk.offsets[0], term, sum);
-                    }
-                    scale = chunk.offsets[1];
-                    block.prefetch(index, R::BYTES.div_ceil(CHUNKS));
-                },
-            );
-            sum = simd.mul_add(simd.convert(total), scale * simd.floats(x[0].scale), sum);
-        }
-        sum
-    })
 }
 
 fn unpack<S: Simd, R: Reader>(panel: Panel<S>, out: &mut Block<S>) {
