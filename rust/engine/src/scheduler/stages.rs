@@ -6,9 +6,10 @@ use cuca_graph::{Error, Result};
 use super::Scheduler;
 use crate::kv::Memory;
 
-/// A prompt is cut into about so many chunks for each stage. While the first and last chunks pass,
-/// some stages stand idle; but a chunk under this fraction of a whole step makes slow products.
-const CHUNKS: usize = 4;
+/// What a step costs beyond its tokens, such as reading the weights, is about this fraction of a whole one.
+const OVERHEAD: usize = 32;
+/// A chunk is a multiple of this fraction of a whole step, which products have no remainder of.
+const PARTS: usize = 4;
 
 impl Scheduler {
     /// The most sequences that decode in one step, so that each stage has a group of them.
@@ -29,13 +30,15 @@ impl Scheduler {
         Some(self.model.stages? - usize::from(draws))
     }
 
-    /// The tokens of a step, if it is to have fewer than it could.
+    /// The tokens of a step, if it is to have fewer than it could. Filling and draining the pipeline
+    /// takes `stages - 1` chunks' time, and each chunk has an overhead: this makes their sum least.
     pub(super) fn chunk_tokens(&self) -> Option<usize> {
         let stages = self.model.stages.filter(|&stages| stages > 1)?;
         let reading = self.running.iter().filter(|sequence| sequence.backlog() > 1);
         let prompts: usize = reading.map(|sequence| sequence.len()).sum();
-        let least = self.model.limits.tokens / CHUNKS;
-        (prompts > 0).then_some(prompts.div_ceil(CHUNKS * stages).max(least))
+        let whole = self.model.limits.tokens;
+        let best = (prompts.saturating_mul(whole) / (OVERHEAD * (stages - 1))).isqrt();
+        (prompts > 0).then(|| best.max(1).next_multiple_of(whole.div_ceil(PARTS)))
     }
 
     /// After a time with nothing to do. A stage that was lost meanwhile then costs no request.
