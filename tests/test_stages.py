@@ -18,6 +18,7 @@ from cuca.cli import main
 from cuca.placement.budget import Budget
 from cuca.placement.split import boundaries
 from cuca.placement.stages import StagePlanner, stage_places
+from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
 from tiny_models import ids, script, tiny
 
@@ -150,6 +151,14 @@ def test_shares_follow_free_memory():
     # One that has room for less than its share hands a layer on.
     tight = placement((unlike.parts[0].weights_bytes * 2, roomy), (roomy, roomy))
     assert tight.fits and [part.layers for part in tight.parts] == [1, 3, 0]
+
+
+def test_a_large_head_takes_the_place_of_layers(tmp_path):
+    path = synthetic.write(replace(SHAPES["tiny-llama"], vocab=12288), tmp_path / "wide.gguf")
+    native, config = native_for(), cuca.LocalModelConfig(path, **SMALL)
+    stages = [Budget(cuca.LocalDevice.cpu(), "host", 1 << 30, 1 << 30)] * 2
+    planner = StagePlanner(trace_for(native.Gguf(path), config), config, stages, native)
+    assert [part.layers for part in planner.placement(planner.plan()).parts] == [3, 1, 0]
 
 
 def test_the_plan_shows_each_stage_and_link(capsys):

@@ -12,7 +12,7 @@ from cuca.config import LocalModelConfig
 from cuca.device import LocalDevice
 from cuca.errors import ConfigError
 from cuca.graph import Graph
-from cuca.graph.ops import Cache, Recurrence
+from cuca.graph.ops import Cache, Recurrence, Weight
 from cuca.models import Traced
 from cuca.placement.budget import HOST_CARD, Budget
 from cuca.placement.planner import Layout, Plan, Planner
@@ -30,13 +30,26 @@ def check_stage_count(model: Traced, stages: int) -> None:
         raise ConfigError(f"stages={stages} would part layers that share K/V: the most is {most}")
 
 
-def stage_places(starts: Sequence[int], shares: Sequence[float]) -> tuple[int, ...]:
-    """The stage of each layer. Each gets at least one; `starts` are the boundaries."""
+def head_layers(model: Traced) -> float:
+    """How many layers the head counts for: half its size, since a prompt's tokens skip it."""
+    sizes: Counter[bool] = Counter()
+    for node in (node for node in model.graph.nodes if node.layer >= 0):
+        sizes[node.layer >= model.layers] += sum(it.rows * it.cols for it in node.uses(Weight))
+    return model.layers * sizes[True] / max(sizes[False], 1) / 2
+
+
+def stage_places(
+    starts: Sequence[int], shares: Sequence[float], head: float = 0
+) -> tuple[int, ...]:
+    """The stage of each layer. Each gets at least one; `starts` are the boundaries.
+
+    The last stage's share includes the `head`, in layers.
+    """
     places: list[int] = []
     for stage, so_far in enumerate(accumulate(shares)):
         later = len(shares) - stage - 1
         ends = [end for end in starts[: len(starts) - later] if end > len(places)]
-        ideal = starts[-1] * so_far / sum(shares)
+        ideal = (starts[-1] + head) * so_far / sum(shares)
         places += [stage] * (min((abs(end - ideal), end) for end in ends)[1] - len(places))
     return tuple(places)
 
@@ -64,6 +77,7 @@ class StagePlanner(Planner):
         known = all(budget.free for budget in stages)
         self.shares = [(known and budget.free) or 1 for budget in stages]
         self._on_cpu = {n for n, budget in enumerate(stages) if not budget.device.required_feature}
+        self._head = head_layers(model)
         self._layouts: dict[tuple[int, ...], Layout] = {}
 
     def plan(self) -> Plan:
@@ -92,7 +106,7 @@ class StagePlanner(Planner):
         yield "more stages, on more machines or GPUs"
 
     def _layout(self, gpu_layers: int, host_experts: int) -> Layout:
-        places = stage_places(self.starts, self.shares)
+        places = stage_places(self.starts, self.shares, self._head)
         if places not in self._layouts:
             graphs = enumerate(stage_graphs(self.model, places))
             partitions = [(stage, graph, graph.footprint(self.native)) for stage, graph in graphs]
