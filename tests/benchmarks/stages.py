@@ -1,14 +1,16 @@
 """Stages on a local Ray cluster, beside one process: replies, memory, rates and a hop's cost.
 
-    python tests/benchmarks/stages.py MODEL --threads 4 --stages 0 1 2 3
+    python tests/benchmarks/stages.py MODEL --threads 4 --stages 1 2 3
 
 0 stages is one process, without Ray. On Linux each worker is held to `threads` processors of its
-own, and the rates mean something only if those are idle. A hop is what a token of a tiny model,
-whose arithmetic takes next to nothing, gains in time with each further stage.
+own, and the rates mean something only if those are idle. All the models stay loaded and take
+turns, so that a busy host slows each alike. A hop is what a token of a tiny model, whose arithmetic
+takes next to nothing, gains in time with each further stage.
 """
 
 import argparse
 import json
+import operator
 import os
 import random
 import statistics
@@ -26,6 +28,7 @@ from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
 
 PLAIN = {"ignore_eos": True, "cache": False}
+WORK = ["1:4096:1", "1:1:64", "16:1:64", "16:128:64", "32:1:64"]
 
 
 def load(config, stages):
@@ -34,10 +37,10 @@ def load(config, stages):
 
 def workers():
     actors = ray._private.state.actors().values()
-    return [actor["Pid"] for actor in actors if actor["State"] == "ALIVE"]
+    return {actor["Pid"] for actor in actors if actor["State"] == "ALIVE"}
 
 
-def hold_workers(threads):
+def hold_workers(pids, threads):
     """Gives each its own processors: one of every core before any core's second."""
 
     def place(cpu):
@@ -45,17 +48,17 @@ def hold_workers(threads):
         return siblings.read_text().replace("-", ",").strip().split(",")[0] != str(cpu), cpu
 
     free = sorted(os.sched_getaffinity(0), key=place)
-    held = [free[at * threads :][:threads] or free for at, _ in enumerate(workers())]
-    for pid, cpus in zip(workers(), held, strict=True):
+    held = [free[at * threads :][:threads] or free for at in range(len(pids))]
+    for pid, cpus in zip(pids, held, strict=True):
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread.name), cpus)
     return held
 
 
-def workers_mib():
+def workers_mib(pids):
     """Each worker's resident memory: in all, and of the model's file."""
-    for pid in workers():
+    for pid in pids:
         total = of_file = 0
         for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
             if not line.split()[0].endswith(":"):
@@ -66,20 +69,27 @@ def workers_mib():
         yield {"resident": total >> 10, "of_the_file": of_file >> 10}
 
 
-def rates(model, prompt_tokens, reply_tokens, counts):
-    """Tokens a second."""
-    prompt = random.Random(0).choices(range(3, 300), k=prompt_tokens)
-    prompt_s = model.complete(prompt, max_tokens=1, **PLAIN).timings.prompt_s
-    figures = {"prompt": round(prompt_tokens / prompt_s, 1)}
-    for count in counts:
-        began = time.perf_counter()
-        options = {"max_tokens": reply_tokens, **PLAIN}
-        with ExitStack() as running:
-            streams = [model.complete_stream([3 + n], **options) for n in range(count)]
-            for stream in [running.enter_context(stream) for stream in streams]:
-                list(stream)
-        figures[f"decode_{count}"] = round(count * reply_tokens / (time.perf_counter() - began), 1)
-    return figures
+def rate(model, sequences, prompt_tokens, reply_tokens):
+    """Tokens a second, read and written, from the first request to the last reply's end."""
+    choices = random.Random(0).choices
+    prompts = [choices(range(3, 300), k=prompt_tokens) for _ in range(sequences)]
+    began = time.perf_counter()
+    with ExitStack() as running:
+        streams = [model.complete_stream(p, max_tokens=reply_tokens, **PLAIN) for p in prompts]
+        for stream in [running.enter_context(stream) for stream in streams]:
+            list(stream)
+    return sequences * (prompt_tokens + reply_tokens - 1) / (time.perf_counter() - began)
+
+
+def compare(models, work, rounds):
+    """Each round's rates, and the median of its multiples of the first model's."""
+    rates = {stages: [] for stages in models}
+    for number in range(rounds):
+        for stages in list(models)[:: -1 if number % 2 else 1]:
+            rates[stages].append(round(rate(models[stages], *map(int, work.split(":"))), 1))
+    first, *later = rates.values()
+    times = [round(statistics.median(map(operator.truediv, own, first)), 2) for own in later]
+    return {"work": work, "rates": rates, "times_the_first": times}
 
 
 def token_ms(model):
@@ -88,36 +98,57 @@ def token_ms(model):
     return {"median": round(statistics.median(each), 3), "least": round(min(each), 3)}
 
 
+def report(**figures):
+    print(json.dumps(figures), flush=True)
+
+
+def time_model(asked):
+    most = max(int(work.split(":")[0]) for work in asked.work)
+    config = cuca.LocalModelConfig(
+        asked.model, device="cpu", threads=asked.threads, max_sequences=most
+    )
+    with ExitStack() as loaded:
+        models, expected = {}, None
+        for stages in asked.stages:
+            others = workers()
+            model = models[stages] = loaded.enter_context(load(config, stages))
+            own = sorted(workers() - others)
+            held = hold_workers(own, asked.threads)
+            tokens = model.complete([*range(3, 20)], seed=1, max_tokens=8, **PLAIN).tokens
+            expected = expected or tokens
+            report(
+                stages=stages,
+                processors=held,
+                same_reply=tokens == expected,
+                layers=[part.layers for part in model.placement.parts],
+                weights_mib=[part.weights_bytes >> 20 for part in model.placement.parts],
+                workers_mib=list(workers_mib(own)),
+            )
+        for work in asked.work:
+            report(**compare(models, work, asked.rounds))
+
+
+def time_hops(counts):
+    small = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32}
+    shape = replace(SHAPES["tiny-llama"], **small, layers=max(counts))
+    with tempfile.TemporaryDirectory() as folder:
+        path = synthetic.write(shape, Path(folder, "tiny.gguf"))
+        for stages in counts:
+            with load(cuca.LocalModelConfig(path, device="cpu", threads=1), stages) as model:
+                report(stages=stages, tiny_token_ms=token_ms(model))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--threads", type=int, default=4, help="for each worker")
-    parser.add_argument("--stages", type=int, nargs="+", default=[0, 1, 2, 3])
-    parser.add_argument("--prompt", type=int, default=4096, help="tokens")
-    parser.add_argument("--reply", type=int, default=128, help="tokens")
-    parser.add_argument("--sequences", type=int, nargs="+", default=[1, 8, 16, 32])
+    parser.add_argument("--stages", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--work", nargs="+", default=WORK, metavar="SEQUENCES:PROMPT:REPLY")
+    parser.add_argument("--rounds", type=int, default=5)
     asked = parser.parse_args()
-    most = max(asked.sequences)
-    config = cuca.LocalModelConfig(asked.model, threads=asked.threads, max_sequences=most)
-    small = {"width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "head": 32}
-    shape = replace(SHAPES["tiny-llama"], **small, layers=max(asked.stages))
-    cluster = cuca.ray.local_cluster(num_cpus=asked.threads * max(asked.stages))
-    with tempfile.TemporaryDirectory() as folder, cluster:
-        tiny = cuca.LocalModelConfig(synthetic.write(shape, Path(folder, "tiny.gguf")), threads=1)
-        expected = None
-        for stages in asked.stages:
-            with load(config, stages) as model:
-                row = {"stages": stages, "processors": hold_workers(asked.threads)}
-                tokens = model.complete([*range(3, 20)], seed=1, max_tokens=24, **PLAIN).tokens
-                expected = expected or tokens
-                row["same_reply"] = tokens == expected
-                row["weights_mib"] = [part.weights_bytes >> 20 for part in model.placement.parts]
-                row["workers_mib"] = list(workers_mib())
-                row |= rates(model, asked.prompt, asked.reply, asked.sequences)
-                print(json.dumps(row), flush=True)
-        for stages in asked.stages:
-            with load(tiny, stages) as model:
-                print(json.dumps({"stages": stages, "tiny_token_ms": token_ms(model)}), flush=True)
+    with cuca.ray.local_cluster(num_cpus=asked.threads * sum(asked.stages)):
+        time_model(asked)
+        time_hops(asked.stages)
 
 
 if __name__ == "__main__":
