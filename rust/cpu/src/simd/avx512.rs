@@ -166,6 +166,14 @@ impl Simd for Avx512 {
         Ints(unsafe { _mm512_dpbusd_epi32(sums.0, codes.0, x.0) })
     }
 
+    /// Half the work of a product of 32 bits.
+    #[inline(always)]
+    fn short_mul_add(self, pairs: Ints, factor: Ints, plus: Ints) -> Ints {
+        let low = self.ints(0xffff);
+        let (factor, plus) = (factor << 16 | (factor & low), plus << 16 | (plus & low));
+        Ints(unsafe { _mm512_add_epi16(_mm512_mullo_epi16(pairs.0, factor.0), plus.0) })
+    }
+
     #[inline(always)]
     unsafe fn transposed(self, first: *const u8, stride: usize) -> [Ints; 4] {
         unsafe {

@@ -123,6 +123,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Adds to each lane the products of its four codes, of `bits` bits, with four signed bytes.
     fn dot(self, bits: u32, sums: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
 
+    /// Each 16 bits of a lane times its `factor`, plus its `plus`. The results must be from 0 to 65,535.
+    #[inline(always)]
+    fn short_mul_add(self, pairs: Self::Ints, factor: Self::Ints, plus: Self::Ints) -> Self::Ints {
+        pairs * factor + (plus << 16) + plus
+    }
+
     /// With [`Simd::SHORT_SUMS`], adds each lane's two 16-bit sums.
     #[inline(always)]
     fn widen(self, sums: Self::Ints) -> Self::Ints {

@@ -172,12 +172,17 @@ fn unpack<S: Simd, R: Reader>(panel: Panel<S>, out: &mut Block<S>) {
                     for (quad, &codes) in chunk.quads.iter().enumerate() {
                         let scale = simd.bits(chunk.scales[4 * quad / R::SHAPE.group]);
                         let (low, high) = if R::SHAPE.offset {
-                            (codes * (scale & simd.ints(7)), codes * (scale >> shift(true)))
+                            let (low, high) = (scale & simd.ints(7), scale >> shift(true));
+                            let none = simd.ints(0);
+                            (
+                                simd.short_mul_add(codes, low, none),
+                                simd.short_mul_add(codes, high, none),
+                            )
                         } else {
                             // Two at a time become `(code - zero) * scale + LIFT * zero`, in 16 bits each.
-                            let plus = (simd.ints(LIFT) - scale) * simd.ints(zero * 0x0001_0001);
-                            let (a, b) =
-                                ((codes & even) * scale + plus, (codes >> 8 & even) * scale + plus);
+                            let plus = (simd.ints(LIFT) - scale) * simd.ints(zero);
+                            let a = simd.short_mul_add(codes & even, scale, plus);
+                            let b = simd.short_mul_add(codes >> 8 & even, scale, plus);
                             ((a & even) | (b << 8 & odd), (a >> 8 & even) | (b & odd))
                         };
                         out.bytes[0][index * CHUNK / 4 + quad] = low;
@@ -218,6 +223,8 @@ fn kernel<S: Simd, T: Tiles, const OFFSET: bool>(
         for pass in 0..passes + LAG {
             let first = pass / PANELS * 2;
             let multiplies = [first < bands, first + 1 < bands];
+            // The same of the pass before.
+            let multiplied = [0, 1].map(|half| pass > 0 && (pass - 1) / PANELS * 2 + half < bands);
             let x = [tokens(first), tokens(first + 1)].map(|x| x.quads.as_ptr());
             let weights = &blocks[pass % PANELS].bytes;
             // The pass whose totals are scaled.
@@ -286,7 +293,7 @@ fn kernel<S: Simd, T: Tiles, const OFFSET: bool>(
             }
             macro_rules! product {
                 ($turn:literal, $step:expr) => {
-                    if $step == 0 && pass <= passes {
+                    if $step == 0 && multiplied[$turn / 2] {
                         tiles.store::<$turn>(&mut stored[$turn]);
                     }
                     if multiplies[$turn / 2] {
