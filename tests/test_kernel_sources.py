@@ -29,6 +29,7 @@ CARDS = {
     "sm_90": ("cu", "__global__"),
 }
 CUDA_ONLY = {"MmaPipelined", "MmaSmallBatch", "Wgmma", "FlashMma", "FlashWgmma", "DecodeMma"}
+CUDA_ONLY |= {"DeltaMma"}
 LANES_ONLY, SMALL_BATCH = {"FlashLanes", "GemmInt8"}, {"Dp4aSmallBatch", "RoundRows"}
 UNUSED = {
     "metal": CUDA_ONLY | LANES_ONLY | SMALL_BATCH,
@@ -75,6 +76,7 @@ def native():
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
     monkeypatch.setenv("CUCA_STREAM_TOKENS", "1")
+    monkeypatch.setenv("CUCA_X_DELTA", "1")
     # Hopper splits only a product that is larger than those cases.
     long = workloads.product(128, 256, 8192)
     split = {

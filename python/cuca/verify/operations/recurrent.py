@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+
+import numpy as np
 
 from cuca.graph import Value, ops
 from cuca.graph.ops import Epilogue, Factor
@@ -16,6 +19,7 @@ from cuca.verify.operations.kit import (
     case,
     emit,
 )
+from cuca.verify.steps import Rows
 
 
 def _conv(kit: Kit, width: int, taps: int, biased: bool = False) -> Value:
@@ -42,13 +46,29 @@ def _scan(kit: Kit, heads: int, head_size: int, groups: int, size: int) -> Value
     return emit(op, width, Epilogue(factor=Factor(kit.input(width, 2), "silu")))
 
 
-def _delta(kit: Kit, key_heads: int, heads: int, size: int, epsilon: float) -> Value:
+def _delta(
+    kit: Kit,
+    key_heads: int,
+    heads: int,
+    size: int,
+    epsilon: float,
+    shape: Callable[[Rows], Rows] = np.asarray,
+) -> Value:
     width = (2 * key_heads + heads) * size
-    qkv, beta, alpha = kit.input(width + 2 * heads).split([width, heads, heads])
+    qkv, beta, alpha = kit.input(width + 2 * heads, shape=shape).split([width, heads, heads])
     bias, decay = kit.constant(heads), kit.constant(heads, -0.4, -0.01)
     state = ops.Recurrence(heads * size * size)
     op = ops.Delta(qkv, beta, alpha, bias, decay, key_heads, size, epsilon, state)
     return emit(op, heads * size, Epilogue(scale=3.0))
+
+
+def _extreme(x: Rows) -> Rows:
+    """For two heads of 32. Keys are alike, values fall through f16's range, and some decays wipe."""
+    heads, values, alphas, row = x[:, :64], x[:, 64:128], x[:, -2:], np.arange(len(x))
+    heads += 2
+    values *= 10 ** (6 - row[:, None] / 14)
+    alphas[row % 23 == 22] = 1e6
+    return x
 
 
 CASES: dict[str, Case] = {
@@ -57,6 +77,8 @@ CASES: dict[str, Case] = {
     "conv-2": case(F32, _conv, 300, 2, biased=True),
     "delta-128": case(F16, _delta, 2, 4, 128, 1e-6),
     "delta-48": case(F16, _delta, 1, 3, 48, 5.0),
+    "delta-20": case(F16, _delta, 1, 2, 20, 1e-6),
+    "delta-extreme": case(F16, _delta, 1, 2, 32, 1e-6, _extreme),
     "scan": case(F32, _scan, 4, 64, 2, 128),
     "scan-odd": case(F32, _scan, 3, 21, 1, 20),
 }

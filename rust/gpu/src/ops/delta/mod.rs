@@ -1,14 +1,17 @@
 //! Launches the gated delta rule: token by token for decoding, and in chunks for prompts.
 
 mod chunked;
+mod nvidia;
 mod stepwise;
 
 use cuca_graph::Delta;
 
 use super::common::Real;
 use super::{Pass, Target, buffer, units};
+use crate::device::profile::Level;
 use crate::exec::table::StepShape;
 use chunked::{RUN, delta_chunked};
+use nvidia::{COLUMNS, delta_mma};
 use stepwise::{DeltaInputsLaunch, DeltaSpec, TEAM_COLUMNS, delta};
 
 /// Beside a prompt, spans of up to so many tokens still go token by token.
@@ -33,7 +36,11 @@ impl Pass<'_> {
             DeltaInputsLaunch::new(qkv, beta, alpha, self.constant(0), self.constant(1))
         };
         let (state, dim) = (|| buffer(&self.model.recurrences[op.state]), units(block.units));
-        let chunked = longest > RUN && spec.shared_bytes() <= self.hardware.shared_bytes;
+        let (qkv, room) = (self.columns(op.qkv), self.hardware.shared_bytes);
+        let on_matrix_units = nvidia::Spec::fitting(spec, room)
+            .filter(|_| self.hardware.level >= Level::Mma && qkv.start.is_multiple_of(4))
+            .filter(|_| std::env::var("CUCA_X_DELTA").is_ok());
+        let chunked = longest > RUN && (on_matrix_units.is_some() || spec.shared_bytes() <= room);
         let short = match (chunked, spans) {
             (false, _) => u32::MAX,
             (true, 1) => 0,
@@ -57,7 +64,26 @@ impl Pass<'_> {
                 );
             });
         }
-        if chunked {
+        if let Some(spec) = on_matrix_units.filter(|_| chunked) {
+            let across = size.div_ceil(COLUMNS);
+            let together = (self.hardware.cores / (across * value_heads)).clamp(1, spans);
+            // SAFETY: see the note in `ops`.
+            self.launch("delta mma", bytes, [across, value_heads, together], |grid| unsafe {
+                delta_mma::launch_unchecked(
+                    self.client,
+                    grid,
+                    units(spec.units()),
+                    inputs(),
+                    buffer(&qkv.handle),
+                    self.table(),
+                    state(),
+                    self.sink(out),
+                    spans,
+                    short,
+                    spec,
+                );
+            });
+        } else if chunked {
             let across = size.div_ceil(spec.columns());
             let together = (4 * self.hardware.cores / (across * value_heads)).clamp(1, spans);
             // SAFETY: see the note in `ops`.
