@@ -63,11 +63,11 @@ def _delta(
 
 
 def _extreme(x: Rows) -> Rows:
-    """For two heads of 32. Keys are alike, values fall through f16's range, and some decays wipe."""
+    """For two heads of 32. Values rise through f16's range, keys get alike, and one decay wipes."""
     heads, values, alphas, row = x[:, :64], x[:, 64:128], x[:, -2:], np.arange(len(x))
-    heads += 2
-    values *= 10 ** (6 - row[:, None] / 14)
-    alphas[row % 23 == 22] = 1e6
+    heads[row > 100] += 4
+    values *= 10 ** (row[:, None] / 10 - 8)
+    alphas[row == 120] = 1e6
     return x
 
 

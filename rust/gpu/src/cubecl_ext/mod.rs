@@ -3,6 +3,7 @@
 //!
 //! | File | What CubeCL lacks or gets wrong |
 //! |---|---|
+//! | `baked` | On Vulkan a launch's scalars are read from memory |
 //! | `cache` | Its database of kernels has no checksums and no bound, and opens only on some systems |
 //! | `compilers` | A server compiles one kernel at a time |
 //! | `cubins` | It has each CUDA kernel assembled twice, in the one process |
@@ -22,6 +23,7 @@
 //! | `streams` | It never frees a stream |
 //! | `waiting` | A read from a lost device never ends |
 
+pub mod baked;
 pub mod cache;
 #[cfg(any(feature = "cuda", feature = "vulkan"))]
 pub mod compilers;

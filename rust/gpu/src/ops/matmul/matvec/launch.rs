@@ -28,11 +28,12 @@ impl Task<'_> {
         &self,
         first_cube: usize,
         shares: &mut impl Iterator<Item = usize>,
+        bake: bool,
     ) -> (JobLaunch, usize) {
         let (mut parts, mut end) = (SequenceArg::new(), 0);
         for (piece, share) in self.pieces.iter().zip(shares) {
             let cubes = piece.tiles.div_ceil(share);
-            parts.push(PartLaunch::new(
+            let part = PartLaunch::new(
                 matrix(piece),
                 end,
                 cubes,
@@ -43,20 +44,21 @@ impl Task<'_> {
                 piece.first_expert,
                 piece.experts,
                 piece.bias_at != 0,
-            ));
+            );
+            parts.push((part, bake));
             end += cubes;
         }
         let columns = self.pass.norm_before().map_or(self.x.columns.clone(), |norm| norm.x);
         let x = self.pass.input(&Operand { columns, norm: self.x.norm });
         let cubes = end * self.spec.choices();
-        (JobLaunch::new(parts, x, first_cube, cubes, self.spec), cubes)
+        (JobLaunch::new(parts, (x, bake), first_cube, cubes, self.spec), cubes)
     }
 
-    fn results(&self) -> ResultsLaunch {
+    fn results(&self, bake: bool) -> ResultsLaunch {
         let (mut folded, mut convolved) = (SequenceArg::new(), SequenceArg::new());
         self.pass.norm_before().into_iter().for_each(|norm| folded.push(norm.rest));
         self.pass.convolution_after().into_iter().for_each(|node| convolved.push(node));
-        ResultsLaunch::new(self.pass.sink(&self.out), folded, convolved)
+        ResultsLaunch::new((self.pass.sink(&self.out), bake), folded, convolved)
     }
 }
 
@@ -74,7 +76,7 @@ impl Pass<'_> {
                 before.norm.fewest_fours(self.hardware.lanes)
             }
             Some(_) => 4,
-            None => 1,
+            None => std::env::var("CUCA_X_FOURS").map_or(1, |it| it.parse().unwrap()),
         };
         Wanted { chunks: product.chunks, norm, gate, mode, fours, cores: self.hardware.cores }
     }
@@ -118,11 +120,15 @@ impl Pass<'_> {
         let pieces: Vec<_> = pieces.collect();
         let mut shares = sizing::shares(self.hardware, &pieces, rows).into_iter();
         let (mut jobs, mut results, mut ends) = (SequenceArg::new(), SequenceArg::new(), vec![0]);
+        let level: usize = std::env::var("CUCA_X_BAKE").map_or(0, |it| it.parse().unwrap());
+        let bake = rows == 1
+            && self.client.name().contains("spirv")
+            && level > usize::from(routes.is_some());
         for task in tasks {
             let first = ends[ends.len() - 1];
-            let (job, cubes) = task.job(first, &mut shares);
-            jobs.push(job);
-            results.push(task.results());
+            let (job, cubes) = task.job(first, &mut shares, bake);
+            jobs.push((job, bake));
+            results.push(task.results(bake));
             ends.push(first + cubes);
         }
         let reads = |spec: &Spec| match spec.mode {
@@ -140,7 +146,7 @@ impl Pass<'_> {
                 units(first.block.units),
                 jobs,
                 results,
-                self.router(routes),
+                (self.router(routes), bake),
                 self.ahead(&first, cubes * rows),
                 Room::of(&specs),
             );

@@ -25,6 +25,7 @@ pub mod stream;
 
 use cubecl::prelude::*;
 
+use crate::cubecl_ext::baked::{Baked, bakes};
 use crate::ops::common::overlap::{
     admit_next, await_previous, await_without_admitting, prefetch_constants,
 };
@@ -62,8 +63,8 @@ pub struct Part {
 /// What a product reads. With [`Mode::Route`] its cubes take a token's choices in turn.
 #[derive(CubeLaunch, CubeType)]
 pub struct Job {
-    pub parts: Sequence<Part>,
-    pub x: Input,
+    pub parts: Sequence<Baked<Part>>,
+    pub x: Baked<Input>,
     pub first_cube: usize,
     pub cubes: usize,
     #[cube(comptime)]
@@ -73,10 +74,18 @@ pub struct Job {
 /// What a job writes. It has at most one of each neighbour.
 #[derive(CubeLaunch, CubeType)]
 pub struct Results {
-    pub sink: Sink,
+    pub sink: Baked<Sink>,
     pub folded: Sequence<Folded>,
     pub convolved: Sequence<Convolved>,
 }
+
+bakes!(Job: [first_cube, cubes], []);
+bakes!(Part: [first_cube, cubes, share, tiles, outputs, column, first_expert, experts], []);
+bakes!(Input: [stride], [start = 0usize]);
+bakes!(Router: [logits.start, logits.stride], []);
+bakes!(Sink: [stride, factor.stride, residual.stride], [
+    start = 0usize, factor.start = 0usize, residual.start = 0usize, scale = 1f32, total_scale = 1f32
+]);
 
 /// A cube's place in its job.
 #[derive(CubeType)]
@@ -138,9 +147,9 @@ fn locate(
 /// The grid is [cubes of all jobs, tokens], or for [`Mode::Listed`] and [`Mode::Heads`], pairs.
 #[cube(launch_unchecked)]
 pub fn matvec(
-    jobs: Sequence<Job>,
+    jobs: Sequence<Baked<Job>>,
     results: &mut Sequence<Results>,
-    router: &mut Router,
+    router: &mut Baked<Router>,
     ahead: Sequence<Ahead>,
     #[comptime] room: Room,
 ) {
