@@ -65,7 +65,7 @@ def _delta(
 def _extreme(x: Rows) -> Rows:
     """For two heads of 32. Values rise through f16's range, keys get alike, and one decay wipes."""
     heads, values, alphas, row = x[:, :64], x[:, 64:128], x[:, -2:], np.arange(len(x))
-    heads[row > 100] += 4
+    heads[(row > 100) & (row < 120)] += 4
     values *= 10 ** (row[:, None] / 10 - 8)
     alphas[row == 120] = 1e6
     return x

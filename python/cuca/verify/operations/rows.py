@@ -127,6 +127,7 @@ CASES: dict[str, Case] = {
     "merge-mean": Case(partial(_merge, part=133, rows=3, mean=True), F32, ([(0, 150, 50)], *MIXED)),
     "norm-row": case(F32, _norm, 2880, 2880),
     "norm-groups": case(F32, _norm, 7 * 80, 80),
+    "norm-narrow": case(F32, _norm, 12 * 28, 28),
     "norm-gain-by-column": case(F32, _norm_by_column, 90 * 96, 96),
     "norm-huge": case(F32, _norm, 576, 576, gain=False, shape=huge),
     "layer_norm": case(F32, _layer_norm, 1152, 1152),

@@ -35,12 +35,14 @@ fn group_mean(sum: f32, #[comptime] spec: NormSpec) -> f32 {
     cube_sum(sum, &mut parts, spec.block) * comptime![1.0 / spec.group as f32]
 }
 
-/// A cube for each group of each row.
+/// A block for each group of each row. A cube is one block, or several of one team each.
 #[cube(launch_unchecked)]
 pub fn norm(x: &Source, gain: &[f32], bias: &[f32], sink: &mut Sink, #[comptime] spec: NormSpec) {
     await_previous();
-    let (start, row) = (CUBE_POS_X as usize * spec.group, CUBE_POS_Y as usize);
-    let (unit, rounds) = (UNIT_POS as usize, comptime![spec.group.div_ceil(spec.block.units)]);
+    let (start, row) =
+        (ABSOLUTE_POS_X as usize / spec.block.units * spec.group, CUBE_POS_Y as usize);
+    let (unit, rounds) =
+        (UNIT_POS as usize % spec.block.units, comptime![spec.group.div_ceil(spec.block.units)]);
     let (mut values, mut gains) = (Array::<f32>::new(rounds), Array::<f32>::new(rounds));
     let (mut factors, mut residuals) = (Array::<f32>::new(rounds), Array::<f32>::new(rounds));
     let mut sum = 0.0f32;
@@ -96,12 +98,15 @@ impl Pass<'_> {
                 .gain
                 .is_some_and(|id| self.model.graph.constants[id].len() > op.group),
         };
+        // Cubes of one team each would take longer to start than to run.
+        let (groups, room) = (x.width / op.group, self.hardware.block(128).teams());
+        let together = if block.teams() == 1 { room.min(1 << groups.trailing_zeros()) } else { 1 };
         // SAFETY: see the note in `ops`.
-        self.launch("norm", 0, [x.width / op.group, self.count, 1], |grid| unsafe {
+        self.launch("norm", 0, [groups / together, self.count, 1], |grid| unsafe {
             norm::launch_unchecked(
                 self.client,
                 grid,
-                units(block.units),
+                units(together * block.units),
                 self.source(Some(x)),
                 self.constant(0),
                 if kind == Kind::Rms { self.nothing() } else { self.constant(1) },
