@@ -61,10 +61,10 @@ def test_logits_are_the_references(model_file, drafter, name):
     assert (found[:, ~known] < -1e29).all()
 
 
-def clear_draft(reference, length):
+def clear_draft(reference, length, start=()):
     """A text, and its draft, in which no near tie decides a guess."""
     for seed in itertools.count():
-        logits = reference(tokens := ids(length, 100 * length + seed))
+        logits = reference(tokens := [*start, *ids(length, 100 * length + seed)])
         if np.diff(np.sort(logits)[:, -2:]).min() > 0.05:
             return tokens, logits.argmax(1).tolist()
 
@@ -77,6 +77,10 @@ def check_drafts(source, drafter, **fields):
             tokens, draft = clear_draft(reference, length)
             assert accepted(model, tokens, draft) == DRAFTS
         assert accepted(model, tokens, [draft[0] ^ 1, *draft[1:]]) < DRAFTS
+        # After a wrong guess, the next draft goes on from the token that took its place.
+        text, second = clear_draft(reference, 1, [*tokens, *draft[:2]])
+        assert text[-1] != draft[2]
+        assert accepted(model, tokens, [*text[len(tokens) :], *second]) == 2 + DRAFTS
 
 
 @pytest.mark.parametrize("batch_tokens", [None, 24])

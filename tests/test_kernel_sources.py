@@ -42,6 +42,7 @@ UNUSED = {
 }
 BETWEEN_GPUS = {"AddSlots"}  # a mock device has no peers
 NEVER_RECORDED = {
+    "AcceptGuesses",
     "Mask",
     "Adjust",
     "BlockMax",

@@ -12,7 +12,7 @@ import pytest
 import cuca
 from cuca.verify import synthetic
 from cuca.verify.shapes import SHAPES
-from tiny_models import KINDS, custom, eventually, ids, load, tiny
+from tiny_models import KINDS, custom, eventually, ids, load, script, tiny
 
 SEEDED = {"seed": 7, "ignore_eos": True, "logprobs": 1}
 ENDLESS = {"ignore_eos": True}
@@ -209,6 +209,29 @@ def gpu_matches_cpu_batched_cached_and_drafted(gpu_device, family, fields):
         assert ours.usage.cached_tokens >= 70
         chosen = [[step[300] for step in reply.logprobs] for reply in (ours, theirs)]
         assert np.median(np.abs(np.subtract(*chosen))) < 0.1
+
+
+def test_a_gpu_moves_a_step_back_behind_a_wrong_guess(gpu_device):
+    """Each reply copies its prompt but for one token, so the next step is queued on trust."""
+    texts = [ids(70, seed) for seed in range(3)]
+    prompts = [text + text[:33] for text in texts]
+    replies = [[*text[33 : 41 + 4 * n], 3, *text[55:62]] for n, text in enumerate(texts)]
+
+    async def test(model):
+        calls = (
+            model.complete(prompt, max_tokens=len(reply), logprobs=0, **script(reply))
+            for prompt, reply in zip(prompts, replies, strict=True)
+        )
+        return await asyncio.gather(*calls), await asyncio.gather(
+            *map(model.score, prompts, replies)
+        )
+
+    small = {"context_length": 256, "batch_tokens": 32, "max_sequences": 4, "device": gpu_device}
+    found, scores = awaited(test, "llama", drafter="lookup", adaptive_drafts=False, **small)
+    for reply, tokens, wanted in zip(found, replies, scores, strict=True):
+        assert reply.tokens == tokens and reply.usage.accepted_tokens >= 6
+        own = [step[token] for step, token in zip(reply.logprobs, tokens, strict=True)]
+        assert np.abs(own - wanted).max() < 0.2
 
 
 def test_guesses_that_stay_on_a_gpu_meet_masks_and_penalties(gpu_device):

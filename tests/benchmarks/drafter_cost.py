@@ -5,11 +5,10 @@
 The weights are seeded, so guesses are wrong and there is no gain to measure. A drafter's cost is
 the time of a step with its drafts, less that of a step with as many from lookup, which are free.
 That does not depend on the model's depth, so `--layers` can shorten it. The last figure is the rate
-that is left when the engine decides whether to draft.
+that is left when the engine decides whether to draft, and the guesses are nearly all wrong.
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from dataclasses import replace
@@ -95,16 +94,31 @@ def files(kind, args):
     return model, kept(f"{name}-{kind}", writer)
 
 
-def step_seconds(args, source, **fields):
-    """The model says one token over and over: lookup guesses that, and no other drafter does."""
+def totals(args, source, words=1, **fields):
+    """The seconds, tokens and steps of decoding, in replies that say so many `words` at random.
+
+    Lookup always guesses one word, and seldom one of eight. No other drafter guesses any.
+    """
     fields |= {"device": args.device, "threads": args.threads, "draft_tokens": args.drafts}
-    options = {"max_tokens": args.tokens, "temperature": 0, "logit_bias": {300: 1000}}
+    options = {"max_tokens": args.tokens, "temperature": 0 if words == 1 else 20}
+    options["logit_bias"] = dict.fromkeys(range(300, 300 + words), 1000)
     with cuca.load(source, context_length=512, batch_tokens=32, max_sequences=1, **fields) as model:
-        replies = [model.complete([300] * 200, **options) for _ in range(args.rounds + 1)]
-    return statistics.median(
-        reply.timings.decode_s / (len(reply.tokens) - 1 - reply.usage.accepted_tokens)
-        for reply in replies[1:]
-    )
+        _, *replies = (
+            model.complete([300] * 200, seed=seed, **options) for seed in range(args.rounds + 1)
+        )
+    tokens = sum(len(reply.tokens) - 1 for reply in replies)
+    steps = tokens - sum(reply.usage.accepted_tokens for reply in replies)
+    return sum(reply.timings.decode_s for reply in replies), tokens, steps
+
+
+def step_seconds(args, source, drafter):
+    seconds, _, steps = totals(args, source, drafter=drafter, adaptive_drafts=False)
+    return seconds / steps
+
+
+def token_seconds(args, source, drafter, words=1):
+    seconds, tokens, _ = totals(args, source, words, drafter=drafter)
+    return seconds / tokens
 
 
 def measure(args):
@@ -112,19 +126,22 @@ def measure(args):
     for kind in args.kinds:
         source, drafter = files(kind, args)
         if source not in known:
-            plain = step_seconds(args, source)
-            checking = step_seconds(args, source, drafter="lookup", adaptive_drafts=False)
-            known[source] = plain, checking
+            known[source] = step_seconds(args, source, None), step_seconds(args, source, "lookup")
+            plain, checking = known[source]
             print(
                 f"{MODELS[kind]}: a plain step {1e6 * plain:,.0f} us, with {args.drafts} guesses "
                 f"to check {1e6 * checking:,.0f} ({checking / plain:.2f}x)",
                 flush=True,
             )
         if kind == "lookup":
+            plain, adaptive = (token_seconds(args, source, own, 8) for own in (None, drafter))
+            print(f"  lookup: adaptive {plain / adaptive:.3f}x", flush=True)
             continue
         plain, checking = known[source]
-        drafting = step_seconds(args, source, drafter=drafter, adaptive_drafts=False)
-        adaptive = step_seconds(args, source, drafter=drafter)
+        drafting, adaptive = (
+            step_seconds(args, source, drafter),
+            token_seconds(args, source, drafter),
+        )
         print(
             f"  {kind}: drafting them {1e6 * (drafting - checking):,.0f} us more; "
             f"adaptive {plain / adaptive:.3f}x",
@@ -137,7 +154,7 @@ if __name__ == "__main__":
     parser.add_argument("kinds", nargs="*", default=list(MODELS))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()))
-    defaults = {"layers": None, "drafts": 5, "tokens": 193, "rounds": 2, "threads": None}
+    defaults = {"layers": None, "drafts": 5, "tokens": 193, "rounds": 3, "threads": None}
     for flag, default in defaults.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     measure(parser.parse_args())

@@ -72,11 +72,21 @@ pub struct KernelTime {
 /// Waits for the rows that [`Backend::read_later`] was asked for.
 pub type Later = Box<dyn FnOnce() -> Result<Vec<f32>>>;
 
-/// The tokens of one backend's draws, still on its device, for another backend there.
+/// Some rows of one of the latest step's outputs, in the order that they are wanted.
+#[derive(Clone, Copy)]
+pub struct Picked<'a> {
+    pub output: usize,
+    pub rows: &'a [usize],
+}
+
+/// The tokens of one backend's draws, and perhaps rows of an output, still on its device for another
+/// backend there.
 pub struct Loan {
     pub draws: usize,
+    /// Their number, and their width.
+    pub rows: Option<[usize; 2]>,
     /// Only a backend of the lender's own type can read it.
-    pub tokens: Box<dyn Any>,
+    pub held: Box<dyn Any>,
 }
 
 /// A graph made ready on one device. It is built, used and dropped on one thread. It trusts its
@@ -97,11 +107,13 @@ pub trait Backend {
         Ok(Box::new(|| Ok(rows)))
     }
 
-    /// As `forward`, but the first input is the first rows of one of the latest step's outputs, which
-    /// a GPU does not wait for. `inputs[0]` gives only their size.
-    fn forward_from(&mut self, output: usize, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        let (rows, mut inputs) = (self.read(output)?, inputs.to_vec());
-        inputs[0] = rows[..inputs[0].len()].to_vec();
+    /// As `forward`, but the first input is `picked`, which a GPU does not wait for. `inputs[0]` gives
+    /// only its size.
+    fn forward_from(&mut self, picked: Picked, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        let (all, mut inputs) = (self.read(picked.output)?, inputs.to_vec());
+        let width = inputs[0].len() / picked.rows.len();
+        inputs[0] =
+            picked.rows.iter().flat_map(|row| &all[row * width..][..width]).copied().collect();
         self.forward(step, &inputs)
     }
 
@@ -117,14 +129,16 @@ pub trait Backend {
     /// Waits for the latest `sample`, but not for a `forward` queued since.
     fn collect(&mut self) -> Result<Vec<Sampled>>;
 
-    /// The tokens of the latest `sample`, which is still to be collected, if they are on a device.
-    fn lend(&mut self) -> Result<Option<Loan>> {
+    /// The tokens of the latest `sample`, which is still to be collected, if they are on a device; and
+    /// any rows that are `picked`.
+    fn lend(&mut self, _picked: Option<Picked>) -> Result<Option<Loan>> {
         Ok(None)
     }
 
     /// Has [`Token::Sampled`](crate::Token) stand for the lent tokens until the next `sample`, with
-    /// no wait for them. A draw that failed, or is not below `vocabulary`, stands for token 0. False
-    /// where it cannot reach them.
+    /// no wait for them. A draw that failed, or is not below `vocabulary`, stands for token 0. Lent
+    /// rows are the first input of the next `forward`, whose `inputs[0]` is then empty. False where it
+    /// cannot reach them.
     fn borrow(&mut self, _loan: Loan, _vocabulary: usize) -> Result<bool> {
         Ok(false)
     }
@@ -132,6 +146,12 @@ pub trait Backend {
     /// Whether `forward` on sampled tokens returns before those are known, so that queueing a step
     /// ahead pays. Every backend accepts such tokens.
     fn queues_ahead(&self) -> bool {
+        false
+    }
+
+    /// Whether it takes spans that [follow](crate::Span::follows) guesses, with no wait for the draws
+    /// that check those.
+    fn accepts_guesses(&self) -> bool {
         false
     }
 

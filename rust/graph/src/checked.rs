@@ -22,8 +22,11 @@ pub struct Checked {
     backend: Box<dyn Backend>,
     bounds: Bounds,
     /// Of the latest `forward`, and of the latest `sample`.
+    tokens: usize,
     output_rows: usize,
     draws: usize,
+    /// The floats of the next step's first input that it has borrowed.
+    lent: usize,
     /// Whether it has sums, and as yet no group to make them with.
     alone: bool,
 }
@@ -49,19 +52,43 @@ impl Checked {
             outputs: graph.outputs.iter().map(value).collect(),
         };
         let alone = graph.has_sums();
-        Ok(Self { backend: open(graph)?, bounds, output_rows: 0, draws: 0, alone })
+        Ok(Self {
+            backend: open(graph)?,
+            bounds,
+            tokens: 0,
+            output_rows: 0,
+            draws: 0,
+            lent: 0,
+            alone,
+        })
     }
 
     fn check(&self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
         if self.alone {
             return Err(refusal("a part of a split by row cannot run alone".into()));
         }
-        self.bounds.step(step, inputs, self.draws).map_err(refusal)
+        self.bounds.step(step, self.draws).map_err(refusal)?;
+        self.bounds.inputs(step, inputs, self.lent).map_err(refusal)?;
+        self.bounds.followed(step, self.backend.accepts_guesses()).map_err(refusal)
+    }
+
+    fn note(&mut self, step: &Step) {
+        (self.tokens, self.output_rows) = (step.tokens.len(), step.count(Rows::Outputs));
+        self.lent = 0;
+    }
+
+    /// Gives their width.
+    fn picked(&self, Picked { output, rows }: Picked) -> Verdict<usize> {
+        let value = self.bounds.output(output)?;
+        let count = if value.rows == Rows::Tokens { self.tokens } else { self.output_rows };
+        let last = rows.iter().max().ok_or("no rows are picked")?;
+        require!(*last < count, "too few rows to go on from");
+        Ok(value.width)
     }
 }
 
 impl Bounds {
-    fn step(&self, step: &Step, inputs: &[Vec<f32>], draws: usize) -> Verdict {
+    fn step(&self, step: &Step, draws: usize) -> Verdict {
         let limits = &self.limits;
         require!((1..=limits.sequences).contains(&step.spans.len()), "too many spans, or none");
         step.spans.iter().try_for_each(|span| self.span(span))?;
@@ -69,12 +96,36 @@ impl Bounds {
         require!(step.tokens.len() <= limits.tokens, "too many tokens");
         require!(step.count(Rows::Outputs) <= limits.output_rows, "too many output rows");
         require!(step.embeddings.rows() <= limits.tokens, "too many embeddings");
-        step.tokens.iter().try_for_each(|&token| self.token(token, &step.embeddings, draws))?;
+        step.tokens.iter().try_for_each(|&token| self.token(token, &step.embeddings, draws))
+    }
+
+    fn inputs(&self, step: &Step, inputs: &[Vec<f32>], mut lent: usize) -> Verdict {
         equal("the number of inputs", inputs.len(), self.inputs.len())?;
+        require!(lent == 0 || inputs[0].is_empty(), "an input is both lent and given");
         for ((name, value), floats) in self.inputs.iter().zip(inputs) {
-            let (found, wanted) = (floats.len(), step.count(value.rows) * value.width);
+            let found = floats.len() + std::mem::take(&mut lent);
+            let wanted = step.count(value.rows) * value.width;
             require!(found == wanted, "the input `{name}` has {found} values, not {wanted}");
         }
+        Ok(())
+    }
+
+    /// However far a span is moved back, its positions and its draw must exist.
+    fn followed(&self, step: &Step, accepts_guesses: bool) -> Verdict {
+        let (mut first, mut guesses) = (0, 0);
+        for span in &step.spans {
+            let (token, back) = (step.tokens[first], span.follows.len());
+            (first, guesses) = (first + span.len, guesses + back);
+            if back > 0 {
+                require!(accepts_guesses, "this backend does not accept guesses");
+                let drawn = matches!(token, Token::Sampled(draw) if draw as usize >= back);
+                require!(drawn, "a span that follows guesses does not start after their draws");
+                let rotary = span.rotary.as_flattened().iter().map(|&at| at as usize);
+                let least = rotary.fold(span.position, usize::min);
+                require!(least >= back, "a span follows more guesses than it has positions");
+            }
+        }
+        require!(guesses <= self.limits.output_rows, "too many guesses");
         Ok(())
     }
 
@@ -142,18 +193,18 @@ impl Bounds {
         Ok(())
     }
 
-    fn borrowed(&self, draws: usize, vocabulary: usize) -> Verdict {
-        require!(draws <= self.limits.output_rows, "too many lent draws");
+    fn borrowed(&self, loan: &Loan, vocabulary: usize) -> Verdict {
+        require!(loan.draws <= self.limits.output_rows, "too many lent draws");
         let known = self.vocabulary.is_none_or(|size| vocabulary <= size);
         require!(known, "a lent draw may be outside the vocabulary");
-        Ok(())
+        loan.rows.map_or(Ok(()), |rows| self.carried(rows))
     }
 
-    /// Every output of the latest step has at least its `output_rows`.
-    fn carried(&self, output: usize, step: &Step, output_rows: usize) -> Verdict {
+    /// Rows for the first input.
+    fn carried(&self, [rows, width]: [usize; 2]) -> Verdict {
         let (_, input) = self.inputs.first().ok_or("the graph has no input")?;
-        equal("the width of a carried output", self.output(output)?.width, input.width)?;
-        require!(step.count(input.rows) <= output_rows, "too few rows to go on from");
+        equal("the width of carried rows", width, input.width)?;
+        require!(rows <= self.limits.rows(input.rows), "too many carried rows");
         Ok(())
     }
 
@@ -169,7 +220,7 @@ fn refusal(why: String) -> Error {
 impl Backend for Checked {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
         self.check(step, inputs)?;
-        self.output_rows = step.count(Rows::Outputs);
+        self.note(step);
         self.backend.forward(step, inputs)
     }
 
@@ -183,11 +234,13 @@ impl Backend for Checked {
         self.backend.read_later(output)
     }
 
-    fn forward_from(&mut self, output: usize, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+    fn forward_from(&mut self, picked: Picked, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
         self.check(step, inputs)?;
-        self.bounds.carried(output, step, self.output_rows).map_err(refusal)?;
-        self.output_rows = step.count(Rows::Outputs);
-        self.backend.forward_from(output, step, inputs)
+        let (rows, width) = (picked.rows.len(), self.picked(picked).map_err(refusal)?);
+        self.bounds.carried([rows, width]).map_err(refusal)?;
+        equal("the number of carried values", rows * width, inputs[0].len()).map_err(refusal)?;
+        self.note(step);
+        self.backend.forward_from(picked, step, inputs)
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -204,20 +257,27 @@ impl Backend for Checked {
         self.backend.collect()
     }
 
-    fn lend(&mut self) -> Result<Option<Loan>> {
-        self.backend.lend()
+    fn lend(&mut self, picked: Option<Picked>) -> Result<Option<Loan>> {
+        picked.map(|picked| self.picked(picked)).transpose().map_err(refusal)?;
+        self.backend.lend(picked)
     }
 
     fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<bool> {
-        let draws = loan.draws;
-        self.bounds.borrowed(draws, vocabulary).map_err(refusal)?;
+        self.bounds.borrowed(&loan, vocabulary).map_err(refusal)?;
+        let lent = (loan.draws, loan.rows.map_or(0, |[rows, width]| rows * width));
         let reached = self.backend.borrow(loan, vocabulary)?;
-        self.draws = if reached { draws } else { self.draws };
+        if reached {
+            (self.draws, self.lent) = lent;
+        }
         Ok(reached)
     }
 
     fn queues_ahead(&self) -> bool {
         self.backend.queues_ahead()
+    }
+
+    fn accepts_guesses(&self) -> bool {
+        self.backend.accepts_guesses()
     }
 
     fn step_tokens(&self, depth: usize) -> Option<usize> {

@@ -85,6 +85,12 @@ pub struct Span {
     pub before: Vec<Option<u32>>,
     /// Whether its numbers must not depend on what a cache of experts holds.
     pub seeded: bool,
+    /// The guesses just before it, where the latest draws are still checking them. It is laid out as
+    /// if all were right: it starts with the draw after the last, and so many draws before that one
+    /// check them. The backend moves its positions and that token back by one for each guess from the
+    /// first wrong one on. Only for one that [`accepts_guesses`](crate::Backend::accepts_guesses).
+    #[serde(skip)]
+    pub follows: Vec<u32>,
 }
 
 /// Where a span's recurrent state is read and written. They may be one slot; if they are not,

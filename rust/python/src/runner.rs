@@ -61,6 +61,7 @@ fn step(spans: Vec<SpanDescription>) -> Step {
         both_ways: span.both_ways,
         before: span.before,
         seeded: span.seeded,
+        follows: vec![],
     });
     Step { tokens, spans: spans.collect(), embeddings }
 }

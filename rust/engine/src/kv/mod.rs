@@ -83,10 +83,11 @@ impl Memory {
         self.pools[SLOTS].release(state.mark.and_then(|mark| mark.1).as_slice());
     }
 
-    /// Gives back the windowed pages that no further token can see.
-    pub fn shed(&mut self, state: &mut State) {
+    /// Gives back the windowed pages that no further token can see, even if the last so many
+    /// `guesses` are taken back.
+    pub fn shed(&mut self, state: &mut State, guesses: usize) {
         let table = &mut state.tables[WINDOWED];
-        let first = self.layout.first_visible_page(state.len);
+        let first = self.layout.first_visible_page(state.len - guesses);
         if first > table.first {
             self.pools[WINDOWED].release(&table.pages[table.first..first]);
             table.first = first;

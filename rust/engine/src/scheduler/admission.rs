@@ -53,7 +53,9 @@ impl Scheduler {
     /// Gives back all that a running sequence holds. With `cache`, the prefix cache gets it.
     fn release(&mut self, index: usize, cache: bool) {
         let sequence = &mut self.running[index];
-        let state = std::mem::take(&mut sequence.state);
+        let mut state = std::mem::take(&mut sequence.state);
+        // A step in flight may hold guesses.
+        self.memory.settle(&mut state, sequence.tokens.len());
         let cache = cache && (sequence.generates() || sequence.scores());
         if cache {
             self.memory.checkpoint(&sequence.tokens, &state);

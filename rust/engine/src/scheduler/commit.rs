@@ -42,7 +42,7 @@ impl Scheduler {
     fn accept(&mut self, index: usize, rows: &mut [Sampled]) -> Result<Option<Finish>> {
         let sequence = &mut self.running[index];
         sequence.pending = None;
-        let (draft, known) = (std::mem::take(&mut sequence.draft), sequence.tokens.len());
+        let draft = std::mem::take(&mut sequence.checking);
         let (mut accepted, mut ending) = (0, None);
         for sampled in rows {
             let guessed = sampled.token.is_some() && sampled.token.as_ref() == draft.get(accepted);
@@ -53,7 +53,9 @@ impl Scheduler {
             }
         }
         if !draft.is_empty() {
-            self.memory.settle(&mut sequence.state, known + accepted);
+            // If its next step is queued, the device has moved that back by as much.
+            let valid = sequence.state.len - (draft.len() - accepted);
+            self.memory.settle(&mut sequence.state, valid);
             self.speculation.record(sequence, draft.len(), accepted);
         }
         Ok(ending)

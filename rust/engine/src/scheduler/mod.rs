@@ -134,7 +134,11 @@ impl Scheduler {
     fn lead(&mut self) -> usize {
         let ahead = usize::from(self.model.backend.queues_ahead());
         let most = self.pipeline_lead().unwrap_or(ahead).min(self.in_flight.len());
-        if most == 0 || self.speculation.needs_tokens(&self.running) { 0 } else { most }
+        if most == 0 || self.speculation.needs_tokens(&self.model, &self.running) {
+            0
+        } else {
+            most
+        }
     }
 
     /// Fails if a file that the weights come from has changed. Results reach a caller only after it.

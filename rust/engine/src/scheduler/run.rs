@@ -55,7 +55,8 @@ impl Scheduler {
         if staged || batch.parts.iter().any(|part| part.rows > 0) {
             self.burst.queued = None;
             self.read(&batch)?;
-            self.sample(batch)
+            self.sample(batch)?;
+            self.speculation.start_early(&mut self.model, &mut self.memory, &mut self.running)
         } else {
             self.burst.add(started, &mut *self.model.backend)
         }
@@ -137,6 +138,7 @@ impl Scheduler {
                 Some((index, Ok(own))) if !own.is_empty() => {
                     let sequence = &mut self.running[index];
                     sequence.pending = sequence.generates().then_some(part.row as u32);
+                    sequence.checking = std::mem::take(&mut sequence.draft);
                     draws.extend(own);
                 }
                 Some((index, Err(error))) => self.finish(index, Err(error)),

@@ -4,7 +4,6 @@ use cuca_graph::{Error, Result, Span};
 
 use super::{Batch, Part, Scheduler, Sequence};
 use crate::kv::Growth;
-use crate::speculate::Arrears;
 
 /// How far sequences that read or score may fill a step's output rows, unless all of them score.
 /// More would delay the streams beside them, and take large copies of the logits.
@@ -20,10 +19,9 @@ impl Scheduler {
             self.publish();
         }
         let mut batch = Batch::new();
-        if self.in_flight.is_empty() {
-            batch.lap.arrears =
+        if self.in_flight.is_empty() || self.speculation.drafts_ahead(&self.model) {
+            batch.lap.catches_up =
                 self.speculation.propose(&mut self.model, &mut self.memory, &mut self.running)?;
-            batch.mixed = batch.lap.arrears == Arrears::Prompt;
         }
         self.fill(&mut batch);
         batch.tokens = batch.step.tokens.len();
@@ -86,7 +84,8 @@ impl Scheduler {
             } else if later > 0 && self.running[index + later].pending.is_none() {
                 self.preempt(index + later);
             } else {
-                if self.running.len() == 1 {
+                // One whose guesses are being checked may turn out to need less.
+                if self.running.len() == 1 && self.running[0].checking.is_empty() {
                     self.finish(0, Err(Error::Internal("the pools cannot hold a request".into())));
                 }
                 // The rest sit this step out. Soon they have no draw in flight.
@@ -134,7 +133,9 @@ impl Scheduler {
     /// Takes free memory, then pages behind windows, then cached prefixes.
     fn grow(&mut self, index: usize, growth: Growth) -> Option<Span> {
         self.memory.grow(&mut self.running[index].state, growth, false).or_else(|| {
-            self.running.iter_mut().for_each(|sequence| self.memory.shed(&mut sequence.state));
+            for Sequence { state, checking, .. } in &mut self.running {
+                self.memory.shed(state, checking.len());
+            }
             self.memory.grow(&mut self.running[index].state, growth, true)
         })
     }

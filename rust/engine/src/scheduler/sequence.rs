@@ -52,7 +52,9 @@ pub struct Sequence {
     pub checkpoints: Vec<usize>,
     /// The row of the draw, not yet collected, that gives its next token.
     pub pending: Option<u32>,
-    /// Guesses at the next tokens, which the current step checks.
+    /// The guesses that that draw and the next ones check. Until then, all count as right.
+    pub checking: Vec<u32>,
+    /// Guesses at the tokens after all those, for the step that is being made.
     pub draft: Vec<u32>,
     /// The guesses at the draft's end that the proposer is still drawing.
     pub coming: Option<Coming>,
@@ -102,6 +104,7 @@ impl Sequence {
             shares: scope.is_some(),
             checkpoints: vec![],
             pending: None,
+            checking: vec![],
             draft: vec![],
             coming: None,
             acceptance: Acceptance::default(),
@@ -129,9 +132,14 @@ impl Sequence {
         }
     }
 
-    /// Counts the token that is being drawn.
+    /// The most tokens that the step in flight can add.
+    pub fn unknown(&self) -> usize {
+        self.checking.len() + usize::from(self.pending.is_some())
+    }
+
+    /// Counts those.
     pub fn len(&self) -> usize {
-        self.tokens.len() + usize::from(self.pending.is_some())
+        self.tokens.len() + self.unknown()
     }
 
     pub fn generates(&self) -> bool {
@@ -207,11 +215,12 @@ impl Sequence {
 
     /// Adds `span` to a step, with the tokens that the model has yet to see and then the draft.
     pub fn join(&self, step: &mut Step, mut span: Span) {
-        let known = self.tokens.ids()[span.position..].iter().map(|&id| Token::Id(id));
+        let known = self.tokens.ids().iter().skip(span.position).map(|&id| Token::Id(id));
+        let drawn = self.pending.map(|first| Token::Sampled(first + self.checking.len() as u32));
         let guesses = self.draft.iter().enumerate().map(|(place, &id)| {
             self.coming.and_then(|coming| coming.draw(place)).map_or(Token::Id(id), Token::Sampled)
         });
-        let tokens = known.chain(guesses).chain(self.pending.map(Token::Sampled));
+        let tokens = known.chain(drawn).chain(guesses);
         let first = step.tokens.len();
         step.tokens.extend(tokens.take(span.len));
         for placed in self.tokens.media() {
@@ -225,6 +234,7 @@ impl Sequence {
             }
         }
         span.before = self.before(span.position);
+        span.follows.clone_from(&self.checking);
         span.seeded = !matches!(&self.purpose, Purpose::Generate(it) if !it.sampler.is_seeded());
         step.spans.push(self.with_rotary(span));
     }

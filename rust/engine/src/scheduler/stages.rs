@@ -15,7 +15,7 @@ impl Scheduler {
     /// The most sequences that decode in one step, so that each stage has a group of them.
     pub(super) fn group_size(&mut self) -> usize {
         match self.model.stages {
-            Some(stages) if !self.speculation.needs_tokens(&self.running) => {
+            Some(stages) if !self.speculation.needs_tokens(&self.model, &self.running) => {
                 self.running.len().div_ceil(stages)
             }
             _ => usize::MAX,

@@ -8,8 +8,9 @@ use std::iter::repeat_n;
 
 use cuca_graph::{Backend, Embeddings, Pool, Result, Span, Step, Token};
 
+use super::proposer::{Proposer, TRAINED_CHANCE, Wanted};
 use super::unwritten::{Observed, Run, Unwritten};
-use super::{Arrears, Outlook, Proposer, TRAINED_CHANCE, Wanted};
+use super::{HeadStart, Outlook};
 use crate::Model;
 use crate::kv::Memory;
 use crate::scheduler::Sequence;
@@ -89,9 +90,10 @@ impl Proposer for Block {
         model: &mut Model,
         memory: &mut Memory,
         mut wanted: Vec<Wanted>,
-    ) -> Result<Arrears> {
+        _: Option<HeadStart>,
+    ) -> Result<bool> {
         self.receive()?;
-        let arrears = self.unwritten.arrears();
+        let behind = self.unwritten.is_behind();
         wanted.retain_mut(|(sequence, count)| {
             memory.reserve(&mut sequence.state, sequence.tokens.len() + *count, true).is_some()
         });
@@ -119,7 +121,7 @@ impl Proposer for Block {
             self.write()?;
             self.backend.sample(&draws)?;
         }
-        Ok(arrears)
+        Ok(behind)
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

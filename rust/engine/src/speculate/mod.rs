@@ -6,29 +6,34 @@
 //!
 //! On a GPU the model's step is queued behind the proposer's last draws, and takes their tokens on
 //! the device. The host learns them while that step runs, in time to make its masks and penalties.
+//!
+//! Nor need the GPU be idle while the host reads a check. Either the next step is queued behind it,
+//! with a draft that goes on from the last ([`Proposer::drafts_ahead`]), or a [`HeadStart`] is.
 
 mod block;
+mod head_start;
 mod model;
 mod mtp;
 mod ngram;
 mod pace;
+mod proposer;
 mod unwritten;
 
-use cuca_graph::{Backend, Pool, Result, Sampled, Step, Token};
+use cuca_graph::{Pool, Result, Step, Token};
 
 pub use self::block::Block;
+use self::head_start::HeadStart;
 use self::model::DraftModel;
 pub use self::mtp::Mtp;
 #[cfg(test)]
 pub use self::ngram::Lookup;
 use self::ngram::Ngram;
-pub use self::pace::{Acceptance, Arrears, Lap, Load, Outlook, Pace};
+pub use self::pace::{Acceptance, Lap, Load, Outlook, Pace};
+pub use self::proposer::Coming;
+use self::proposer::{Proposer, guess};
 use crate::kv::Memory;
 use crate::scheduler::Sequence;
 use crate::{Model, Settings};
-
-/// What a trained drafter's guess is taken to be worth, until some have been checked.
-const TRAINED_CHANCE: f64 = 0.7;
 
 /// Where drafts come from.
 #[derive(Default)]
@@ -40,77 +45,6 @@ pub enum Drafter {
     Model(Model),
     Mtp(Mtp),
     Block(Block),
-}
-
-/// A sequence that may draft, and the most tokens that it may.
-type Wanted<'a> = (&'a mut Sequence, usize);
-
-/// From this place on, a draft's guesses are the proposer's latest draws from this one on.
-#[derive(Clone, Copy)]
-pub struct Coming {
-    pub place: usize,
-    pub draw: usize,
-}
-
-impl Coming {
-    /// The draw for a place in the draft, unless that guess is known.
-    pub fn draw(self, place: usize) -> Option<u32> {
-        Some((self.draw + place.checked_sub(self.place)?) as u32)
-    }
-}
-
-/// A draw's token as [`Backend::borrow`] has it. Vocabularies may differ in their padding.
-fn guess(sampled: &Sampled, model: &Model) -> u32 {
-    sampled.token.filter(|&token| (token as usize) < model.vocabulary).unwrap_or(0)
-}
-
-/// It keeps what it knows of a sequence under that sequence's id, until told to forget it.
-trait Proposer {
-    /// Fills the drafts. `model` and `memory` are the main model's.
-    ///
-    /// One that draws leaves its last draws uncollected, for [`Sequence::expect_guesses`].
-    fn propose(
-        &mut self,
-        model: &mut Model,
-        memory: &mut Memory,
-        wanted: Vec<Wanted>,
-    ) -> Result<Arrears>;
-
-    /// What it draws with.
-    fn backend(&mut self) -> Option<&mut dyn Backend> {
-        None
-    }
-
-    /// How many of at `most` so many guesses it has for `sequence`, and how good it takes them to be
-    /// before any are checked. The sequence's latest token may be unknown yet.
-    fn outlook(&mut self, _sequence: &Sequence, most: usize) -> Outlook {
-        Outlook { chance: TRAINED_CHANCE, most }
-    }
-
-    /// Whether it has to see every step, with or without drafts.
-    fn observes(&self) -> bool {
-        false
-    }
-
-    /// Takes in the step that `model` has just queued. `ids` are those of its spans' sequences, of
-    /// which some may have ended.
-    fn observe(&mut self, _model: &mut Model, _step: Step, _ids: Vec<Option<u64>>) -> Result<()> {
-        Ok(())
-    }
-
-    /// The main model has copied one of its pages.
-    fn copy_page(&mut self, _pool: Pool, _from: u32, _to: u32) -> Result<()> {
-        Ok(())
-    }
-
-    /// `sequence` has stopped running. With `cache`, later ones may use what was computed for it.
-    fn forget(&mut self, _sequence: &Sequence, _cache: bool) {}
-
-    /// Whether it holds nothing but what its cache can give up.
-    #[cfg(test)]
-    fn is_clear(&mut self) -> bool {
-        true
-    }
 }
 
 impl Lap {
@@ -129,6 +63,7 @@ pub struct Speculation {
     settings: Settings,
     /// Whether the proposer has draws to collect.
     drawing: bool,
+    head_start: Option<HeadStart>,
     pub pace: Pace,
     pub drafted: u64,
     pub accepted: u64,
@@ -142,11 +77,12 @@ impl Speculation {
             Drafter::Mtp(mtp) => Box::new(mtp),
             Drafter::Block(block) => Box::new(block),
         };
-        Self { proposer, settings, drawing: false, pace: Pace::default(), drafted: 0, accepted: 0 }
+        let (head_start, pace) = Default::default();
+        Self { proposer, settings, drawing: false, head_start, pace, drafted: 0, accepted: 0 }
     }
 
-    /// How many tokens each of `running` should draft now. It is empty if none may.
-    fn lengths(&mut self, running: &[Sequence]) -> Vec<usize> {
+    /// What each of `running` should draft now. It is empty if none may.
+    fn outlooks(&mut self, running: &[Sequence]) -> Vec<Outlook> {
         let Settings { draft_tokens, adaptive_drafts, .. } = self.settings;
         // Beside a prompt, a step's time would not tell what its drafts cost.
         let timed = || {
@@ -169,13 +105,55 @@ impl Speculation {
         if adaptive_drafts {
             self.pace.choose(&mut outlooks);
         }
-        outlooks.into_iter().map(|outlook| outlook.most).collect()
+        outlooks
+    }
+
+    /// Whether drafts can be made, and checked, behind a step whose tokens are unknown.
+    pub fn drafts_ahead(&self, model: &Model) -> bool {
+        self.proposer.drafts_ahead() && model.backend.accepts_guesses()
     }
 
     /// Whether this step's tokens have to be known before the next is scheduled.
-    pub fn needs_tokens(&mut self, running: &[Sequence]) -> bool {
-        running.iter().any(|sequence| !sequence.draft.is_empty())
-            || self.lengths(running).into_iter().any(|length| length > 0)
+    pub fn needs_tokens(&mut self, model: &Model, running: &[Sequence]) -> bool {
+        let ahead = self.drafts_ahead(model);
+        // Only its true length may restart a sequence with LongRoPE's long factors.
+        let goes_on = |it: &Sequence| ahead && model.layout.is_long(it.len()) == it.state.long_rope;
+        if running.iter().any(|sequence| !sequence.checking.is_empty() && !goes_on(sequence)) {
+            return true;
+        }
+        // A draft that is made ahead is in vain, unless all the unknown tokens are as it expects.
+        let (mut drafts, mut in_vain) = (0.0, 0.0);
+        for (outlook, sequence) in self.outlooks(running).into_iter().zip(running) {
+            if outlook.most > 0 {
+                let foreseen = ahead && self.proposer.foresees(sequence);
+                drafts += 1.0;
+                in_vain +=
+                    1.0 - f64::from(foreseen) * outlook.chance.powi(sequence.unknown() as i32);
+            }
+        }
+        in_vain > drafts * self.pace.most_in_vain(self.settings.adaptive_drafts)
+    }
+
+    /// Call it when a step's draws are queued. It gives the proposer a [`HeadStart`], if all that are
+    /// likely to draft next have drafts in that step.
+    pub fn start_early(
+        &mut self,
+        model: &mut Model,
+        memory: &mut Memory,
+        running: &mut [Sequence],
+    ) -> Result<()> {
+        let checks = running.iter().any(|sequence| !sequence.checking.is_empty());
+        if !checks || !model.backend.queues_ahead() || self.proposer.backend().is_none() {
+            return Ok(());
+        }
+        let likely = self.outlooks(running).into_iter().zip(running).filter(|(it, _)| it.most > 0);
+        let mut checked: Vec<_> = likely.map(|(_, sequence)| sequence).collect();
+        if let Some(head_start) = HeadStart::of(&checked)
+            && self.proposer.start_early(model, memory, &mut checked)?
+        {
+            self.head_start = Some(head_start);
+        }
+        Ok(())
     }
 
     /// As [`Proposer::propose`], for those that gain by it and within the step's output rows.
@@ -184,28 +162,30 @@ impl Speculation {
         model: &mut Model,
         memory: &mut Memory,
         running: &mut [Sequence],
-    ) -> Result<Arrears> {
+    ) -> Result<bool> {
+        let head_start = self.head_start.take();
         let (mut spare, mut wanted) = (model.limits.output_rows - running.len(), vec![]);
-        for (length, sequence) in self.lengths(running).into_iter().zip(&mut *running) {
-            let length = length.min(model.layout.rope_room(sequence.len())).min(spare);
+        for (outlook, sequence) in self.outlooks(running).into_iter().zip(&mut *running) {
+            let length = outlook.most.min(model.layout.rope_room(sequence.len())).min(spare);
             spare -= length;
             wanted.extend((length > 0).then_some((sequence, length)));
         }
         if wanted.is_empty() {
-            return Ok(Arrears::None);
+            return Ok(false);
         }
-        let arrears = self.proposer.propose(model, memory, wanted)?;
+        let head_start = head_start.filter(|head_start| head_start.serves(&wanted));
+        let catches_up = self.proposer.propose(model, memory, wanted, head_start)?;
         self.drawing = running.iter().any(|sequence| sequence.coming.is_some());
         if self.drawing && !self.lend_to(model)? {
             self.receive(model, running, &mut [])?;
         }
-        Ok(arrears)
+        Ok(catches_up)
     }
 
     /// Whether `model` can take the guesses that are coming with no wait for them.
     fn lend_to(&mut self, model: &mut Model) -> Result<bool> {
         let lender = self.proposer.backend().filter(|_| model.backend.queues_ahead());
-        let loan = lender.map_or(Ok(None), |backend| backend.lend())?;
+        let loan = lender.map_or(Ok(None), |backend| backend.lend(None))?;
         loan.map_or(Ok(false), |loan| model.backend.borrow(loan, model.vocabulary))
     }
 
@@ -225,7 +205,7 @@ impl Speculation {
             let places = sequence.draft.iter_mut().skip(place);
             places.zip(&guesses[draw..]).for_each(|(place, guess)| *place = *guess);
         }
-        // No draw of the model's own is in flight when drafts are made.
+        // No draw of the model's own is in flight when drafts are drawn.
         for token in tokens {
             if let Token::Sampled(draw) = *token {
                 *token = Token::Id(guesses[draw as usize]);
@@ -267,12 +247,14 @@ impl Speculation {
     pub fn forget(&mut self, sequence: &mut Sequence, cache: bool) {
         sequence.draft.clear();
         sequence.coming = None;
+        self.head_start.iter_mut().for_each(|head_start| head_start.forget(sequence.id));
         self.proposer.forget(sequence, cache);
     }
 
     /// A step has checked a draft of `sequence`.
     pub fn record(&mut self, sequence: &mut Sequence, drafted: usize, accepted: usize) {
         sequence.acceptance.record(sequence.tokens.len(), drafted, accepted);
+        self.proposer.settle(sequence);
         sequence.outlet.count_draft(drafted, accepted);
         self.drafted += drafted as u64;
         self.accepted += accepted as u64;

@@ -9,10 +9,11 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use cuca_graph::{Backend, Pool, Result, Rows, Span, Step, Token, Value};
+use cuca_graph::{Backend, Picked, Pool, Result, Rows, Span, Step, Token, Value};
 
+use super::head_start::{HeadStart, Latest};
+use super::proposer::{Proposer, Wanted, guess};
 use super::unwritten::{Observed, Run, Unwritten, joined};
-use super::{Arrears, Proposer, Wanted, guess};
 use crate::Model;
 use crate::kv::Memory;
 use crate::scheduler::Sequence;
@@ -34,6 +35,8 @@ pub struct Mtp {
     observed: Option<Observed>,
     hidden_states: HashMap<u64, HiddenStates>,
     unwritten: Unwritten,
+    /// Whether it has written anything since its latest head start, whose outputs are then gone.
+    has_written: bool,
 }
 
 impl Mtp {
@@ -41,7 +44,16 @@ impl Mtp {
     pub fn new(backend: Box<dyn Backend>, inputs: Vec<(Value, usize)>, shifted: bool) -> Self {
         let (inputs, sources) = inputs.into_iter().unzip();
         let (observed, hidden_states, unwritten) = Default::default();
-        Self { backend, inputs, sources, shifted, observed, hidden_states, unwritten }
+        Self {
+            backend,
+            inputs,
+            sources,
+            shifted,
+            observed,
+            hidden_states,
+            unwritten,
+            has_written: false,
+        }
     }
 
     /// Whether it makes K/V of its own, from each token and the hidden state before that token.
@@ -103,7 +115,9 @@ impl Mtp {
 
     /// Makes the K/V of all that it has received.
     fn write(&mut self) -> Result<()> {
-        self.unwritten.take().map_or(Ok(()), |(step, rows)| self.backend.forward(&step, &rows))
+        let Some((step, rows)) = self.unwritten.take() else { return Ok(()) };
+        self.has_written = true;
+        self.backend.forward(&step, &rows)
     }
 
     /// What gives guess number `round` of `sequence`, from `token`.
@@ -130,13 +144,15 @@ impl Mtp {
         self.write()
     }
 
-    /// Queues a later round, which goes on from the rows and draws of the one before.
-    fn guess_next(&mut self, drafting: &[Wanted], round: usize) -> Result<()> {
-        let run = |(row, (sequence, _)): (u32, &Wanted)| {
-            self.guessing(sequence, round, Token::Sampled(row))
+    /// Queues a later round, which goes on from these `rows` and draws of the one before.
+    fn guess_next(&mut self, drafting: &[Wanted], rows: &[usize], round: usize) -> Result<()> {
+        let run = |(&row, (sequence, _)): (&usize, &Wanted)| {
+            self.guessing(sequence, round, Token::Sampled(row as u32))
         };
-        let Some((step, rows)) = joined((0..).zip(drafting).map(run)) else { return Ok(()) };
-        self.backend.forward_from(HIDDEN, &step, &rows)
+        let Some((step, inputs)) = joined(rows.iter().zip(drafting).map(run)) else {
+            return Ok(());
+        };
+        self.backend.forward_from(Picked { output: HIDDEN, rows }, &step, &inputs)
     }
 }
 
@@ -165,9 +181,10 @@ impl Proposer for Mtp {
         model: &mut Model,
         memory: &mut Memory,
         mut wanted: Vec<Wanted>,
-    ) -> Result<Arrears> {
+        head_start: Option<HeadStart>,
+    ) -> Result<bool> {
         self.receive()?;
-        let arrears = self.unwritten.arrears();
+        let mut behind = self.unwritten.is_behind();
         wanted.retain_mut(|(sequence, count)| {
             let (known, states) = (sequence.tokens.len(), self.hidden_states.get(&sequence.id));
             states.is_some_and(|states| states.contains_key(&(known - 2)))
@@ -179,24 +196,67 @@ impl Proposer for Mtp {
         }
         // The longest first, so that those who go on keep their rows.
         wanted.sort_by_key(|(_, count)| Reverse(*count));
-        let Some(&(_, rounds)) = wanted.first() else { return Ok(arrears) };
-        self.guess_first(&wanted, model.limits.tokens)?;
+        let Some(&(_, rounds)) = wanted.first() else { return Ok(behind) };
+        let mut latest = Latest::in_order(wanted.len());
+        if let Some(head_start) = head_start.filter(|_| !self.has_written) {
+            wanted.iter().for_each(|(sequence, _)| self.unwritten.skip(sequence.id));
+            (latest, behind) = (head_start.latest(&wanted), false);
+        } else {
+            self.guess_first(&wanted, model.limits.tokens)?;
+        }
         for round in 0..rounds {
-            let draws = wanted.iter().map(|(sequence, _)| sequence.guessing_draw(round));
-            self.backend.sample(&draws.collect::<Vec<_>>())?;
+            self.backend.sample(&latest.draws(&wanted, round))?;
             let going = wanted.partition_point(|(_, count)| *count > round + 1);
             if going > 0 {
-                self.guess_next(&wanted[..going], round + 1)?;
-                for ((sequence, _), sampled) in wanted.iter_mut().zip(self.backend.collect()?) {
-                    sequence.draft.push(guess(&sampled, model));
+                self.guess_next(&wanted[..going], &latest.rows[..going], round + 1)?;
+                let sampled = self.backend.collect()?;
+                for ((sequence, _), &row) in wanted.iter_mut().zip(&latest.rows) {
+                    sequence.draft.push(guess(&sampled[row], model));
                 }
                 wanted.truncate(going);
+                latest = Latest::in_order(going);
             }
         }
-        for (row, (sequence, _)) in wanted.into_iter().enumerate() {
+        for ((sequence, _), row) in wanted.into_iter().zip(latest.rows) {
             sequence.expect_guesses(row, 1);
         }
-        Ok(arrears)
+        Ok(behind)
+    }
+
+    /// Each draw of the model goes with the hidden state that it was drawn from. The K/V before those
+    /// was made for the drafts that are being checked.
+    fn start_early(
+        &mut self,
+        model: &mut Model,
+        memory: &mut Memory,
+        checked: &mut [&mut Sequence],
+    ) -> Result<bool> {
+        let Some(observed) = self.observed.as_ref().filter(|_| self.runs_ahead()) else {
+            return Ok(false);
+        };
+        let drawn_from: Vec<_> = observed.step.output_rows().collect();
+        let (mut step, mut rows) = (Step::default(), vec![]);
+        for sequence in checked {
+            let (whole, len) = (sequence.len(), sequence.unknown());
+            if memory.reserve(&mut sequence.state, whole, false).is_none() {
+                return Ok(false);
+            }
+            let span = sequence.state.span(whole - len - usize::from(self.shifted), len);
+            step.spans.push(sequence.with_rotary(Span { output_rows: len, ..span }));
+            step.tokens.extend(HeadStart::tokens(sequence));
+            rows.extend(
+                sequence.pending.iter().flat_map(|&first| &drawn_from[first as usize..][..len]),
+            );
+        }
+        if !self.unwritten.takes(0, model.limits.tokens) {
+            self.write()?;
+        }
+        let loan = model.backend.lend(Some(Picked { output: self.sources[0], rows: &rows }))?;
+        if !loan.map_or(Ok(false), |loan| self.backend.borrow(loan, model.vocabulary))? {
+            return Ok(false);
+        }
+        self.has_written = false;
+        self.backend.forward(&step, &[vec![]]).map(|()| true)
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use cuca_graph::Result;
 
-use super::{Arrears, Outlook, Proposer, Wanted};
+use super::proposer::{Proposer, Wanted};
+use super::{HeadStart, Outlook};
 use crate::Model;
 use crate::kv::Memory;
 use crate::scheduler::Sequence;
@@ -17,12 +18,31 @@ const LONGEST: usize = 32;
 pub struct Ngram(HashMap<u64, Lookup>);
 
 impl Proposer for Ngram {
-    fn propose(&mut self, _: &mut Model, _: &mut Memory, wanted: Vec<Wanted>) -> Result<Arrears> {
+    fn propose(
+        &mut self,
+        _: &mut Model,
+        _: &mut Memory,
+        wanted: Vec<Wanted>,
+        _: Option<HeadStart>,
+    ) -> Result<bool> {
         for (sequence, count) in wanted {
-            sequence.draft =
-                self.0.entry(sequence.id).or_default().draft(sequence.tokens.ids(), count);
+            if self.foresees(sequence) {
+                let lookup = self.0.entry(sequence.id).or_default();
+                sequence.draft = lookup.draft(sequence.tokens.ids(), sequence.unknown(), count);
+            }
         }
-        Ok(Arrears::None)
+        Ok(false)
+    }
+
+    fn drafts_ahead(&self) -> bool {
+        true
+    }
+
+    fn foresees(&mut self, Sequence { id, tokens, checking, .. }: &Sequence) -> bool {
+        let tokens = tokens.ids();
+        self.0.entry(*id).or_default().find(tokens).is_some_and(|(end, _)| {
+            tokens[end..].iter().cycle().zip(checking).all(|(then, guess)| then == guess)
+        })
     }
 
     /// Each token of a match past the first few is one that it would have guessed.
@@ -50,23 +70,33 @@ pub struct Lookup {
     /// Where the latest of each run of tokens ended.
     ends: HashMap<[u32; GRAM], usize>,
     indexed: usize,
+    /// How far back the latest match was.
+    distance: Option<usize>,
 }
 
 impl Lookup {
-    /// Where that was, and how many tokens before it match.
+    /// Where that was, and how many tokens before it match. It stays with the text that it has been
+    /// following, if more of that matches.
     fn find(&mut self, tokens: &[u32]) -> Option<(usize, usize)> {
         for end in self.indexed.max(GRAM)..tokens.len() {
             self.ends.extend(tokens[..end].last_chunk().map(|&gram| (gram, end)));
         }
         self.indexed = tokens.len();
-        let end = *self.ends.get(tokens.last_chunk::<GRAM>()?)?;
-        let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(LONGEST);
-        Some((end, pairs.take_while(|(then, now)| then == now).count()))
+        let latest = *self.ends.get(tokens.last_chunk::<GRAM>()?)?;
+        let matched = |end: usize| {
+            let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(LONGEST);
+            (end, pairs.take_while(|(then, now)| then == now).count())
+        };
+        let followed = self.distance.map(|distance| tokens.len() - distance);
+        let best = [latest].into_iter().chain(followed).map(matched).max_by_key(|found| found.1)?;
+        self.distance = Some(tokens.len() - best.0);
+        Some(best)
     }
 
-    pub fn draft(&mut self, tokens: &[u32], count: usize) -> Vec<u32> {
+    /// At most `count` guesses at what follows `tokens` and so many `unknown` ones.
+    pub fn draft(&mut self, tokens: &[u32], unknown: usize, count: usize) -> Vec<u32> {
         let Some((end, matched)) = self.find(tokens) else { return vec![] };
         // A short match is often chance, so it earns only a short draft.
-        tokens[end..].iter().cycle().take(count.min(matched - 1)).copied().collect()
+        tokens[end..].iter().cycle().skip(unknown).take(count.min(matched - 1)).copied().collect()
     }
 }

@@ -3,13 +3,16 @@
 //! It takes the length that promises the most tokens a second, from each sequence's [`Acceptance`]
 //! and from the times of earlier steps. Where that promise is wrong, an account bounds the loss:
 //! each step adds [`ALLOWANCE`] and whatever its drafts saved or lost, and none are made in debt.
+//!
+//! Catching up on a sequence is an outlay for the drafts to come. The account is charged with it only
+//! if they stop before they have won it back.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 /// The share of the time that trying drafts may cost. Following the model's steps takes a trained
 /// drafter about 1% more.
-const ALLOWANCE: f64 = 0.015;
+const ALLOWANCE: f64 = 0.01;
 /// In plain steps: the account at the start, and the most that it holds or that one step can lose.
 const FIRST_CREDIT: f64 = 2.0;
 const MOST_CREDIT: f64 = 8.0;
@@ -17,6 +20,12 @@ const MOST_CREDIT: f64 = 8.0;
 const LEAST_CHANCE: f64 = 0.15;
 /// Steps after which plain ones are timed again, and drafts that were slow get another chance.
 const STALE: usize = 200;
+/// Plain steps in a row after which drafts have stopped.
+const STOPPED: usize = 32;
+/// About how long a GPU is idle while the host reads a step and queues the next.
+const WAIT_SECONDS: f64 = 200e-6;
+/// About what the rows of a draft add to a step, in plain steps.
+const ROWS_COST: f64 = 0.3;
 
 /// How a sequence's guesses have fared, with the past fading.
 #[derive(Default)]
@@ -81,17 +90,6 @@ impl Load {
     }
 }
 
-/// What a proposer had to read before it could draft, beyond the step before.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Arrears {
-    #[default]
-    None,
-    /// Tokens from steps with no draft. The account pays for that, but later drafts will cost less.
-    Reply,
-    /// The step's time then says nothing about drafts.
-    Prompt,
-}
-
 /// A decoding step that has ended.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Lap {
@@ -99,7 +97,8 @@ pub struct Lap {
     pub load: Load,
     /// Whether it ran just as it would have with no proposer.
     pub plain: bool,
-    pub arrears: Arrears,
+    /// Whether the proposer first had to read more than the step before added.
+    pub catches_up: bool,
     pub longest: usize,
     pub drafted: usize,
     pub accepted: usize,
@@ -112,21 +111,45 @@ fn kind(sequences: usize, drafted: usize, longest: usize) -> Kind {
     [sequences.next_power_of_two(), drafted.next_power_of_two(), longest]
 }
 
+/// The time of a kind of step with drafts, in plain steps.
+#[derive(Clone, Copy)]
+enum Cost {
+    /// A first run may be slow for that reason alone.
+    Once(f64),
+    Known(f64),
+}
+
+impl Cost {
+    fn after(self, cost: f64) -> Self {
+        Self::Known(match self {
+            Self::Once(first) => first.min(cost),
+            // One long pause may be the system's doing.
+            Self::Known(known) => known + 0.3 * (cost.min(1.5 * known) - known),
+        })
+    }
+
+    fn known(self) -> Option<f64> {
+        if let Self::Known(cost) = self { Some(cost) } else { None }
+    }
+}
+
 pub struct Pace {
     /// The seconds of the latest three plain steps, their load, and the steps since.
     plain: Vec<f64>,
     load: Load,
     age: usize,
-    /// The time of each kind of step with drafts, in plain steps.
-    costs: HashMap<Kind, f64>,
+    costs: HashMap<Kind, Cost>,
     steps: usize,
+    /// Steps since the latest draft.
+    idle: usize,
     credit: f64,
+    outlay: f64,
 }
 
 impl Default for Pace {
     fn default() -> Self {
         let (plain, load, costs) = Default::default();
-        Self { plain, load, age: 0, costs, steps: 0, credit: FIRST_CREDIT }
+        Self { plain, load, age: 0, costs, steps: 0, idle: 0, credit: FIRST_CREDIT, outlay: 0.0 }
     }
 }
 
@@ -142,6 +165,31 @@ impl Pace {
         self.credit > 0.0 && self.age < STALE && self.plain_seconds(load).is_some()
     }
 
+    /// The share of drafts made ahead that may be in vain, before it is better to wait for the tokens
+    /// that they follow. Unless it is to go `by_the_clock`, the GPU is taken to be quick.
+    pub fn most_in_vain(&self, by_the_clock: bool) -> f64 {
+        let plain = self.plain_seconds(self.load).filter(|_| by_the_clock);
+        plain.map_or(1.0, |plain| WAIT_SECONDS / (ROWS_COST * plain)).min(0.5)
+    }
+
+    /// The kinds whose cost is known, for about so many sequences.
+    fn known(&self, sequences: usize) -> impl Iterator<Item = (Kind, f64)> {
+        let alike = self.costs.iter().filter(move |(it, _)| it[0] == sequences.next_power_of_two());
+        alike.filter_map(|(kind, cost)| Some((*kind, cost.known()?)))
+    }
+
+    /// A kind that is not known is taken to be cheap, so that it is tried: but no cheaper than a
+    /// smaller one.
+    fn cost(&self, sequences: usize, drafted: usize, longest: usize) -> f64 {
+        let kind = kind(sequences, drafted, longest);
+        self.costs.get(&kind).and_then(|cost| cost.known()).unwrap_or_else(|| {
+            let hoped = 1.0 + 0.05 * (longest as f64 + drafted as f64 / sequences as f64);
+            let smaller =
+                self.known(sequences).filter(|(it, _)| it[1] <= kind[1] && it[2] <= longest);
+            smaller.map(|(_, cost)| cost).fold(hoped, f64::max)
+        })
+    }
+
     /// Cuts each sequence's `most` to the length that it should draft.
     pub fn choose(&self, outlooks: &mut [Outlook]) {
         // For each place in a draft: the guesses there, and how many are likely to be accepted.
@@ -154,19 +202,24 @@ impl Pace {
         let (mut drafted, mut tokens, mut best) = (0, sequences, (1.0 + ALLOWANCE, 0));
         for (longest, (guesses, accepted)) in (1..).zip(places) {
             (drafted, tokens) = (drafted + guesses, tokens + accepted);
-            // A kind that has not run is taken to be cheap, so that it is tried.
-            let hoped = 1.0 + 0.05 * (longest as f64 + drafted as f64 / sequences);
-            let cost = self.costs.get(&kind(outlooks.len(), drafted, longest)).unwrap_or(&hoped);
-            let gain = tokens / sequences / cost;
+            let gain = tokens / sequences / self.cost(outlooks.len(), drafted, longest);
             best = if gain > best.0 { (gain, longest) } else { best };
         }
-        outlooks.iter_mut().for_each(|it| it.most = it.chances().count().min(best.1));
+        // Short drafts show more cheaply that a proposer is too slow.
+        let tried = self.known(outlooks.len()).map(|(kind, _)| 2 * kind[2]).fold(1, usize::max);
+        outlooks.iter_mut().for_each(|it| it.most = it.chances().count().min(best.1).min(tried));
     }
 
     pub fn record(&mut self, lap: Lap) {
         (self.steps, self.age) = (self.steps + 1, self.age + 1);
         if self.steps.is_multiple_of(STALE) {
-            self.costs.values_mut().for_each(|cost| *cost -= 0.1 * (*cost - 1.0));
+            for Cost::Once(cost) | Cost::Known(cost) in self.costs.values_mut() {
+                *cost -= 0.1 * (*cost - 1.0);
+            }
+        }
+        self.idle = if lap.drafted > 0 || lap.catches_up { 0 } else { self.idle + 1 };
+        if self.idle == STOPPED {
+            self.credit -= std::mem::take(&mut self.outlay);
         }
         let (seconds, mut saved) = (lap.time.as_secs_f64().max(1e-9), ALLOWANCE);
         if lap.plain {
@@ -178,14 +231,17 @@ impl Pace {
             (self.load, self.age) = (lap.load, 0);
         } else if let Some(plain) = self.plain_seconds(lap.load) {
             let cost = (seconds / plain).min(MOST_CREDIT);
-            saved += 1.0 + lap.accepted as f64 / lap.load.sequences as f64 - cost;
-            if lap.drafted > 0 && lap.arrears == Arrears::None {
-                let kind = kind(lap.load.sequences, lap.drafted, lap.longest);
-                let known = self.costs.entry(kind).or_insert(cost);
-                // One long pause may be the system's doing.
-                *known += 0.3 * (cost.min(1.5 * *known) - *known);
+            let mut own = cost;
+            if lap.catches_up {
+                own = cost.min(self.cost(lap.load.sequences, lap.drafted, lap.longest));
+                self.outlay = (self.outlay + cost - own).min(MOST_CREDIT);
+            } else if lap.drafted > 0 {
+                let timed = self.costs.entry(kind(lap.load.sequences, lap.drafted, lap.longest));
+                timed.and_modify(|timed| *timed = timed.after(cost)).or_insert(Cost::Once(cost));
             }
+            saved += 1.0 + lap.accepted as f64 / lap.load.sequences as f64 - own;
         }
-        self.credit = (self.credit + saved).min(MOST_CREDIT);
+        let over = (self.credit + saved - MOST_CREDIT).max(0.0);
+        (self.credit, self.outlay) = (self.credit + saved - over, (self.outlay - over).max(0.0));
     }
 }

@@ -3,7 +3,6 @@
 
 use cuca_graph::{Later, Result, Rows, Span, Step, Token};
 
-use super::Arrears;
 use crate::Model;
 
 /// It is time to write at so many tokens for each sequence, or so many in all.
@@ -86,8 +85,6 @@ impl Run {
 #[derive(Default)]
 pub struct Unwritten {
     runs: Vec<Run>,
-    /// Whether a chunk of a prompt is among them.
-    has_prompt: bool,
 }
 
 impl Unwritten {
@@ -103,7 +100,6 @@ impl Unwritten {
 
     /// `run` must start no later than its sequence's earlier one ends. It becomes the last.
     pub fn push(&mut self, mut run: Run) {
-        self.has_prompt |= run.span.len > DUE_EACH;
         let own = |old: &Run| run.sequence.is_some() && old.sequence == run.sequence;
         if let Some(index) = self.runs.iter().position(own) {
             let later = std::mem::replace(&mut run, self.runs.remove(index));
@@ -112,12 +108,14 @@ impl Unwritten {
         self.runs.push(run);
     }
 
-    pub fn arrears(&self) -> Arrears {
-        match self.runs.iter().any(|run| run.span.len > ONE_STEP) {
-            _ if self.has_prompt => Arrears::Prompt,
-            true => Arrears::Reply,
-            false => Arrears::None,
-        }
+    /// Whether it has more of a sequence than one step adds.
+    pub fn is_behind(&self) -> bool {
+        self.runs.iter().any(|run| run.span.len > ONE_STEP)
+    }
+
+    /// The K/V for that sequence's tokens was made in another way.
+    pub fn skip(&mut self, id: u64) {
+        self.runs.retain(|run| run.sequence != Some(id));
     }
 
     pub fn is_due(&self) -> bool {
@@ -130,7 +128,6 @@ impl Unwritten {
 
     /// All of it, as a step and that step's inputs.
     pub fn take(&mut self) -> Option<(Step, Vec<Vec<f32>>)> {
-        self.has_prompt = false;
         joined(self.runs.drain(..))
     }
 }

@@ -94,10 +94,19 @@ fn a_nan_fails_only_its_own_request() {
 
 #[test]
 fn lookup_continues_the_latest_match_and_repeats_a_loop() {
-    assert_eq!(Lookup::default().draft(&[1, 2, 3, 4, 1, 2, 3, 5, 6, 1, 2, 3], 2), [5, 6]);
-    assert_eq!(Lookup::default().draft(&[1, 2, 1, 2, 1], 5), [2, 1]);
-    assert_eq!(Lookup::default().draft(&[1, 2].repeat(9), 5), [1, 2, 1, 2, 1]);
-    assert!(Lookup::default().draft(&[1, 2, 3, 4], 5).is_empty());
+    assert_eq!(Lookup::default().draft(&[1, 2, 3, 4, 1, 2, 3, 5, 6, 1, 2, 3], 0, 2), [5, 6]);
+    assert_eq!(Lookup::default().draft(&[1, 2, 1, 2, 1], 0, 5), [2, 1]);
+    assert_eq!(Lookup::default().draft(&[1, 2].repeat(9), 0, 5), [1, 2, 1, 2, 1]);
+    assert_eq!(Lookup::default().draft(&[1, 2].repeat(9), 3, 4), [2, 1, 2, 1]);
+    assert!(Lookup::default().draft(&[1, 2, 3, 4], 0, 5).is_empty());
+}
+
+#[test]
+fn lookup_stays_with_the_text_that_it_is_copying() {
+    let (text, mut lookup) = ([7, 8, 9, 1, 2, 3, 4, 1, 2, 3, 5], Lookup::default());
+    let copied = |len: usize| [&text[..], &text[..len]].concat();
+    assert_eq!(lookup.draft(&copied(3), 0, 2), [1, 2]);
+    assert_eq!(lookup.draft(&copied(6), 0, 2), [4, 1]);
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cuca_graph::{Backend, Draw, Limits, Loan, PAGE, Pool, Result, Sampled, Span, Step, Token};
+use cuca_graph::{
+    Backend, Draw, Limits, Loan, PAGE, Picked, Pool, Result, Sampled, Span, Step, Token,
+};
 
 use super::{Drafts, LAYOUTS, ROOMY, Random, Rig, fake, generation};
 use crate::Block;
@@ -89,8 +91,8 @@ impl Backend for Oracle {
         Ok(self.drawn.clone())
     }
 
-    fn lend(&mut self) -> Result<Option<Loan>> {
-        Ok(fake::loan(&self.drawn))
+    fn lend(&mut self, _: Option<Picked>) -> Result<Option<Loan>> {
+        Ok(fake::loan(&self.drawn, vec![]))
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

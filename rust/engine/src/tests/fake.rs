@@ -1,17 +1,20 @@
 //! A backend whose logits depend on every cell of state that a real one would read, and which
 //! asserts the contract of `Backend`.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuca_graph::{
-    Backend, Draw, Error, Limits, Loan, PAGE, Pool, Result, Sampled, Span, Step, Token,
+    Backend, Draw, Error, Limits, Loan, PAGE, Picked, Pool, Result, Sampled, Span, Step, Token,
 };
 
 use crate::{Layout, Model, Vocabulary};
 
 pub const WIDTH: usize = 16;
+/// The width of a hidden state.
+pub const HIDDEN: usize = 9;
 pub const ADAPTERS: usize = 2;
 pub const SLOW_CONTEXT: usize = 1000;
 pub const TIMED_CONTEXT: usize = 1001;
@@ -20,6 +23,13 @@ pub const END: u32 = 0;
 pub const POISON: u32 = 16;
 pub const FAULT: u32 = 17;
 pub const PANIC: u32 = 18;
+
+thread_local! {
+    /// On this thread: the spans that followed guesses, those of them that were moved back, and loans.
+    pub static FOLLOWED: Cell<usize> = const { Cell::new(0) };
+    pub static MOVED_BACK: Cell<usize> = const { Cell::new(0) };
+    pub static LOANS: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Token 1 is `a`, token 2 is `b`, and so on.
 pub struct Letters;
@@ -133,8 +143,12 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
     }
 }
 
-pub fn loan(drawn: &[Sampled]) -> Option<Loan> {
-    Some(Loan { draws: drawn.len(), tokens: Box::new(drawn.to_vec()) })
+/// What a loan holds: draws, and any hidden states.
+pub type Lent = (Vec<Sampled>, Vec<f32>);
+
+pub fn loan(drawn: &[Sampled], hidden: Vec<f32>) -> Option<Loan> {
+    let rows = (!hidden.is_empty()).then_some([hidden.len() / HIDDEN, HIDDEN]);
+    Some(Loan { draws: drawn.len(), rows, held: Box::new((drawn.to_vec(), hidden)) })
 }
 
 pub fn place(span: &Span, pool: usize, position: usize) -> usize {
@@ -143,6 +157,31 @@ pub fn place(span: &Span, pool: usize, position: usize) -> usize {
 }
 
 impl Fake {
+    /// `step`, with each span where the latest draws put it.
+    fn moved_back(&self, step: &Step) -> Step {
+        let (mut step, mut first) = (step.clone(), 0);
+        for span in &mut step.spans {
+            if let (Token::Sampled(draw), [_, ..]) = (&mut step.tokens[first], &span.follows[..]) {
+                assert!(self.accepts_guesses() && self.uncollected);
+                let checks =
+                    self.drawn[*draw as usize - span.follows.len()..].iter().zip(&span.follows);
+                let right =
+                    checks.take_while(|(drawn, guess)| drawn.token == Some(**guess)).count();
+                let back = span.follows.len() - right;
+                span.position -= back;
+                FOLLOWED.set(FOLLOWED.get() + 1);
+                MOVED_BACK.set(MOVED_BACK.get() + usize::from(back > 0));
+                span.rotary
+                    .as_flattened_mut()
+                    .iter_mut()
+                    .chain([draw])
+                    .for_each(|at| *at -= back as u32);
+            }
+            first += span.len;
+        }
+        step
+    }
+
     /// Each pool in use, with the first position that `span` reads in it.
     fn visible(&self, span: &Span) -> Vec<(usize, usize)> {
         let windowed = self.layout.window.map(|size| (1, (span.position + 1).saturating_sub(size)));
@@ -167,7 +206,7 @@ impl Fake {
 
 impl Backend for Fake {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        let limits = self.limits;
+        let (limits, step) = (self.limits, &self.moved_back(step));
         assert!((1..=limits.tokens).contains(&step.tokens.len()));
         assert!(
             step.spans.len() <= limits.sequences
@@ -255,14 +294,19 @@ impl Backend for Fake {
         Ok(self.drawn.clone())
     }
 
-    fn lend(&mut self) -> Result<Option<Loan>> {
+    fn lend(&mut self, picked: Option<Picked>) -> Result<Option<Loan>> {
         assert!(self.uncollected);
-        Ok(loan(&self.drawn))
+        LOANS.set(LOANS.get() + 1);
+        let rows = picked.into_iter().flat_map(|Picked { output, rows }| {
+            let all = &self.hidden[output - 1];
+            rows.iter().flat_map(move |row| &all[row * HIDDEN..][..HIDDEN])
+        });
+        Ok(loan(&self.drawn, rows.copied().collect()))
     }
 
     fn borrow(&mut self, loan: Loan, _: usize) -> Result<bool> {
         assert!(self.ahead && !self.uncollected && loan.draws <= self.limits.output_rows);
-        self.drawn = *loan.tokens.downcast().unwrap();
+        self.drawn = loan.held.downcast::<Lent>().unwrap().0;
         Ok(true)
     }
 
@@ -276,6 +320,10 @@ impl Backend for Fake {
 
     fn queues_ahead(&self) -> bool {
         self.ahead
+    }
+
+    fn accepts_guesses(&self) -> bool {
+        self.ahead && !self.layout.recurrent
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

@@ -1,3 +1,4 @@
+mod ahead;
 mod behaviour;
 mod block;
 mod fairness;

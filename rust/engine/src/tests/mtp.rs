@@ -1,11 +1,11 @@
 //! An MTP proposer that knows the fake model, and so is right whenever it is given the right rows.
 
-use cuca_graph::{Backend, Draw, Loan, Pool, Result, Rows, Sampled, Step, Token, Value};
+use cuca_graph::{Backend, Draw, Loan, Picked, Pool, Result, Rows, Sampled, Step, Token, Value};
 
 use super::{Drafts, LAYOUTS, ROOMY, Random, Rig, fake, generation};
 use crate::{Layout, Mtp};
 
-const WIDTH: usize = 9;
+const WIDTH: usize = fake::HIDDEN;
 
 #[derive(Default)]
 struct Oracle {
@@ -13,6 +13,7 @@ struct Oracle {
     logits: Vec<Vec<f32>>,
     hidden: Vec<f32>,
     drawn: Vec<Sampled>,
+    lent: Vec<f32>,
 }
 
 /// Of the kind that each sort of model really has.
@@ -26,7 +27,8 @@ pub fn oracle(layout: Layout) -> Mtp {
 impl Backend for Oracle {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
         let rows = if self.runs_ahead { Rows::Tokens } else { Rows::Outputs };
-        assert_eq!(inputs[0].len(), step.count(rows) * WIDTH);
+        let given = [std::mem::take(&mut self.lent), inputs[0].clone()].concat();
+        assert_eq!(given.len(), step.count(rows) * WIDTH);
         (self.logits, self.hidden) = (vec![], vec![]);
         let mut first = 0;
         let places = step.spans.iter().flat_map(|span| {
@@ -34,7 +36,7 @@ impl Backend for Oracle {
             first += span.len;
             span.positions(rows).map(move |at| (at, span, &tokens[at - span.position]))
         });
-        for ((position, span, token), row) in places.zip(inputs[0].chunks(WIDTH)) {
+        for ((position, span, token), row) in places.zip(given.chunks(WIDTH)) {
             let (len, token) = match *token {
                 Token::Id(id) => (row[8] as usize, id),
                 Token::Sampled(draw) => (row[8] as usize, self.drawn[draw as usize].token.unwrap()),
@@ -66,8 +68,13 @@ impl Backend for Oracle {
         Ok(self.drawn.clone())
     }
 
-    fn lend(&mut self) -> Result<Option<Loan>> {
-        Ok(fake::loan(&self.drawn))
+    fn lend(&mut self, _: Option<Picked>) -> Result<Option<Loan>> {
+        Ok(fake::loan(&self.drawn, vec![]))
+    }
+
+    fn borrow(&mut self, loan: Loan, _: usize) -> Result<bool> {
+        (self.drawn, self.lent) = *loan.held.downcast::<fake::Lent>().unwrap();
+        Ok(true)
     }
 
     fn copy_page(&mut self, _: Pool, _: u32, _: u32) -> Result<()> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::scheduler::Flow;
-use crate::speculate::{Acceptance, Arrears, Lap, Load, Outlook, Pace};
+use crate::speculate::{Acceptance, Lap, Load, Outlook, Pace};
 
 /// The rate as a multiple of the plain one, and the mean draft. A guess is right so many times in
 /// 100, and a step with drafts of some length takes `cost` plain ones.
@@ -63,17 +63,17 @@ fn the_length_follows_acceptance_and_cost() {
 
 #[test]
 fn catching_up_is_not_taken_for_the_cost_of_a_draft() {
-    let length = |arrears| {
+    let length = |catches_up| {
         let (mut pace, load) = (Pace::default(), Load { sequences: 1, context: 0 });
         let plain = Lap { time: Duration::from_millis(10), load, plain: true, ..Lap::default() };
         (0..3).for_each(|_| pace.record(plain));
-        let slow = Lap { time: 3 * plain.time, plain: false, arrears, ..plain };
-        pace.record(Lap { longest: 1, drafted: 1, accepted: 1, ..slow });
+        let slow = Lap { time: 3 * plain.time, plain: false, catches_up, ..plain };
+        (0..2).for_each(|_| pace.record(Lap { longest: 1, drafted: 1, accepted: 1, ..slow }));
         let mut outlooks = [Outlook { chance: 0.9, most: 1 }];
         pace.choose(&mut outlooks);
         outlooks[0].most
     };
-    assert_eq!([Arrears::None, Arrears::Reply].map(length), [0, 1]);
+    assert_eq!([false, true].map(length), [0, 1]);
 }
 
 #[test]

@@ -89,6 +89,8 @@ fn any_task(random: &mut Random, prompt_len: usize, grammar: &Grammar) -> Task {
     } else if random.below(6) == 0 {
         (asked.ends, asked.grammar) = (vec![fake::END], Some(grammar.fresh()));
     }
+    // Long runs of one token, which lookup becomes sure of.
+    asked.sampling.logit_bias.extend((random.below(3) == 0).then_some((5, 4.0)));
     Task::Generate(asked)
 }
 
@@ -201,6 +203,7 @@ fn every_request_gets_its_solo_result_and_nothing_leaks() {
     let [cached, drafted, accepted] =
         (0..seeds).map(|seed| scenario(seed, &grammar)).fold([0; 3], add);
     assert!(cached > 0 && accepted > 0 && drafted > accepted, "{cached} {drafted} {accepted}");
+    assert!(fake::MOVED_BACK.get() > 0);
 }
 
 /// With one seed the tokens are equal, as above; this shows it for independent seeds.

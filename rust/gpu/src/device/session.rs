@@ -6,7 +6,8 @@ use cubecl::Device;
 use cubecl::prelude::Client;
 use cubecl_environment::stream::StreamId;
 use cuca_graph::{
-    Backend, Draw, Error, ExpertUses, KernelTime, Later, Loan, Member, Pool, Result, Sampled, Step,
+    Backend, Draw, Error, ExpertUses, KernelTime, Later, Loan, Member, Picked, Pool, Result,
+    Sampled, Step,
 };
 
 use crate::cubecl_ext::cache::{self, Cache};
@@ -98,8 +99,8 @@ impl Backend for Session {
         self.tenancy.run(|| self.backend.read_later(output))
     }
 
-    fn forward_from(&mut self, output: usize, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        self.tenancy.run(|| self.backend.forward_from(output, step, inputs))
+    fn forward_from(&mut self, picked: Picked, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        self.tenancy.run(|| self.backend.forward_from(picked, step, inputs))
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -114,8 +115,8 @@ impl Backend for Session {
         self.tenancy.run(|| self.backend.collect())
     }
 
-    fn lend(&mut self) -> Result<Option<Loan>> {
-        self.tenancy.run(|| self.backend.lend())
+    fn lend(&mut self, picked: Option<Picked>) -> Result<Option<Loan>> {
+        self.tenancy.run(|| self.backend.lend(picked))
     }
 
     fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<bool> {
@@ -132,6 +133,10 @@ impl Backend for Session {
 
     fn queues_ahead(&self) -> bool {
         self.backend.queues_ahead()
+    }
+
+    fn accepts_guesses(&self) -> bool {
+        self.backend.accepts_guesses()
     }
 
     fn step_tokens(&self, depth: usize) -> Option<usize> {

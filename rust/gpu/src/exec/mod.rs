@@ -2,7 +2,7 @@
 
 pub mod capture;
 pub mod openings;
-mod outputs;
+pub mod outputs;
 pub mod pace;
 #[cfg(any(feature = "cuda", feature = "vulkan"))]
 mod precompile;
@@ -14,8 +14,8 @@ use std::borrow::Cow;
 
 use cubecl::prelude::Client;
 use cuca_graph::{
-    Backend, Draw, Error, Graph, KernelTime, Later, Limits, Loan, Member, Monitor, Op, Pool,
-    Result, Sampled, Step, Storage, Token,
+    Backend, Draw, Error, Graph, KernelTime, Later, Limits, Loan, Member, Monitor, Op, Picked,
+    Pool, Result, Sampled, Step, Storage, Token,
 };
 
 use crate::Host;
@@ -25,7 +25,8 @@ use crate::device::Waiter;
 use crate::device::hardware::Hardware;
 use crate::device::memory::{Memory, failed};
 use crate::exchange::Exchange;
-use crate::ops::sample::{Sampler, borrow};
+use crate::ops::sample::accept::Checks;
+use crate::ops::sample::{Sampler, borrow, lend};
 use crate::ops::{Purpose, copy_quads};
 use crate::weights::Uploader;
 use crate::weights::offload::{Hosting, Offload, Placement, own_state, placements};
@@ -169,7 +170,10 @@ impl Backend for Tuned {
         let captured = holding.min_by_key(|captured| captured.shape.cascade != own.cascade);
         let shape = captured.map_or(own, |captured| captured.shape);
         self.latest = (own, shape);
-        model.memory.write(&model.table, 0, shape.encode(step));
+        let mut words = shape.encode(step);
+        let checks = Checks::append(&mut words, shape, step);
+        model.memory.write(&model.table, 0, words);
+        checks.run(model);
         if let Some(exchange) = &mut self.exchange {
             // Only the main GPU of a split is ever read from.
             return exchange
@@ -202,8 +206,8 @@ impl Backend for Tuned {
         Ok(outputs::read_later(&self.model, output, self.latest))
     }
 
-    fn forward_from(&mut self, output: usize, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        outputs::carry(&self.model, output, self.latest.1, inputs[0].len());
+    fn forward_from(&mut self, picked: Picked, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        outputs::carry(&self.model, picked, self.latest.1);
         // An input of no rows is not written.
         self.forward(step, &[&[vec![]], &inputs[1..]].concat())
     }
@@ -223,8 +227,9 @@ impl Backend for Tuned {
         self.receipt.take().map_or(Ok(()), Receipt::check).map(|()| sampled)
     }
 
-    fn lend(&mut self) -> Result<Option<Loan>> {
-        Ok(self.sampler.lend(&self.model))
+    fn lend(&mut self, picked: Option<Picked>) -> Result<Option<Loan>> {
+        let picked = picked.map(|picked| (picked, self.latest.1));
+        Ok(self.sampler.choosing().map(|draws| lend(&self.model, draws, picked)))
     }
 
     fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<bool> {
@@ -234,6 +239,11 @@ impl Backend for Tuned {
     fn queues_ahead(&self) -> bool {
         let waits = self.exchange.as_ref().is_some_and(|exchange| exchange.waits);
         self.model.hosted.is_empty() && self.offload.is_none() && !waits
+    }
+
+    fn accepts_guesses(&self) -> bool {
+        // Recurrent state cannot go back to a guess, and only the main GPU of a split has the draws.
+        self.queues_ahead() && self.model.recurrences.is_empty() && self.exchange.is_none()
     }
 
     fn step_tokens(&self, depth: usize) -> Option<usize> {

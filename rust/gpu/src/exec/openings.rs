@@ -30,7 +30,8 @@ impl Opening {
 
 /// Those that spare the most reading, best first. No span has two.
 pub fn openings(spans: &[Span]) -> Vec<Opening> {
-    if spans.iter().any(|span| span.len != 1) {
+    // One that follows guesses may be moved back into its older pages.
+    if spans.iter().any(|span| span.len != 1 || !span.follows.is_empty()) {
         return vec![];
     }
     let older = |number: usize| {

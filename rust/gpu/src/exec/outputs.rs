@@ -1,7 +1,8 @@
-//! Uses of a step's outputs that do not wait for it: a read for later, and a copy to an input.
+//! Uses of a step's outputs that do not wait for it: a read for later, and copies on the device.
 
 use cubecl::prelude::*;
-use cuca_graph::Later;
+use cubecl::server::Handle;
+use cuca_graph::{Later, Picked};
 
 use super::resident::Resident;
 use super::table::StepShape;
@@ -40,45 +41,69 @@ fn copy_rows(
     to: &mut [f32],
     start: usize,
     from_stride: usize,
+    to_start: usize,
     to_stride: usize,
     width: usize,
 ) {
     let (column, row) = (ABSOLUTE_POS_X as usize, CUBE_POS_Y as usize);
     if column < width {
-        to[row * to_stride + column] = from[row * from_stride + start + column];
+        to[row * to_stride + to_start + column] = from[row * from_stride + start + column];
     }
 }
 
-fn copy_to_input(model: &Resident, from: Columns, rows: usize) {
-    let to = &model.values[model.graph.inputs[0].value];
-    // SAFETY: `Checked` has seen that both values are of this width and have so many rows. An input
-    // shares its buffer with no other value.
-    unsafe {
-        copy_rows::launch_unchecked(
-            &model.memory.client,
-            grid([from.width.div_ceil(ACROSS).max(1), rows, 1]),
-            units(ACROSS),
-            buffer(&from.handle),
-            buffer(to),
-            from.start,
-            from.stride,
-            stride(from.width),
-            from.width,
-        );
+/// Queues a copy of these `rows`, one launch for each run of them.
+///
+/// # Safety
+///
+/// `from` must have those rows, and `to` must be another buffer, with room for as many.
+unsafe fn copy(model: &Resident, from: &Columns, rows: &[usize], to: &Handle) {
+    let (to_stride, mut done) = (stride(from.width), 0);
+    for run in rows.chunk_by(|row, next| row + 1 == *next) {
+        // SAFETY: by this function's contract.
+        unsafe {
+            copy_rows::launch_unchecked(
+                &model.memory.client,
+                grid([from.width.div_ceil(ACROSS).max(1), run.len(), 1]),
+                units(ACROSS),
+                buffer(&from.handle),
+                buffer(to),
+                from.start + run[0] * from.stride,
+                from.stride,
+                done * to_stride,
+                to_stride,
+                from.width,
+            );
+        }
+        done += run.len();
     }
 }
 
-/// Queues a copy of an output's first rows, of so many floats in all, to the first input.
-pub fn carry(model: &Resident, number: usize, ran: StepShape, floats: usize) {
-    let from = output(model, number, ran);
-    let rows = floats / from.width;
-    copy_to_input(model, from, rows);
+/// Queues a copy of these `rows` to the first input.
+pub fn fill_input(model: &Resident, from: &Columns, rows: &[usize]) {
+    // SAFETY: `Checked` has seen that both are of this width and have so many rows. An input shares
+    // its buffer with no other value.
+    unsafe { copy(model, from, rows, &model.values[model.graph.inputs[0].value]) }
+}
+
+/// Likewise, from an output of the latest step.
+pub fn carry(model: &Resident, picked: Picked, ran: StepShape) {
+    fill_input(model, &output(model, picked.output, ran), picked.rows);
+}
+
+/// Queues their copy to a new buffer.
+pub fn copy_of(model: &Resident, picked: Picked, ran: StepShape) -> Columns {
+    let from = output(model, picked.output, ran);
+    let (width, stride) = (from.width, stride(from.width));
+    let handle = model.memory.client.empty(4 * picked.rows.len() * stride);
+    // SAFETY: `Checked` has seen that the output has those rows.
+    unsafe { copy(model, &from, picked.rows, &handle) };
+    Columns { handle, start: 0, width, stride }
 }
 
 /// Has that copy compiled, if the graph may need it.
 pub fn warm_up(model: &Resident) {
     if !model.graph.inputs.is_empty() && model.graph.outputs.len() > 1 {
         let nothing = Columns { handle: model.nothing.clone(), start: 0, width: 0, stride: 0 };
-        copy_to_input(model, nothing, 1);
+        fill_input(model, &nothing, &[0]);
     }
 }

@@ -6,6 +6,7 @@ use super::openings::{OPENINGS, openings};
 use crate::ops::common::rows::{
     BOTH_WAYS, GIVEN, LATER, LONE, LONG_ROPE, NONE, OPENING, ROW_QUADS, SAMPLED,
 };
+use crate::ops::sample::accept::CHECK_WORDS;
 
 const ROW_WORDS: usize = 4 * ROW_QUADS;
 
@@ -117,5 +118,7 @@ pub fn most_words(limits: &Limits) -> usize {
     // Each token may be an output row too, and a span of its own.
     2 * (ROW_WORDS + 4) * limits.tokens
         + 4 * OPENINGS
+        + CHECK_WORDS * limits.sequences
+        + limits.output_rows
         + 2 * limits.sequences * limits.context.max(limits.tokens).div_ceil(PAGE)
 }

@@ -1,5 +1,6 @@
 //! Queues draws on the device and fetches their tokens and log-probabilities.
 
+pub mod accept;
 mod band;
 mod chain;
 mod kernels;
@@ -8,7 +9,7 @@ mod report;
 
 use cubecl::server::Handle;
 use cuca_graph::sampling::Adjustment;
-use cuca_graph::{Draw, Error, Filter, Loan, Result, Rows, Sampled};
+use cuca_graph::{Draw, Error, Filter, Result, Rows, Sampled};
 
 use super::common::rows::NONE;
 use super::{buffer, grid, units};
@@ -18,7 +19,7 @@ use crate::device::Waiter;
 use crate::device::memory::{failed, part, stride};
 use crate::exec::resident::{Resident, Scratch};
 use kernels::{DRAW_WORDS, GROUPS, Spec};
-pub use loan::borrow;
+pub use loan::{borrow, lend};
 
 struct Pending {
     reading: Reading,
@@ -202,16 +203,17 @@ impl Sampler {
             let adjustments = vec![Adjustment { token: 0, penalty: 1.0, bias: 0.0 }];
             let (chain, logprobs) = (vec![Filter::TopK(1)], Some(0));
             self.queue(model, &[Draw { adjustments, chain, logprobs, ..Draw::default() }])?;
-            self.lend(model);
+            lend(model, 1, None);
+            accept::Checks::default().launch(model);
             self.results(model)?;
         }
         Ok(())
     }
 
-    /// The tokens of the draws that are under way, if the device chooses them all.
-    pub fn lend(&self, model: &Resident) -> Option<Loan> {
+    /// How many draws are under way, if the device chooses all their tokens.
+    pub fn choosing(&self) -> Option<usize> {
         let draws = &self.pending.as_ref()?.draws;
-        draws.iter().all(|draw| draw.given.is_none()).then(|| loan::lend(model, draws.len()))
+        draws.iter().all(|draw| draw.given.is_none()).then_some(draws.len())
     }
 
     pub fn queue(&mut self, model: &Resident, draws: &[Draw]) -> Result<()> {
