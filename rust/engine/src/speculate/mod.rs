@@ -63,6 +63,8 @@ pub struct Speculation {
     settings: Settings,
     /// Whether the proposer has draws to collect.
     drawing: bool,
+    /// Temporary, for timing.
+    waits: bool,
     head_start: Option<HeadStart>,
     pub pace: Pace,
     pub drafted: u64,
@@ -78,7 +80,16 @@ impl Speculation {
             Drafter::Block(block) => Box::new(block),
         };
         let (head_start, pace) = Default::default();
-        Self { proposer, settings, drawing: false, head_start, pace, drafted: 0, accepted: 0 }
+        Self {
+            proposer,
+            settings,
+            drawing: false,
+            waits: std::env::var("CUCA_X_WAIT").is_ok(),
+            head_start,
+            pace,
+            drafted: 0,
+            accepted: 0,
+        }
     }
 
     /// What each of `running` should draft now. It is empty if none may.
@@ -110,7 +121,7 @@ impl Speculation {
 
     /// Whether drafts can be made, and checked, behind a step whose tokens are unknown.
     pub fn drafts_ahead(&self, model: &Model) -> bool {
-        self.proposer.drafts_ahead() && model.backend.accepts_guesses()
+        !self.waits && self.proposer.drafts_ahead() && model.backend.accepts_guesses()
     }
 
     /// Whether this step's tokens have to be known before the next is scheduled.
@@ -143,7 +154,11 @@ impl Speculation {
         running: &mut [Sequence],
     ) -> Result<()> {
         let checks = running.iter().any(|sequence| !sequence.checking.is_empty());
-        if !checks || !model.backend.queues_ahead() || self.proposer.backend().is_none() {
+        if self.waits
+            || !checks
+            || !model.backend.queues_ahead()
+            || self.proposer.backend().is_none()
+        {
             return Ok(());
         }
         let likely = self.outlooks(running).into_iter().zip(running).filter(|(it, _)| it.most > 0);
