@@ -28,7 +28,7 @@ impl Scheduler {
         // A GPU that has waited for the step before may have done so for the sake of drafts.
         let runs_ahead = self.model.backend.queues_ahead() && self.model.stages.is_none();
         let waited = runs_ahead && self.in_flight.is_empty();
-        batch.lap.plain = !waited && batch.tokens == batch.parts.len();
+        batch.lap.plain = !waited && !batch.lap.catches_up && batch.tokens == batch.parts.len();
         Ok(batch)
     }
 

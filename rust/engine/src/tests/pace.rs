@@ -76,6 +76,37 @@ fn catching_up_is_not_taken_for_the_cost_of_a_draft() {
     assert_eq!([false, true].map(length), [0, 1]);
 }
 
+/// Each reply of 200 tokens has a prompt that takes the proposer 6 steps to read, and the proposer is
+/// behind again after any step without it.
+#[test]
+fn a_slow_proposer_is_found_out_cheaply_and_a_quick_one_is_kept() {
+    let rate = |replies: usize, each: f64| {
+        let (mut pace, mut random, mut time) = (Pace::default(), Random(0), 0.0);
+        let load = Load { sequences: 1, context: 0 };
+        for _ in 0..replies {
+            let (mut own, mut len, mut behind) = (Acceptance::default(), 0, 6.0);
+            while len < 200 {
+                let most = if pace.allows(load) { 5.min(199 - len) } else { 0 };
+                let mut outlooks = [Outlook { chance: own.chance(len, 0.7), most }];
+                pace.choose(&mut outlooks);
+                let drafted = outlooks[0].most;
+                let accepted = (0..drafted).take_while(|_| random.below(100) < 60).count();
+                len += 1 + accepted;
+                own.record(len, drafted, accepted);
+                let (plain, catches_up) = (drafted == 0, drafted > 0 && behind > 0.0);
+                let taken = 1.0 + if plain { 0.0 } else { each * drafted as f64 + behind };
+                behind = if plain { f64::max(behind, 0.5) } else { 0.0 };
+                time += taken;
+                let (time, longest) = (Duration::from_secs_f64(taken), drafted);
+                pace.record(Lap { time, load, plain, catches_up, longest, drafted, accepted });
+            }
+        }
+        200.0 * replies as f64 / time
+    };
+    let rates = [rate(3, 1.0), rate(30, 1.0), rate(30, 0.1)];
+    assert!(rates[0] > 0.97 && rates[1] > 0.985 && rates[2] > 1.45, "{rates:?}");
+}
+
 #[test]
 fn a_step_beside_streams_is_cut_to_its_time() {
     // Milliseconds for a step, and for each 1,000 tokens in it.
