@@ -63,8 +63,6 @@ pub struct Speculation {
     settings: Settings,
     /// Whether the proposer has draws to collect.
     drawing: bool,
-    /// Temporary, for timing.
-    waits: bool,
     head_start: Option<HeadStart>,
     pub pace: Pace,
     pub drafted: u64,
@@ -80,16 +78,7 @@ impl Speculation {
             Drafter::Block(block) => Box::new(block),
         };
         let (head_start, pace) = Default::default();
-        Self {
-            proposer,
-            settings,
-            drawing: false,
-            waits: std::env::var("CUCA_X_WAIT").is_ok(),
-            head_start,
-            pace,
-            drafted: 0,
-            accepted: 0,
-        }
+        Self { proposer, settings, drawing: false, head_start, pace, drafted: 0, accepted: 0 }
     }
 
     /// What each of `running` should draft now. It is empty if none may.
@@ -121,7 +110,7 @@ impl Speculation {
 
     /// Whether drafts can be made, and checked, behind a step whose tokens are unknown.
     pub fn drafts_ahead(&self, model: &Model) -> bool {
-        !self.waits && self.proposer.drafts_ahead() && model.backend.accepts_guesses()
+        self.proposer.drafts_ahead() && model.backend.accepts_guesses()
     }
 
     /// Whether this step's tokens have to be known before the next is scheduled.
@@ -154,11 +143,7 @@ impl Speculation {
         running: &mut [Sequence],
     ) -> Result<()> {
         let checks = running.iter().any(|sequence| !sequence.checking.is_empty());
-        if self.waits
-            || !checks
-            || !model.backend.queues_ahead()
-            || self.proposer.backend().is_none()
-        {
+        if !checks || !model.backend.queues_ahead() || self.proposer.backend().is_none() {
             return Ok(());
         }
         let likely = self.outlooks(running).into_iter().zip(running).filter(|(it, _)| it.most > 0);

@@ -23,7 +23,7 @@ const STALE: usize = 200;
 /// Plain steps in a row after which drafts have stopped.
 const STOPPED: usize = 32;
 /// About how long a GPU is idle while the host reads a step and queues the next.
-const WAIT_SECONDS: f64 = 200e-6;
+const WAIT_SECONDS: f64 = 100e-6;
 /// About what the rows of a draft add to a step, in plain steps.
 const ROWS_COST: f64 = 0.3;
 
