@@ -4,8 +4,8 @@
 //! and from the times of earlier steps. Where that promise is wrong, an account bounds the loss:
 //! each step adds [`ALLOWANCE`] and whatever its drafts saved or lost, and none are made in debt.
 //!
-//! Catching up on a sequence is an outlay for the drafts to come. The account is charged with it only
-//! if they stop before they have won it back.
+//! Catching up on a sequence, and the first run of a kind of step, are an outlay for the drafts to
+//! come. The account is charged with it only if they stop before they have won it back.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -231,13 +231,16 @@ impl Pace {
             (self.load, self.age) = (lap.load, 0);
         } else if let Some(plain) = self.plain_seconds(lap.load) {
             let cost = (seconds / plain).min(MOST_CREDIT);
+            let kind = kind(lap.load.sequences, lap.drafted, lap.longest);
+            let is_new = lap.drafted > 0 && !self.costs.contains_key(&kind);
             let mut own = cost;
-            if lap.catches_up {
+            if lap.catches_up || is_new {
                 own = cost.min(self.cost(lap.load.sequences, lap.drafted, lap.longest));
                 self.outlay = (self.outlay + cost - own).min(MOST_CREDIT);
-            } else if lap.drafted > 0 {
-                let timed = self.costs.entry(kind(lap.load.sequences, lap.drafted, lap.longest));
-                timed.and_modify(|timed| *timed = timed.after(cost)).or_insert(Cost::Once(cost));
+            }
+            if lap.drafted > 0 && !lap.catches_up {
+                let timed = self.costs.entry(kind).and_modify(|timed| *timed = timed.after(cost));
+                timed.or_insert(Cost::Once(cost));
             }
             saved += 1.0 + lap.accepted as f64 / lap.load.sequences as f64 - own;
         }

@@ -76,6 +76,21 @@ fn catching_up_is_not_taken_for_the_cost_of_a_draft() {
     assert_eq!([false, true].map(length), [0, 1]);
 }
 
+#[test]
+fn a_first_draft_that_is_slow_does_not_end_drafting() {
+    let (mut pace, load) = (Pace::default(), Load { sequences: 1, context: 0 });
+    let plain = Lap { time: Duration::from_millis(10), load, plain: true, ..Lap::default() };
+    (0..3).for_each(|_| pace.record(plain));
+    let draft = Lap { plain: false, longest: 1, drafted: 1, ..plain };
+    for time in [20 * plain.time, plain.time * 6 / 5] {
+        pace.record(Lap { time, ..draft });
+        assert!(pace.allows(load));
+    }
+    let mut outlooks = [Outlook { chance: 0.7, most: 5 }];
+    pace.choose(&mut outlooks);
+    assert_eq!(outlooks[0].most, 2);
+}
+
 /// Each reply of 200 tokens has a prompt that takes the proposer 6 steps to read, and the proposer is
 /// behind again after any step without it.
 #[test]
