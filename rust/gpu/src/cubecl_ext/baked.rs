@@ -1,7 +1,7 @@
 //! Kernel arguments whose scalars a launch may turn into constants of the kernel's code.
 //!
 //! On Vulkan, CubeCL keeps scalars in a buffer. So a kernel waits for memory before it knows any address,
-//! which on an H100 is a tenth of a short kernel's time.
+//! which on an H100 costs about 0.5 µs.
 
 use std::ops::{Deref, DerefMut};
 

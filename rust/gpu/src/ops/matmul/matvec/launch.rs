@@ -14,6 +14,9 @@ use crate::weights::{Piece, Product};
 /// The most matrices that one job takes.
 pub const PARTS: usize = 3;
 
+/// Without overlapping kernels, an input of so many chunks is sooner rounded by a few teams than spread over all.
+const WIDE: usize = 128;
+
 /// A job as the host sees it.
 pub struct Task<'a> {
     pub pass: Pass<'a>,
@@ -76,7 +79,13 @@ impl Pass<'_> {
                 before.norm.fewest_fours(self.hardware.lanes)
             }
             Some(_) => 4,
-            None => std::env::var("CUCA_X_FOURS").map_or(1, |it| it.parse().unwrap()),
+            None if self.hardware.level < Level::Mma
+                && product.chunks
+                    >= std::env::var("CUCA_X_WIDE").map_or(WIDE, |it| it.parse().unwrap()) =>
+            {
+                4
+            }
+            None => 1,
         };
         Wanted { chunks: product.chunks, norm, gate, mode, fours, cores: self.hardware.cores }
     }
@@ -120,10 +129,8 @@ impl Pass<'_> {
         let pieces: Vec<_> = pieces.collect();
         let mut shares = sizing::shares(self.hardware, &pieces, rows).into_iter();
         let (mut jobs, mut results, mut ends) = (SequenceArg::new(), SequenceArg::new(), vec![0]);
-        let level: usize = std::env::var("CUCA_X_BAKE").map_or(0, |it| it.parse().unwrap());
-        let bake = rows == 1
-            && self.client.name().contains("spirv")
-            && level > usize::from(routes.is_some());
+        // The shares depend on the rows, so more rows would each need a kernel.
+        let bake = rows == 1 && self.client.name().contains("spirv");
         for task in tasks {
             let first = ends[ends.len() - 1];
             let (job, cubes) = task.job(first, &mut shares, bake);
