@@ -77,7 +77,6 @@ def native():
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_has_source(native, card, tmp_path, monkeypatch):
     monkeypatch.setenv("CUCA_STREAM_TOKENS", "1")
-    monkeypatch.setenv("CUCA_X_DELTA", "1")
     # Hopper splits only a product that is larger than those cases.
     long = workloads.product(128, 256, 8192)
     split = {

@@ -38,8 +38,7 @@ impl Pass<'_> {
         let (state, dim) = (|| buffer(&self.model.recurrences[op.state]), units(block.units));
         let (qkv, room) = (self.columns(op.qkv), self.hardware.shared_bytes);
         let on_matrix_units = nvidia::Spec::fitting(spec, room)
-            .filter(|_| self.hardware.level >= Level::Mma && qkv.start.is_multiple_of(4))
-            .filter(|_| std::env::var("CUCA_X_DELTA").is_ok());
+            .filter(|_| self.hardware.level >= Level::Mma && qkv.start.is_multiple_of(4));
         let chunked = longest > RUN && (on_matrix_units.is_some() || spec.shared_bytes() <= room);
         let short = match (chunked, spans) {
             (false, _) => u32::MAX,
