@@ -10,7 +10,7 @@ use super::rounding::{Rounded, WORDS};
 use crate::simd::opaque;
 
 /// The most tokens that any level takes this way.
-pub const MOST: usize = 32;
+pub const MOST: usize = 24;
 
 /// The prepared rows of some tokens.
 pub struct Few<'a> {
@@ -58,8 +58,4 @@ impl<'a> Few<'a> {
             take(unsafe { &*opaque(row.byte_add(offset).cast()).cast() }, sum);
         }
     }
-}
-
-pub fn limit(default: usize) -> usize {
-    std::env::var("CUCA_FEW").map_or(default, |it| it.parse().unwrap())
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use cuca_graph::format::{CHUNK, Encoding, Float};
 use cuca_graph::{Error, Result, Weight};
 
-use super::few::{self, Few};
+use super::few::Few;
 use super::float::{self, Right};
 use super::integer::Chunk;
 use super::panel::Panel;
@@ -28,8 +28,7 @@ pub struct Matrix<S: Simd> {
     simd: S,
     pub weight: Weight,
     method: Method<S>,
-    few: usize,
-    alike: bool,
+    trial: [bool; 4],
     pub(super) tiled: Option<tiled::Kernel<S>>,
     /// It takes the place of the other two.
     pub(super) whole: Option<whole::Routines<S>>,
@@ -55,9 +54,9 @@ impl<S: Simd> Matrix<S> {
             }
         };
         let whole = simd.whole(weight.format);
-        let few = few::limit(if whole.is_some() { 16 } else { S::FEW });
-        let alike = std::env::var("CUCA_ALIKE").is_ok();
-        let matrix = Self { simd, whole, weight, method, few, alike, tiled: None };
+        let trial = ["CUCA_HALF", "CUCA_QUARTER", "CUCA_PAGES", "CUCA_FAR"]
+            .map(|it| std::env::var(it).is_ok());
+        let matrix = Self { simd, whole, weight, method, trial, tiled: None };
         Ok(Self { tiled: matrix.rounding().and_then(|rounding| simd.tiled(rounding)), ..matrix })
     }
 
@@ -72,10 +71,7 @@ impl<S: Simd> Matrix<S> {
 
     /// Whether tiles multiply it by so many tokens.
     pub fn is_tiled(&self, tokens: usize) -> bool {
-        match self.whole {
-            Some(_) => tokens > self.few,
-            None => self.tiled.is_some() && tokens >= tiled::FEWEST_TOKENS && tokens > self.few,
-        }
+        (self.whole.is_some() || self.tiled.is_some()) && tokens > S::FEW
     }
 
     /// Sets `sums[token * stride + row - rows.start]`. `stride` is a whole number of tiles, and
@@ -170,7 +166,18 @@ impl<S: Simd> Matrix<S> {
         let mut panels = |multiply: &dyn Fn(Panel<S>, &mut [f32])| {
             for row in rows.clone().step_by(S::LANES) {
                 let lead = if more || row + S::LANES < rows.end { S::LANES } else { 0 };
-                let panel = Panel::new(simd, weight, row, 0..weight.row_bytes(), lead, copied);
+                let lead = lead << u32::from(self.trial[3]);
+                let mut panel = Panel::new(simd, weight, row, 0..weight.row_bytes(), lead, copied);
+                panel.mask = if self.trial[0] {
+                    !127
+                } else if self.trial[1] {
+                    !255
+                } else {
+                    !0
+                };
+                if self.trial[2] && lead > 0 {
+                    panel.touch();
+                }
                 multiply(panel, &mut sums[row - rows.start..]);
             }
         };
@@ -183,10 +190,10 @@ impl<S: Simd> Matrix<S> {
                     Some(whole) => (Some(whole.single), Some(whole.several)),
                     None => (routines.single, routines.several),
                 };
-                if let Some(single) = single.filter(|_| x.count() == 1 && !self.alike) {
+                if let Some(single) = single.filter(|_| x.count() == 1) {
                     let x = bytemuck::cast_slice(x.row(0));
                     panels(&|panel, sums| simd.set(sums, 0, single(panel, codebook, x)));
-                } else if let Some(several) = several.filter(|_| x.count() <= self.few) {
+                } else if let Some(several) = several.filter(|_| x.count() <= S::FEW) {
                     let x = Few::new(x);
                     panels(&|panel, sums| several(panel, codebook, &x, (sums, stride)));
                 } else {

@@ -41,6 +41,7 @@ pub struct Routines<S: Simd> {
 
 impl<S: Simd> Routines<S> {
     pub fn of<R: Reader>() -> Self {
+        const { assert!(S::FEW <= few::MOST) };
         let shape = R::SHAPE;
         let zero = if shape.bits == 8 && !S::UNSIGNED { 0 } else { shape.zero };
         Self {

@@ -78,7 +78,7 @@ unsafe fn eight_pairs(table: &[u32], indexes: *const u32) -> __m512 {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const TOKENS: usize = 6;
-    const FEW: usize = 9;
+    const FEW: usize = 24;
     const VECTORS: usize = 4;
     const UNSIGNED: bool = true;
 

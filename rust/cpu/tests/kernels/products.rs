@@ -14,6 +14,9 @@ fn times(weight: &Weight, rows: std::ops::Range<usize>, x: &[f64]) -> Vec<f64> {
     .collect()
 }
 
+/// Tokens that every level unpacks weights for, in tiles of each size.
+const MANY: usize = 28;
+
 /// The level `amx` gives the activations of these one scale for each block, and not for each chunk.
 const BY_BLOCKS: [&str; 3] = ["Q4_K", "Q5_K", "Q6_K"];
 
@@ -46,10 +49,10 @@ fn check_product(b: &mut Builder, tokens: usize) {
 #[test]
 fn every_format_matches_the_reference_reader() {
     for format in FORMATS {
-        check_product(&mut product(format, 53, 1059usize.next_multiple_of(format.block)), 13);
+        check_product(&mut product(format, 53, 1059usize.next_multiple_of(format.block)), MANY);
     }
-    check_product(&mut product(format("F16"), 1, 72), 13);
-    check_product(&mut product(format("BF16"), 150, 5), 13);
+    check_product(&mut product(format("F16"), 1, 72), MANY);
+    check_product(&mut product(format("BF16"), 150, 5), MANY);
     check_product(&mut product(format("Q4_0"), 150, 32), 300);
 }
 
@@ -59,7 +62,7 @@ fn selected_rows_are_read_in_place_or_copied() {
         let mut b = product(format("Q8_0"), 120, 96);
         b.graph.weights[0].selection = RowSelection { start, run, stride };
         (b.graph.weights[0].rows, b.graph.values[1].width) = (48, 48);
-        check_product(&mut b, 7);
+        check_product(&mut b, MANY);
     }
 }
 
@@ -86,7 +89,7 @@ fn tuned_readers_give_the_bits_of_the_generic_one() {
         let (tuned, mut generic) = (b.finish(), b.finish());
         generic.weights[0].format = renamed(format(name));
         let levels = Level::available().into_iter().filter(|level| level.name() != "amx");
-        for (level, tokens) in levels.flat_map(|level| [(level, 1), (level, 7)]) {
+        for (level, tokens) in levels.flat_map(|level| [(level, 1), (level, 7), (level, MANY)]) {
             let x: Vec<_> = (0..tokens).map(|_| b.floats(768)).collect();
             assert_eq!(
                 bits(&whole(&tuned, level, &x)),
@@ -105,7 +108,7 @@ fn levels_that_only_speed_up_tiles_keep_the_bits() {
         let differs = |name| faster.name() == "amx" && BY_BLOCKS.contains(&name);
         for format in FORMATS.iter().filter(|format| !differs(format.name)) {
             let mut b = product(format, 21, 2304);
-            let x: Vec<_> = (0..11).map(|_| b.floats(2304)).collect();
+            let x: Vec<_> = (0..=MANY).map(|_| b.floats(2304)).collect();
             let [found, expected] = [faster, base].map(|level| whole(&b.finish(), level, &x));
             assert_eq!(bits(&found), bits(&expected), "{}", format.name);
         }
@@ -124,7 +127,8 @@ fn the_largest_codes_do_not_saturate() {
             }
             let bytes = std::sync::Arc::new(block.repeat(256 / format.block));
             b.graph.weights[0].bytes = Bytes::new(bytes, 0..format.row_bytes(256));
-            let x: Vec<_> = [1.0, -1.0].repeat(3).into_iter().map(|x| vec![x; 256]).collect();
+            let x: Vec<_> =
+                [1.0, -1.0].repeat(MANY / 2).into_iter().map(|x| vec![x; 256]).collect();
             let expected: Vec<_> =
                 x.iter().flat_map(|x| times(&b.graph.weights[0], 0..1, &widen(x))).collect();
             check(name, &b.finish(), &x, &expected, 1e-5);

@@ -18,8 +18,6 @@ use crate::simd::{Simd, WIDEST, prefetch, prefetch_near, vectorized};
 
 /// Tokens in a tile.
 pub const BAND: usize = 16;
-/// With fewer tokens, vectors alone are quicker than a mostly empty tile.
-pub const FEWEST_TOKENS: usize = 10;
 /// Tiles for sums. The kernel takes a multiple of this many chunks.
 pub const TURNS: usize = 4;
 /// Laps that are started before the first is scaled.
