@@ -8,7 +8,7 @@ use super::stage::{
     AFTER, BEFORE, BETA, LOGARITHM, Layout, PITCH, across, add_product, column_factors, down,
     load_four, store_float, store_tile, store_word, tile_of, transposed,
 };
-use super::{COLUMNS, DeltaInputs, HOLDERS, RUN, Spec, meet, stage_of};
+use super::{COLUMNS, DeltaInputs, HOLDERS, RUN, Spec, meet, rounds, stage_of};
 use crate::ops::common::math::{dot, exchange, sigmoid, softplus, team_max, team_sum};
 use crate::ops::common::ptx::{exp2, load_float, quad_of, zeroed};
 use crate::ops::common::rows::{Sink, finished, operands, read};
@@ -221,7 +221,7 @@ fn relate(scores: &Array<f32>, overlaps: &Array<f32>, stage: u32, #[comptime] la
 fn write_out(stage: u32, first: usize, end: usize, sink: &mut Sink, #[comptime] spec: Spec) {
     let size = comptime![spec.rule.size];
     let column = CUBE_POS_X as usize * COLUMNS + UNIT_POS as usize % 32;
-    if column < size {
+    if (first < end) & (column < size) {
         let (column, last) = (CUBE_POS_Y as usize * size + column, end - first - 1);
         // Tokens past the end repeat the last, which costs less than a branch for each.
         let mut results = Array::<f32>::new(RUN);
@@ -261,10 +261,11 @@ pub fn feed(
     loaded.rates[2usize] = inputs.alpha_bias[CUBE_POS_Y as usize];
     loaded.rates[3usize] = inputs.decay[CUBE_POS_Y as usize];
     fetch(inputs, fours, start, end, &mut loaded, spec);
-    // One round more than it has runs, to write out the last.
-    let rounds = select(start < end, (end + comptime![2 * leap - 1] - start) / leap, 0usize);
-    for round in 0..rounds {
+    for round in 0..rounds(span, spec) {
         let (first, stage) = (start + round * leap, stage_of(memory, round, feeder, spec));
+        if round >= 2 {
+            write_out(stage, first - 2 * leap, end, sink, spec);
+        }
         if first < end {
             stage_factors(&loaded, end - first, stage, layout);
             sync_plane();
@@ -273,9 +274,6 @@ pub fn feed(
             fetch(inputs, fours, first + leap, end, &mut loaded, spec);
             relate(&scores, &overlaps, stage, layout);
         }
-        meet(feeder);
-        if round > 0 {
-            write_out(stage_of(memory, round - 1, feeder, spec), first - leap, end, sink, spec);
-        }
+        meet(spec);
     }
 }

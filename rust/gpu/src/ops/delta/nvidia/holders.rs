@@ -10,7 +10,7 @@ use super::stage::{
     AFTER, BEFORE, BETA, PITCH, across, add_product, column_factors, down, load_right, store_float,
     tile_of,
 };
-use super::{COLUMNS, RUN, Spec, meet, stage_of};
+use super::{COLUMNS, RUN, Spec, meet, rounds, stage_of};
 use crate::ops::common::math::{peak_bits, team_max};
 use crate::ops::common::ptx::{load_float, zeroed};
 use crate::ops::common::rows::NONE;
@@ -166,12 +166,13 @@ fn take_run(held: &mut Held, stage: u32, #[comptime] spec: Spec) {
 pub fn advance(span: Quad, state: &mut [Floats], memory: u32, #[comptime] spec: Spec) {
     let mut held = load(&*state, span.extract(2usize), spec);
     let runs = (span.extract(1usize) as usize + comptime![RUN - 1]) / RUN;
-    for run in 0..runs {
-        meet(run % spec.feeders);
-        take_run(&mut held, stage_of(memory, run / spec.feeders, run % spec.feeders, spec), spec);
-    }
-    for feeder in 0..min(runs, spec.feeders) {
-        meet(feeder);
+    meet(spec);
+    for round in 0..rounds(span, spec) - 2 {
+        for feeder in 0..min(runs - round * spec.feeders, spec.feeders) {
+            take_run(&mut held, stage_of(memory, round, feeder, spec), spec);
+        }
+        meet(spec);
     }
     store(&held, state, span.extract(3usize), spec);
+    meet(spec);
 }

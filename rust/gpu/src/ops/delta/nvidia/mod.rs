@@ -6,7 +6,7 @@
 //!
 //! A cube has 32 columns of one head. Two planes hold their state and [`advance`] it. The others, the
 //! *feeders*, each [`feed`] them one run a round, and have two [`stage`]s for it: they fill one while the other is
-//! worked through.
+//! worked through. The planes meet once a round.
 
 mod feeders;
 mod holders;
@@ -63,12 +63,17 @@ fn stage_of(memory: u32, round: usize, feeder: usize, #[comptime] spec: Spec) ->
     memory + (round % 2 * spec.feeders + feeder) as u32 * comptime![spec.layout.bytes()]
 }
 
-/// Where the holders meet one feeder: its next run is staged, and they are done with its last. With a
-/// barrier for each, feeders fall out of step, so that some load while others compute.
+/// How often the planes meet. A run is fed in one round, worked through in the next, and written out in the third.
 #[cube]
-fn meet(feeder: usize) {
-    let units = comptime![32 * (HOLDERS + 1)];
-    gpu_asm!("bar.sync {}, {units};", in(_) feeder as u32 + 1);
+fn rounds(span: Quad, #[comptime] spec: Spec) -> usize {
+    (span.extract(1usize) as usize + comptime![3 * spec.round() - 1]) / comptime![spec.round()]
+}
+
+/// A barrier that holders and feeders may reach in different branches.
+#[cube]
+fn meet(#[comptime] spec: Spec) {
+    let units = comptime![spec.units()];
+    gpu_asm!("bar.sync 1, {units};");
 }
 
 /// For those of the `spans` that have more than `short` tokens. The grid is [columns of a head, value heads,
