@@ -1,4 +1,4 @@
-//! The RMS norm and LayerNorm as nodes of their own. A cube of up to 512 units holds a group in its
+//! The RMS norm and LayerNorm as nodes of their own. A block of up to 512 units holds a group in its
 //! registers, so that the input is read once. LayerNorm takes the mean off before it squares, which
 //! keeps the variance exact under a large mean.
 

@@ -79,12 +79,7 @@ impl Pass<'_> {
                 before.norm.fewest_fours(self.hardware.lanes)
             }
             Some(_) => 4,
-            None if self.hardware.level < Level::Mma
-                && product.chunks
-                    >= std::env::var("CUCA_X_WIDE").map_or(WIDE, |it| it.parse().unwrap()) =>
-            {
-                4
-            }
+            None if self.hardware.level < Level::Mma && product.chunks >= WIDE => 4,
             None => 1,
         };
         Wanted { chunks: product.chunks, norm, gate, mode, fours, cores: self.hardware.cores }
