@@ -28,7 +28,6 @@ pub struct Matrix<S: Simd> {
     simd: S,
     pub weight: Weight,
     method: Method<S>,
-    trial: [bool; 4],
     pub(super) tiled: Option<tiled::Kernel<S>>,
     /// It takes the place of the other two.
     pub(super) whole: Option<whole::Routines<S>>,
@@ -54,9 +53,7 @@ impl<S: Simd> Matrix<S> {
             }
         };
         let whole = simd.whole(weight.format);
-        let trial = ["CUCA_HALF", "CUCA_QUARTER", "CUCA_PAGES", "CUCA_FAR"]
-            .map(|it| std::env::var(it).is_ok());
-        let matrix = Self { simd, whole, weight, method, trial, tiled: None };
+        let matrix = Self { simd, whole, weight, method, tiled: None };
         Ok(Self { tiled: matrix.rounding().and_then(|rounding| simd.tiled(rounding)), ..matrix })
     }
 
@@ -166,18 +163,7 @@ impl<S: Simd> Matrix<S> {
         let mut panels = |multiply: &dyn Fn(Panel<S>, &mut [f32])| {
             for row in rows.clone().step_by(S::LANES) {
                 let lead = if more || row + S::LANES < rows.end { S::LANES } else { 0 };
-                let lead = lead << u32::from(self.trial[3]);
-                let mut panel = Panel::new(simd, weight, row, 0..weight.row_bytes(), lead, copied);
-                panel.mask = if self.trial[0] {
-                    !127
-                } else if self.trial[1] {
-                    !255
-                } else {
-                    !0
-                };
-                if self.trial[2] && lead > 0 {
-                    panel.touch();
-                }
+                let panel = Panel::new(simd, weight, row, 0..weight.row_bytes(), lead, copied);
                 multiply(panel, &mut sums[row - rows.start..]);
             }
         };

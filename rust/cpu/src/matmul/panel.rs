@@ -23,7 +23,6 @@ pub struct Panel<'a, S> {
     len: usize,
     /// Where prefetching stands when reading starts.
     ahead: *const u8,
-    pub mask: usize,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -55,7 +54,7 @@ impl<'a, S: Simd> Panel<'a, S> {
             }
             (copied.as_ptr(), len)
         };
-        Self { simd, first, stride, len, ahead, mask: !0, borrow: PhantomData }
+        Self { simd, first, stride, len, ahead, borrow: PhantomData }
     }
 
     /// Its first `count` blocks of `size` bytes. A size of one load may reach past the end.
@@ -70,13 +69,6 @@ impl<'a, S: Simd> Panel<'a, S> {
                 Self { first: opaque(self.first.wrapping_add(index * size)), len, ahead, ..self }
             },
         )
-    }
-
-    pub fn touch(&self) {
-        let size = self.len * S::LANES;
-        for at in (size..2 * size).step_by(4096) {
-            prefetch(self.ahead.wrapping_add(at + 4095).map_addr(|it| it & !4095));
-        }
     }
 
     /// The loads that it takes to read a row.
@@ -105,9 +97,7 @@ impl<'a, S: Simd> Panel<'a, S> {
     pub fn prefetch(&self, index: usize, size: usize) {
         let share = size * S::LANES;
         for line in 0..share.div_ceil(64) {
-            prefetch(
-                self.ahead.wrapping_add(index * share + line * 64).map_addr(|it| it & self.mask),
-            );
+            prefetch(self.ahead.wrapping_add(index * share + line * 64));
         }
     }
 }
