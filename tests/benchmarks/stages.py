@@ -81,15 +81,29 @@ def rate(model, sequences, prompt_tokens, reply_tokens):
     return sequences * (prompt_tokens + reply_tokens - 1) / (time.perf_counter() - began)
 
 
+def computed_s(pid):
+    """How long the thread that leads a worker's steps has run."""
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):  # Ray's come and go
+            name, _, fields = (thread / "stat").read_text().rpartition(")")
+            if name.endswith("cuca-runner"):
+                return sum(map(int, fields.split()[11:13])) / os.sysconf("SC_CLK_TCK")
+    raise LookupError(f"worker {pid} has no stage")
+
+
 def compare(models, work, rounds):
-    """Each round's rates, and the median of its multiples of the first model's."""
-    rates = {stages: [] for stages in models}
+    """Each round's rates, the median of their multiples of the first model's, and the share of
+    the time in which each worker computed."""
+    rates, busy = {stages: [] for stages in models}, {}
     for number in range(rounds):
-        for stages in list(models)[:: -1 if number % 2 else 1]:
-            rates[stages].append(round(rate(models[stages], *map(int, work.split(":"))), 1))
+        for stages, (model, pids) in list(models.items())[:: -1 if number % 2 else 1]:
+            before, began = {pid: computed_s(pid) for pid in pids}, time.perf_counter()
+            rates[stages].append(round(rate(model, *map(int, work.split(":"))), 1))
+            spent = time.perf_counter() - began
+            busy[stages] = [round((computed_s(pid) - before[pid]) / spent, 2) for pid in pids]
     first, *later = rates.values()
     times = [round(statistics.median(map(operator.truediv, own, first)), 2) for own in later]
-    return {"work": work, "rates": rates, "times_the_first": times}
+    return {"work": work, "rates": rates, "times_the_first": times, "busy": busy}
 
 
 def token_ms(model):
@@ -111,8 +125,9 @@ def time_model(asked):
         models, expected = {}, None
         for stages in asked.stages:
             others = workers()
-            model = models[stages] = loaded.enter_context(load(config, stages))
+            model = loaded.enter_context(load(config, stages))
             own = sorted(workers() - others)
+            models[stages] = model, own
             held = hold_workers(own, asked.threads)
             tokens = model.complete([*range(3, 20)], seed=1, max_tokens=8, **PLAIN).tokens
             expected = expected or tokens
