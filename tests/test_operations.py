@@ -6,6 +6,7 @@
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,12 +136,19 @@ def test_a_product_that_is_split_along_its_columns(gpu_device, build):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_tiles_for_a_batch_read_rows_that_end_within_a_step(gpu_device, monkeypatch, name):
-    """Hopper would give so small a product to the kernel for a few tokens."""
+@pytest.mark.parametrize(
+    "sizes",
+    [{"latency": 10**6}, {"core_planes": 4, "step": [0, 0], "latency": 0}],
+    ids=["wgmma", "32 rows a team"],
+)
+def test_tiles_for_a_batch_read_rows_that_end_within_a_step(gpu_device, monkeypatch, name, sizes):
+    """So small a product would go to the kernel for a few tokens, with 16 rows a team."""
     if gpu_device.backend != "cuda":
         pytest.skip("only CUDA has those tiles")
-    costs = {"unpack": 1, "latency": 1, "small_step": 10**6, "sum": 10**5}
-    monkeypatch.setenv("CUCA_GPU_TILES", json.dumps({"wgmma_costs": costs}))
+    tiles = json.loads((Path(__file__).parents[1] / "rust/gpu/src/device/tiles.json").read_text())
+    tiles["mma_small_batch"] |= sizes
+    tiles["wgmma_costs"]["sum"] = 10**5
+    monkeypatch.setenv("CUCA_GPU_TILES", json.dumps(tiles))
     kit, cols = Kit(), 19 * max(64, block_of(kind_of(name))[0])
     graph, schedule = Graph.of(matmul(kit, [(name, 300)], cols)), [[(0, 16, 1)]]
     with runner(kit.source, graph, limits_for(schedule)) as backend:

@@ -112,6 +112,12 @@ def attention(
     return emit(replace(op, q=output_rows, write=None), q.width)
 
 
+def _projected(kit: Kit) -> Value:
+    """In a step of a few rows, attention writes its result as the product reads it."""
+    x = attention(kit, 4, 2, 64, extras=True)
+    return emit(ops.Matmul(x, (kit.weight("F16", 72, x.width),)), 72)
+
+
 def _quantized_case(*args: Any, schedule: Schedule = MIXED, **options: Any) -> Case:
     """The judge rounds to the same codes, but for a rare near tie, which moves a row by about 1e-3.
 
@@ -132,6 +138,7 @@ CASES: dict[str, Case] = {
     "select-long": Case(partial(_select, heads=3, size=16, block=1, budget=300), 0.0, LONG),
     "attention-32-options": case(F16, attention, 6, 2, 32, window=70, extras=True),
     "attention-gains-last": case(F16, attention, 4, 2, 64, extras=True, before_gains=True),
+    "attention-projected": Case(_projected, F16, (*MIXED, *[[(0, 8, 8), (1, 7, 7)]] * 2, *LONG)),
     "attention-64": case(F16, attention, 9, 3, 64, "adjacent"),
     "attention-128": case(F16, attention, 8, 2, 128),
     "attention-80-plain": case(F16, attention, 3, 3, 80, None),

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::ops::matmul::gemm::Tiling;
 use crate::ops::matmul::nvidia::plan::Costs;
+use crate::ops::matmul::nvidia::spread::Sizes;
 
 /// JSON whose lists replace those of `tiles.json`. It is for developers: kernels trust these sizes as
 /// they do their own source.
@@ -24,7 +25,9 @@ pub struct Tiles {
     pub wgmma_costs: Costs,
     /// For experts, from narrow to wide.
     pub wgmma_grouped: Vec<WarpgroupTile>,
-    pub mma_small_batch: SmallBatch,
+    pub mma_small_batch: Sizes,
+    /// On Hopper, experts with up to so many tokens take that kernel.
+    pub small_experts: usize,
     /// Cubes for each core that a product in other tiles of up to 32 tokens is split into.
     pub small_cubes: usize,
     /// With so many experts for each pair of a token and an expert, few pairs share one, and `matvec`
@@ -66,17 +69,6 @@ pub struct WarpgroupTile {
     pub ring: usize,
     /// The parts that a step is unpacked in.
     pub parts: usize,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct SmallBatch {
-    /// Planes to give a core, where each has 16 rows and where 32.
-    pub core_planes: [usize; 2],
-    /// A matrix with so many KiB for each core has 32.
-    pub large_kib: usize,
-    /// Rows of so many steps are shared by at least 4 planes.
-    pub long_steps: usize,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -29,6 +29,9 @@ pub enum Scratch {
     /// A product's input as halves, or an attention node's queries.
     Halves,
     Scales,
+    /// The same, where an attention node writes them. Its scales are all 1.
+    Handed,
+    Ones,
     /// A product's input, where it had to be copied to be aligned.
     Aligned,
     /// Gate and up side by side.
@@ -310,9 +313,14 @@ impl Resident {
         let mut scratch = self.scratch.borrow_mut();
         if scratch.get(&kind).is_none_or(|handle| (handle.size_in_used() as usize) < bytes) {
             let handle = self.memory.allocate(bytes, "a step's working memory")?;
-            // These hold indexes, which the warm-up follows without having written them all.
-            if matches!(kind, Scratch::Routes(_) | Scratch::Order(..)) {
-                self.memory.write(&handle, 0, vec![0; handle.size_in_used() as usize / 4]);
+            let fill = |word: u32| {
+                self.memory.write(&handle, 0, vec![word; handle.size_in_used() as usize / 4])
+            };
+            match kind {
+                // These hold indexes, which the warm-up follows without having written them all.
+                Scratch::Routes(_) | Scratch::Order(..) => fill(0),
+                Scratch::Ones => fill(1f32.to_bits()),
+                _ => {}
             }
             scratch.insert(kind, handle);
         }

@@ -102,10 +102,16 @@ pub fn captured_shapes(model: &Resident) -> Vec<StepShape> {
         let deep = sized.filter(|it| it.longest == 1 && it.depth > SHALLOW);
         let twins: Vec<_> = deep.map(|&shape| StepShape { cascade: true, ..shape }).collect();
         shapes.extend(twins);
+        // `decode_mma` has cubes for every span, and each idle one takes a core for a microsecond.
+        let checking = FEW[2..].iter().map(|&tokens| StepShape {
+            spans: tokens.div_ceil(CHECKED_SPAN),
+            ..all_outputs(tokens, tokens, limits.context)
+        });
+        shapes.extend(checking.filter(|shape| shape.depth > SHALLOW));
     }
     shapes.retain(|shape| shape.tokens <= limits.tokens && shape.output_rows <= limits.output_rows);
     shapes.sort_by_key(|shape| {
-        (shape.tokens, shape.longest, !shape.outputs_all(), shape.spans, shape.depth)
+        (shape.tokens, shape.longest, !shape.outputs_all(), shape.depth, shape.spans)
     });
     shapes
 }

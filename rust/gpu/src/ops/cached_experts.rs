@@ -208,9 +208,8 @@ impl Pass<'_> {
     }
 
     pub fn mix_cached(&self, Layer { op, pools, .. }: Layer) {
-        let (columns, epilogue) =
-            (self.columns(self.model.graph.whole(self.node.out)), self.node.epilogue);
-        let (width, out) = (columns.width, Target { columns, epilogue });
+        let out = self.target();
+        let width = out.columns.width;
         let rows = |handle: &Handle| Columns::whole(handle.clone(), width).source();
         // SAFETY: as in `look_up_experts`.
         self.launch("mix", 0, [width.div_ceil(ACROSS), self.count, 1], |grid| unsafe {

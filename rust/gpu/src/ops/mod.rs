@@ -41,6 +41,7 @@ use crate::weights::reader::MatrixLaunch;
 use common::math::Curve;
 use common::rows::{SinkKind, SinkLaunch, SourceLaunch, SourcesLaunch, TableLaunch};
 use map::copy_within;
+use matmul::prepare::Prepared;
 use norm::Kind;
 
 /// Units in a cube that has one for each column.
@@ -101,11 +102,13 @@ impl Columns {
 pub struct Target {
     columns: Columns,
     epilogue: Epilogue,
+    /// Where they go as well: see `matmul::handover`.
+    handed: Option<Prepared>,
 }
 
 impl From<Columns> for Target {
     fn from(columns: Columns) -> Self {
-        Self { columns, epilogue: Epilogue::default() }
+        Self { columns, epilogue: Epilogue::default(), handed: None }
     }
 }
 
@@ -200,7 +203,7 @@ fn run_op(pass: Pass) -> Result<()> {
         Op::Select(op) => pass.select(op, &out)?,
         Op::Matmul(op) => pass.matmul(op, &out)?,
         Op::HeadMatmul(op) => pass.head_matmul(op, &out)?,
-        Op::Attention(op) => pass.attention(op, &out)?,
+        Op::Attention(op) => pass.attention(op, &Target { handed: pass.handed_over()?, ..out })?,
         Op::Route(op) => pass.route(op, &out),
         Op::Experts(op) => pass.experts(op, &out)?,
     }
@@ -236,7 +239,7 @@ impl<'a> Pass<'a> {
 
     fn target(&self) -> Target {
         let columns = self.columns(self.model.graph.whole(self.node.out));
-        Target { columns, epilogue: self.node.epilogue }
+        Target { columns, epilogue: self.node.epilogue, handed: None }
     }
 
     fn columns(&self, view: View) -> Columns {
@@ -264,7 +267,7 @@ impl<'a> Pass<'a> {
         SourcesLaunch::new(all)
     }
 
-    fn sink(&self, Target { columns, epilogue }: &Target) -> SinkLaunch {
+    fn sink(&self, Target { columns, epilogue, handed }: &Target) -> SinkLaunch {
         let kind = SinkKind {
             activation: epilogue.activation.into(),
             factor: epilogue.factor.map(|factor| Curve::from(factor.activation)),
@@ -272,7 +275,8 @@ impl<'a> Pass<'a> {
         };
         let (factor, residual) =
             (self.source(epilogue.factor.map(|factor| factor.x)), self.source(epilogue.residual));
-        let values = buffer(&columns.handle);
+        let (values, mut halves) = (buffer(&columns.handle), SequenceArg::new());
+        handed.iter().for_each(|handed| halves.push(handed.handed()));
         SinkLaunch::new(
             values,
             columns.start,
@@ -281,6 +285,7 @@ impl<'a> Pass<'a> {
             residual,
             epilogue.scale,
             epilogue.total_scale,
+            halves,
             kind,
         )
     }

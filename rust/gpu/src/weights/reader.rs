@@ -385,9 +385,9 @@ pub fn pack(low: f32, high: f32) -> u32 {
     u32::reinterpret(Pair::cast_from(both))
 }
 
-/// `(bits & mask) ^ flips`. With two constants, NVIDIA's compiler would make that two instructions.
+/// `(bits & mask) ^ flips`. With two constants, NVIDIA's compilers would make that two instructions.
 #[cube]
-fn masked(bits: u32, #[comptime] mask: u32, #[comptime] flips: u32) -> u32 {
+fn masked(matrix: &Matrix, bits: u32, #[comptime] mask: u32, #[comptime] flips: u32) -> u32 {
     let device = cubecl::frontend::comptime::device_properties();
     if comptime![device.identity.fingerprint.starts_with("ptx")] {
         let both: u32;
@@ -397,7 +397,8 @@ fn masked(bits: u32, #[comptime] mask: u32, #[comptime] flips: u32) -> u32 {
         );
         both
     } else {
-        (bits & mask) ^ flips
+        // This adds 0, which they cannot know.
+        (bits & mask) ^ (flips + (matrix.bias_at >> 31) as u32)
     }
 }
 
@@ -420,7 +421,7 @@ fn code_pair(matrix: &Matrix, record: &Array<u32>, #[comptime] i: usize) -> Pair
         _ => (0x00ff_00ff, if plus.is_some() { 0x6400_6400 } else { 0x6480_6480 }, 1024.0),
     }];
     let zero = comptime![f16::from_f32(power - plus.unwrap_or(-128) as f32).to_bits() as u32];
-    Pair::reinterpret(masked(bits >> odd, mask, flips))
+    Pair::reinterpret(masked(matrix, bits >> odd, mask, flips))
         - Pair::reinterpret(comptime![zero * 0x1_0001].runtime())
 }
 

@@ -9,7 +9,7 @@ use cuca_graph::{Mask, PAGE, Pairs};
 use super::cache::{cache_row, store_halves, store_row};
 use super::extras::{Bias, Sparse};
 use crate::ops::common::math::{BlockShape, team_sum};
-use crate::ops::common::overlap::await_previous;
+use crate::ops::common::overlap::{admit_next, await_previous};
 use crate::ops::common::rows::{
     BOTH_WAYS, LATER, LONG_ROPE, NONE, ROW_QUADS, Source, Table, read, row_entry, row_flags,
 };
@@ -406,10 +406,12 @@ pub fn place_heads(
     #[comptime] shape: Shape,
     #[comptime] block: BlockShape,
 ) {
-    await_previous();
+    // Until its own wait, no attention kernel reads more than the table and the keys of earlier steps.
+    admit_next();
     let (row, number) = (CUBE_POS_Y as usize, first + ABSOLUTE_POS_X as usize / block.lanes);
     let entry = row_entry(table, row);
     let position = entry.extract(1usize) as usize;
+    await_previous();
     if (number >= end) | (entry.extract(1usize) == NONE) {
         terminate!();
     }

@@ -36,6 +36,15 @@ const SHORT_BYTES: usize = 256 << 10;
 const CORE_UNITS: usize = 512;
 const LANE_HEADS: usize = 4;
 
+/// The kernel for a node's step.
+enum Path {
+    Attend,
+    Decode(nvidia::decode_mma::Spec),
+    Prefill(nvidia::prefill::Spec),
+    Flash(flash::Spec),
+    FlashLanes(flash_lanes::Spec),
+}
+
 fn shape_of(graph: &Graph, op: &Attention) -> Shape {
     let cache = graph.kv(op);
     let norm = |norm: Option<Norm>| {
@@ -129,44 +138,53 @@ impl Pass<'_> {
         window.map_or(usize::MAX, |window| window + ahead).min(self.shape.depth)
     }
 
-    pub fn attention(&self, op: &Attention, out: &Target) -> Result<()> {
+    /// The node as this step runs it, its shape there, and its kernel.
+    fn path(&self, op: &Attention) -> (Attention, Shape, Path) {
         // While every block is chosen, the kernels of dense attention serve.
         let blocks = op.blocks.filter(|blocks| self.shape.depth > blocks.most_keys());
-        let op = &Attention { blocks, ..op.clone() };
-        let general = shape_of(&self.model.graph, op);
+        let op = Attention { blocks, ..op.clone() };
+        let general = shape_of(&self.model.graph, &op);
         // A span of one row has no later rows to see, so decoding keeps the causal kernels.
         let causal = op.mask == Mask::BySpan && self.shape.longest == 1;
         let shape = if causal { Shape { mask: Mask::Causal, ..general } } else { general };
-        let decode = self.decode_spec(op, shape, self.span_rows());
-        if let Some(spec) = decode.filter(|_| !self.is_slight(op, shape)) {
-            return self.decode(op, spec, out);
-        }
+        let decode = self.decode_spec(&op, shape, self.span_rows());
         // `attend` reads the context again for each row, and a latent one for each head too.
         let rereads = self.shape.longest > 1 || shape.latent.is_some();
-        let shares_context = rereads && self.seen(op) > SHORT_KEYS;
-        if (self.count > FEW_ROWS || shares_context) && blocks.is_none() {
-            if let Some(spec) = self.prefill_spec(general) {
-                return self.prefill(op, spec, out);
-            }
-            if let Some(spec) = self.flash_spec(general) {
-                return self.flash(op, spec, out);
-            }
-            if let Some(spec) = self.flash_lanes_spec(shape) {
-                return self.flash_lanes(op, spec, out);
-            }
+        let shares_context = rereads && self.seen(&op) > SHORT_KEYS;
+        let tiled = ((self.count > FEW_ROWS || shares_context) && blocks.is_none()).then(|| {
+            (self.prefill_spec(general).map(Path::Prefill))
+                .or_else(|| self.flash_spec(general).map(Path::Flash))
+                .or_else(|| self.flash_lanes_spec(shape).map(Path::FlashLanes))
+        });
+        // With more heads than cores, `decode_mma` is quicker, and leaves room for the next kernel to start.
+        let slight = self.is_short(&op, shape) && self.count * shape.heads() <= self.hardware.cores;
+        let decode = decode.filter(|_| !slight).map(Path::Decode);
+        (op, shape, decode.or(tiled.flatten()).unwrap_or(Path::Attend))
+    }
+
+    /// Whether the step takes the kernels for a few rows of each sequence.
+    pub fn decodes(&self, op: &Attention) -> bool {
+        matches!(self.path(op).2, Path::Attend | Path::Decode(_))
+    }
+
+    pub fn attention(&self, op: &Attention, out: &Target) -> Result<()> {
+        let (ref op, shape, path) = self.path(op);
+        match path {
+            Path::Attend => self.attend(op, shape, out),
+            Path::Decode(spec) => self.decode(op, spec, out),
+            Path::Prefill(spec) => self.prefill(op, spec, out),
+            Path::Flash(spec) => self.flash(op, spec, out),
+            Path::FlashLanes(spec) => self.flash_lanes(op, spec, out),
         }
-        let writes =
-            op.write.is_some() && self.shape.longest == 1 && attend::Spec::can_write(shape);
-        if op.write.is_some() && !writes {
-            self.place_heads(op, shape, None);
-        }
-        self.attend(op, shape, writes, out)
     }
 
     /// Over a short context a cube for each head is the quickest: it needs no second kernel.
     fn is_slight(&self, op: &Attention, shape: Shape) -> bool {
+        self.is_short(op, shape) && self.count * shape.heads() <= 2 * self.hardware.cores
+    }
+
+    fn is_short(&self, op: &Attention, shape: Shape) -> bool {
         2 * shape.stores() * self.seen(op) * shape.padded() <= SHORT_BYTES
-            && self.count * shape.heads() <= 2 * self.hardware.cores
     }
 
     /// The keys and values that a step of single tokens reads.
@@ -341,7 +359,12 @@ impl Pass<'_> {
         );
     }
 
-    fn attend(&self, op: &Attention, shape: Shape, writes: bool, out: &Target) -> Result<()> {
+    fn attend(&self, op: &Attention, shape: Shape, out: &Target) -> Result<()> {
+        let writes =
+            op.write.is_some() && self.shape.longest == 1 && attend::Spec::can_write(shape);
+        if op.write.is_some() && !writes {
+            self.place_heads(op, shape, None);
+        }
         let (hardware, seen) = (self.hardware, self.seen(op));
         // The software driver gets short kernels, but it is what tests the runs of chosen keys.
         let in_flight = if hardware.software && shape.sparse.is_none() { 1 } else { 4 };

@@ -4,6 +4,10 @@ use cubecl::prelude::*;
 
 use super::{Floats, Quad};
 
+/// Declares `policy`, by which the L2 cache evicts what a load brings before anything else.
+pub const EVICT_FIRST: &str =
+    ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0";
+
 /// The address that PTX knows shared memory by.
 #[cube]
 pub fn shared_address<T: CubePrimitive>(memory: &mut [T]) -> u32 {
@@ -171,6 +175,15 @@ pub fn kept(value: u32) -> u32 {
     same
 }
 
+/// The unit's plane. From a shuffle, the assembler knows that the lanes agree on it, and on what follows
+/// from it. The whole plane must call this.
+#[cube]
+pub fn plane_number() -> usize {
+    let plane: u32;
+    gpu_asm!("shfl.sync.idx.b32 {}, {}, 0, 31, -1;", out(_) plane, in(_) UNIT_POS / 32, options(nomem));
+    plane as usize
+}
+
 /// `sum` plus the products of four unsigned and four signed bytes.
 #[cube]
 pub fn unsigned_dot(unsigned: u32, signed: u32, sum: i32) -> i32 {
@@ -197,6 +210,27 @@ pub fn store_if(wanted: bool, floats: &mut [f32], #[comptime] at: usize, value: 
     } else if wanted {
         floats[at] = value;
     }
+}
+
+/// The four at `at` if `wanted`, and else zeros, on any card. NVIDIA's assembler keeps these loads in
+/// their order. To save registers, it would move a plain one down to its use, and wait for each in turn.
+#[cube]
+pub fn load_in_order(wanted: bool, fours: &[Floats], at: usize) -> Floats {
+    let device = cubecl::frontend::comptime::device_properties();
+    let mut four = Floats::new(0.0f32);
+    if wanted {
+        if comptime![device.identity.fingerprint.starts_with("ptx")] {
+            let loaded: Floats;
+            gpu_asm!(
+                "ld.volatile.global.v4.f32 {}, [{}];",
+                out(_) loaded, mem_in(_) fours[at..].as_ptr(), options(explicit_mem),
+            );
+            four = loaded;
+        } else {
+            four = fours[at];
+        }
+    }
+    four
 }
 
 /// Two to the power of `x`, in one instruction.

@@ -4,6 +4,7 @@ use cubecl::prelude::*;
 
 use super::math::{Curve, apply};
 use super::{Floats, Quad};
+use crate::ops::matmul::handover::{Handed, hand_over};
 
 /// Columns from `start` on, of rows that are `stride` floats apart.
 #[derive(CubeLaunch, CubeType)]
@@ -44,6 +45,8 @@ pub struct Sink {
     pub residual: Source,
     pub scale: f32,
     pub total_scale: f32,
+    /// At most one, which only [`finish`] writes.
+    pub handed: Sequence<Handed>,
     #[cube(comptime)]
     pub kind: SinkKind,
 }
@@ -88,6 +91,10 @@ pub fn finished(sink: &Sink, value: f32, factor: f32, residual: f32) -> f32 {
 pub fn finish(sink: &mut Sink, row: usize, column: usize, value: f32, factor: f32, residual: f32) {
     let value = finished(&*sink, value, factor, residual);
     sink.values[row * sink.stride + sink.start + column] = value;
+    #[unroll]
+    for i in 0..sink.handed.len() {
+        hand_over(sink.handed.index_mut(i), row, column, value);
+    }
 }
 
 #[cube]

@@ -181,6 +181,9 @@ pub fn route(router: &mut Router, #[comptime] routing: Routing, #[comptime] bloc
     choose(router, token, count, true, &mut keys, &mut chosen, routing, block);
 }
 
+/// Experts whose tiles [`sort`] sums together, on the way to each one's start.
+const RUN: usize = 16;
+
 /// Gives each pair a place, with each expert's starting on a multiple of `tile`. One cube.
 ///
 /// `order` has each pair's place, then from `pairs_at` each place's pair, then from `tiles_at` each
@@ -196,19 +199,25 @@ pub fn sort(
     #[comptime] experts: usize,
     #[comptime] units: usize,
 ) {
-    await_previous();
     let unit = UNIT_POS as usize;
     let counts = Shared::<[Atomic<u32>]>::new_slice(experts);
     let mut tiles = Shared::<[u32]>::new_slice(experts);
+    let mut runs = Shared::<[u32]>::new_slice(comptime![experts.div_ceil(RUN)]);
     let mut starts = Shared::<[u32]>::new_slice(experts);
     for expert in range_stepped(unit, experts, units) {
         counts[expert].store(0u32);
     }
+    await_previous();
+    // A unit's first pair stays in registers, which spares a batch two waits for memory.
+    let (own_expert, mut own_rank) = (routes[2 * min(unit, pairs - 1)] as usize, 0u32.runtime());
     for at in range_stepped(pairs_at + unit, tiles_at + (tiles_at - pairs_at) / tile, units) {
         order[at] = NONE;
     }
     sync_cube();
-    for pair in range_stepped(unit, pairs, units) {
+    if unit < pairs {
+        own_rank = counts[own_expert].fetch_add(1u32);
+    }
+    for pair in range_stepped(unit + units, pairs, units) {
         order[pair] = counts[routes[2 * pair] as usize].fetch_add(1u32);
     }
     sync_storage();
@@ -216,10 +225,24 @@ pub fn sort(
         tiles[expert] = (counts[expert].load() + tile as u32 - 1) / tile as u32;
     }
     sync_cube();
+    for run in range_stepped(unit, comptime![experts / RUN], units) {
+        let mut sum = 0u32;
+        #[unroll]
+        for i in 0..RUN {
+            sum += tiles[run * RUN + i];
+        }
+        runs[run] = sum;
+    }
+    sync_cube();
     for expert in range_stepped(unit, experts, units) {
         let mut start = 0u32;
-        for before in 0..expert {
-            start += tiles[before];
+        for run in 0..expert / RUN {
+            start += runs[run];
+        }
+        #[unroll]
+        for i in 0..RUN {
+            let before = expert - expert % RUN + i;
+            start += select(before < expert, tiles[min(before, expert)], 0u32);
         }
         starts[expert] = start * tile as u32;
         for i in 0..tiles[expert] {
@@ -228,7 +251,10 @@ pub fn sort(
     }
     sync_cube();
     for pair in range_stepped(unit, pairs, units) {
-        let place = starts[routes[2 * pair] as usize] + order[pair];
+        let mut place = starts[own_expert] + own_rank;
+        if pair != unit {
+            place = starts[routes[2 * pair] as usize] + order[pair];
+        }
         order[pair] = place;
         order[pairs_at + place as usize] = pair as u32;
     }

@@ -4,14 +4,21 @@ use cuca_graph::format::CHUNK;
 use cuca_graph::{Op, Result};
 
 use super::nvidia::plan::{Plan, plan};
+use super::nvidia::spread::runs;
+use super::prepare::Arrangement;
 use super::splits::PartsLaunch;
 use super::tiled::Order;
 use super::tiling::{Tiled, split_span};
 use crate::device::hardware::Hardware;
 use crate::exec::resident::Scratch;
 use crate::ops::{Columns, Pass, buffer};
-use crate::weights::Product;
 use crate::weights::layout::TILE;
+use crate::weights::{Piece, Product};
+
+/// The most tokens for which pieces share a launch of `gemm`, and the most pieces of any launch: Metal
+/// has room for 31 buffers.
+const SHARED_TOKENS: usize = 32;
+const SHARED_PIECES: usize = 4;
 
 /// One product's way through the tiled kernels, for `rows` rows of input.
 pub struct Cut<'a> {
@@ -50,6 +57,22 @@ impl<'a> Cut<'a> {
         self.planned.unwrap_or_else(choose)
     }
 
+    /// The pieces of each launch. Only kernels for a batch take several.
+    pub fn launches(&self) -> Vec<&'a [Piece]> {
+        let shared = match self.reader() {
+            Tiled::MmaSmallBatch(_) => true,
+            Tiled::Wgmma(_) => self.planned.is_some(),
+            Tiled::Gemm(_) => self.planned.is_none() && self.rows <= SHARED_TOKENS,
+            _ => false,
+        };
+        let pieces = &self.product.pieces;
+        if shared {
+            runs(pieces).flat_map(|run| run.chunks(SHARED_PIECES)).collect()
+        } else {
+            pieces.chunks(1).collect()
+        }
+    }
+
     /// A kernel that takes the input in the form that all of them do, which depends on the tokens alone.
     pub fn reader(&self) -> Tiled {
         self.kernel(TILE)
@@ -68,7 +91,7 @@ impl<'a> Cut<'a> {
 
 impl<'a> Pass<'a> {
     /// If this node is a dense product that is tiled.
-    fn cut(&self) -> Option<Cut<'a>> {
+    pub(super) fn cut(&self) -> Option<Cut<'a>> {
         let product = self.model.nodes[self.index].products.first()?;
         let tiled = matches!(self.node.op, Op::Matmul(_)) && !self.has_few_rows(product);
         tiled.then(|| Cut::new(self.hardware, product, None, self.count))
@@ -87,6 +110,8 @@ impl<'a> Pass<'a> {
             && 4 * result.width + 1024 <= self.hardware.shared_bytes.min(48 << 10);
         let follows = own.gate.is_none() && reader.x == result && fits;
         let cut = follows.then(|| self.cut())?.filter(|cut| cut.splits > 1)?;
-        next.cut()?.reader().rounded_tokens().is_none().then_some(cut)
+        let reader = next.cut()?.reader();
+        (reader.rounded_tokens().is_none() && reader.arrangement() != Arrangement::Lanes)
+            .then_some(cut)
     }
 }

@@ -6,7 +6,7 @@
 
 use cubecl::prelude::*;
 
-use super::gemm::{Batch, destination, expert_of};
+use super::batch::{Batch, destination, expert_of};
 use super::matvec::InputNorm;
 use super::rounded::{self, Weights, round_half};
 use crate::ops::common::math::{BlockShape, Join, cube_sum, dot, join, strided_sum};

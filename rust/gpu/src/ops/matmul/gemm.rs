@@ -8,7 +8,9 @@
 use cubecl::prelude::*;
 use half::f16;
 
-use super::prepare::PADDING;
+use super::batch::{
+    Batch, Part, cube_within, destination, expert_of, own_bias, own_steps, weight_chunk,
+};
 use crate::cubecl_ext::shuffle::plane_size;
 use crate::ops::common::math::{Join, dot, join, put_halves, unrolls};
 use crate::ops::common::overlap::await_previous;
@@ -104,85 +106,6 @@ impl Spec {
     }
 }
 
-/// All that a many-token product takes but its weights and its sink.
-#[derive(CubeLaunch, CubeType)]
-pub struct Batch {
-    /// From `prepare`, with room for `places` rows.
-    pub halves: Box<[Quad]>,
-    pub scales: Box<[f32]>,
-    pub places: usize,
-    pub row_quads: usize,
-    pub count: usize,
-    /// From `route::sort`. `tiles_at` is 0 for a product without experts.
-    pub order: Box<[u32]>,
-    pub pairs_at: usize,
-    pub tiles_at: usize,
-    pub chunks: usize,
-    /// Chunks for each split along the columns, a multiple of 4. Split `z` writes from row
-    /// `z * count` on, for `sum_splits`.
-    pub span: usize,
-    /// Tiles of one expert.
-    pub tiles: usize,
-    pub outputs: usize,
-    pub column: usize,
-    pub first_expert: usize,
-    pub experts: usize,
-    /// A `tiled::Lead`.
-    pub lead: u32,
-}
-
-/// This cube's expert among the matrix's own; beyond `experts` where it has no work.
-#[cube]
-pub fn expert_of(batch: &Batch) -> usize {
-    let mut expert = 0usize;
-    if batch.tiles_at != 0 {
-        expert = batch.order[batch.tiles_at + CUBE_POS_X as usize] as usize - batch.first_expert;
-    }
-    expert
-}
-
-/// The output row of a prepared row, or [`NONE`].
-#[cube]
-pub fn destination(batch: &Batch, place: usize) -> u32 {
-    let mut row =
-        select(place < batch.count, (CUBE_POS_Z as usize * batch.count + place) as u32, NONE);
-    if batch.tiles_at != 0 {
-        row = batch.order[batch.pairs_at + place];
-    }
-    row
-}
-
-/// The steps of `depth` chunks that are this cube's.
-#[cube]
-pub fn own_steps(
-    batch: &Batch,
-    #[comptime] depth: usize,
-    #[comptime] passes: usize,
-) -> (usize, usize) {
-    let first = CUBE_POS_Z as usize * batch.span * passes;
-    let all = if comptime![passes > 1] { passes * padded_chunks(batch) } else { batch.chunks };
-    (first / depth, (min(first + batch.span * passes, all) + comptime![depth - 1]) / depth)
-}
-
-#[cube]
-fn padded_chunks(batch: &Batch) -> usize {
-    (batch.chunks + comptime![PADDING / 32 - 1]) / comptime![PADDING / 32] * comptime![PADDING / 32]
-}
-
-/// The weights' chunk for a chunk of the prepared input, and whether their low half is meant.
-/// Past a row's end the input is zeros, so any chunk will do.
-#[cube]
-pub fn weight_chunk(batch: &Batch, chunk: usize, #[comptime] passes: usize) -> (usize, bool) {
-    let own = if comptime![passes > 1] { chunk % padded_chunks(batch) } else { chunk };
-    (min(own, batch.chunks - 1), chunk >= 2 * padded_chunks(batch))
-}
-
-/// A row's bias, which only the first split adds.
-#[cube]
-pub fn own_bias(matrix: &Matrix, row: usize) -> f32 {
-    select(CUBE_POS_Z == 0, reader::bias(matrix, row), 0.0f32)
-}
-
 #[cube]
 pub fn plane_index(#[comptime] unit: MatrixUnit) -> usize {
     if unit.plane_is_fixed {
@@ -241,6 +164,7 @@ fn fetch(
     matrix: &Matrix,
     batch: &Batch,
     expert: usize,
+    cube: usize,
     step: usize,
     next: &mut InFlight,
     #[comptime] spec: Spec,
@@ -257,8 +181,7 @@ fn fetch(
     #[unroll]
     for i in 0..comptime![chunks.div_ceil(units)] {
         let at = (comptime![i * units] + UNIT_POS as usize) % chunks;
-        let tile = CUBE_POS_Y as usize * comptime![tiling.rows / TILE]
-            + at / comptime![TILE * tiling.depth];
+        let tile = cube * comptime![tiling.rows / TILE] + at / comptime![TILE * tiling.depth];
         let tile = expert * batch.tiles + min(tile, batch.tiles - 1);
         let start = reader::tile_start(tile, batch.chunks, comptime![matrix.layout]);
         let (chunk, _) = weight_chunk(
@@ -410,6 +333,7 @@ fn write_out(
     matrix: &Matrix,
     batch: &Batch,
     expert: usize,
+    cube: usize,
     stages: &[Halves],
     results: &[f32],
     round: usize,
@@ -424,10 +348,10 @@ fn write_out(
     let unrolled = unrolls();
     let together = comptime![if !unrolled { 1 } else { (spec.staged_tokens() / down).min(8) }];
     for local in range_stepped(UNIT_POS as usize % across, outputs, across) {
-        let output = CUBE_POS_Y as usize * outputs + local;
+        let output = cube * outputs + local;
         let own_row = local / TILE * comptime![sides * TILE] + local % TILE;
         if (output < batch.outputs) & (UNIT_POS as usize / across < down) {
-            let row = expert * batch.tiles * TILE + CUBE_POS_Y as usize * tiling.rows + own_row;
+            let row = expert * batch.tiles * TILE + cube * tiling.rows + own_row;
             let (bias, up_bias) =
                 (own_bias(matrix, row), own_bias(matrix, row + comptime![(sides - 1) * TILE]));
             let own_factor = reader::row_factor(matrix, row);
@@ -488,8 +412,30 @@ fn write_out(
 
 /// The grid is [tiles of tokens, tiles of rows, splits].
 #[cube(launch_unchecked)]
-pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
+pub fn gemm(parts: Sequence<Part>, sink: &mut Sink, #[comptime] spec: Spec) {
     await_previous();
+    let (quads, floats) = comptime![spec.shared_arrays()];
+    let mut stages = Shared::<[Halves]>::new_aligned_slice(comptime![2 * quads], 32usize);
+    let mut results = Shared::<[f32]>::new_aligned_slice(comptime![floats.max(1)], 32usize);
+    #[unroll]
+    for i in 0..parts.len() {
+        let (cube, own) = cube_within(&parts[i], CUBE_POS_Y as usize, parts.len());
+        if own {
+            multiply_part(&parts[i], cube, &mut stages, &mut results, sink, spec);
+        }
+    }
+}
+
+#[cube]
+fn multiply_part(
+    part: &Part,
+    cube: usize,
+    stages: &mut [Halves],
+    results: &mut [f32],
+    sink: &mut Sink,
+    #[comptime] spec: Spec,
+) {
+    let (matrix, batch) = (&part.matrix, &part.batch);
     let (tiling, units) = comptime![(spec.tiling, spec.units())];
     let (m, n) = comptime![spec.fragment()];
     let (rounds, columns) = comptime![(tiling.plane_tokens / m, tiling.plane_rows / n)];
@@ -508,8 +454,6 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
             sums[i] = 0.0f32;
         }
     }
-    let mut stages =
-        Shared::<[Halves]>::new_aligned_slice(comptime![2 * spec.shared_arrays().0], 32usize);
     let (first, end) =
         own_steps(batch, comptime![tiling.depth * tiling.ahead], comptime![matrix.layout.passes()]);
     let (last, mut flights) = (end * tiling.ahead - 1, Sequence::<InFlight>::new());
@@ -523,7 +467,7 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
                 (tiling.rows * tiling.depth).div_ceil(units) * matrix.layout.loaded_words()
             ]),
         };
-        fetch(matrix, batch, expert, first * tiling.ahead + i, &mut next, spec);
+        fetch(matrix, batch, expert, cube, first * tiling.ahead + i, &mut next, spec);
         flights.push(next);
     }
     let mut turn = first;
@@ -532,13 +476,13 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
         for i in 0..tiling.ahead {
             let (step, next) = (turn * tiling.ahead + i, flights.index_mut(i));
             let base = step % tiling.stages * comptime![spec.stage_quads()];
-            unpack(matrix, batch, step, &*next, &mut stages, base, spec);
+            unpack(matrix, batch, step, &*next, stages, base, spec);
             sync_cube();
-            fetch(matrix, batch, expert, min(step + tiling.ahead, last), next, spec);
+            fetch(matrix, batch, expert, cube, min(step + tiling.ahead, last), next, spec);
             if comptime![spec.unit.is_some()] {
-                multiply_on_units(&stages, base, &fragments, spec);
+                multiply_on_units(&*stages, base, &fragments, spec);
             } else {
-                multiply_on_lanes(&stages, base, &mut sums, spec);
+                multiply_on_lanes(&*stages, base, &mut sums, spec);
             }
             if comptime![tiling.stages == 1] {
                 sync_cube();
@@ -553,8 +497,6 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
     }
 
     let pitch = comptime![spec.results_pitch()];
-    let mut results =
-        Shared::<[f32]>::new_aligned_slice(comptime![spec.shared_arrays().1.max(1)], 32usize);
     for round in 0..comptime![tiling.tokens / m] {
         sync_cube();
         #[unroll]
@@ -592,6 +534,6 @@ pub fn gemm(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: S
             }
         }
         sync_cube();
-        write_out(matrix, batch, expert, &stages, &results, round, sink, spec);
+        write_out(matrix, batch, expert, cube, &*stages, &*results, round, sink, spec);
     }
 }

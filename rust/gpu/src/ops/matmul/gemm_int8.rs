@@ -11,8 +11,8 @@
 
 use cubecl::prelude::*;
 
+use super::batch::{Batch, expert_of, own_steps};
 use super::dp4a_small_batch::rounded_at;
-use super::gemm::{Batch, expert_of, own_steps};
 use super::matvec::stream::base;
 use super::nvidia::{share_tokens, write_out};
 use super::rounded::{self, groups, has_shifts};
@@ -357,7 +357,13 @@ pub fn gemm_int8(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
         codes: Shared::<[u32]>::new_aligned_slice(comptime![spec.lines() * CODE_PITCH], 16usize),
         measures: Shared::<[Floats]>::new_slice(comptime![spec.lines() * MEASURE_PITCH]),
     };
-    let tokens = share_tokens(batch, spec.tokens, comptime![spec.units()]);
+    let tokens = share_tokens(
+        batch,
+        CUBE_POS_X as usize * spec.tokens,
+        spec.tokens,
+        comptime![spec.units()],
+        true,
+    );
     let mut sums = Sequence::<Array<f32>>::new();
     sums.push(zeroed(comptime![spec.tokens / 2]));
     sums.push(zeroed(comptime![spec.tokens / 2]));

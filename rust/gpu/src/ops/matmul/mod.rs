@@ -1,12 +1,14 @@
 //! Launches products: `matvec` for a few rows, a tiled kernel for more.
 
+mod batch;
 mod cut;
 mod dp4a_small_batch;
 pub mod gemm;
 mod gemm_int8;
+pub mod handover;
 pub mod matvec;
 pub mod nvidia;
-mod prepare;
+pub mod prepare;
 mod rounded;
 mod splits;
 pub mod tiled;

@@ -6,11 +6,12 @@
 //! as weights unpack.
 
 use cubecl::prelude::*;
+use cubecl::server::Handle;
 
 use super::matvec::InputNorm;
 use super::splits::{Parts, finish_four};
 use crate::ops::common::math::{BlockShape, cube_max, cube_sum, dot, peak_bits};
-use crate::ops::common::overlap::{admit_next, await_previous};
+use crate::ops::common::overlap::{admit_next, await_previous, prefetch_constants};
 use crate::ops::common::rows::{Input, Sink};
 use crate::ops::common::{Floats, Quad};
 use crate::weights::reader::{high_or_low, pack};
@@ -25,8 +26,36 @@ pub enum Arrangement {
     Rows,
     /// [64 columns, row, quad], as `mma_pipelined` and `wgmma` want them in shared memory.
     Swizzled,
-    /// [8 rows, step, quad of a chunk, lane], as the lanes of `mma_small_batch` load them.
+    /// As the lanes of `mma_small_batch` load them. `prepare_steps` writes these.
     Lanes,
+}
+
+/// A product's input, as `batch::Batch` has it.
+#[derive(Clone)]
+pub struct Prepared {
+    pub halves: Handle,
+    pub scales: Handle,
+    pub places: usize,
+    pub row_quads: usize,
+    pub arrangement: Arrangement,
+}
+
+/// Where quad number `own` of a row lies when [`Arrangement::Swizzled`].
+#[cube]
+pub fn swizzled_quad(place: usize, own: usize, places: usize) -> usize {
+    (own / 8 * places + place) * 8 + ((own % 8) ^ (place % 8))
+}
+
+/// Where this cube's row goes: to the `copies` places that `order` lists, or with none, to its own.
+#[cube]
+pub fn places_of(order: &[u32], #[comptime] copies: usize) -> Array<usize> {
+    let mut places = Array::<usize>::new(comptime![copies.max(1)]);
+    places[0usize] = CUBE_POS_X as usize;
+    #[unroll]
+    for copy in 0..copies {
+        places[copy] = order[CUBE_POS_X as usize * copies + copy] as usize;
+    }
+    places
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,9 +66,26 @@ pub struct Spec {
     pub arrangement: Arrangement,
     /// Each row is written once for each of `Layout::passes`.
     pub passes: usize,
+    /// The places that an order lists for each row, or 0.
+    pub copies: usize,
 }
 
-/// One cube a row. It goes to `copies` places that `order` lists, or with none, to its own.
+impl Spec {
+    fn sixteens(&self) -> usize {
+        self.cols.next_multiple_of(PADDING) / 16
+    }
+
+    /// Sixteens for each unit.
+    fn rounds(&self) -> usize {
+        self.sixteens().div_ceil(self.block.units)
+    }
+
+    fn has_gain(&self) -> bool {
+        self.norm.is_some_and(|norm| norm.gain)
+    }
+}
+
+/// One cube a row, which goes to [`places_of`].
 /// If `early`, the product may start before the kernel ahead of this one has ended.
 #[cube(launch_unchecked)]
 pub fn prepare(
@@ -47,7 +93,6 @@ pub fn prepare(
     order: &[u32],
     halves: &mut [Quad],
     scales: &mut [f32],
-    copies: usize,
     places: usize,
     early: u32,
     #[comptime] spec: Spec,
@@ -55,9 +100,10 @@ pub fn prepare(
     if early != 0 {
         admit_next();
     }
+    prefetch_constants::<Floats>(&x.gain, comptime![4 * spec.cols * usize::from(spec.has_gain())]);
     await_previous();
     let first = x.start + CUBE_POS_X as usize * x.stride;
-    prepare_row(&x.values, first, &x.gain, order, halves, scales, copies, places, spec);
+    prepare_row(&x.values, first, &x.gain, order, halves, scales, places, spec);
 }
 
 /// As [`prepare`], for rows that are still the `parts` of the product before. It also stores them.
@@ -78,7 +124,18 @@ pub fn sum_and_prepare(
         row[four] = finish_four(parts, sink, CUBE_POS_X as usize, 4 * four, comptime![None]);
     }
     sync_cube();
-    prepare_row(&row, 0usize, gain, no_order, halves, scales, 0usize, places, spec);
+    prepare_row(&row, 0usize, gain, no_order, halves, scales, places, spec);
+}
+
+/// Where the unit's four number `i` lies in its row, perhaps past the end.
+#[cube]
+fn four_at(#[comptime] i: usize, #[comptime] spec: Spec) -> usize {
+    if comptime![spec.arrangement == Arrangement::Swizzled] {
+        let own = comptime![i / 4 * spec.block.units] + UNIT_POS as usize;
+        own / 8 * 32 + own % 8 + comptime![i % 4 * 8]
+    } else {
+        2 * UNIT_POS as usize + comptime![i / 2 * 2 * spec.block.units + i % 2]
+    }
 }
 
 /// This cube's row starts at four number `first` of `x`.
@@ -90,32 +147,25 @@ fn prepare_row(
     order: &[u32],
     halves: &mut [Quad],
     scales: &mut [f32],
-    copies: usize,
     places: usize,
     #[comptime] spec: Spec,
 ) {
-    let (unit, row, block) = (UNIT_POS as usize, CUBE_POS_X as usize, comptime![spec.block]);
-    let sixteens = comptime![spec.cols.next_multiple_of(PADDING) / 16];
+    let (unit, block) = (UNIT_POS as usize, comptime![spec.block]);
+    let (sixteens, rounds) = comptime![(spec.sixteens(), spec.rounds())];
     let swizzled = comptime![spec.arrangement == Arrangement::Swizzled];
-    let rounds = comptime![sixteens.div_ceil(block.units)];
+    let targets = places_of(order, spec.copies);
     let mut values = Array::<Floats>::new(comptime![4 * rounds]);
     let (mut peak, mut squares) = (0x0d00_0000u32.runtime(), 0.0f32.runtime());
     #[unroll]
     for i in 0..comptime![4 * rounds] {
-        let sixteen = comptime![i / 4 * block.units] + unit;
-        let at = if swizzled {
-            sixteen / 8 * 32 + sixteen % 8 + comptime![i % 4 * 8]
-        } else {
-            4 * sixteen + comptime![i % 4]
-        };
-        let mut value = Floats::new(0.0f32);
+        let (at, mut value) = (four_at(i, spec), Floats::new(0.0f32));
         let within = min(at, comptime![spec.cols / 4 - 1]);
         let loaded = x[first + within];
         if at == within {
             value = loaded;
         }
         squares = dot(value, value, squares);
-        if comptime![spec.norm.is_some_and(|norm| norm.gain)] {
+        if comptime![spec.has_gain()] {
             value *= gain[within];
         }
         peak = peak_bits(value, peak);
@@ -130,18 +180,15 @@ fn prepare_row(
         let mean = cube_sum(squares, &mut parts, block) * comptime![1.0 / norm.width as f32];
         scale *= (mean + comptime![norm.epsilon.get()]).inverse_sqrt();
     }
-    for copy in 0..max(copies, 1usize) {
-        let mut place = row;
-        if copies > 0 {
-            place = order[row * copies + copy] as usize;
-        }
+    #[unroll]
+    for copy in 0..comptime![spec.copies.max(1)] {
+        let place = targets[copy];
         if unit == 0 {
             scales[place] = scale;
         }
         for pass in 0..spec.passes {
             #[unroll]
             for i in 0..comptime![2 * rounds] {
-                let sixteen = comptime![i / 2 * block.units] + unit;
                 let mut quad = Quad::empty();
                 #[unroll]
                 for word in 0..4usize {
@@ -156,17 +203,17 @@ fn prepare_row(
                     }
                     quad.insert(word, pack(value.extract(odd), value.extract(comptime![odd + 2])));
                 }
-                let at = 2 * (pass * sixteens + sixteen) + comptime![i % 2];
-                if sixteen < sixteens {
-                    let row_quads = comptime![2 * spec.passes * sixteens];
+                let own = if swizzled {
+                    2 * unit + comptime![i / 2 * 2 * block.units + i % 2]
+                } else {
+                    unit + comptime![i * block.units]
+                };
+                if own < comptime![2 * sixteens] {
+                    let at = pass * comptime![2 * sixteens] + own;
                     if swizzled {
-                        halves[(at / 8 * places + place) * 8 + ((at % 8) ^ (place % 8))] = quad;
-                    } else if comptime![spec.arrangement == Arrangement::Lanes] {
-                        let lane = place % 8 * 4 + at / 4 % 4;
-                        halves[place / 8 * 8 * row_quads + at / 16 * 128 + at % 4 * 32 + lane] =
-                            quad;
+                        halves[swizzled_quad(place, at, places)] = quad;
                     } else {
-                        halves[place * row_quads + at] = quad;
+                        halves[place * comptime![2 * spec.passes * sixteens] + at] = quad;
                     }
                 }
             }

@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 use crate::ops::common::Floats;
 use crate::ops::common::math::{Join, join};
 use crate::ops::common::overlap::await_previous;
+use crate::ops::common::ptx::load_in_order;
 use crate::ops::common::rows::{Sink, Source, finished, operands, put, read};
 use crate::weights::layout::TILE;
 
@@ -24,19 +25,17 @@ pub const PRODUCT_SPLITS: usize = 12;
 /// The four at `first` in each split, summed.
 #[cube]
 fn over_splits(parts: &Parts, first: usize) -> Floats {
-    // All loads come first, so that their latencies overlap.
+    // The sum starts with the last load, so all are on their way before the first wait.
     let mut loaded = Array::<Floats>::new(PRODUCT_SPLITS);
     #[unroll]
     for split in 0..PRODUCT_SPLITS {
-        loaded[split] = Floats::new(0.0f32);
-        if split < parts.splits {
-            loaded[split] = parts.values[first + split * parts.count * parts.pitch];
-        }
+        let at = first + split * parts.count * parts.pitch;
+        loaded[split] = load_in_order(split < parts.splits, &parts.values, at);
     }
-    let mut sum = loaded[0usize];
+    let mut sum = loaded[comptime![PRODUCT_SPLITS - 1]];
     #[unroll]
-    for split in 1..PRODUCT_SPLITS {
-        sum += loaded[split];
+    for later in 1..PRODUCT_SPLITS {
+        sum += loaded[comptime![PRODUCT_SPLITS - 1 - later]];
     }
     sum
 }

@@ -1,27 +1,28 @@
 //! Launches a product for many tokens: one kernel prepares them, and a tiled one multiplies.
 
-use cubecl::prelude::BufferArg;
+use cubecl::prelude::{BufferArg, SequenceArg};
 use cubecl::server::Handle;
 use cuca_graph::Result;
 use cuca_graph::format::CHUNK;
 
 use super::Operand;
+use super::batch::{BatchLaunch, PartLaunch};
 use super::cut::Cut;
 use super::dp4a_small_batch::{self, Rounding, round_rows};
-use super::gemm::{self, BatchLaunch};
+use super::gemm;
 use super::gemm_int8;
-use super::nvidia::{mma_pipelined, mma_small_batch, wgmma};
-use super::prepare::{self, PADDING};
+use super::nvidia::{mma_pipelined, mma_small_batch, prepare_steps, wgmma};
+use super::prepare::{self, Arrangement, PADDING, Prepared};
 use super::splits::sum_splits;
 use super::tiling::Tiled;
 use crate::exec::resident::Scratch;
 use crate::ops::common::math::Join;
 use crate::ops::{ACROSS, Pass, Target, buffer, matrix, units};
-use crate::weights::Product;
 use crate::weights::layout::TILE;
+use crate::weights::{Piece, Product};
 
 /// The most tokens in a tile of any tiled kernel.
-const WIDEST_TILE: usize = 256;
+pub const WIDEST_TILE: usize = 256;
 
 /// Rows sorted by expert: see `route::sort`.
 pub struct Order {
@@ -36,20 +37,12 @@ pub struct Order {
 /// What a product's kernel may do before the kernel ahead of it has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Lead {
-    /// Its experts are not known yet, or its weights are still on their way from the host.
+    /// Its weights are still on their way from the host.
     Nothing,
     /// Load its first weights.
     Weights,
     /// All its work: the kernel ahead multiplies another piece of the same product.
     Whole,
-}
-
-/// A product's input, as `gemm::Batch` has it.
-struct Prepared {
-    halves: Handle,
-    scales: Handle,
-    places: usize,
-    row_quads: usize,
 }
 
 impl Pass<'_> {
@@ -66,16 +59,39 @@ impl Pass<'_> {
         reader: Tiled,
         early: bool,
     ) -> Result<Prepared> {
-        let (cols, norm) = (product.chunks * CHUNK, x.norm);
+        let before = self.index.checked_sub(1).and_then(|index| self.beside(index));
+        if let Some(handed) = before.map_or(Ok(None), |before| before.handed_over())? {
+            return Ok(handed);
+        }
+        let (cols, norm, arrangement) = (product.chunks * CHUNK, x.norm, reader.arrangement());
         let (places, copies) = order
             .map_or((rows.next_multiple_of(WIDEST_TILE), 0), |order| (order.places, order.copies));
         let passes = product.passes();
         let row_quads = passes * cols.next_multiple_of(PADDING) / 8;
         let halves = self.model.scratch(Scratch::Halves, 16 * places * row_quads)?;
-        let scales = self.model.scratch(Scratch::Scales, 4 * places)?;
+        let scaled_steps =
+            if arrangement == Arrangement::Lanes { cols.div_ceil(PADDING) } else { 1 };
+        let scales = self.model.scratch(Scratch::Scales, 4 * places * scaled_steps)?;
+        if arrangement == Arrangement::Lanes {
+            let spec = prepare_steps::Spec { cols, norm, passes, copies };
+            // SAFETY: see the note in `ops`.
+            self.launch("prepare", 0, [rows, spec.cubes(), 1], |grid| unsafe {
+                prepare_steps::prepare_steps::launch_unchecked(
+                    self.client,
+                    grid,
+                    units(spec.units()),
+                    self.input(x),
+                    self.order(order),
+                    buffer(&halves),
+                    buffer(&scales),
+                    early.into(),
+                    spec,
+                );
+            });
+            return Ok(Prepared { halves, scales, places, row_quads, arrangement });
+        }
         let block = self.hardware.block((cols / 16).min(512));
-        let spec = prepare::Spec { block, cols, norm, arrangement: reader.arrangement(), passes };
-        let before = self.index.checked_sub(1).and_then(|index| self.beside(index));
+        let spec = prepare::Spec { block, cols, norm, arrangement, passes, copies };
         if let Some((before, cut)) = before.and_then(|it| Some((it, it.summed_by_next()?))) {
             let most = if self.hardware.fits_registers { 1024 } else { 512 };
             let (room, block) = (cut.room(self)?, self.hardware.block((cols / 4).min(most)));
@@ -95,7 +111,7 @@ impl Pass<'_> {
                     prepare::Spec { block, ..spec },
                 );
             });
-            return Ok(Prepared { halves, scales, places, row_quads });
+            return Ok(Prepared { halves, scales, places, row_quads, arrangement });
         }
         // SAFETY: see the note in `ops`. A rounded row is shorter than one of halves.
         self.launch("prepare", 0, [rows, 1, 1], |grid| unsafe {
@@ -116,14 +132,21 @@ impl Pass<'_> {
                     order,
                     halves,
                     scales,
-                    copies,
                     places,
                     early.into(),
                     spec,
                 );
             }
         });
-        Ok(Prepared { halves, scales, places, row_quads })
+        Ok(Prepared { halves, scales, places, row_quads, arrangement })
+    }
+
+    /// What each core of `mma_small_batch` asks for of the next product. A node between the two leaves
+    /// the memory idle for longer.
+    fn ahead_kib(&self) -> usize {
+        let between =
+            self.model.nodes.get(self.index + 1).is_some_and(|next| next.products.is_empty());
+        self.hardware.tiles.mma_small_batch.ahead_kib[usize::from(between)]
     }
 
     /// Multiplies `rows` rows of `x`; with an order, each by the experts of its pairs.
@@ -137,29 +160,22 @@ impl Pass<'_> {
         out: &Target,
     ) -> Result<()> {
         let cut = Cut::new(self.hardware, product, order, rows);
-        let leads = order.is_none() && self.model.nodes[self.index].streamed.is_empty();
-        let Prepared { halves, scales, places, row_quads } =
-            self.prepare(product, x, order, rows, cut.reader(), leads)?;
+        let leads = self.model.nodes[self.index].streamed.is_empty();
+        let Prepared { halves, scales, places, row_quads, .. } =
+            self.prepare(product, x, order, rows, cut.reader(), leads && order.is_none())?;
         let (sides, span, splits) = (1 + usize::from(gate.is_some()), cut.span, cut.splits);
         let parts = (splits > 1).then(|| cut.room(self)).transpose()?;
         let (own_gate, own_out) =
             parts.clone().map_or((gate, out.clone()), |parts| (None, parts.into()));
-        for (number, piece) in product.pieces.iter().enumerate() {
-            let lead = match (leads, number) {
-                (false, _) => Lead::Nothing,
-                (true, 0) => Lead::Weights,
-                (true, _) => Lead::Whole,
-            };
-            let height = piece.tiles * TILE;
-            let kernel = cut.kernel(height);
-            let (pairs_at, tiles_at) =
-                order.map_or((0, 0), |order| (order.pairs_at, order.pairs_at + places));
+        let (pairs_at, tiles_at) =
+            order.map_or((0, 0), |order| (order.pairs_at, order.pairs_at + places));
+        let batch = |piece: &Piece, lead: Lead| {
             let (outputs, column) = if own_gate == gate {
                 (piece.outputs, piece.column)
             } else {
-                (height, sides * piece.column)
+                (piece.tiles * TILE, sides * piece.column)
             };
-            let batch = BatchLaunch::new(
+            BatchLaunch::new(
                 buffer(&halves),
                 buffer(&scales),
                 places,
@@ -176,16 +192,45 @@ impl Pass<'_> {
                 piece.first_expert,
                 piece.experts,
                 lead as u32,
-            );
-            let tokens = if order.is_some() { places } else { rows };
-            let across = rows.next_power_of_two().div_ceil(mma_small_batch::TOKENS);
-            let matrices = if order.is_some() { piece.experts } else { across };
-            let kernel = kernel.spread(self.hardware, piece, product.chunks, matrices);
+            )
+        };
+        for (number, pieces) in cut.launches().into_iter().enumerate() {
+            let lead = match (leads, number) {
+                (false, _) => Lead::Nothing,
+                (true, 0) => Lead::Weights,
+                (true, _) => Lead::Whole,
+            };
+            let dense = order.is_none().then_some(rows);
+            let kernel = cut.kernel(pieces.iter().map(|piece| piece.tiles * TILE).sum());
+            let kernel = kernel.spread(self.hardware, pieces, product.chunks, dense);
+            let (tile_tokens, tile_rows) = kernel.tile();
+            let down = |piece: &Piece| (piece.tiles * TILE).div_ceil(tile_rows);
+            let across = dense.unwrap_or(places).div_ceil(tile_tokens);
+            let cubes = [across, pieces.iter().map(down).sum(), splits];
             let cubes =
-                [tokens.div_ceil(kernel.tile().0), height.div_ceil(kernel.tile().1), splits];
+                if let Tiled::MmaSmallBatch(_) = kernel { [cubes[1], across, 1] } else { cubes };
+            let (mut parts, mut first_cube, mut ring) = (SequenceArg::new(), 0, 0);
+            for piece in pieces {
+                let own = kernel.ring(piece.layout, product.chunks).hinted(
+                    self.hardware,
+                    kernel.tile(),
+                    span,
+                    product.chunks,
+                );
+                parts.push(PartLaunch::new(
+                    matrix(piece),
+                    batch(piece, lead),
+                    first_cube,
+                    down(piece),
+                    own,
+                ));
+                (first_cube, ring) = (first_cube + down(piece), ring.max(own.bytes()));
+            }
+            let bytes = pieces.iter().map(|piece| piece.bytes * piece.experts).sum();
             // SAFETY: see the note in `ops`.
-            self.launch("gemm", piece.bytes * piece.experts, cubes, |grid| unsafe {
-                let (matrix, sink, gate) = (matrix(piece), self.sink(&own_out), own_gate);
+            self.launch("gemm", bytes, cubes, |grid| unsafe {
+                let (matrix, batch) = (matrix(&pieces[0]), batch(&pieces[0], lead));
+                let (sink, gate) = (self.sink(&own_out), own_gate);
                 match kernel {
                     Tiled::Dp4aSmallBatch(spec) => {
                         dp4a_small_batch::dp4a_small_batch::launch_unchecked(
@@ -202,8 +247,7 @@ impl Pass<'_> {
                         self.client,
                         grid,
                         units(spec.units()),
-                        matrix,
-                        batch,
+                        parts,
                         sink,
                         gemm::Spec { gate, ..spec },
                     ),
@@ -217,14 +261,15 @@ impl Pass<'_> {
                         gemm_int8::Spec { gate, ..spec },
                     ),
                     Tiled::MmaSmallBatch(spec) => {
+                        let kib = dense.map_or(0, |_| self.ahead_kib());
                         mma_small_batch::mma_small_batch::launch_unchecked(
                             self.client,
                             grid,
                             units(spec.units()),
-                            matrix,
-                            batch,
+                            parts,
+                            self.ahead_by(kib << 10, cubes[0] * cubes[1]),
                             sink,
-                            mma_small_batch::Spec { gate, ..spec },
+                            mma_small_batch::Spec { ring, gate, ..spec },
                         )
                     }
                     Tiled::MmaPipelined(spec) => mma_pipelined::mma_pipelined::launch_unchecked(
@@ -240,10 +285,9 @@ impl Pass<'_> {
                         self.client,
                         grid,
                         units(spec.units()),
-                        matrix,
-                        batch,
+                        parts,
                         sink,
-                        wgmma::Spec { gate, ..spec },
+                        wgmma::Spec { ring, gate, ..spec },
                     ),
                 }
             });

@@ -4,14 +4,15 @@
 //! load meets every kernel that a request can.
 
 use super::dp4a_small_batch;
-use super::nvidia::ring::Ring;
+use super::nvidia::ring::{MOST_SLOTS, Ring};
+use super::nvidia::spread::Run;
 use super::nvidia::{mma_pipelined, mma_small_batch, wgmma};
 use super::prepare::Arrangement;
 use super::splits::PRODUCT_SPLITS;
 use super::{gemm, gemm_int8};
 use crate::device::hardware::{Hardware, Level};
 use crate::device::tiles::{PlaneTile, WarpgroupTile};
-use crate::weights::layout::TILE;
+use crate::weights::layout::{Layout, TILE};
 use crate::weights::{Piece, Product};
 
 /// A product with more outputs is not split: its partial sums would cost more than it gains.
@@ -19,6 +20,8 @@ const SPLIT_OUTPUTS: usize = 1 << 20;
 
 /// Planes of `dp4a_small_batch` that a core surely has registers for at once.
 const DP4A_PLANES: usize = 32;
+/// Rows of so many steps are shared by at least 4 of them.
+const DP4A_LONG_STEPS: usize = 32;
 /// The most tokens in a tile of `dp4a_small_batch`. Two such tiles are as quick as one of twice the size.
 const DP4A_TILE: usize = 4;
 
@@ -45,8 +48,16 @@ pub enum Tiled {
 
 impl Tiled {
     /// Before it is [spread](Self::spread).
-    pub fn small_batch() -> Self {
-        Self::MmaSmallBatch(mma_small_batch::Spec { planes: 2, pairs: 1, gate: None })
+    pub fn small_batch(tokens: usize) -> Self {
+        let (teams, planes, pairs) = (1, 1, 1);
+        Self::MmaSmallBatch(mma_small_batch::Spec {
+            tokens,
+            teams,
+            planes,
+            pairs,
+            ring: 0,
+            gate: None,
+        })
     }
 
     /// The tokens and the rows of a cube.
@@ -55,11 +66,20 @@ impl Tiled {
             Self::Gemm(spec) => (spec.tiling.tokens, spec.tiling.rows),
             Self::GemmInt8(spec) => (spec.tokens, spec.units()),
             Self::Dp4aSmallBatch(spec) => (spec.tokens, dp4a_small_batch::TILES * TILE),
-            Self::MmaSmallBatch(spec) => {
-                (mma_small_batch::TOKENS, spec.pairs * mma_small_batch::ROWS)
-            }
+            Self::MmaSmallBatch(spec) => (spec.tokens, spec.rows()),
             Self::MmaPipelined(spec) => (spec.tokens, spec.rows()),
             Self::Wgmma(spec) => (spec.tokens, spec.rows()),
+        }
+    }
+
+    /// How its planes get weights of this layout. A kernel without rings has one of no slots.
+    pub fn ring(&self, layout: Layout, chunks: usize) -> Ring {
+        match self {
+            Self::MmaSmallBatch(spec) => {
+                Ring::within(spec.ring, 1..=MOST_SLOTS, 2 * spec.pairs, layout, chunks)
+            }
+            Self::Wgmma(spec) => Ring::within(spec.ring, 2..=MOST_SLOTS, 2, layout, chunks),
+            _ => Ring::within(0, 1..=1, 2, layout, chunks),
         }
     }
 
@@ -81,41 +101,31 @@ impl Tiled {
         }
     }
 
-    /// Fits a kernel to a piece: for a few tokens, enough planes share each row to fill
-    /// the device. It meets `matrices` experts, or tiles of tokens.
+    /// Fits a kernel to the pieces of a launch, for `tokens` tokens or else for experts: with few tokens, enough
+    /// planes share each row to fill the device.
     pub fn spread(
         self,
         hardware: &Hardware,
-        piece: &Piece,
+        pieces: &[Piece],
         chunks: usize,
-        matrices: usize,
+        tokens: Option<usize>,
     ) -> Self {
-        let small = hardware.tiles.mma_small_batch;
-        let planes = |core_planes: usize, cube_tiles: usize| {
-            let cubes = matrices * piece.tiles.div_ceil(cube_tiles);
-            let steps = chunks.div_ceil(hardware.lanes / TILE);
-            // Cubes that last long leave much of the device idle in their last wave.
-            let fewest = if steps >= small.long_steps { 4 } else { 2 };
-            let wanted = (core_planes * hardware.cores / cubes).max(fewest).min(steps);
-            [16, 8, 4].into_iter().find(|&planes| planes <= wanted).unwrap_or(2)
-        };
+        let across = |tile: usize| tokens.map(|tokens| tokens.next_power_of_two().div_ceil(tile));
         match self {
-            Self::MmaSmallBatch(spec) => {
-                let large = matrices * piece.bytes >= hardware.cores * (small.large_kib << 10);
-                // A step of F32 takes more registers than a larger cube has.
-                let (most_pairs, most_planes) =
-                    if piece.layout.passes() > 1 { (1, 8) } else { (2, 16) };
-                let pairs = if large { most_pairs } else { 1 };
-                let planes = planes(small.core_planes[pairs - 1], 2 * pairs).min(most_planes);
-                Self::MmaSmallBatch(mma_small_batch::Spec { planes, pairs, ..spec })
+            Self::MmaSmallBatch(mma_small_batch::Spec { tokens, .. }) => {
+                let run = Run { pieces, chunks, tokens, across: across(tokens) };
+                Self::MmaSmallBatch(run.spread(hardware).0)
             }
             Self::Dp4aSmallBatch(spec) => {
-                let block =
-                    hardware.block(hardware.lanes * planes(DP4A_PLANES, dp4a_small_batch::TILES));
+                let matrices = across(2 * DP4A_TILE).unwrap_or(pieces[0].experts);
+                let cubes = matrices * pieces[0].tiles.div_ceil(dp4a_small_batch::TILES);
+                let steps = chunks.div_ceil(hardware.lanes / TILE);
+                // Cubes that last long leave much of the device idle in their last wave.
+                let fewest = if steps >= DP4A_LONG_STEPS { 4 } else { 2 };
+                let wanted = (DP4A_PLANES * hardware.cores / cubes).max(fewest).min(steps);
+                let planes = [16, 8, 4].into_iter().find(|&planes| planes <= wanted).unwrap_or(2);
+                let block = hardware.block(hardware.lanes * planes);
                 Self::Dp4aSmallBatch(dp4a_small_batch::Spec { block, ..spec })
-            }
-            Self::Wgmma(spec) if !Ring::suits(piece.layout, chunks) => {
-                Self::Wgmma(wgmma::Spec { ring: 0, ..spec })
             }
             _ => self,
         }
@@ -129,7 +139,11 @@ impl Tiled {
         rows: usize,
         groups: usize,
     ) -> Self {
-        let holds = |tile: &&WarpgroupTile| hardware.level == Level::Wgmma && tile.tokens >= tokens;
+        let hopper = hardware.level == Level::Wgmma;
+        if hopper && tokens <= hardware.tiles.small_experts {
+            return Self::small_batch(tokens.next_power_of_two().max(mma_small_batch::TOKENS));
+        }
+        let holds = |tile: &&WarpgroupTile| hopper && tile.tokens >= tokens;
         let narrowest = hardware.tiles.wgmma_grouped.iter().find(holds);
         narrowest
             .map_or_else(|| Self::choose(hardware, quantized, tokens, rows, groups), Self::from)
@@ -148,7 +162,7 @@ impl Tiled {
         let in_bytes = quantized && !hardware.emulates_dots;
         let choices = choices(hardware, in_bytes, tokens);
         if hardware.level >= Level::Mma && tokens <= mma_small_batch::TOKENS {
-            return Self::small_batch();
+            return Self::small_batch(mma_small_batch::TOKENS);
         }
         if in_bytes && tokens <= if hardware.matrix_unit.is_some() { 8 } else { 32 } {
             let (block, tokens) = (hardware.block(1), tokens.clamp(2, DP4A_TILE));
@@ -162,7 +176,19 @@ impl Tiled {
             tile_tokens <= tokens.max(32)
                 && 10 * cubes >= hardware.cores * if alone { 40 } else { 7 }
         };
-        *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1])
+        let choice = *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1]);
+        if groups == 1 && tokens <= 32 { choice.evened(hardware, rows) } else { choice }
+    }
+
+    /// A tall portable tile with a plane less, if the busiest core then has fewer of the `rows`.
+    fn evened(self, hardware: &Hardware, rows: usize) -> Self {
+        let Self::Gemm(mut spec) = self else { return self };
+        let busiest = |tile: usize| rows.div_ceil(tile).div_ceil(hardware.cores) * tile;
+        let (tall, lower) = (spec.tiling.rows, spec.tiling.rows - spec.tiling.plane_rows);
+        if tall >= 8 * spec.tiling.plane_rows && busiest(lower) < busiest(tall) {
+            spec.tiling.rows = lower;
+        }
+        Self::Gemm(spec)
     }
 }
 
@@ -170,6 +196,7 @@ impl From<&WarpgroupTile> for Tiled {
     fn from(
         &WarpgroupTile { tokens, groups, stages, depth, ring, parts, .. }: &WarpgroupTile,
     ) -> Self {
+        let ring = ring << 10;
         Self::Wgmma(wgmma::Spec { tokens, groups, stages, depth, ring, parts, gate: None })
     }
 }

@@ -49,6 +49,17 @@ impl Spec {
     }
 }
 
+/// What stores the step's keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writer {
+    /// Any may be on their way until the kernel ahead has ended.
+    Unknown,
+    /// The kernel ahead, for this kernel's rows. All before them can be loaded early.
+    Ahead,
+    /// This kernel, which needs `Spec::single`.
+    Own,
+}
+
 /// How a tile's keys or values are dealt to the lanes: `rows` rows each, which `lanes` lanes share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Deal {
@@ -300,8 +311,7 @@ fn publish(
 /// The grid is [tiles of queries x K/V heads, splits, spans or rows]. With one split the result is
 /// final; else it goes to `partial`, for `merge_splits`.
 ///
-/// With `writes`, which needs `spec.single`, this kernel also stores each row's key and value.
-/// `role` is a `Role`. In a cascade it leaves out each row's opening, which has the last of `all_splits`.
+/// `writer` is a [`Writer`], and `role` a `Role`. In a cascade it leaves out each row's opening, which has the last of `all_splits`.
 #[cube(launch_unchecked)]
 pub fn decode_mma(
     heads: &Heads,
@@ -311,7 +321,7 @@ pub fn decode_mma(
     values: &mut [u32],
     partial: &mut [f32],
     sink: &mut Sink,
-    writes: u32,
+    writer: u32,
     role: u32,
     all_splits: usize,
     #[comptime] spec: Spec,
@@ -331,8 +341,7 @@ pub fn decode_mma(
         (CUBE_POS_X as usize % shape.kv_heads, CUBE_POS_X as usize / shape.kv_heads * spec.queries);
     let entry = row_entry(table, select(first_query < count, first_row, 0usize));
     let idle = (first_query >= count) | (entry.extract(1usize) == NONE);
-    // Without `writes`, the kernel ahead may be storing keys. With it, all but one are older.
-    if idle | (writes == 0) {
+    if idle | (writer == comptime![Writer::Unknown as u32]) {
         await_previous();
     }
     if idle {
@@ -356,7 +365,7 @@ pub fn decode_mma(
     let mut key_tile = Array::<Quad>::new(comptime![key_deal.rows * key_deal.loads]);
     let mut value_tile = Array::<Quad>::new(comptime![value_deal.rows * value_deal.loads]);
     let first_page = table.words[pages + min(start, end - 1) / PAGE];
-    let older = start + spec.keys < end;
+    let older = start + spec.keys <= origin;
     if older {
         load_tile(&*keys, first_page, kv_head, start, end, &mut key_tile, key_deal, spec);
         load_tile(&*values, first_page, kv_head, start, end, &mut value_tile, value_deal, spec);
@@ -366,7 +375,8 @@ pub fn decode_mma(
     await_previous();
 
     // The cube that reads the last tile stores the new key and value, and then reads them back.
-    let stores = (writes != 0) & ((origin / spec.keys - low_tile) % splits == split);
+    let stores = (writer == comptime![Writer::Own as u32])
+        & ((origin / spec.keys - low_tile) % splits == split);
     let mut queries =
         Shared::<[u32]>::new_aligned_slice(comptime![spec.queries * padded / 2], 16usize);
     for job in range_stepped(unit / 32, comptime![spec.queries + 2], spec.planes) {
@@ -414,24 +424,40 @@ pub fn decode_mma(
     let mut shared_sums = Shared::<[f32]>::new_aligned_slice(comptime![slots * padded], 16usize);
     publish(&softmax, &sums, &mut states, &mut shared_sums, spec);
     sync_cube();
-    for at in range_stepped(unit, own_queries * shape.size, comptime![spec.units()]) {
-        let (own, column) = (at / shape.size, at % shape.size);
+    for own in range_stepped(unit / 32, own_queries, spec.planes) {
         let query = first_query + own;
         let (row, number) =
             (first_row + query / shape.group, kv_head * shape.group + query % shape.group);
-        let merged = merge(&states, &shared_sums, own * spec.planes, column, spec.planes, padded);
         let place = select(lone, CUBE_POS_Z as usize, row);
-        deliver(
-            merged,
-            row,
-            place,
-            all_splits,
-            number,
-            column,
-            &heads.constants,
-            partial,
-            sink,
-            shape,
-        );
+        // With no store between them, a lane's columns share the planes' weights.
+        let (mut peak, mut total) = (0.0f32.runtime(), 0.0f32.runtime());
+        let mut merged = Array::<f32>::new(comptime![shape.size.div_ceil(32)]);
+        #[unroll]
+        for i in 0..comptime![shape.size.div_ceil(32)] {
+            let column = min(comptime![32 * i] + unit % 32, comptime![shape.size - 1]);
+            let (own_peak, own_total, sum) =
+                merge(&states, &shared_sums, own * spec.planes, column, spec.planes, padded);
+            peak = own_peak;
+            total = own_total;
+            merged[i] = sum;
+        }
+        #[unroll]
+        for i in 0..comptime![shape.size.div_ceil(32)] {
+            let column = comptime![32 * i] + unit % 32;
+            if column < shape.size {
+                deliver(
+                    (peak, total, merged[i]),
+                    row,
+                    place,
+                    all_splits,
+                    number,
+                    column,
+                    &heads.constants,
+                    partial,
+                    sink,
+                    shape,
+                );
+            }
+        }
     }
 }

@@ -3,6 +3,7 @@
 use cubecl::server::Handle;
 use cuca_graph::{Attention, Mask, Result};
 
+use super::decode_mma::Writer;
 use super::prefill::{self, OperandsLaunch};
 use super::{decode_mma, flash_mma, flash_wgmma};
 use crate::device::hardware::{Hardware, Level};
@@ -73,7 +74,12 @@ impl Pass<'_> {
         };
         // A core has registers for one cube, which keeps its share of the memory busy.
         let idle = self.hardware.cores / (busy * spec.shape.kv_heads);
-        let splits = idle.min(self.seen(op).div_ceil(spec.planes * spec.keys)).clamp(1, MAX_SPLITS);
+        let turns = if self.is_short(op, spec.shape) {
+            1
+        } else {
+            self.seen(op).div_ceil(spec.planes * spec.keys)
+        };
+        let splits = idle.min(turns).clamp(1, MAX_SPLITS);
         [each * spec.shape.kv_heads, splits, sequences]
     }
 
@@ -84,7 +90,11 @@ impl Pass<'_> {
         (role, partial, splits): (Role, &Handle, usize),
         out: &Target,
     ) {
-        let writes = role == Role::All && op.write.is_some() && self.shape.longest == 1;
+        let writer = match (role, op.write, self.shape.longest) {
+            (Role::All, Some(_), 1) => Writer::Own,
+            (Role::All, Some(_), _) => Writer::Ahead,
+            _ => Writer::Unknown,
+        };
         let [keys, values] = &self.model.caches[&op.cache];
         // SAFETY: see the note in `ops`.
         self.launch("decode", self.cache_bytes(op, spec.shape), cubes, |grid| unsafe {
@@ -99,7 +109,7 @@ impl Pass<'_> {
                 buffer(values),
                 buffer(partial),
                 self.sink(out),
-                u32::from(writes),
+                writer as u32,
                 role as u32,
                 splits,
                 spec,

@@ -4,11 +4,11 @@
 //! tile of keys serves the whole group. A plane has 16 of them, and lane `4g + c` holds, for queries
 //! `g` and `g + 8` (its two *sides*), columns `2c` and `2c + 1` of every 8 scores or sums.
 
-mod decode_mma;
+pub mod decode_mma;
 mod flash_mma;
 mod flash_wgmma;
 mod launch;
-mod prefill;
+pub mod prefill;
 mod softmax;
 mod staging;
 

@@ -41,6 +41,20 @@ pub fn request(ahead: &Sequence<Ahead>) {
     }
 }
 
+/// As [`request`], where a cube may have more lines than units.
+#[cube]
+pub fn request_all(ahead: &Sequence<Ahead>) {
+    #[unroll]
+    for i in 0..ahead.len() {
+        let run = &ahead[i];
+        let first = (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize * run.each;
+        let end = min(first + run.each, run.lines);
+        for line in range_stepped(first + UNIT_POS as usize, end, CUBE_DIM as usize) {
+            request_line(&run.quads, run.first + line * comptime![LINE / 16]);
+        }
+    }
+}
+
 struct Run<'a> {
     piece: &'a Piece,
     start: usize,
@@ -51,12 +65,16 @@ impl<'a> Pass<'a> {
     /// What a launch of so many cubes should ask for, whose first job has this spec. The kernel after
     /// one that routes starts its own loads early enough.
     pub fn ahead(&self, spec: &Spec, cubes: usize) -> SequenceArg<Ahead> {
-        let mut ahead = SequenceArg::new();
         if !spec.hints || matches!(spec.mode, Mode::Route(_)) {
-            return ahead;
+            return SequenceArg::new();
         }
-        let most = CORE_BYTES * self.hardware.cores;
-        let runs = self.next_weights(if spec.asks_early() { most } else { most / 2 });
+        self.ahead_by(if spec.asks_early() { CORE_BYTES } else { CORE_BYTES / 2 }, cubes)
+    }
+
+    /// So many bytes for each core, shared among so many cubes.
+    pub fn ahead_by(&self, core_bytes: usize, cubes: usize) -> SequenceArg<Ahead> {
+        let mut ahead = SequenceArg::new();
+        let runs = self.next_weights(core_bytes * self.hardware.cores);
         for number in 0..RUNS {
             ahead.push(match runs.get(number) {
                 Some(&Run { piece, start, bytes }) => AheadLaunch::new(
@@ -86,7 +104,18 @@ impl<'a> Pass<'a> {
                 room -= bytes.min(room);
                 continue;
             }
-            // Which experts will be read is not known. While they are chosen there is time for the
+            // A batch reads nearly all experts.
+            if let Op::Experts(op) = op
+                && self.count * op.used >= 2 * op.logits.width
+            {
+                runs.extend((room == budget).then(|| Run {
+                    piece,
+                    start: 0,
+                    bytes: bytes.min(room),
+                }));
+                break;
+            }
+            // Else which will be read is not known. While they are chosen there is time for the
             // product after them, past what their own last kernel asks for.
             if let (Op::Experts(_), Some((Op::Matmul(_), piece, bytes))) = (op, later.next())
                 && room > budget / 2

@@ -10,7 +10,7 @@
 //! can: a norm before it (`folded`), a convolution after it (`convolved`), and another product, as a
 //! second *job* on cubes of its own.
 
-mod ahead;
+pub mod ahead;
 mod convolved;
 mod folded;
 mod input;

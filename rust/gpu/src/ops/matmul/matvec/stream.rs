@@ -4,8 +4,7 @@
 use cubecl::prelude::*;
 
 use crate::ops::common::Quad;
-
-const POLICY: &str = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0";
+use crate::ops::common::ptx::EVICT_FIRST;
 
 /// An index that the compiler knows to be small and cannot take apart. Then a constant added to it
 /// becomes the offset of a load, and costs no instruction.
@@ -22,7 +21,7 @@ pub fn stream_quad(
     #[comptime] hints: bool,
 ) -> Quad {
     if hints {
-        let (policy, bytes) = comptime![(POLICY, 16 * offset)];
+        let (policy, bytes) = comptime![(EVICT_FIRST, 16 * offset)];
         let quad: Quad;
         gpu_asm!(
             "{{ {policy}; ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {}, [{} + {bytes}], policy; }}",
@@ -42,7 +41,7 @@ pub fn stream_word(
     #[comptime] hints: bool,
 ) -> u32 {
     if hints {
-        let (policy, bytes) = comptime![(POLICY, 4 * offset)];
+        let (policy, bytes) = comptime![(EVICT_FIRST, 4 * offset)];
         let word: u32;
         gpu_asm!(
             "{{ {policy}; ld.global.nc.L2::cache_hint.u32 {}, [{} + {bytes}], policy; }}",

@@ -12,7 +12,7 @@ use crate::ops::common::math::Join;
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::ptx::{load_matrices, shared_address, zeroed};
 use crate::ops::common::rows::Sink;
-use crate::ops::matmul::gemm::{Batch, expert_of, own_steps};
+use crate::ops::matmul::batch::{Batch, expert_of, own_steps};
 use crate::weights::reader::Matrix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,7 +76,13 @@ pub fn mma_pipelined(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime
     let mut memory = Shared::<[Quad]>::new_slice(comptime![4 * half_quads + 8]);
     let stages = (shared_address::<Quad>(&mut memory) + 127) / 128 * 128;
     refill(batch, stages, first, spec);
-    let tokens = share_tokens(batch, spec.tokens, comptime![spec.units()]);
+    let tokens = share_tokens(
+        batch,
+        CUBE_POS_X as usize * spec.tokens,
+        spec.tokens,
+        comptime![spec.units()],
+        true,
+    );
     let mut sums = zeroed(comptime![spec.tokens / 2]);
 
     for step in first..end {

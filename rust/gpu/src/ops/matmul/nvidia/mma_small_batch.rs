@@ -1,44 +1,90 @@
-//! A product for up to 8 tokens, at the speed of memory.
+//! A product for up to 16 tokens, at the speed of memory.
 //!
-//! The 2 to 16 planes of a cube share 16 or 32 rows and take turns along them, 128 columns at a time,
-//! with the next turn's weights on their way. Each reads its part of the input from the cache, so nothing
-//! waits on a barrier until their sums meet at the end.
+//! A *team* of 1 to 16 planes shares 16 or 32 rows and takes turns along them, 128 columns at a time,
+//! with the next turns' weights on their way. Each plane reads its part of the input from the cache, so
+//! nothing waits on a barrier until a team's sums meet at the end. A core mostly has one cube, of as many
+//! teams as its share of the rows takes: see `spread`.
 
 use cubecl::prelude::*;
 
-use super::{end_lead, load_rows, multiply, share_tokens, unpack_rows, unpack_words, write_out};
-use crate::ops::common::Quad;
+use super::{
+    begin, end_lead, load_rows, multiply, ring, share_tokens, unpack_rows, unpack_words, write_out,
+};
 use crate::ops::common::math::Join;
-use crate::ops::common::ptx::zeroed;
+use crate::ops::common::ptx::{plane_number, shared_address, zeroed};
 use crate::ops::common::rows::{NONE, Sink};
-use crate::ops::matmul::gemm::{Batch, destination, expert_of, own_steps};
+use crate::ops::common::{Floats, Quad};
+use crate::ops::matmul::batch::{Batch, Part, cube_within, destination, own_steps};
+use crate::ops::matmul::matvec::ahead::{Ahead, request_all};
 use crate::ops::matmul::tiled::Lead;
 use crate::weights::reader::Matrix;
 
-/// What a cube computes. Twice the tokens take longer here than in the kernels for many.
+/// What one instruction multiplies.
 pub const TOKENS: usize = 8;
 pub const ROWS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
+    /// 8 or 16. Twice that takes longer here than in the kernels for many.
+    pub tokens: usize,
+    pub teams: usize,
+    /// Of a team.
     pub planes: usize,
-    /// Runs of [`ROWS`] rows that each load of the input serves.
+    /// A team's runs of [`ROWS`] rows, which share each load of the input: 1 or 2.
     pub pairs: usize,
+    /// Bytes of shared memory for each plane's weights: the most that it may have, and at the launch what it takes.
+    pub ring: usize,
     pub gate: Option<Join>,
 }
 
 impl Spec {
     pub fn units(&self) -> usize {
-        32 * self.planes
+        32 * self.teams * self.planes
+    }
+
+    pub fn rows(&self) -> usize {
+        self.teams * self.pairs * ROWS
+    }
+
+    fn eights(&self) -> usize {
+        self.tokens / TOKENS
+    }
+
+    /// Fours of floats in a plane's shared memory. Its sums take the place of its ring.
+    fn plane_fours(&self) -> usize {
+        (self.ring / 16).max(32 * self.pairs * self.eights())
     }
 }
 
+/// A step's columns for each 8 tokens, whose first quads are `starts`.
 #[cube]
-fn load_inputs(batch: &Batch, start: usize, step: usize, inputs: &mut Array<Quad>) {
+fn load_inputs(
+    batch: &Batch,
+    starts: &Array<usize>,
+    step: usize,
+    inputs: &mut Array<Quad>,
+    #[comptime] spec: Spec,
+) {
     #[unroll]
-    for quarter in 0..4usize {
-        inputs[quarter] = batch.halves[start + 128 * step + comptime![32 * quarter]];
+    for eight in 0..comptime![spec.eights()] {
+        let columns = &batch.halves[starts[eight] + 128 * step..];
+        #[unroll]
+        for quarter in 0..4usize {
+            inputs[comptime![4 * eight + quarter]] = columns[comptime![32 * quarter]];
+        }
     }
+}
+
+/// The scales of the lane's two tokens, at a step of the 8 from `place` on.
+#[cube]
+fn load_scales(batch: &Batch, place: usize, steps: usize, step: usize) -> Vector<f32, Const<2>> {
+    let two: Vector<f32, Const<2>>;
+    gpu_asm!(
+        "ld.global.nc.v2.f32 {}, [{}];",
+        out(_) two, mem_in(_) batch.scales[place * steps + 8 * step + UNIT_POS as usize % 4 * 2..].as_ptr(),
+        options(explicit_mem),
+    );
+    two
 }
 
 /// All of `Layout::passes` for a step of F32 weights, which leave no registers for the next step's.
@@ -51,92 +97,187 @@ fn multiply_floats(
     highs: &Array<Quad>,
     lows: usize,
     sums: &mut Array<f32>,
-    #[comptime] at: usize,
+    #[comptime] eight: usize,
 ) {
     let high = unpack_words(matrix, 0usize, false, raw, 0usize, 16usize);
     let low = unpack_words(matrix, 0usize, true, raw, 0usize, 16usize);
     #[unroll]
     for quarter in 0..4usize {
-        multiply(&high, highs[quarter], sums, quarter, at);
-        multiply(&low, highs[quarter], sums, quarter, at);
+        let (input, at) = (highs[comptime![4 * eight + quarter]], comptime![4 * eight]);
+        multiply(&high, input, sums, quarter, at);
+        multiply(&low, input, sums, quarter, at);
         multiply(&high, batch.halves[lows + comptime![32 * quarter]], sums, quarter, at);
     }
 }
 
-/// The grid is [tiles of tokens, tiles of rows].
-#[cube(launch_unchecked)]
-pub fn mma_small_batch(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
-    end_lead(batch, Lead::Nothing);
-    let (unit, expert) = (UNIT_POS as usize, expert_of(batch));
-    if expert >= batch.experts {
-        terminate!();
-    }
-    let (lane, plane, first_pair) = (unit % 32, unit / 32, CUBE_POS_Y as usize * spec.pairs);
-    let (_, steps) = own_steps(batch, 4usize, 1usize);
-    let words = comptime![2 * matrix.layout.loaded_words()];
-    let mut raws = Sequence::<Array<u32>>::new();
+/// Run number `run` of `words` words.
+#[cube]
+fn run_of(all: &Array<u32>, #[comptime] run: usize, #[comptime] words: usize) -> Array<u32> {
+    let mut own = Array::<u32>::new(words);
     #[unroll]
-    for pair in 0..spec.pairs {
-        let mut raw = Array::<u32>::new(words);
-        load_rows(matrix, batch, expert, first_pair + pair, min(plane, steps - 1), &mut raw);
-        raws.push(raw);
+    for i in 0..words {
+        own[i] = all[comptime![run * words + i]];
+    }
+    own
+}
+
+/// One cube's work. `memory` has a run of fours for each plane.
+#[cube]
+fn multiply_part(
+    part: &Part,
+    cube: usize,
+    ahead: &Sequence<Ahead>,
+    memory: &mut Shared<[Floats]>,
+    sink: &mut Sink,
+    #[comptime] spec: Spec,
+) {
+    let (matrix, batch) = (&part.matrix, &part.batch);
+    let (ring, eights, fours) = comptime![(part.ring, spec.eights(), spec.plane_fours())];
+    let (expert, lane, plane) =
+        (begin(batch, CUBE_POS_Y as usize), UNIT_POS as usize % 32, plane_number());
+    let (team, first) = (plane / spec.planes, plane % spec.planes);
+    let first_pair = (cube * spec.teams + team) * spec.pairs;
+    let (_, steps) = own_steps(batch, 4usize, 1usize);
+    let slots = shared_address::<Floats>(memory) + (16 * fours * plane) as u32;
+    let feed = ring::feed(batch, expert, first_pair, slots, ring);
+    // Without a ring there is one pair, and its next step waits in registers.
+    let words = comptime![2 * matrix.layout.loaded_words()];
+    let mut raw = Array::<u32>::new(comptime![spec.pairs * words]);
+    if comptime![ring.slots == 0] {
+        load_rows(matrix, batch, expert, first_pair, first, &mut raw);
+    }
+    #[unroll]
+    for turn in 0..ring.slots {
+        let step = first + comptime![turn * spec.planes];
+        if step < steps {
+            ring::fill(matrix, batch, &feed, step, ring::slot_of(turn.runtime(), ring), ring);
+        }
+        ring::commit();
+    }
+    if first == 0 {
+        ring::request_strips(matrix, batch, expert, first_pair, ring);
     }
     end_lead(batch, Lead::Weights);
-    let place = CUBE_POS_X as usize * TOKENS;
-    // The lanes of an absent token read the first one's columns, which costs no traffic.
-    let absent = destination(batch, place + lane / 4) == NONE;
-    let start = place * batch.row_quads + select(absent, lane % 4, lane);
-    let mut inputs = Array::<Quad>::new(4usize);
-    load_inputs(batch, start, min(plane, steps - 1), &mut inputs);
-    let tokens = share_tokens(batch, TOKENS, comptime![spec.units()]);
-    let mut sums = zeroed(comptime![4 * spec.pairs]);
 
-    for step in range_stepped(plane, steps, spec.planes) {
-        let more = step + spec.planes < steps;
+    let place = CUBE_POS_Y as usize * spec.tokens;
+    let mut starts = Array::<usize>::new(eights);
+    #[unroll]
+    for eight in 0..eights {
+        // The lanes of an absent token read the first one's columns, which costs no traffic.
+        let own = place + comptime![TOKENS * eight];
+        let absent = destination(batch, own + lane / 4) == NONE;
+        starts[eight] =
+            select(absent, place, own) * batch.row_quads + select(absent, lane % 4, lane);
+    }
+    let mut inputs = Array::<Quad>::new(comptime![4 * eights]);
+    load_inputs(batch, &starts, first, &mut inputs, spec);
+    let tokens = share_tokens(batch, place, spec.tokens, comptime![spec.units()], false);
+    let mut sums = zeroed(comptime![4 * spec.pairs * eights]);
+
+    let leap = comptime![ring.slots.max(1) * spec.planes];
+    // The memory would be idle from this step on.
+    let last_copy = first + (max(steps - first, leap + 1) - leap - 1) / spec.planes * spec.planes;
+    let mut turn = 0usize;
+    for step in range_stepped(first, steps, spec.planes) {
+        let mut scales = Array::<Vector<f32, Const<2>>>::new(eights);
+        #[unroll]
+        for eight in 0..eights {
+            scales[eight] = load_scales(batch, place + comptime![TOKENS * eight], steps, step);
+        }
+        if comptime![ring.slots > 0] {
+            let slot = ring::slot_of(turn, ring);
+            ring::take(&feed, step, slot, &mut raw, ring);
+            if step + leap < steps {
+                ring::fill(matrix, batch, &feed, step + leap, slot, ring);
+            }
+            ring::commit();
+            turn += 1;
+        }
+        if step == last_copy {
+            request_all(ahead);
+        }
         #[unroll]
         for pair in 0..spec.pairs {
-            let (mut now, raw) = (Array::<u32>::new(words), raws.index_mut(pair));
-            #[unroll]
-            for i in 0..words {
-                now[i] = raw[i];
-            }
+            let (now, mut own) = (run_of(&raw, pair, words), zeroed(comptime![4 * eights]));
             if comptime![matrix.layout.passes() > 1] {
-                let lows = start + 128 * (steps + step);
-                multiply_floats(matrix, batch, &now, &inputs, lows, &mut sums, comptime![4 * pair]);
+                #[unroll]
+                for eight in 0..eights {
+                    let lows = starts[eight] + 128 * (steps + step);
+                    multiply_floats(matrix, batch, &now, &inputs, lows, &mut own, eight);
+                }
             }
-            if more {
-                load_rows(matrix, batch, expert, first_pair + pair, step + spec.planes, raw);
+            if comptime![ring.slots == 0] {
+                if step + leap < steps {
+                    load_rows(matrix, batch, expert, first_pair, step + leap, &mut raw);
+                }
             }
             if comptime![matrix.layout.passes() == 1] {
                 let weights = unpack_rows(matrix, batch, step, &now);
                 #[unroll]
-                for quarter in 0..4usize {
-                    multiply(&weights, inputs[quarter], &mut sums, quarter, comptime![4 * pair]);
+                for i in 0..comptime![4 * eights] {
+                    let (quarter, eight) = comptime![(i / eights, i % eights)];
+                    let input = inputs[comptime![4 * eight + quarter]];
+                    multiply(&weights, input, &mut own, quarter, comptime![4 * eight]);
                 }
             }
+            #[unroll]
+            for i in 0..comptime![4 * eights] {
+                let (scale, at) = (scales[comptime![i / 4]], comptime![4 * pair * eights + i]);
+                sums[at] = fma(own[i], scale.extract(comptime![i % 2]), sums[at]);
+            }
         }
-        if more {
-            load_inputs(batch, start, step + spec.planes, &mut inputs);
+        if step + spec.planes < steps {
+            load_inputs(batch, &starts, step + spec.planes, &mut inputs, spec);
         }
     }
 
-    let mut parts = Shared::<[f32]>::new_slice(comptime![4 * spec.pairs * spec.units()]);
     #[unroll]
-    for i in 0..comptime![4 * spec.pairs] {
-        parts[comptime![i * spec.units()] + unit] = sums[i];
+    for i in 0..comptime![spec.pairs * eights] {
+        let mut four = Floats::empty();
+        #[unroll]
+        for j in 0..4usize {
+            four.insert(j, sums[comptime![4 * i + j]]);
+        }
+        memory[plane * fours + comptime![32 * i] + lane] = four;
     }
     sync_cube();
-    if plane < spec.pairs {
+    for pair in range_stepped(first, spec.pairs, spec.planes) {
+        let mut totals = Array::<f32>::new(comptime![4 * eights]);
         #[unroll]
-        for i in 0..4usize {
-            sums[i] = 0.0f32;
+        for eight in 0..eights {
+            let at = team * comptime![spec.planes * fours] + 32 * (pair * eights + eight) + lane;
+            let mut four = memory[at];
             #[unroll]
-            for other in 0..spec.planes {
-                sums[i] += parts[(4 * plane + i) * comptime![spec.units()] + 32 * other + lane];
+            for other in 1..spec.planes {
+                four += memory[at + comptime![other * fours]];
+            }
+            #[unroll]
+            for j in 0..4usize {
+                totals[comptime![4 * eight + j]] = four.extract(j);
             }
         }
-        let pair = first_pair + plane;
-        write_out(matrix, batch, expert, pair, &sums, &tokens, sink, TOKENS, spec.gate);
+        let pair = first_pair + pair;
+        write_out(matrix, batch, expert, pair, &totals, &tokens, sink, spec.tokens, spec.gate);
     }
     end_lead(batch, Lead::Whole);
+}
+
+/// The grid is [tiles of rows, tiles of tokens], so that the cubes that run together read neighbouring weights.
+/// A team has at most as many planes as a row has steps.
+#[cube(launch_unchecked)]
+pub fn mma_small_batch(
+    parts: Sequence<Part>,
+    ahead: Sequence<Ahead>,
+    sink: &mut Sink,
+    #[comptime] spec: Spec,
+) {
+    let mut memory =
+        Shared::<[Floats]>::new_slice(comptime![spec.units() / 32 * spec.plane_fours()]);
+    #[unroll]
+    for i in 0..parts.len() {
+        let (cube, own) = cube_within(&parts[i], CUBE_POS_X as usize, parts.len());
+        if own {
+            multiply_part(&parts[i], cube, &ahead, &mut memory, sink, spec);
+        }
+    }
 }

@@ -8,12 +8,14 @@
 pub mod mma_pipelined;
 pub mod mma_small_batch;
 pub mod plan;
+pub mod prepare_steps;
 pub mod ring;
+pub mod spread;
 pub mod wgmma;
 
 use cubecl::prelude::*;
 
-use super::gemm::{Batch, destination, own_bias, weight_chunk};
+use super::batch::{Batch, destination, own_bias, weight_chunk};
 use super::tiled::Lead;
 use crate::ops::common::Quad;
 use crate::ops::common::math::{Join, join};
@@ -22,6 +24,28 @@ use crate::ops::common::ptx::{mma, quad_of, store_if, zeroed};
 use crate::ops::common::rows::{NONE, Sink, factor_of, finished, read};
 use crate::weights::layout::TILE;
 use crate::weights::reader::{self, Matrix};
+
+/// A kernel's start, for a tile of tokens. As `batch::expert_of`, but a cube without work ends here. The order is two kernels
+/// old, so it can be read before the wait, though not from this core's cache.
+#[cube]
+fn begin(batch: &Batch, tile: usize) -> usize {
+    end_lead(batch, Lead::Nothing);
+    let mut expert = 0usize;
+    if batch.tiles_at != 0 {
+        let listed: u32;
+        gpu_asm!(
+            "ld.relaxed.gpu.global.u32 {}, [{}];",
+            out(_) listed, mem_in(_) batch.order[batch.tiles_at + tile..].as_ptr(),
+            options(explicit_mem),
+        );
+        expert = listed as usize - batch.first_expert;
+    }
+    if expert >= batch.experts {
+        await_previous();
+        terminate!();
+    }
+    expert
+}
 
 /// Waits for the kernel ahead, if this is the point at which the launch's [`Lead`] ends. A kernel
 /// passes each lead's point in turn: its start, its first loads of weights, and its end.
@@ -133,9 +157,15 @@ pub struct Tokens {
     scales: Shared<[f32]>,
 }
 
-/// They can be read after the next barrier.
+/// From place `first` on. They can be read after the next barrier. Unless `scaled`, the sums have had their scales already.
 #[cube]
-pub fn share_tokens(batch: &Batch, #[comptime] count: usize, #[comptime] units: usize) -> Tokens {
+pub fn share_tokens(
+    batch: &Batch,
+    first: usize,
+    #[comptime] count: usize,
+    #[comptime] units: usize,
+    #[comptime] scaled: bool,
+) -> Tokens {
     let mut tokens = Tokens {
         targets: Shared::<[u32]>::new_slice(count),
         scales: Shared::<[f32]>::new_slice(count),
@@ -144,8 +174,9 @@ pub fn share_tokens(batch: &Batch, #[comptime] count: usize, #[comptime] units: 
     for round in 0..comptime![count.div_ceil(units)] {
         let token = comptime![round * units] + UNIT_POS as usize;
         if token < count {
-            let scale = batch.scales[CUBE_POS_X as usize * count + token];
-            tokens.targets[token] = destination(batch, CUBE_POS_X as usize * count + token);
+            let place = first + token;
+            let scale = if scaled { batch.scales[place] } else { 1.0f32.runtime() };
+            tokens.targets[token] = destination(batch, place);
             tokens.scales[token] = scale;
         }
     }

@@ -6,7 +6,8 @@
 
 use serde::Deserialize;
 
-use super::mma_small_batch;
+use super::mma_small_batch::TOKENS;
+use super::spread::{Run, runs};
 use crate::device::hardware::{Hardware, Level};
 use crate::device::tiles::WarpgroupTile;
 use crate::ops::matmul::splits::PRODUCT_SPLITS;
@@ -33,8 +34,6 @@ pub struct Costs {
     /// A plane's step in `wgmma` without its products, and the least that a step lasts.
     unpack: usize,
     latency: usize,
-    /// A plane's step in `mma_small_batch`.
-    small_step: usize,
     /// The launch of `sum_splits`.
     sum: usize,
 }
@@ -70,11 +69,12 @@ impl Work {
         64 * self.bytes / (self.rows * self.chunks)
     }
 
-    fn small_batch(&self) -> usize {
-        let tiles = self.tokens.div_ceil(mma_small_batch::TOKENS);
-        let steps = tiles * self.rows.div_ceil(mma_small_batch::ROWS) * self.steps(self.chunks);
-        let step = (self.costs.small_step / 4).max((self.plane_bytes() + 1024) / CACHE_RATE);
-        (steps * step / self.cores).max(self.reading())
+    /// In tiles of so many tokens. A core reads all the columns of one.
+    fn small_batch(&self, hardware: &Hardware, product: &Product, tokens: usize) -> usize {
+        let (chunks, tiles) = (self.chunks, self.tokens.div_ceil(tokens));
+        let run = |pieces| Run { pieces, chunks, tokens, across: Some(tiles) }.spread(hardware).1;
+        let traffic = 64 * tokens * chunks + tiles * self.bytes / self.cores;
+        runs(&product.pieces).map(run).sum::<usize>().max(traffic / CACHE_RATE).max(self.reading())
     }
 
     fn wgmma(&self, tile: &WarpgroupTile, span: usize) -> usize {
@@ -108,11 +108,15 @@ pub fn plan(hardware: &Hardware, product: &Product, tokens: usize, rows: usize) 
         costs: hardware.tiles.wgmma_costs,
     };
     let span = |splits: usize| chunks.div_ceil(splits).next_multiple_of(4);
-    let small = (work.small_batch(), Plan { kernel: Tiled::small_batch(), span: span(1) });
+    let small = [TOKENS, 2 * TOKENS].into_iter().filter(|&tile| tile <= tokens.max(TOKENS));
+    let small = small.map(|tile| {
+        let plan = Plan { kernel: Tiled::small_batch(tile), span: span(1) };
+        (work.small_batch(hardware, product, tile), plan)
+    });
     let most_splits = (MOST_PARTS / (tokens * rows)).clamp(1, PRODUCT_SPLITS);
     let tiles = hardware.tiles.wgmma_narrow.iter().filter(|tile| tile.tokens <= tokens.max(8));
     let tiled = tiles.flat_map(|tile| (1..=most_splits).map(move |splits| (tile, span(splits))));
     let tiled =
         tiled.map(|(tile, span)| (work.wgmma(tile, span), Plan { kernel: tile.into(), span }));
-    [small].into_iter().chain(tiled).min_by_key(|(cycles, _)| *cycles).map(|(_, plan)| plan)
+    small.chain(tiled).min_by_key(|(cycles, _)| *cycles).map(|(_, plan)| plan)
 }

@@ -2,27 +2,40 @@
 //!
 //! A product of few tokens reads at the memory's rate only with some 40 KiB in flight for each core,
 //! which registers have no room for. Each plane has a ring of its own, so no barrier is needed. A slot
-//! holds a step of two tiles: first their wide planes as [tile, plane, seat], then the *strips*, which are
+//! holds a step of the plane's tiles: first their wide planes as [tile, plane, seat], then the *strips*, which are
 //! the quads that hold the step's part of the other planes, as [tile, strip, quad].
 //!
 //! One instruction copies 32 quads of strips. With a word for each lane and plane, a product with
 //! experts took a third longer.
 
+use std::ops::RangeInclusive;
+
 use cubecl::prelude::*;
 
+use crate::device::hardware::{Hardware, Level};
 use crate::ops::common::Quad;
-use crate::ops::common::ptx::kept;
-use crate::ops::matmul::gemm::Batch;
+use crate::ops::common::ptx::{EVICT_FIRST, kept};
+use crate::ops::matmul::batch::Batch;
 use crate::weights::layout::{Layout, TILE};
 use crate::weights::reader::{self, Matrix};
 
 /// More slots gain nothing.
-const MOST_SLOTS: usize = 4;
+pub const MOST_SLOTS: usize = 4;
+/// Tiles of up to so many tokens are taken only where a weight has few readers, which run together.
+const ONCE_TOKENS: usize = 32;
+/// Bytes of a cube's strips that can wait in the L2 cache.
+const MOST_AHEAD: usize = 160 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ring {
     layout: Layout,
+    /// 2 or 4.
+    tiles: usize,
     pub slots: usize,
+    /// No other cube reads these weights later, so the L2 cache evicts them first.
+    pub once: bool,
+    /// See [`request_strips`].
+    pub strips_ahead: bool,
 }
 
 /// A narrow plane, or that of the blocks.
@@ -62,15 +75,41 @@ fn strips(layout: Layout) -> Vec<Strip> {
 
 impl Ring {
     /// Whether rows of so many chunks are read once, and each of their planes is whole quads.
-    pub fn suits(layout: Layout, chunks: usize) -> bool {
+    fn suits(layout: Layout, chunks: usize) -> bool {
         let whole = |strip: &Strip| (chunks / strip.chunks * strip.width).is_multiple_of(16);
         layout.passes() == 1 && strips(layout).iter().all(whole)
     }
 
-    /// The ring that fits `bytes`. It has no slots where fewer than two would fit.
-    pub fn within(bytes: usize, layout: Layout) -> Self {
-        let slots = (bytes / Self { layout, slots: 1 }.bytes()).min(MOST_SLOTS);
-        Self { layout, slots: if slots < 2 { 0 } else { slots } }
+    /// The longest that fits `bytes`. It has no slots if those would be too few, or the rows do not suit.
+    pub fn within(
+        bytes: usize,
+        slots: RangeInclusive<usize>,
+        tiles: usize,
+        layout: Layout,
+        chunks: usize,
+    ) -> Self {
+        let one = Self { layout, tiles, slots: 1, once: false, strips_ahead: false };
+        let most = (bytes / one.bytes()).min(*slots.end());
+        Self {
+            slots: if slots.contains(&most) && Self::suits(layout, chunks) { most } else { 0 },
+            ..one
+        }
+    }
+
+    /// For cubes of so many tokens by so many rows, which read `span` of a row's `chunks`.
+    pub fn hinted(
+        self,
+        hardware: &Hardware,
+        (tokens, rows): (usize, usize),
+        span: usize,
+        chunks: usize,
+    ) -> Self {
+        let once = self.slots > 0 && tokens <= ONCE_TOKENS;
+        let bytes =
+            rows / TILE * (4 * self.layout.tile_words(chunks) - 128 * self.wide_planes() * chunks);
+        let suits =
+            hardware.level == Level::Wgmma && span >= chunks && (1..=MOST_AHEAD).contains(&bytes);
+        Self { once, strips_ahead: once && suits, ..self }
     }
 
     pub fn bytes(&self) -> usize {
@@ -78,7 +117,7 @@ impl Ring {
     }
 
     fn slot_bytes(&self) -> usize {
-        self.strips_at(2)
+        self.strips_at(self.tiles)
     }
 
     fn wide_planes(&self) -> usize {
@@ -95,7 +134,7 @@ impl Ring {
     }
 
     fn strips_at(&self, side: usize) -> usize {
-        self.plane_at(2, 0) + 16 * side * self.strip_quads()
+        self.plane_at(self.tiles, 0) + 16 * side * self.strip_quads()
     }
 }
 
@@ -130,9 +169,9 @@ fn kept_index(index: usize) -> usize {
 #[cube]
 pub fn feed(batch: &Batch, expert: usize, pair: usize, at: u32, #[comptime] ring: Ring) -> Feed {
     let (lane, each) = (UNIT_POS as usize % 32, comptime![ring.strip_quads()]);
-    let (mut starts, mut rows) = (Array::<usize>::new(2usize), Array::<usize>::new(2usize));
+    let (mut starts, mut rows) = (Array::<usize>::new(ring.tiles), Array::<usize>::new(ring.tiles));
     #[unroll]
-    for side in 0..2usize {
+    for side in 0..ring.tiles {
         let tile = expert * batch.tiles + min(2 * pair + side, batch.tiles - 1);
         starts[side] = reader::tile_start(tile, batch.chunks, ring.layout) / 4;
         rows[side] = kept_index(
@@ -141,10 +180,14 @@ pub fn feed(batch: &Batch, expert: usize, pair: usize, at: u32, #[comptime] ring
     }
     let mut walks = Sequence::<Walk>::new();
     #[unroll]
-    for round in 0..comptime![each.div_ceil(16)] {
+    for round in 0..comptime![(ring.tiles * each).div_ceil(32)] {
         let quad = comptime![32 * round] + lane;
-        let start = select(quad < each, starts[0usize], starts[1usize]);
-        let own = select(quad < each, quad, quad - each);
+        let (mut start, mut own) = (starts[0usize], quad);
+        #[unroll]
+        for side in 1..ring.tiles {
+            start = select(quad < comptime![side * each], start, starts[side]);
+            own = select(quad < comptime![side * each], own, quad - comptime![side * each]);
+        }
         let (mut first, mut last) = (0usize.runtime(), 0usize.runtime());
         let (mut halvings, mut stride) = (0usize.runtime(), 0usize.runtime());
         #[unroll]
@@ -188,6 +231,13 @@ fn seat(row: u32, chunk: u32) -> u32 {
     8 * chunk + (row ^ (2 * chunk))
 }
 
+/// An address of the first slot, moved to another. NVIDIA's assembler (13.0) makes an illegal instruction of a copy
+/// with a cache hint whose address is a lane's part plus the plane's, so the sum is hidden from it.
+#[cube]
+fn in_slot(address: u32, slot: u32, #[comptime] ring: Ring) -> u32 {
+    if ring.once { min(address + slot, 1u32 << 30) } else { address + slot }
+}
+
 /// Starts the copy of a step to a [slot](slot_of). Every step must be followed by
 /// [`commit`], whether or not it was copied. Past a row's end the input is zeros, so any weights will do.
 #[cube]
@@ -205,14 +255,21 @@ pub fn fill(
     if comptime![ring.layout.is_ragged()] {
         chunk = min(chunk + lane as usize / TILE, batch.chunks - 1);
     }
+    let (to_wide, to_strips) =
+        (in_slot(feed.to_wide, slot, ring), in_slot(feed.to_strips, slot, ring));
+    let (policy, hint, operand) = comptime![if ring.once {
+        (format!("{EVICT_FIRST};"), ".L2::cache_hint", ", policy")
+    } else {
+        (String::new(), "", "")
+    }];
     #[unroll]
-    for i in 0..comptime![2 * ring.wide_planes()] {
-        let (side, plane) = comptime![(i % 2, i / 2)];
+    for i in 0..comptime![ring.tiles * ring.wide_planes()] {
+        let (side, plane) = comptime![(i % ring.tiles, i / ring.tiles)];
         let quad = feed.rows[side] + (batch.chunks * plane + chunk) * TILE;
         let offset = comptime![ring.plane_at(side, plane)];
         gpu_asm!(
-            "cp.async.cg.shared.global [{}+{offset}], [{}], 16;",
-            in(_) feed.to_wide + slot, mem_in(_) matrix.quads[quad..].as_ptr(), options(explicit_mem),
+            "{{ {policy} cp.async.cg.shared.global{hint} [{}+{offset}], [{}], 16{operand}; }}",
+            in(_) to_wide, mem_in(_) matrix.quads[quad..].as_ptr(), options(explicit_mem),
         );
     }
     #[unroll]
@@ -222,13 +279,40 @@ pub fn fill(
         if comptime![ring.layout.is_ragged()] {
             quad = min(quad, walk.last);
         }
-        let (lanes, offset) =
-            comptime![(2 * ring.strip_quads() - 32 * round, ring.strips_at(0) + 512 * round)];
+        let (lanes, offset) = comptime![(
+            ring.tiles * ring.strip_quads() - 32 * round,
+            ring.strips_at(0) + 512 * round
+        )];
         gpu_asm!(
-            "{{ .reg .pred own; setp.lt.u32 own, {}, {lanes}; @own cp.async.cg.shared.global [{}+{offset}], [{}], 16; }}",
-            in(_) lane, in(_) feed.to_strips + slot, mem_in(_) matrix.quads[quad..].as_ptr(),
+            "{{ {policy} .reg .pred own; setp.lt.u32 own, {}, {lanes}; @own cp.async.cg.shared.global{hint} [{}+{offset}], [{}], 16{operand}; }}",
+            in(_) lane, in(_) to_strips, mem_in(_) matrix.quads[quad..].as_ptr(),
             options(explicit_mem),
         );
+    }
+}
+
+/// Asks the L2 cache for all strips of rows `16 * pair..`, on Hopper. A step has a few bytes of each, and
+/// the memory gives those far more quickly in one piece.
+#[cube]
+pub fn request_strips(
+    matrix: &Matrix,
+    batch: &Batch,
+    expert: usize,
+    pair: usize,
+    #[comptime] ring: Ring,
+) {
+    if ring.strips_ahead {
+        let lane = UNIT_POS as usize % 32;
+        let tile = expert * batch.tiles + min(2 * pair + lane, batch.tiles - 1);
+        let first = reader::tile_start(tile, batch.chunks, ring.layout) / 4
+            + batch.chunks * comptime![TILE * ring.wide_planes()];
+        let quads = reader::tile_start(tile + 1, batch.chunks, ring.layout) / 4 - first;
+        if lane < ring.tiles {
+            gpu_asm!(
+                "cp.async.bulk.prefetch.L2.global [{}], {};",
+                mem_in(_) matrix.quads[first..].as_ptr(), in(_) 16 * quads as u32, options(explicit_mem),
+            );
+        }
     }
 }
 
@@ -246,7 +330,7 @@ pub fn take(feed: &Feed, step: usize, slot: u32, raw: &mut Array<u32>, #[comptim
     sync_plane();
     let (wide, words) = (feed.from_wide + slot, comptime![ring.layout.loaded_words()]);
     #[unroll]
-    for side in 0..2usize {
+    for side in 0..ring.tiles {
         #[unroll]
         for plane in 0..comptime![ring.wide_planes()] {
             let offset = comptime![ring.plane_at(side, plane)];

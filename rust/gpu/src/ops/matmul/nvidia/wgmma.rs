@@ -10,15 +10,13 @@
 
 use cubecl::prelude::*;
 
-use super::ring::{self, Ring};
-use super::{end_lead, load_rows, share_tokens, unpack_part, write_out};
+use super::{begin, end_lead, load_rows, ring, share_tokens, unpack_part, write_out};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
 use crate::ops::common::ptx::{read_named, register_list, shared_address};
 use crate::ops::common::rows::Sink;
-use crate::ops::matmul::gemm::{Batch, expert_of, own_steps};
+use crate::ops::matmul::batch::{Batch, Part, cube_within, own_steps};
 use crate::ops::matmul::tiled::Lead;
-use crate::weights::reader::Matrix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
@@ -28,7 +26,7 @@ pub struct Spec {
     pub stages: usize,
     /// Steps in a stage.
     pub depth: usize,
-    /// The most KiB of shared memory for each plane's weights.
+    /// Bytes of shared memory for each plane's weights: the most that it may have, and at the launch what it takes.
     pub ring: usize,
     /// A step is unpacked and multiplied in 1, 2, 4 or 8 parts.
     pub parts: usize,
@@ -51,6 +49,11 @@ impl Spec {
 
     fn stages_bytes(&self) -> u32 {
         (2 * self.stages * self.depth) as u32 * self.half_bytes()
+    }
+
+    /// Shared memory has the stages, their barriers, and from this byte on the rings.
+    fn rings_at(&self) -> usize {
+        self.stages_bytes() as usize + 128
     }
 
     /// The products of a part of a step, on the registers that [`wgmma`] declares.
@@ -165,28 +168,35 @@ fn leave_stage(
 
 /// The grid is [tiles of tokens, tiles of rows, splits].
 #[cube(launch_unchecked)]
-pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: Spec) {
-    end_lead(batch, Lead::Nothing);
+pub fn wgmma(parts: Sequence<Part>, sink: &mut Sink, #[comptime] spec: Spec) {
     // Named registers, since an asynchronous instruction must find its operands where they were.
     let count = comptime![spec.tokens / 2];
     gpu_asm!(
         ".reg .f32 sum<{count}>; .reg .b32 weight<32>, base, low; .reg .b64 tile;",
         options(nomem)
     );
-    let (unit, expert) = (UNIT_POS as usize, expert_of(batch));
-    if expert >= batch.experts {
-        terminate!();
-    }
-    let mut raw = Array::<u32>::new(comptime![2 * matrix.layout.loaded_words()]);
-    let (first, end) = own_steps(batch, 4usize, comptime![matrix.layout.passes()]);
-    let pair = CUBE_POS_Y as usize * comptime![4 * spec.groups] + unit / 32;
-    let ring = comptime![Ring::within(spec.ring << 10, matrix.layout)];
-    // Shared memory has the stages, their barriers, and from this byte on the rings.
-    let rings_at = comptime![spec.stages_bytes() as usize + 128];
     let mut memory = Shared::<[Quad]>::new_slice(comptime![
-        (rings_at + 4 * spec.groups * ring.bytes()) / 16 + 64
+        (spec.rings_at() + 4 * spec.groups * spec.ring) / 16 + 64
     ]);
     let stages = (shared_address::<Quad>(&mut memory) + 1023) / 1024 * 1024;
+    #[unroll]
+    for i in 0..parts.len() {
+        let (cube, own) = cube_within(&parts[i], CUBE_POS_Y as usize, parts.len());
+        if own {
+            multiply_part(&parts[i], cube, stages, sink, spec);
+        }
+    }
+}
+
+/// One cube's work, with its shared memory at the address `stages`.
+#[cube]
+fn multiply_part(part: &Part, cube: usize, stages: u32, sink: &mut Sink, #[comptime] spec: Spec) {
+    let (matrix, batch) = (&part.matrix, &part.batch);
+    let (ring, count) = comptime![(part.ring, spec.tokens / 2)];
+    let (unit, expert) = (UNIT_POS as usize, begin(batch, CUBE_POS_X as usize));
+    let mut raw = Array::<u32>::new(comptime![2 * matrix.layout.loaded_words()]);
+    let (first, end) = own_steps(batch, 4usize, comptime![matrix.layout.passes()]);
+    let pair = cube * comptime![4 * spec.groups] + unit / 32;
     // A plane readies each stage and starts its first copy. The fence would wait for any weights.
     if (unit % 32 == 0) & (unit / 32 < spec.stages) {
         gpu_asm!(
@@ -195,7 +205,7 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
         );
     }
     sync_plane();
-    let slots = stages + (rings_at + unit / 32 * comptime![ring.bytes()]) as u32;
+    let slots = stages + (comptime![spec.rings_at()] + unit / 32 * spec.ring) as u32;
     let (steps, feed) = (end - first, ring::feed(batch, expert, pair, slots, ring));
     if comptime![ring.slots == 0] {
         load_rows(matrix, batch, expert, pair, first, &mut raw);
@@ -208,12 +218,19 @@ pub fn wgmma(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] spec: 
             ring::commit();
         }
     }
+    ring::request_strips(matrix, batch, expert, pair, ring);
     end_lead(batch, Lead::Weights);
     let own_stage = unit / 32 * spec.depth;
     if (unit % 32 == 0) & (own_stage < min(steps, comptime![spec.stages * spec.depth])) {
         refill(batch, stages, first, own_stage, steps, spec);
     }
-    let tokens = share_tokens(batch, spec.tokens, comptime![spec.units()]);
+    let tokens = share_tokens(
+        batch,
+        CUBE_POS_X as usize * spec.tokens,
+        spec.tokens,
+        comptime![spec.units()],
+        true,
+    );
     let zeros = comptime![(0..count).map(|i| format!("mov.f32 sum{i}, 0.0;")).collect::<String>()];
     gpu_asm!("{zeros}", options(nomem));
     sync_cube();
