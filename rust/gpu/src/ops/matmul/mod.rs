@@ -1,5 +1,6 @@
 //! Launches products: `matvec` for a few rows, a tiled kernel for more.
 
+mod ahead;
 mod batch;
 mod cut;
 mod dp4a_small_batch;
@@ -9,6 +10,7 @@ pub mod handover;
 pub mod matvec;
 pub mod nvidia;
 pub mod prepare;
+mod preparing;
 mod rounded;
 mod splits;
 pub mod tiled;

@@ -14,8 +14,8 @@ use crate::ops::common::math::Join;
 use crate::ops::common::ptx::{plane_number, shared_address, zeroed};
 use crate::ops::common::rows::{NONE, Sink};
 use crate::ops::common::{Floats, Quad};
+use crate::ops::matmul::ahead::{Ahead, request_all};
 use crate::ops::matmul::batch::{Batch, Part, cube_within, destination, own_steps};
-use crate::ops::matmul::matvec::ahead::{Ahead, request_all};
 use crate::ops::matmul::tiled::Lead;
 use crate::weights::reader::Matrix;
 

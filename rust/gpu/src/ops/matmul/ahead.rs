@@ -1,21 +1,15 @@
-//! Has a `matvec` bring later weights into the L2 cache, since the memory would be idle between two
+//! Has a product of few tokens bring later weights into the L2 cache, since the memory would be idle between two
 //! kernels. Only NVIDIA's cards can.
 
 use cubecl::prelude::*;
 use cuca_graph::Op;
 
-use super::stream::request_line;
-use super::{Mode, Spec};
 use crate::ops::common::Quad;
 use crate::ops::{Pass, buffer};
 use crate::weights::Piece;
 
 /// Bytes that one request brings.
 const LINE: usize = 64;
-
-/// About what the memory delivers while a kernel multiplies its last items and the next starts. A
-/// kernel that asks only after those items asks for half, since more holds up its end.
-const CORE_BYTES: usize = 32 << 10;
 
 /// A launch asks for runs of this many matrices, used or not, so that its kernel is the same.
 const RUNS: usize = 2;
@@ -27,6 +21,12 @@ pub struct Ahead {
     first: usize,
     lines: usize,
     each: usize,
+}
+
+/// Asks the L2 cache for the line of a quad. Nothing waits for it to arrive.
+#[cube]
+pub fn request_line(quads: &[Quad], quad: usize) {
+    gpu_asm!("prefetch.global.L2 [{}];", mem_in(_) quads[quad..].as_ptr(), options(explicit_mem));
 }
 
 #[cube]
@@ -62,15 +62,6 @@ struct Run<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// What a launch of so many cubes should ask for, whose first job has this spec. The kernel after
-    /// one that routes starts its own loads early enough.
-    pub fn ahead(&self, spec: &Spec, cubes: usize) -> SequenceArg<Ahead> {
-        if !spec.hints || matches!(spec.mode, Mode::Route(_)) {
-            return SequenceArg::new();
-        }
-        self.ahead_by(if spec.asks_early() { CORE_BYTES } else { CORE_BYTES / 2 }, cubes)
-    }
-
     /// So many bytes for each core, shared among so many cubes.
     pub fn ahead_by(&self, core_bytes: usize, cubes: usize) -> SequenceArg<Ahead> {
         let mut ahead = SequenceArg::new();
