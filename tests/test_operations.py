@@ -138,7 +138,7 @@ def test_a_product_that_is_split_along_its_columns(gpu_device, build):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     "sizes",
-    [{"latency": 10**6}, {"core_planes": 4, "step": [0, 0], "latency": 0}],
+    [{"latency": 10**6}, {"core_planes": [4, 4], "step": [0, 0], "latency": 0}],
     ids=["wgmma", "32 rows a team"],
 )
 def test_tiles_for_a_batch_read_rows_that_end_within_a_step(gpu_device, monkeypatch, name, sizes):

@@ -26,6 +26,8 @@ pub struct Tiles {
     /// For experts, from narrow to wide.
     pub wgmma_grouped: Vec<WarpgroupTile>,
     pub mma_small_batch: Sizes,
+    /// The most of a cube's narrow planes that it asks the L2 cache for at its start: see `ring`.
+    pub strips_kib: usize,
     /// On Hopper, experts with up to so many tokens take that kernel.
     pub small_experts: usize,
     /// Cubes for each core that a product in other tiles of up to 32 tokens is split into.

@@ -23,8 +23,6 @@ use crate::weights::reader::{self, Matrix};
 pub const MOST_SLOTS: usize = 4;
 /// Tiles of up to so many tokens are taken only where a weight has few readers, which run together.
 const ONCE_TOKENS: usize = 32;
-/// Bytes of a cube's strips that can wait in the L2 cache.
-const MOST_AHEAD: usize = 160 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ring {
@@ -107,8 +105,9 @@ impl Ring {
         let once = self.slots > 0 && tokens <= ONCE_TOKENS;
         let bytes =
             rows / TILE * (4 * self.layout.tile_words(chunks) - 128 * self.wide_planes() * chunks);
-        let suits =
-            hardware.level == Level::Wgmma && span >= chunks && (1..=MOST_AHEAD).contains(&bytes);
+        let suits = hardware.level == Level::Wgmma
+            && span >= chunks
+            && (1..=hardware.tiles.strips_kib << 10).contains(&bytes);
         Self { once, strips_ahead: once && suits, ..self }
     }
 

@@ -19,8 +19,8 @@ const PAIRED_WORDS: usize = 9;
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Sizes {
-    /// Planes for a core. With more, the next kernels have no room to start beside them.
-    core_planes: usize,
+    /// Planes that a core has registers for, where each has 16 rows and where 32.
+    core_planes: [usize; 2],
     /// KiB of shared memory for all their rings.
     ring_kib: usize,
     /// Planes of a small cube, and the fewest turns that each should have.
@@ -63,7 +63,11 @@ impl Run<'_> {
         let layouts = || self.pieces.iter().map(|piece| piece.layout);
         let passes = layouts().map(|layout| layout.passes()).max()?;
         let light = layouts().all(|layout| layout.loaded_words() <= PAIRED_WORDS);
-        let most = if passes > 1 { F32_PLANES } else { sizes.core_planes };
+        let most = if passes > 1 {
+            F32_PLANES
+        } else {
+            sizes.core_planes[if light { pairs - 1 } else { 1 }]
+        };
         let ring = (sizes.ring_kib << 10) / most;
         let slot = |layout| Ring::within(ring, 1..=1, 2 * pairs, layout, self.chunks).bytes();
         if pairs > 1 && !(light && layouts().all(|layout| slot(layout) > 0)) {
