@@ -19,7 +19,7 @@ const PAIRED_WORDS: usize = 9;
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Sizes {
-    /// Planes that a core has registers for, where each has 16 rows and where 32.
+    /// Planes that a core has registers for, where each has 16 rows by 8 tokens, and where more.
     core_planes: [usize; 2],
     /// KiB of shared memory for all their rings.
     ring_kib: usize,
@@ -31,8 +31,8 @@ pub struct Sizes {
     step: [usize; 2],
     input: usize,
     latency: usize,
-    /// Cycles for a cube's first input to come and its sums to leave.
-    ends: usize,
+    /// Cycles for a cube's first input to come and its sums to leave, with 8 tokens and with 16.
+    ends: [usize; 2],
     /// KiB of the next weights that each core asks the L2 cache for: where they are next, and
     /// where another node comes first.
     pub ahead_kib: [usize; 2],
@@ -63,11 +63,8 @@ impl Run<'_> {
         let layouts = || self.pieces.iter().map(|piece| piece.layout);
         let passes = layouts().map(|layout| layout.passes()).max()?;
         let light = layouts().all(|layout| layout.loaded_words() <= PAIRED_WORDS);
-        let most = if passes > 1 {
-            F32_PLANES
-        } else {
-            sizes.core_planes[if light { pairs - 1 } else { 1 }]
-        };
+        let lean = light && pairs == 1 && self.tokens == TOKENS;
+        let most = if passes > 1 { F32_PLANES } else { sizes.core_planes[usize::from(!lean)] };
         let ring = (sizes.ring_kib << 10) / most;
         let slot = |layout| Ring::within(ring, 1..=1, 2 * pairs, layout, self.chunks).bytes();
         if pairs > 1 && !(light && layouts().all(|layout| slot(layout) > 0)) {
@@ -102,7 +99,7 @@ impl Run<'_> {
         let ways = [2, 1].into_iter().filter_map(|pairs| self.with_pairs(hardware, pairs));
         let (spec, cycles) =
             ways.min_by_key(|(_, cycles)| *cycles).expect("one pair suits any piece");
-        (spec, cycles + hardware.tiles.mma_small_batch.ends)
+        (spec, cycles + hardware.tiles.mma_small_batch.ends[self.tokens / TOKENS - 1])
     }
 }
 
