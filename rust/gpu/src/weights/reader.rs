@@ -387,7 +387,7 @@ pub fn pack(low: f32, high: f32) -> u32 {
 
 /// `(bits & mask) ^ flips`. With two constants, NVIDIA's compilers would make that two instructions.
 #[cube]
-fn masked(matrix: &Matrix, bits: u32, #[comptime] mask: u32, #[comptime] flips: u32) -> u32 {
+fn masked(bits: u32, zero: u32, #[comptime] mask: u32, #[comptime] flips: u32) -> u32 {
     let device = cubecl::frontend::comptime::device_properties();
     if comptime![device.identity.fingerprint.starts_with("ptx")] {
         let both: u32;
@@ -397,15 +397,14 @@ fn masked(matrix: &Matrix, bits: u32, #[comptime] mask: u32, #[comptime] flips: 
         );
         both
     } else {
-        // This adds 0, which they cannot know.
-        (bits & mask) ^ (flips + (matrix.bias_at >> 31) as u32)
+        (bits & mask) ^ (flips + zero)
     }
 }
 
 /// The two codes of word `i` of [`halves`], exactly. Each is put into the mantissa of a power of two,
 /// where its last bit weighs 1, and that power is then taken away.
 #[cube]
-fn code_pair(matrix: &Matrix, record: &Array<u32>, #[comptime] i: usize) -> Pair {
+fn code_pair(matrix: &Matrix, record: &Array<u32>, zero: u32, #[comptime] i: usize) -> Pair {
     let parts = comptime![matrix.layout.record()];
     let (plus, odd) = comptime![(parts.unsigned_plus(), i as u32 % 2 * 8)];
     let nibbles = comptime![
@@ -420,16 +419,17 @@ fn code_pair(matrix: &Matrix, record: &Array<u32>, #[comptime] i: usize) -> Pair
         // A signed code has its top bit flipped.
         _ => (0x00ff_00ff, if plus.is_some() { 0x6400_6400 } else { 0x6480_6480 }, 1024.0),
     }];
-    let zero = comptime![f16::from_f32(power - plus.unwrap_or(-128) as f32).to_bits() as u32];
-    Pair::reinterpret(masked(matrix, bits >> odd, mask, flips))
-        - Pair::reinterpret(comptime![zero * 0x1_0001].runtime())
+    let origin = comptime![f16::from_f32(power - plus.unwrap_or(-128) as f32).to_bits() as u32];
+    Pair::reinterpret(masked(bits >> odd, zero, mask, flips))
+        - Pair::reinterpret(comptime![origin * 0x1_0001].runtime())
 }
 
 /// The chunk as 16 words of two halves. Each four weights come in the order 0 2 1 3.
-/// `low` says which half of F32 weights: see `Layout::passes`.
+/// `low` says which half of F32 weights: see `Layout::passes`. `zero` is 0; if the compiler cannot
+/// know that, it keeps a constant in a register, which saves NVIDIA's Vulkan driver an instruction a word.
 #[cube]
-pub fn halves(matrix: &Matrix, record: &Array<u32>, low: bool) -> Array<u32> {
-    some_halves(matrix, record, low, 0usize, 16usize)
+pub fn halves(matrix: &Matrix, record: &Array<u32>, low: bool, zero: u32) -> Array<u32> {
+    some_halves(matrix, record, low, zero, 0usize, 16usize)
 }
 
 /// `count` of those words from `first` on, both even.
@@ -438,6 +438,7 @@ pub fn some_halves(
     matrix: &Matrix,
     record: &Array<u32>,
     low: bool,
+    zero: u32,
     #[comptime] first: usize,
     #[comptime] count: usize,
 ) -> Array<u32> {
@@ -465,7 +466,7 @@ pub fn some_halves(
             #[unroll]
             for i in comptime![first.max(8 * half)]..comptime![(first + count).min(8 * half + 8)] {
                 words[comptime![i - first]] =
-                    u32::reinterpret(fma(code_pair(matrix, record, i), step, shift));
+                    u32::reinterpret(fma(code_pair(matrix, record, zero, i), step, shift));
             }
         }
     }

@@ -223,7 +223,13 @@ fn unpack(
             let (own, low) =
                 weight_chunk(batch, step * tiling.depth + chunk, comptime![matrix.layout.passes()]);
             let record = reader::record(&next.weights, at % TILE, own, i, comptime![matrix.layout]);
-            let words = reader::halves(matrix, &record, low);
+            // Larger tiles have no register to spare.
+            let zero = if comptime![tiling.tokens <= 32] {
+                (matrix.bias_at >> 31) as u32
+            } else {
+                0u32.runtime()
+            };
+            let words = reader::halves(matrix, &record, low, zero);
             #[unroll]
             for eight in 0..4usize {
                 let mut quad = Quad::empty();

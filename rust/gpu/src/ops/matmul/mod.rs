@@ -1,6 +1,5 @@
 //! Launches products: `matvec` for a few rows, a tiled kernel for more.
 
-mod ahead;
 mod batch;
 mod cut;
 mod dp4a_small_batch;

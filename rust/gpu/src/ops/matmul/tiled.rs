@@ -48,14 +48,6 @@ impl Pass<'_> {
         order.map_or_else(|| self.nothing(), |order| buffer(&order.handle))
     }
 
-    /// What each core of `mma_small_batch` asks for of the next product. A node between the two leaves
-    /// the memory idle for longer.
-    fn ahead_kib(&self) -> usize {
-        let between =
-            self.model.nodes.get(self.index + 1).is_some_and(|next| next.products.is_empty());
-        self.hardware.tiles.mma_small_batch.ahead_kib[usize::from(between)]
-    }
-
     /// Multiplies `rows` rows of `x`; with an order, each by the experts of its pairs.
     pub fn tiled(
         &self,
@@ -168,13 +160,11 @@ impl Pass<'_> {
                         gemm_int8::Spec { gate, ..spec },
                     ),
                     Tiled::MmaSmallBatch(spec) => {
-                        let kib = dense.map_or(0, |_| self.ahead_kib());
                         mma_small_batch::mma_small_batch::launch_unchecked(
                             self.client,
                             grid,
                             units(spec.units()),
                             parts,
-                            self.ahead_by(kib << 10, cubes[0] * cubes[1]),
                             sink,
                             mma_small_batch::Spec { ring, gate, ..spec },
                         )

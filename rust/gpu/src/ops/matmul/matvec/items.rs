@@ -5,12 +5,11 @@ use cubecl::prelude::*;
 
 use super::input::gained;
 use super::spec::{Form, STAGED_FOURS};
-use super::stream::{base, stream_quad, stream_word};
+use super::stream::{base, request_line, stream_quad, stream_word};
 use super::{Scratch, Spec};
 use crate::ops::common::Floats;
 use crate::ops::common::math::{dot, unrolls};
 use crate::ops::common::rows::Input;
-use crate::ops::matmul::ahead::request_line;
 use crate::ops::matmul::rounded::{self, Weights};
 use crate::weights::layout::TILE;
 use crate::weights::reader::{self, Matrix};

@@ -7,14 +7,9 @@ use super::spec::Room;
 use super::{InputNorm, JobLaunch, Mode, PartLaunch, ResultsLaunch, Spec, matvec};
 use crate::device::hardware::Level;
 use crate::ops::common::math::Join;
-use crate::ops::matmul::ahead::Ahead;
 use crate::ops::matmul::{Operand, Routes};
 use crate::ops::{Pass, Target, matrix, units};
 use crate::weights::{Piece, Product};
-
-/// For each core, about what the memory delivers while a kernel multiplies its last items and the next starts. A
-/// kernel that asks only after those items asks for half, since more holds up its end.
-const AHEAD_BYTES: usize = 32 << 10;
 
 /// The most matrices that one job takes.
 pub const PARTS: usize = 3;
@@ -158,14 +153,5 @@ impl Pass<'_> {
                 Room::of(&specs),
             );
         });
-    }
-
-    /// What a launch of so many cubes should ask for, whose first job has this spec. The kernel after
-    /// one that routes starts its own loads early enough.
-    fn ahead(&self, spec: &Spec, cubes: usize) -> SequenceArg<Ahead> {
-        if !spec.hints || matches!(spec.mode, Mode::Route(_)) {
-            return SequenceArg::new();
-        }
-        self.ahead_by(if spec.asks_early() { AHEAD_BYTES } else { AHEAD_BYTES / 2 }, cubes)
     }
 }

@@ -10,6 +10,7 @@
 //! can: a norm before it (`folded`), a convolution after it (`convolved`), and another product, as a
 //! second *job* on cubes of its own.
 
+mod ahead;
 mod convolved;
 mod folded;
 mod input;
@@ -24,7 +25,6 @@ pub mod stream;
 
 use cubecl::prelude::*;
 
-use super::ahead::Ahead;
 use crate::cubecl_ext::baked::{Baked, bakes};
 use crate::ops::common::overlap::{
     admit_next, await_previous, await_without_admitting, prefetch_constants,
@@ -33,6 +33,7 @@ use crate::ops::common::rows::{Input, Sink};
 use crate::ops::common::{Floats, Quad};
 use crate::ops::experts::route::{Router, choose};
 use crate::weights::reader::Matrix;
+use ahead::Ahead;
 use convolved::Convolved;
 use folded::Folded;
 use pipeline::multiply;

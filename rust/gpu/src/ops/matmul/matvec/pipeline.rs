@@ -3,6 +3,7 @@
 
 use cubecl::prelude::*;
 
+use super::ahead::{Ahead, request};
 use super::convolved::{Window, convolve, load_window, span_of};
 use super::input::{load_gains, load_input, norm_factor, prepare_input};
 use super::items::{copy_table, input_of, item_dot, load_item, request_item};
@@ -13,7 +14,6 @@ use crate::ops::common::overlap::{await_previous, overlaps, worked_out};
 use crate::ops::common::rows::{Input, finish, operands};
 use crate::ops::common::{Floats, Quad};
 use crate::ops::experts::route::Router;
-use crate::ops::matmul::ahead::{Ahead, request};
 use crate::weights::layout::TILE;
 use crate::weights::reader::looks_up_in_registers;
 

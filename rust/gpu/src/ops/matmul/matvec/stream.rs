@@ -52,3 +52,9 @@ pub fn stream_word(
         words[base(at) + offset]
     }
 }
+
+/// Asks the L2 cache for the line of a quad. Nothing waits for it to arrive.
+#[cube]
+pub fn request_line(quads: &[Quad], quad: usize) {
+    gpu_asm!("prefetch.global.L2 [{}];", mem_in(_) quads[quad..].as_ptr(), options(explicit_mem));
+}

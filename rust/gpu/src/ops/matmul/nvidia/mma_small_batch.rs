@@ -14,7 +14,6 @@ use crate::ops::common::math::Join;
 use crate::ops::common::ptx::{plane_number, shared_address, zeroed};
 use crate::ops::common::rows::{NONE, Sink};
 use crate::ops::common::{Floats, Quad};
-use crate::ops::matmul::ahead::{Ahead, request_all};
 use crate::ops::matmul::batch::{Batch, Part, cube_within, destination, own_steps};
 use crate::ops::matmul::tiled::Lead;
 use crate::weights::reader::Matrix;
@@ -126,7 +125,6 @@ fn run_of(all: &Array<u32>, #[comptime] run: usize, #[comptime] words: usize) ->
 fn multiply_part(
     part: &Part,
     cube: usize,
-    ahead: &Sequence<Ahead>,
     memory: &mut Shared<[Floats]>,
     sink: &mut Sink,
     #[comptime] spec: Spec,
@@ -175,8 +173,6 @@ fn multiply_part(
     let mut sums = zeroed(comptime![4 * spec.pairs * eights]);
 
     let leap = comptime![ring.slots.max(1) * spec.planes];
-    // The memory would be idle from this step on.
-    let last_copy = first + (max(steps - first, leap + 1) - leap - 1) / spec.planes * spec.planes;
     let mut turn = 0usize;
     for step in range_stepped(first, steps, spec.planes) {
         let mut scales = Array::<Vector<f32, Const<2>>>::new(eights);
@@ -192,9 +188,6 @@ fn multiply_part(
             }
             ring::commit();
             turn += 1;
-        }
-        if step == last_copy {
-            request_all(ahead);
         }
         #[unroll]
         for pair in 0..spec.pairs {
@@ -265,19 +258,14 @@ fn multiply_part(
 /// The grid is [tiles of rows, tiles of tokens], so that the cubes that run together read neighbouring weights.
 /// A team has at most as many planes as a row has steps.
 #[cube(launch_unchecked)]
-pub fn mma_small_batch(
-    parts: Sequence<Part>,
-    ahead: Sequence<Ahead>,
-    sink: &mut Sink,
-    #[comptime] spec: Spec,
-) {
+pub fn mma_small_batch(parts: Sequence<Part>, sink: &mut Sink, #[comptime] spec: Spec) {
     let mut memory =
         Shared::<[Floats]>::new_slice(comptime![spec.units() / 32 * spec.plane_fours()]);
     #[unroll]
     for i in 0..parts.len() {
         let (cube, own) = cube_within(&parts[i], CUBE_POS_X as usize, parts.len());
         if own {
-            multiply_part(&parts[i], cube, &ahead, &mut memory, sink, spec);
+            multiply_part(&parts[i], cube, &mut memory, sink, spec);
         }
     }
 }

@@ -117,7 +117,7 @@ fn unpack_words(
     #[unroll]
     for side in 0..2usize {
         let record = reader::record(raw, unit % 32 / 4, chunk, side, layout);
-        let words = reader::some_halves(matrix, &record, low, first, count);
+        let words = reader::some_halves(matrix, &record, low, 0u32, first, count);
         #[unroll]
         for i in 0..count {
             both[comptime![count * side + i]] = words[i];

@@ -33,9 +33,6 @@ pub struct Sizes {
     latency: usize,
     /// Cycles for a cube's first input to come and its sums to leave, with 8 tokens and with 16.
     ends: [usize; 2],
-    /// KiB of the next weights that each core asks the L2 cache for: where they are next, and
-    /// where another node comes first.
-    pub ahead_kib: [usize; 2],
 }
 
 impl Sizes {

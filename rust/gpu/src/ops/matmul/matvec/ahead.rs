@@ -1,15 +1,21 @@
-//! Has a product of few tokens bring later weights into the L2 cache, since the memory would be idle between two
+//! Has a `matvec` bring later weights into the L2 cache, since the memory would be idle between two
 //! kernels. Only NVIDIA's cards can.
 
 use cubecl::prelude::*;
 use cuca_graph::Op;
 
+use super::stream::request_line;
+use super::{Mode, Spec};
 use crate::ops::common::Quad;
 use crate::ops::{Pass, buffer};
 use crate::weights::Piece;
 
 /// Bytes that one request brings.
 const LINE: usize = 64;
+
+/// About what the memory delivers while a kernel multiplies its last items and the next starts. A
+/// kernel that asks only after those items asks for half, since more holds up its end.
+const CORE_BYTES: usize = 32 << 10;
 
 /// A launch asks for runs of this many matrices, used or not, so that its kernel is the same.
 const RUNS: usize = 2;
@@ -21,12 +27,6 @@ pub struct Ahead {
     first: usize,
     lines: usize,
     each: usize,
-}
-
-/// Asks the L2 cache for the line of a quad. Nothing waits for it to arrive.
-#[cube]
-pub fn request_line(quads: &[Quad], quad: usize) {
-    gpu_asm!("prefetch.global.L2 [{}];", mem_in(_) quads[quad..].as_ptr(), options(explicit_mem));
 }
 
 #[cube]
@@ -41,20 +41,6 @@ pub fn request(ahead: &Sequence<Ahead>) {
     }
 }
 
-/// As [`request`], where a cube may have more lines than units.
-#[cube]
-pub fn request_all(ahead: &Sequence<Ahead>) {
-    #[unroll]
-    for i in 0..ahead.len() {
-        let run = &ahead[i];
-        let first = (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize * run.each;
-        let end = min(first + run.each, run.lines);
-        for line in range_stepped(first + UNIT_POS as usize, end, CUBE_DIM as usize) {
-            request_line(&run.quads, run.first + line * comptime![LINE / 16]);
-        }
-    }
-}
-
 struct Run<'a> {
     piece: &'a Piece,
     start: usize,
@@ -62,10 +48,15 @@ struct Run<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// So many bytes for each core, shared among so many cubes.
-    pub fn ahead_by(&self, core_bytes: usize, cubes: usize) -> SequenceArg<Ahead> {
+    /// What a launch of so many cubes should ask for, whose first job has this spec. The kernel after
+    /// one that routes starts its own loads early enough.
+    pub fn ahead(&self, spec: &Spec, cubes: usize) -> SequenceArg<Ahead> {
         let mut ahead = SequenceArg::new();
-        let runs = self.next_weights(core_bytes * self.hardware.cores);
+        if !spec.hints || matches!(spec.mode, Mode::Route(_)) {
+            return ahead;
+        }
+        let most = CORE_BYTES * self.hardware.cores;
+        let runs = self.next_weights(if spec.asks_early() { most } else { most / 2 });
         for number in 0..RUNS {
             ahead.push(match runs.get(number) {
                 Some(&Run { piece, start, bytes }) => AheadLaunch::new(
