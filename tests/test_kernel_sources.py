@@ -28,8 +28,8 @@ CARDS = {
     "sm_89": ("cu", "__global__"),
     "sm_90": ("cu", "__global__"),
 }
-CUDA_ONLY = {"MmaPipelined", "MmaSmallBatch", "PrepareSteps", "Wgmma", "FlashMma", "FlashWgmma", "DecodeMma"}
-CUDA_ONLY |= {"DeltaMma"}
+CUDA_ONLY = {"MmaPipelined", "MmaSmallBatch", "Wgmma", "FlashMma", "FlashWgmma", "DecodeMma"}
+CUDA_ONLY |= {"DeltaMma", "PrepareSteps"}
 LANES_ONLY, SMALL_BATCH = {"FlashLanes", "GemmInt8"}, {"Dp4aSmallBatch", "RoundRows"}
 UNUSED = {
     "metal": CUDA_ONLY | LANES_ONLY | SMALL_BATCH,
