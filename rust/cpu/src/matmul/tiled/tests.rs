@@ -143,7 +143,8 @@ fn agree_by_blocks<S: Simd>(simd: S) {
             .unwrap();
             sums
         };
-        for count in [2, 7, 16, 32, 35, 300] {
+        // Two tokens are never put into bands, and only levels with tiles of their own have another way.
+        for count in [if S::FEW > 1 { 2 } else { 3 }, 7, 16, 32, 35, 300] {
             let x = builder.floats(count * depth);
             let alone: Vec<_> = x.chunks(depth).flat_map(|row| multiply(&matrix, row)).collect();
             assert!(multiply(&matrix, &x) == alone, "{name}, {count} tokens");
