@@ -54,6 +54,9 @@ NEVER_RECORDED = {
     "CopyRows",
     "CopyTokens",
     "CopyWithin",
+    "CountKept",
+    "ReplayOuter",
+    "ReplayShift",
 }
 DRAW = Draw(filters=[{"typical_p": 0.9}], adjustments=[(0, 1.0, 1.0)], logprobs=1)
 

@@ -211,7 +211,8 @@ def gpu_matches_cpu_batched_cached_and_drafted(gpu_device, family, fields):
         assert np.median(np.abs(np.subtract(*chosen))) < 0.1
 
 
-def test_a_gpu_moves_a_step_back_behind_a_wrong_guess(gpu_device):
+@pytest.mark.parametrize("family", ["llama", "qwen35", "lfm2", "nemotron_h"])
+def test_a_gpu_moves_a_step_back_behind_a_wrong_guess(gpu_device, family):
     """Each reply copies its prompt but for one token, so the next step is queued on trust."""
     texts = [ids(70, seed) for seed in range(3)]
     prompts = [text + text[:33] for text in texts]
@@ -227,7 +228,7 @@ def test_a_gpu_moves_a_step_back_behind_a_wrong_guess(gpu_device):
         )
 
     small = {"context_length": 256, "batch_tokens": 32, "max_sequences": 4, "device": gpu_device}
-    found, scores = awaited(test, "llama", drafter="lookup", adaptive_drafts=False, **small)
+    found, scores = awaited(test, family, drafter="lookup", adaptive_drafts=False, **small)
     for reply, tokens, wanted in zip(found, replies, scores, strict=True):
         assert reply.tokens == tokens and reply.usage.accepted_tokens >= 6
         own = [step[token] for step, token in zip(reply.logprobs, tokens, strict=True)]

@@ -41,6 +41,7 @@ class Span:
     given: list[tuple[int, list[float]]] = field(default_factory=list)  # a token's index, its row
     before: list[int | None] = field(default_factory=list)  # `None` is a given embedding
     seeded: bool = False
+    deferred: bool = False  # only on a GPU
 
     def positions(self, output_rows: bool) -> range:
         end = self.position + len(self.tokens)
@@ -113,6 +114,10 @@ class Runner:
     def collect(self) -> list[Choice]:
         choices: list[Choice] = self._native.collect()
         return choices
+
+    def keep(self, guesses: dict[int, list[int]]) -> None:
+        """The guesses of the deferred spans to keep, by their first output row."""
+        self._native.keep(list(guesses.items()))
 
     def expert_uses(self) -> tuple[int, int]:
         """The hits and the misses of a GPU's cache of experts."""

@@ -174,6 +174,11 @@ impl Model {
         Ok(Self { backend, layout, limits, vocabulary, masks: vec![], stages, restarts: false })
     }
 
+    /// Whether its spans with guesses are [deferred](cuca_graph::Span::deferred).
+    pub(crate) fn defers(&self) -> bool {
+        self.layout.recurrent && self.backend.accepts_guesses()
+    }
+
     pub(crate) fn bounds(&self) -> Bounds {
         let Self { limits, layout, vocabulary, .. } = *self;
         Bounds { limits, layout, vocabulary, adapters: self.masks.len().saturating_sub(1) }

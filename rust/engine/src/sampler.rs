@@ -151,6 +151,9 @@ impl Sampler {
                     break;
                 }
                 ahead.push(*token)?;
+                if ahead.grammar.as_ref().is_some_and(Grammar::is_complete) {
+                    break;
+                }
                 draws.push(ahead.draw(tokens, &draft[..=index], vocabulary)?);
             }
         }

@@ -42,6 +42,12 @@ impl Limits {
         }
     }
 
+    /// The most rows that a step's [deferred](crate::Span::deferred) spans have. A row's journals
+    /// take about a fortieth of a slot.
+    pub fn deferred_rows(&self) -> usize {
+        self.slots.saturating_add(4).saturating_mul(4).min(128).min(self.output_rows)
+    }
+
     /// The most that [`Step::use_scratch_pages`] takes: each span may end in a part of a page.
     pub fn scratch_pages(&self) -> usize {
         self.tokens / PAGE + self.sequences.min(self.tokens)
@@ -153,6 +159,13 @@ pub trait Backend {
     /// that check those.
     fn accepts_guesses(&self) -> bool {
         false
+    }
+
+    /// Takes the slots of these [deferred](crate::Span::deferred) spans of the latest step through
+    /// their first row, and the guesses that its draws accept. It follows `sample`, and does not wait.
+    /// The step's other deferred spans leave both their slots as they were.
+    fn keep(&mut self, _kept: &[crate::Kept]) -> Result<()> {
+        Err(crate::Error::Internal("this backend defers no span".into()))
     }
 
     /// The most tokens that a step should have so far into a sequence, where the device is too slow

@@ -27,6 +27,8 @@ pub struct Checked {
     draws: usize,
     /// The floats of the next step's first input that it has borrowed.
     lent: usize,
+    /// The output rows of the latest step's deferred spans, until they are kept.
+    deferred: Vec<std::ops::Range<usize>>,
     /// Whether it has sums, and as yet no group to make them with.
     alone: bool,
 }
@@ -59,6 +61,7 @@ impl Checked {
             output_rows: 0,
             draws: 0,
             lent: 0,
+            deferred: vec![],
             alone,
         })
     }
@@ -69,12 +72,23 @@ impl Checked {
         }
         self.bounds.step(step, self.draws).map_err(refusal)?;
         self.bounds.inputs(step, inputs, self.lent).map_err(refusal)?;
+        self.bounds.deferred(step, self.backend.accepts_guesses()).map_err(refusal)?;
         self.bounds.followed(step, self.backend.accepts_guesses()).map_err(refusal)
     }
 
     fn note(&mut self, step: &Step) {
         (self.tokens, self.output_rows) = (step.tokens.len(), step.count(Rows::Outputs));
         self.lent = 0;
+        self.deferred = step.deferred_spans().map(|(span, row, _)| row..row + span.len).collect();
+    }
+
+    /// No span is kept twice.
+    fn kept(&mut self, Kept { row, guesses }: &Kept) -> Verdict {
+        let found = self.deferred.iter().position(|rows| rows.start == *row);
+        let rows = self.deferred.swap_remove(found.ok_or("a kept span was not deferred")?);
+        require!(guesses.len() < rows.len(), "a kept span has too many guesses");
+        require!(rows.end <= self.draws, "a kept span has no draws");
+        Ok(())
     }
 
     /// Gives their width.
@@ -126,6 +140,16 @@ impl Bounds {
             }
         }
         require!(guesses <= self.limits.output_rows, "too many guesses");
+        Ok(())
+    }
+
+    fn deferred(&self, step: &Step, accepts_guesses: bool) -> Verdict {
+        for (span, _, before) in step.deferred_spans() {
+            require!(accepts_guesses && self.recurrent, "this backend defers no span");
+            let checks = span.len > 1 && span.output_rows == span.len && span.slots.from.is_some();
+            require!(checks, "a deferred span is not a sequence's next token and its guesses");
+            require!(before + span.len <= self.limits.deferred_rows(), "too many deferred rows");
+        }
         Ok(())
     }
 
@@ -278,6 +302,11 @@ impl Backend for Checked {
 
     fn accepts_guesses(&self) -> bool {
         self.backend.accepts_guesses()
+    }
+
+    fn keep(&mut self, kept: &[Kept]) -> Result<()> {
+        kept.iter().try_for_each(|kept| self.kept(kept)).map_err(refusal)?;
+        self.backend.keep(kept)
     }
 
     fn step_tokens(&self, depth: usize) -> Option<usize> {

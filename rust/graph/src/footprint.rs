@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde::Serialize;
 
-use crate::{CACHED_ROWS, Cache, Graph, Limits, Needs, Rows, Select, Sharing, State, WeightId};
+use crate::{
+    CACHED_ROWS, Cache, Change, Graph, Limits, Needs, Rows, Select, Sharing, State, WeightId,
+};
 
 /// The most of a streamed node's weights that are in flight as the file has them.
 const TRANSFER: u128 = 32 << 20;
@@ -130,7 +132,11 @@ impl Footprint {
         let hosted = self.hosted.as_ref().map(|held| held.sizes(graph, limits, scratch));
         let cached = self.cached_row * limits.tokens.min(CACHED_ROWS) as u128;
         let staging = self.largest + self.largest.min(TRANSFER) + cached;
-        [self.own.sizes(graph, limits, scratch + staging), hosted.unwrap_or_default()]
+        // Where the host has a part in each step, no span is deferred.
+        let changes = graph.nodes.iter().filter_map(|node| Change::of(&node.op));
+        let rows = if hosted.is_some() { 0 } else { limits.deferred_rows() };
+        let journals: u128 = changes.map(|(_, it)| product(&[4, rows, it.floats()])).sum();
+        [self.own.sizes(graph, limits, scratch + staging + journals), hosted.unwrap_or_default()]
     }
 
     /// The further scratch of a GPU that copies from pinned memory: its own, and the host's.

@@ -91,6 +91,10 @@ pub struct Span {
     /// first wrong one on. Only for one that [`accepts_guesses`](crate::Backend::accepts_guesses).
     #[serde(skip)]
     pub follows: Vec<u32>,
+    /// Whether its rows reach its recurrent state only through [`keep`](crate::Backend::keep), since all
+    /// but the first are guesses. Each is an output row. Likewise only for a backend that accepts guesses.
+    #[serde(skip)]
+    pub deferred: bool,
 }
 
 /// Where a span's recurrent state is read and written. They may be one slot; if they are not,
@@ -150,6 +154,17 @@ impl Step {
             end += span.len.div_ceil(PAGE) as u32;
             (span.pages, span.windowed_pages) = ((start..end).collect(), (start..end).collect());
         }
+    }
+
+    /// Each deferred span, with its first output row and the number of deferred rows before it.
+    pub fn deferred_spans(&self) -> impl Iterator<Item = (&Span, usize, usize)> {
+        let (mut row, mut entry) = (0, 0);
+        self.spans.iter().filter_map(move |span| {
+            let found = span.deferred.then_some((span, row, entry));
+            row += span.output_rows;
+            entry += usize::from(span.deferred) * span.len;
+            found
+        })
     }
 
     /// For each of these rows, its span and its position.

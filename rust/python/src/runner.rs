@@ -5,8 +5,8 @@ use std::thread::{self, JoinHandle};
 
 use cuca_graph::sampling::Adjustment;
 use cuca_graph::{
-    AXES, Backend, Draw, Embeddings, Error, Filter, Limits, Pool, Result, Sampled, Slots, Span,
-    Step, Token,
+    AXES, Backend, Draw, Embeddings, Error, Filter, Kept, Limits, Pool, Result, Sampled, Slots,
+    Span, Step, Token,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -33,6 +33,7 @@ struct SpanDescription {
     both_ways: bool,
     before: Vec<Option<u32>>,
     seeded: bool,
+    deferred: bool,
     /// Embeddings, each with the index of the token whose place it takes.
     given: Vec<(usize, Vec<f32>)>,
 }
@@ -62,6 +63,7 @@ fn step(spans: Vec<SpanDescription>) -> Step {
         before: span.before,
         seeded: span.seeded,
         follows: vec![],
+        deferred: span.deferred,
     });
     Step { tokens, spans: spans.collect(), embeddings }
 }
@@ -215,6 +217,12 @@ impl Runner {
 
     fn collect(&self, py: Python<'_>) -> PyResult<Vec<Choice>> {
         Ok(self.call(py, |backend| backend.collect())?.into_iter().map(choice).collect())
+    }
+
+    /// Each deferred span to keep is its first output row and its guesses.
+    fn keep(&self, py: Python<'_>, spans: Vec<(usize, Vec<u32>)>) -> PyResult<()> {
+        let kept: Vec<_> = spans.into_iter().map(|(row, guesses)| Kept { row, guesses }).collect();
+        self.call(py, move |backend| backend.keep(&kept))
     }
 
     fn copy_page(&self, py: Python<'_>, windowed: bool, source: u32, to: u32) -> PyResult<()> {

@@ -39,9 +39,16 @@ pub struct State {
     slot: Option<u32>,
     /// The length and slot to go back to, if a draft is rejected.
     mark: Option<(usize, Option<u32>)>,
+    /// The length of its last span, if that is deferred and not yet kept, and the slot that is to take it.
+    deferred: Option<(usize, u32)>,
 }
 
 impl State {
+    /// Whether its last span waits for [`Memory::keep_deferred`].
+    pub fn is_deferred(&self) -> bool {
+        self.deferred.is_some()
+    }
+
     /// Over pages that it holds. It has no output row and no slots.
     pub fn span(&self, position: usize, len: usize) -> Span {
         let count = (position + len).div_ceil(PAGE);
@@ -75,7 +82,8 @@ impl Memory {
         Self { layout, pools, cached: Default::default(), copies: vec![] }
     }
 
-    pub fn release(&mut self, state: State) {
+    pub fn release(&mut self, mut state: State) {
+        self.drop_deferred(&mut state);
         for (pool, table) in self.pools.iter_mut().zip(&state.tables) {
             pool.release(&table.pages[table.first..]);
         }
@@ -138,7 +146,9 @@ impl Memory {
 
     /// Records that `span` was given to the backend.
     pub fn advance(&mut self, state: &mut State, span: &Span, tentative: bool) {
-        if self.layout.recurrent {
+        if span.deferred {
+            state.deferred = Some((span.len, span.slots.to));
+        } else if self.layout.recurrent {
             let old = state.slot.replace(span.slots.to);
             if tentative {
                 state.mark = Some((state.len, old));
@@ -149,7 +159,35 @@ impl Memory {
         state.len += span.len;
     }
 
-    /// Forgets all after the first `valid` tokens. Recurrent state can only go back to its mark.
+    /// Records that the backend was told to keep the deferred span of `state`.
+    pub fn keep_deferred(&mut self, state: &mut State) {
+        if let Some((_, to)) = state.deferred.take() {
+            let old = state.slot.replace(to).filter(|&old| old != to);
+            self.pools[SLOTS].release(old.as_slice());
+        }
+    }
+
+    /// Takes back a deferred span that will never be kept.
+    fn drop_deferred(&mut self, state: &mut State) {
+        if let Some((len, to)) = state.deferred.take() {
+            state.len -= len;
+            let unused = Some(to).filter(|&to| state.slot != Some(to));
+            self.pools[SLOTS].release(unused.as_slice());
+        }
+    }
+
+    /// As [`Self::settle`], for a sequence that stops running. A slot that may have taken in more than
+    /// `valid` tokens, and cannot go back, is given up.
+    pub fn conclude(&mut self, state: &mut State, valid: usize) {
+        self.drop_deferred(state);
+        if state.mark.is_none() && valid < state.len {
+            self.pools[SLOTS].release(state.slot.take().as_slice());
+        }
+        self.settle(state, valid);
+    }
+
+    /// Forgets all after the first `valid` tokens. Recurrent state goes back to its mark, or else the
+    /// backend has kept no more than those.
     pub fn settle(&mut self, state: &mut State, valid: usize) {
         if let Some((len, mut spare)) = state.mark.take() {
             if valid < state.len {

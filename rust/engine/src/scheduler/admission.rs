@@ -55,7 +55,7 @@ impl Scheduler {
         let sequence = &mut self.running[index];
         let mut state = std::mem::take(&mut sequence.state);
         // A step in flight may hold guesses.
-        self.memory.settle(&mut state, sequence.tokens.len());
+        self.memory.conclude(&mut state, sequence.tokens.len());
         let cache = cache && (sequence.generates() || sequence.scores());
         if cache {
             self.memory.checkpoint(&sequence.tokens, &state);

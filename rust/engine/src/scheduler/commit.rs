@@ -42,6 +42,9 @@ impl Scheduler {
     fn accept(&mut self, index: usize, rows: &mut [Sampled]) -> Result<Option<Finish>> {
         let sequence = &mut self.running[index];
         sequence.pending = None;
+        let checks = rows.iter().zip(sequence.acceptable());
+        let right = checks.take_while(|(sampled, guess)| sampled.token == Some(*guess)).count();
+        let kept = sequence.keepable.take().map(|_| right);
         let draft = std::mem::take(&mut sequence.checking);
         let (mut accepted, mut ending) = (0, None);
         for sampled in rows {
@@ -54,7 +57,7 @@ impl Scheduler {
         }
         if !draft.is_empty() {
             // If its next step is queued, the device has moved that back by as much.
-            let valid = sequence.state.len - (draft.len() - accepted);
+            let valid = sequence.state.len - (draft.len() - kept.unwrap_or(accepted));
             self.memory.settle(&mut sequence.state, valid);
             self.speculation.record(sequence, draft.len(), accepted);
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::time::{Duration, Instant};
 
-use cuca_graph::{Backend, Draw, Result};
+use cuca_graph::{Backend, Draw, Kept, Result};
 
 use super::draws::Job;
 use super::sequence::{Purpose, not_finite};
@@ -139,6 +139,7 @@ impl Scheduler {
                     let sequence = &mut self.running[index];
                     sequence.pending = sequence.generates().then_some(part.row as u32);
                     sequence.checking = std::mem::take(&mut sequence.draft);
+                    sequence.keepable = sequence.state.is_deferred().then_some(own.len() - 1);
                     draws.extend(own);
                 }
                 Some((index, Err(error))) => self.finish(index, Err(error)),
@@ -155,6 +156,17 @@ impl Scheduler {
             self.model.backend.sample(&draws)?;
             self.in_flight.push_back(batch);
         }
-        Ok(())
+        self.keep_accepted()
+    }
+
+    /// Has the device take recurrent state through the guesses that the latest draws accept.
+    fn keep_accepted(&mut self) -> Result<()> {
+        let mut kept = vec![];
+        for sequence in self.running.iter_mut().filter(|it| it.state.is_deferred()) {
+            let guesses = sequence.acceptable();
+            kept.extend(sequence.pending.map(|row| Kept { row: row as usize, guesses }));
+            self.memory.keep_deferred(&mut sequence.state);
+        }
+        if kept.is_empty() { Ok(()) } else { self.model.backend.keep(&kept) }
     }
 }

@@ -40,6 +40,7 @@ impl Scheduler {
         let decoding = self.running.iter().filter(|it| it.decodes() && !it.is_full()).count();
         let without_prompts = budget == decoding;
         let shared = !self.running.iter().all(Sequence::scores);
+        let mut deferrable = self.model.defers().then(|| limits.deferred_rows());
         while index < self.running.len() {
             let later = self.running.len() - index - 1;
             let taken = batch.step.tokens.len();
@@ -60,6 +61,9 @@ impl Scheduler {
             if shared && !sequence.generates() {
                 rows = rows.min(SHARED_ROWS.saturating_sub(row));
             }
+            if let Some(room) = deferrable.filter(|_| sequence.generates()) {
+                rows = rows.min(if decodes { room } else { 1 });
+            }
             let growth = (!rests).then(|| sequence.growth(tokens, rows.max(1)));
             let Some(growth) = growth.filter(|it| it.len <= left.0 && it.output_rows <= left.1)
             else {
@@ -77,6 +81,7 @@ impl Scheduler {
                 batch.parts.push(Part { id: sequence.id, row, rows: span.output_rows });
                 row += span.output_rows;
                 places -= usize::from(decodes);
+                deferrable = deferrable.map(|room| room - usize::from(span.deferred) * span.len);
                 sequence.join(&mut batch.step, span);
                 index += 1;
             } else if growth.tentative {
@@ -132,11 +137,15 @@ impl Scheduler {
 
     /// Takes free memory, then pages behind windows, then cached prefixes.
     fn grow(&mut self, index: usize, growth: Growth) -> Option<Span> {
-        self.memory.grow(&mut self.running[index].state, growth, false).or_else(|| {
+        // A deferred span needs no slot to go back to.
+        let deferred = growth.tentative && self.model.defers();
+        let growth = Growth { tentative: growth.tentative && !deferred, ..growth };
+        let span = self.memory.grow(&mut self.running[index].state, growth, false).or_else(|| {
             for Sequence { state, checking, .. } in &mut self.running {
                 self.memory.shed(state, checking.len());
             }
             self.memory.grow(&mut self.running[index].state, growth, true)
-        })
+        });
+        span.map(|span| Span { deferred, ..span })
     }
 }

@@ -10,8 +10,11 @@ use crate::speculate::{Acceptance, Coming};
 use crate::ticket::Outlet;
 use crate::{Client, Finish, Layout, Output, Request, Task, Vocabulary};
 
-/// A recurrent model takes accepted guesses again after a wrong one. A longer backlog is a prompt's.
+/// A recurrent model that defers no span takes accepted guesses again after a wrong one. A longer
+/// backlog is a prompt's.
 const MOST_REDONE: usize = 32;
+/// Equals no draw.
+const NO_TOKEN: u32 = u32::MAX - 1;
 
 pub struct Generator {
     pub sampler: Sampler,
@@ -54,6 +57,8 @@ pub struct Sequence {
     pub pending: Option<u32>,
     /// The guesses that that draw and the next ones check. Until then, all count as right.
     pub checking: Vec<u32>,
+    /// Where their span is deferred: how many of them the reply can go on from.
+    pub keepable: Option<usize>,
     /// Guesses at the tokens after all those, for the step that is being made.
     pub draft: Vec<u32>,
     /// The guesses at the draft's end that the proposer is still drawing.
@@ -105,6 +110,7 @@ impl Sequence {
             checkpoints: vec![],
             pending: None,
             checking: vec![],
+            keepable: None,
             draft: vec![],
             coming: None,
             acceptance: Acceptance::default(),
@@ -140,6 +146,14 @@ impl Sequence {
     /// Counts those.
     pub fn len(&self) -> usize {
         self.tokens.len() + self.unknown()
+    }
+
+    /// `checking`, as the device is told it. There a guess that ends the reply counts as wrong, so
+    /// that recurrent state stops where a later prompt can go on from it.
+    pub fn acceptable(&self) -> Vec<u32> {
+        let mut guesses = self.checking.clone();
+        guesses[self.keepable.unwrap_or(self.checking.len())..].fill(NO_TOKEN);
+        guesses
     }
 
     pub fn generates(&self) -> bool {
@@ -234,7 +248,7 @@ impl Sequence {
             }
         }
         span.before = self.before(span.position);
-        span.follows.clone_from(&self.checking);
+        span.follows = self.acceptable();
         span.seeded = !matches!(&self.purpose, Purpose::Generate(it) if !it.sampler.is_seeded());
         step.spans.push(self.with_rotary(span));
     }

@@ -17,10 +17,10 @@ fn lookup_goes_on_behind_checks_that_are_likely_to_pass() {
         rig.run(&[5; 40], biased(100.0, 0));
         assert_eq!(MOVED_BACK.take(), 0);
         // All but the first of its 60 checks.
-        assert_eq!(FOLLOWED.take(), if layout.recurrent { 0 } else { 59 });
+        assert_eq!(FOLLOWED.take(), 59);
         (1..4).for_each(|seed| drop(rig.run(&[5; 40], biased(7.0, seed))));
         let (followed, moved_back) = (FOLLOWED.take(), MOVED_BACK.take());
-        assert!(layout.recurrent || (1..followed / 2).contains(&moved_back), "{moved_back}");
+        assert!((1..followed / 2).contains(&moved_back), "{moved_back}");
     }
 }
 

@@ -2,12 +2,13 @@
 //! asserts the contract of `Backend`.
 
 use std::cell::Cell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuca_graph::{
-    Backend, Draw, Error, Limits, Loan, PAGE, Picked, Pool, Result, Sampled, Span, Step, Token,
+    Backend, Draw, Error, Kept, Limits, Loan, PAGE, Picked, Pool, Result, Sampled, Span, Step,
+    Token,
 };
 
 use crate::{Layout, Model, Vocabulary};
@@ -29,6 +30,8 @@ thread_local! {
     pub static FOLLOWED: Cell<usize> = const { Cell::new(0) };
     pub static MOVED_BACK: Cell<usize> = const { Cell::new(0) };
     pub static LOANS: Cell<usize> = const { Cell::new(0) };
+    /// The deferred spans that were kept only in part.
+    pub static CUT_SHORT: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Token 1 is `a`, token 2 is `b`, and so on.
@@ -108,6 +111,8 @@ pub struct Fake {
     ahead: bool,
     pools: [Vec<u64>; 2],
     slots: Vec<u64>,
+    /// The latest step's deferred spans, by their first output row: the slot to write, and each row's cell.
+    journal: HashMap<usize, (u32, Vec<u64>)>,
     rows: Vec<Vec<f32>>,
     /// The latest step's hidden states: of every token, and of the output rows.
     hidden: [Vec<f32>; 2],
@@ -124,6 +129,7 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
         ahead,
         pools: [limits.pages, limits.windowed_pages].map(|pages| vec![1; pages * PAGE]),
         slots: vec![1; limits.slots],
+        journal: HashMap::new(),
         rows: vec![],
         hidden: Default::default(),
         drawn: vec![],
@@ -227,9 +233,17 @@ impl Backend for Fake {
         let starts: Vec<_> = step.spans.iter().map(start).collect();
         let (mut tokens, mut written) = (step.tokens.iter(), HashSet::new());
         self.rows.clear();
+        self.journal.clear();
+        for (span, row, before) in step.deferred_spans() {
+            assert!(self.accepts_guesses() && self.layout.recurrent);
+            assert!(span.len > 1 && span.output_rows == span.len && span.slots.from.is_some());
+            assert!(before + span.len <= limits.deferred_rows());
+            self.journal.insert(row, (span.slots.to, vec![]));
+        }
         self.hidden = Default::default();
         for (span, &(start, variant)) in step.spans.iter().zip(&starts) {
             let (end, mut cell) = (span.position + span.len, start);
+            let first_row = self.rows.len();
             assert!(span.len > 0 && span.output_rows <= span.len && end <= limits.context);
             assert!(
                 span.long_rope || !self.layout.is_long(end),
@@ -257,6 +271,9 @@ impl Backend for Fake {
                     assert!(written.insert((pool, place(span, pool, position))));
                     self.pools[pool][place(span, pool, position)] = cell;
                 }
+                if span.deferred {
+                    self.journal.get_mut(&first_row).unwrap().1.push(cell);
+                }
                 let output_rows = position >= end - span.output_rows;
                 self.rows.extend(output_rows.then(|| logits(token, cell)));
                 for rows in &mut self.hidden[..=usize::from(output_rows)] {
@@ -268,7 +285,9 @@ impl Backend for Fake {
                 let readers = step.spans.iter().filter(|other| other.slots.from == Some(to));
                 assert_eq!(readers.count(), usize::from(span.slots.from == Some(to)));
                 assert!(written.insert((2, to as usize)));
-                self.slots[to as usize] = cell;
+                if !span.deferred {
+                    self.slots[to as usize] = cell;
+                }
             }
         }
         // A real backend writes the whole step's cells before it reads any.
@@ -323,7 +342,19 @@ impl Backend for Fake {
     }
 
     fn accepts_guesses(&self) -> bool {
-        self.ahead && !self.layout.recurrent
+        self.ahead
+    }
+
+    fn keep(&mut self, kept: &[Kept]) -> Result<()> {
+        assert!(self.uncollected);
+        for Kept { row, guesses } in kept {
+            let (to, cells) = self.journal.remove(row).unwrap();
+            let checks = self.drawn[*row..].iter().zip(guesses);
+            let right = checks.take_while(|(drawn, guess)| drawn.token == Some(**guess)).count();
+            CUT_SHORT.set(CUT_SHORT.get() + usize::from(right + 1 < cells.len()));
+            self.slots[to as usize] = cells[right];
+        }
+        Ok(())
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

@@ -1,6 +1,7 @@
 mod ahead;
 mod behaviour;
 mod block;
+mod deferred;
 mod fairness;
 mod fake;
 mod media;
@@ -22,7 +23,7 @@ use crate::scheduler::{Scheduler, Sequence};
 use crate::ticket::connect;
 use crate::{
     Client, Drafter, Finish, Generation, Layout, Loaded, Model, Output, Request, Sampling,
-    Settings, Stats, Task, Ticket, Update,
+    Settings, Stats, Task, Ticket, Update, Vocabulary,
 };
 
 const PLAIN: Layout = Layout {
@@ -154,7 +155,10 @@ fn expected(request: &Request, model: &Model) -> Update {
             return update;
         }
         sampler.push(token).unwrap();
-        if sampler.grammar.as_ref().is_some_and(|grammar| grammar.is_complete()) {
+        let bytes = update.tokens.iter().flat_map(|&token| fake::Letters.bytes(token));
+        let text: Vec<_> = bytes.copied().collect();
+        let stops = asked.stop.iter().any(|stop| text.ends_with(stop));
+        if stops || sampler.grammar.as_ref().is_some_and(|grammar| grammar.is_complete()) {
             return update;
         }
     }

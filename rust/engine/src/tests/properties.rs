@@ -89,6 +89,8 @@ fn any_task(random: &mut Random, prompt_len: usize, grammar: &Grammar) -> Task {
     } else if random.below(6) == 0 {
         (asked.ends, asked.grammar) = (vec![fake::END], Some(grammar.fresh()));
     }
+    // A reply that ends so may end among guesses that the device has accepted.
+    asked.stop.extend((random.below(6) == 0).then(|| b"eeeeeee".to_vec()));
     // Long runs of one token, which lookup becomes sure of.
     asked.sampling.logit_bias.extend((random.below(3) == 0).then_some((5, 4.0)));
     Task::Generate(asked)
@@ -203,7 +205,7 @@ fn every_request_gets_its_solo_result_and_nothing_leaks() {
     let [cached, drafted, accepted] =
         (0..seeds).map(|seed| scenario(seed, &grammar)).fold([0; 3], add);
     assert!(cached > 0 && accepted > 0 && drafted > accepted, "{cached} {drafted} {accepted}");
-    assert!(fake::MOVED_BACK.get() > 0);
+    assert!(fake::MOVED_BACK.get() > 0 && fake::CUT_SHORT.get() > 0);
 }
 
 /// With one seed the tokens are equal, as above; this shows it for independent seeds.

@@ -139,6 +139,10 @@ impl Backend for Session {
         self.backend.accepts_guesses()
     }
 
+    fn keep(&mut self, kept: &[cuca_graph::Kept]) -> Result<()> {
+        self.tenancy.run(|| self.backend.keep(kept))
+    }
+
     fn step_tokens(&self, depth: usize) -> Option<usize> {
         self.backend.step_tokens(depth)
     }

@@ -81,7 +81,7 @@ pub fn warm_up_step(len: usize, output_rows: usize) -> Step {
 
 fn settle(model: &Resident) -> Result<()> {
     let written =
-        model.values.iter().chain(model.caches.values().flatten()).chain(&model.recurrences);
+        model.values.iter().chain(model.caches.values().flatten()).chain(&model.recurrences.states);
     block_on(model.memory.client.sync_buffers(written)).map_err(refused_or_failed)
 }
 
@@ -109,6 +109,7 @@ pub fn warm_up(model: &Resident, monitor: Monitor, ready: impl Fn() -> bool) -> 
         monitor(Stage::Compile, 0, total)?;
         std::thread::sleep(Duration::from_millis(20));
     }
+    crate::ops::journal::warm_up(model);
     for (number, (shape, step)) in passes.iter().enumerate() {
         model.memory.write(&model.table, 0, shape.encode(step));
         for (node, &index) in indexes.iter().enumerate() {

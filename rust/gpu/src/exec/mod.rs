@@ -14,8 +14,8 @@ use std::borrow::Cow;
 
 use cubecl::prelude::Client;
 use cuca_graph::{
-    Backend, Draw, Error, Graph, KernelTime, Later, Limits, Loan, Member, Monitor, Op, Picked,
-    Pool, Result, Sampled, Step, Storage, Token,
+    Backend, Draw, Error, Graph, Kept, KernelTime, Later, Limits, Loan, Member, Monitor, Op,
+    Picked, Pool, Result, Sampled, Step, Storage, Token,
 };
 
 use crate::Host;
@@ -25,6 +25,7 @@ use crate::device::Waiter;
 use crate::device::hardware::Hardware;
 use crate::device::memory::{Memory, failed};
 use crate::exchange::Exchange;
+use crate::ops::journal::Deferred;
 use crate::ops::sample::accept::Checks;
 use crate::ops::sample::{Sampler, borrow, lend};
 use crate::ops::{Purpose, copy_quads};
@@ -44,6 +45,7 @@ pub struct Tuned {
     whole_sequences: bool,
     /// The latest step's own shape, and the one that it ran as.
     latest: (StepShape, StepShape),
+    deferred: Deferred,
     /// For the work that the latest draws depend on.
     receipt: Option<Receipt>,
 }
@@ -110,6 +112,7 @@ impl Tuned {
             model,
             whole_sequences,
             latest: (empty, empty),
+            deferred: Deferred::default(),
             receipt: None,
         })
     }
@@ -170,6 +173,7 @@ impl Backend for Tuned {
         let captured = holding.min_by_key(|captured| captured.shape.cascade != own.cascade);
         let shape = captured.map_or(own, |captured| captured.shape);
         self.latest = (own, shape);
+        self.deferred = Deferred::of(step);
         let mut words = shape.encode(step);
         let checks = Checks::append(&mut words, shape, step);
         model.memory.write(&model.table, 0, words);
@@ -242,8 +246,13 @@ impl Backend for Tuned {
     }
 
     fn accepts_guesses(&self) -> bool {
-        // Recurrent state cannot go back to a guess, and only the main GPU of a split has the draws.
-        self.queues_ahead() && self.model.recurrences.is_empty() && self.exchange.is_none()
+        // Only the main GPU of a split has the draws.
+        self.queues_ahead() && self.exchange.is_none()
+    }
+
+    fn keep(&mut self, kept: &[Kept]) -> Result<()> {
+        self.deferred.keep(&self.model, kept);
+        Ok(())
     }
 
     fn step_tokens(&self, depth: usize) -> Option<usize> {

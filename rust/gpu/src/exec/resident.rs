@@ -17,6 +17,7 @@ use crate::cubecl_ext::waiting::block_on;
 use crate::device::hardware::Hardware;
 use crate::device::memory::{Memory, failed, part, stride, value_buffers};
 use crate::ops::attention::packed_constants;
+use crate::ops::journal::Recurrences;
 use crate::ops::locate;
 use crate::weights::expert_cache::Pools;
 use crate::weights::offload::{Hosting, Placement, Stretch, stretches};
@@ -78,7 +79,9 @@ pub struct Resident {
     pub values: Vec<Handle>,
     /// Keys and values.
     pub caches: HashMap<Storage, [Handle; 2]>,
-    pub recurrences: Vec<Handle>,
+    pub recurrences: Recurrences,
+    /// Whether the recurrent nodes have journals.
+    pub defers: bool,
     pub table: Handle,
     /// The step's given embeddings, and the columns that each has here.
     pub given: (Handle, usize),
@@ -197,10 +200,8 @@ impl Resident {
             Ok((storage, [keys, values]))
         };
         let caches = graph.stores(&limits).into_iter().map(cache).collect::<Result<_>>()?;
-        let state = |floats: &usize| {
-            memory.allocate(4 * floats * limits.slots, "a layer's recurrent state")
-        };
-        let recurrences = graph.recurrences.iter().map(state).collect::<Result<_>>()?;
+        let defers = placements.iter().all(|&placement| placement == Placement::Device);
+        let recurrences = Recurrences::allocate(&graph, &limits, &memory, defers)?;
         let values = value_buffers(&graph, &limits, &memory)?;
 
         let (mut nodes, mut hosted) = (vec![], HashMap::new());
@@ -245,6 +246,7 @@ impl Resident {
             values,
             caches,
             recurrences,
+            defers,
             hosted,
         })
     }

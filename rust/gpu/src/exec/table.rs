@@ -4,7 +4,7 @@ use cuca_graph::{Limits, PAGE, Pool, Rows, Step, Token};
 
 use super::openings::{OPENINGS, openings};
 use crate::ops::common::rows::{
-    BOTH_WAYS, GIVEN, LATER, LONE, LONG_ROPE, NONE, OPENING, ROW_QUADS, SAMPLED,
+    BOTH_WAYS, DEFERRED, GIVEN, LATER, LONE, LONG_ROPE, NONE, OPENING, ROW_QUADS, SAMPLED,
 };
 use crate::ops::sample::accept::CHECK_WORDS;
 
@@ -65,6 +65,7 @@ impl StepShape {
             words[4 * start..4 * end].chunks_exact_mut(ROW_WORDS).for_each(|row| row[1] = NONE);
         }
         let (mut first_rows, mut first_token) = ([0; 2], 0);
+        let mut entries = step.deferred_spans().map(|(_, _, entry)| DEFERRED + entry as u32);
         for (number, span) in step.spans.iter().enumerate() {
             let [full, windowed] = [Pool::Full, Pool::Windowed].map(|pool| {
                 let start = words.len() as u32;
@@ -73,6 +74,7 @@ impl StepShape {
                 );
                 start
             });
+            let to = span.deferred.then(|| entries.next()).flatten().unwrap_or(span.slots.to);
             let opening = openings.iter().position(|opening| opening.members.contains(&number));
             if let Some(at) = opening {
                 let positions = (openings[at].pages * PAGE) as u32;
@@ -84,7 +86,7 @@ impl StepShape {
                     *first_row as u32,
                     positions.len() as u32,
                     span.slots.from.unwrap_or(NONE),
-                    span.slots.to,
+                    to,
                 ];
                 words[4 * (spans_at + number)..][..4].copy_from_slice(&entry);
                 let shared = u32::from(positions.len() == 1) * LONE

@@ -1,11 +1,12 @@
 //! The causal convolution. A unit slides along 32 tokens of one column with the taps in registers.
-//! A span's state is read from one slot and written to another.
+//! A span's state is read from one slot and written to another, unless the span is deferred.
 
 use cubecl::prelude::*;
 use cuca_graph::{RecurrenceId, View};
 
 use super::common::overlap::await_previous;
 use super::common::rows::{NONE, Sink, Source, Table, put, read, span_entry};
+use super::journal::{entry_at, is_deferred};
 use super::{ACROSS, Pass, Target, buffer, units};
 
 /// Tokens that one unit of [`conv`] covers; at least as many as any kernel has taps.
@@ -39,6 +40,7 @@ pub fn conv(
     bias: &[f32],
     table: &Table,
     state: &mut [f32],
+    journal: &mut [f32],
     sink: &mut Sink,
     width: usize,
     #[comptime] taps: usize,
@@ -60,7 +62,8 @@ pub fn conv(
         window[comptime![tap + 1]] =
             with_history(x, &*state, span, first + tap, column, width, kept);
     }
-    if first == 0 {
+    let deferred = is_deferred(span);
+    if (first == 0) & !deferred {
         // In rising order, each row is read before it is overwritten.
         #[unroll]
         for tap in 0..kept {
@@ -75,6 +78,9 @@ pub fn conv(
             window[tap] = window[comptime![tap + 1]];
         }
         window[kept] = read(x, row, column);
+        if deferred {
+            journal[entry_at(span, row, width) + column] = window[kept];
+        }
         let mut sum = 0.0f32;
         if biased {
             sum = bias[column];
@@ -93,16 +99,16 @@ impl Pass<'_> {
             [x.width.div_ceil(ACROSS), self.shape.longest.div_ceil(CONV_TOKENS), self.shape.spans];
         // SAFETY: see the note in `ops`.
         self.launch("conv", 0, cubes, |grid| unsafe {
-            let (source, state) = (self.source(Some(x)), buffer(&self.model.recurrences[state]));
             conv::launch_unchecked(
                 self.client,
                 grid,
                 units(ACROSS),
-                source,
+                self.source(Some(x)),
                 self.constant(0),
                 self.constant(1),
                 self.table(),
-                state,
+                buffer(&self.model.recurrences.states[state]),
+                buffer(&self.model.recurrences.journals[state]),
                 self.sink(out),
                 x.width,
                 taps,

@@ -16,6 +16,7 @@ mod embed;
 mod experts;
 mod formula;
 mod head_matmul;
+pub mod journal;
 mod map;
 pub mod matmul;
 mod norm;

@@ -4,14 +4,16 @@
 //! state is read once, from one slot, and written once, to another. A cube of 128 units shares a run's
 //! `B`, `C` and steps in shared memory, and loads the next run's while it works on this one. A token
 //! costs three instructions for each element of the state, and none of them waits for memory.
+//! A deferred span has its changes written to the journal, and its state nowhere.
 
 use cubecl::prelude::*;
-use cuca_graph::{Error, Result, Scan};
+use cuca_graph::{Error, Outer, Result, Scan};
 
-use super::common::Floats;
 use super::common::math::{BlockShape, dot, softplus, team_sum, unrolls};
 use super::common::overlap::await_previous;
 use super::common::rows::{NONE, Sink, Source, Table, finish, operands, read, span_entry};
+use super::common::{Floats, Quad};
+use super::journal::{entry_at, is_deferred};
 use super::{Pass, Target, buffer, units};
 
 const SQUAD: usize = 8;
@@ -196,6 +198,43 @@ fn advance(run: &Run, skip: f32, held: &mut Array<Floats>, #[comptime] spec: Spe
     results
 }
 
+/// Writes the cube's part of the entries for the `count` rows of a run, which start at row `first`.
+#[cube]
+fn note(
+    inputs: &ScanInputs,
+    run: &Run,
+    span: Quad,
+    first: usize,
+    count: usize,
+    journal: &mut [f32],
+    #[comptime] spec: Spec,
+    #[comptime] outer: Outer,
+) {
+    let (unit, head) = (UNIT_POS as usize, CUBE_POS_Y as usize);
+    let (columns, floats) = comptime![(spec.columns(), outer.floats())];
+    let start = entry_at(span, first, floats.runtime());
+    for at in range_stepped(unit, count * columns, spec.block.units) {
+        let (token, column) = (at / columns, CUBE_POS_X as usize * columns + at % columns);
+        let entry = start + token * floats;
+        if column < spec.head_size {
+            let own = comptime![outer.updates_at()] + head * spec.head_size + column;
+            journal[entry + own] = run.x[at] * run.steps[2 * token];
+        }
+        if column == 0 {
+            journal[entry + comptime![outer.fades_at()] + head] = run.steps[2 * token + 1];
+        }
+    }
+    let group = head / outer.neighbours;
+    if (CUBE_POS_X == 0) & (head == group * outer.neighbours) {
+        for at in range_stepped(unit, count * spec.state_size, spec.block.units) {
+            let (token, own) =
+                (at / spec.state_size, group * spec.state_size + at % spec.state_size);
+            let column = comptime![spec.heads * spec.head_size] + own;
+            journal[start + token * floats + own] = read(&inputs.xbc, first + token, column);
+        }
+    }
+}
+
 /// Where a slot has the lane's four `i`, and whether that is within the head.
 #[cube]
 fn placement(column: usize, #[comptime] i: usize, #[comptime] spec: Spec) -> (usize, bool) {
@@ -214,8 +253,10 @@ pub fn scan(
     inputs: &ScanInputs,
     table: &Table,
     state: &mut [Floats],
+    journal: &mut [f32],
     sink: &mut Sink,
     #[comptime] spec: Spec,
+    #[comptime] noted: Option<Outer>,
 ) {
     let (unit, head) = (UNIT_POS as usize, CUBE_POS_Y as usize);
     let span = span_entry(table, CUBE_POS_Z as usize);
@@ -237,6 +278,10 @@ pub fn scan(
     await_previous();
     if start == end {
         terminate!();
+    }
+    let mut deferred = false.runtime();
+    if comptime![noted.is_some()] {
+        deferred = is_deferred(span);
     }
     let mut run = Run {
         bc: Shared::<[Floats]>::new_slice(comptime![spec.run_fours()]),
@@ -266,6 +311,12 @@ pub fn scan(
         if first + spec.run < end {
             fetch(inputs, first + spec.run, end, &mut next, spec);
         }
+        if comptime![noted.is_some()] {
+            let outer = comptime![noted.unwrap()];
+            if deferred {
+                note(inputs, &run, span, first, min(end - first, spec.run), journal, spec, outer);
+            }
+        }
         let results = advance(&run, skip, &mut held, spec);
         #[unroll]
         for i in 0..comptime![spec.results()] {
@@ -279,7 +330,7 @@ pub fn scan(
     #[unroll]
     for i in 0..comptime![2 * spec.fours()] {
         let (at, within) = placement(column, i, spec);
-        if within {
+        if within & !deferred {
             state[span.extract(3usize) as usize * slot + at] = held[i];
         }
     }
@@ -309,9 +360,11 @@ impl Pass<'_> {
                 units(block.units),
                 ScanInputsLaunch::new(xbc, step, step_bias, decay, skip),
                 self.table(),
-                buffer(&self.model.recurrences[op.state]),
+                buffer(&self.model.recurrences.states[op.state]),
+                buffer(&self.model.recurrences.journals[op.state]),
                 self.sink(out),
                 spec,
+                (self.model.defers && self.shape.longest > 1).then(|| op.change()),
             );
         });
         Ok(())

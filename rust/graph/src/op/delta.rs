@@ -30,6 +30,12 @@ pub struct Delta {
 }
 
 impl Delta {
+    /// A column's update includes the factor that makes `k` a unit.
+    pub fn change(&self) -> Outer {
+        let (heads, size) = (self.beta.width, self.head_size);
+        Outer { heads, columns: size, key_size: size, keys: self.key_heads, neighbours: 1 }
+    }
+
     pub(super) fn needs(&self) -> Needs {
         Needs {
             rows: Some(Rows::Tokens),

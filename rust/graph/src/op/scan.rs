@@ -33,6 +33,12 @@ impl Scan {
         self.xbc.width.saturating_sub(2 * self.groups * self.state_size)
     }
 
+    /// Its keys are the groups' `B`.
+    pub fn change(&self) -> Outer {
+        let (heads, keys, key_size) = (self.step.width, self.groups, self.state_size);
+        Outer { heads, columns: self.width() / heads, key_size, keys, neighbours: heads / keys }
+    }
+
     pub(super) fn needs(&self) -> Needs {
         Needs {
             rows: Some(Rows::Tokens),

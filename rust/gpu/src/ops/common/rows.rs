@@ -109,6 +109,8 @@ pub const NONE: u32 = u32::MAX;
 pub const SAMPLED: u32 = 1 << 31;
 /// Marks a token that is a row of the step's given embeddings.
 pub const GIVEN: u32 = 3 << 30;
+/// In the place of the slot that a span writes, marks its first entry in the journals.
+pub const DEFERRED: u32 = 1 << 31;
 
 /// Quads that a row has in the table.
 pub const ROW_QUADS: usize = 2;

@@ -20,6 +20,7 @@ use crate::ops::common::overlap::await_previous;
 use crate::ops::common::ptx::zeroed;
 use crate::ops::common::rows::{NONE, Sink, Table, put, read, span_entry};
 use crate::ops::common::{Floats, Quad};
+use crate::ops::journal::is_deferred;
 
 pub const RUN: usize = 16;
 /// Lanes that share two columns of the state, a *squad*.
@@ -270,7 +271,13 @@ fn placement(
     )
 }
 
-/// For those of the `spans` that have more than `short` tokens. The grid is [columns of a head, value heads,
+/// Whether `delta` leaves a span to a kernel for prompts.
+#[cube]
+pub fn is_long(span: Quad, short: u32) -> bool {
+    (span.extract(1usize) > short) & !is_deferred(span)
+}
+
+/// For those of the `spans` that are [long](is_long). The grid is [columns of a head, value heads,
 /// spans at a time], and slots are as `delta` has them.
 #[cube(launch_unchecked)]
 pub fn delta_chunked(
@@ -285,7 +292,7 @@ pub fn delta_chunked(
     await_previous();
     for number in range_stepped(CUBE_POS_Z as usize, spans, CUBE_COUNT_Z as usize) {
         let span = span_entry(table, number);
-        if span.extract(1usize) > short {
+        if is_long(span, short) {
             work_through(inputs, span, state, sink, spec);
         }
     }

@@ -28,14 +28,15 @@ impl Pass<'_> {
             value_heads,
             epsilon: Real::new(op.epsilon),
         };
-        let StepShape { spans, longest, .. } = self.shape;
+        let StepShape { spans, longest, output_rows, .. } = self.shape;
         let bytes = 8 * self.model.graph.recurrences[op.state];
         let inputs = || {
             let [qkv, beta, alpha] =
                 [op.qkv, op.beta, op.alpha].map(|view| self.source(Some(view)));
             DeltaInputsLaunch::new(qkv, beta, alpha, self.constant(0), self.constant(1))
         };
-        let (state, dim) = (|| buffer(&self.model.recurrences[op.state]), units(block.units));
+        let (state, dim) =
+            (|| buffer(&self.model.recurrences.states[op.state]), units(block.units));
         let (qkv, room) = (self.columns(op.qkv), self.hardware.shared_bytes);
         let on_matrix_units = nvidia::Spec::fitting(spec, room)
             .filter(|_| self.hardware.level >= Level::Mma && qkv.start.is_multiple_of(4));
@@ -45,7 +46,9 @@ impl Pass<'_> {
             (true, 1) => 0,
             (true, _) => SHORT_SPAN,
         };
-        if short > 0 {
+        // A deferred span has several rows, all of them outputs.
+        let noted = (self.model.defers && longest > 1).then(|| op.change());
+        if short > 0 || (noted.is_some() && output_rows == longest) {
             let cubes = [size.div_ceil(TEAM_COLUMNS * block.teams()), value_heads, spans];
             // SAFETY: see the note in `ops`.
             self.launch("delta", bytes * spans, cubes, |grid| unsafe {
@@ -57,9 +60,11 @@ impl Pass<'_> {
                     inputs(),
                     table,
                     state(),
+                    buffer(&self.model.recurrences.journals[op.state]),
                     sink,
                     short,
                     spec,
+                    noted,
                 );
             });
         }

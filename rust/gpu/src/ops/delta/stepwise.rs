@@ -1,13 +1,16 @@
 //! The gated delta rule, token by token. A team keeps four columns of a head's state in registers, so
-//! the state is read once, from one slot, and written once, to another.
+//! the state is read once, from one slot, and written once, to another. A deferred span has its
+//! changes written to the journal instead.
 
 use cubecl::prelude::*;
+use cuca_graph::Outer;
 
 use crate::ops::common::Real;
 use crate::ops::common::math::{BlockShape, exchange, sigmoid, softplus};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::ptx::zeroed;
 use crate::ops::common::rows::{NONE, Sink, Source, Table, put, read, span_entry};
+use crate::ops::journal::{entry_at, is_deferred};
 
 /// A team's columns share what it works out of a token's query, key and rates.
 pub const TEAM_COLUMNS: usize = 4;
@@ -73,23 +76,29 @@ fn products(
     sums
 }
 
-/// For spans of up to `short` tokens. The grid is [columns of a head, value heads, spans]. A
-/// slot is [head, column, key row].
+/// For spans of up to `short` tokens, and with `noted` for deferred ones. The grid is [columns of a
+/// head, value heads, spans]. A slot is [head, column, key row].
 #[cube(launch_unchecked)]
 pub fn delta(
     inputs: &DeltaInputs,
     table: &Table,
     state: &mut [f32],
+    journal: &mut [f32],
     sink: &mut Sink,
     short: u32,
     #[comptime] spec: DeltaSpec,
+    #[comptime] noted: Option<Outer>,
 ) {
     let (lanes, size) = comptime![(spec.block.lanes, spec.size)];
     let (lane, head) = (UNIT_POS as usize % lanes, CUBE_POS_Y as usize);
     let column = ABSOLUTE_POS_X as usize / lanes * TEAM_COLUMNS;
     let span = span_entry(table, CUBE_POS_Z as usize);
     let (first, count) = (span.extract(0usize) as usize, span.extract(1usize));
-    let count = select(count <= short, count, 0u32) as usize;
+    let mut deferred = false.runtime();
+    if comptime![noted.is_some()] {
+        deferred = is_deferred(span);
+    }
+    let count = select((count <= short) | deferred, count, 0u32) as usize;
     let (each, slot) = comptime![(size.div_ceil(lanes), spec.value_heads * size * size)];
     // An earlier step wrote the state, so it can load while the kernel ahead runs.
     let mut held = Array::<f32>::new(comptime![TEAM_COLUMNS * each]);
@@ -130,7 +139,7 @@ pub fn delta(
             * comptime![(size as f32).sqrt().recip()];
         let k_unit = (sums[1usize] + comptime![spec.epsilon.get()]).inverse_sqrt();
 
-        let mut result = 0.0f32;
+        let (mut result, mut own_update) = (0.0f32.runtime(), 0.0f32.runtime());
         #[unroll]
         for own in 0..TEAM_COLUMNS {
             let (by_q, by_k) = (sums[comptime![3 + 2 * own]], sums[comptime![4 + 2 * own]]);
@@ -141,15 +150,36 @@ pub fn delta(
                 held[at] = fma(k[i], update, held[at] * fade);
             }
             result = select(lane == own, fade * by_q + update * sums[2usize], result);
+            own_update = select(lane == own, update, own_update);
         }
         if (lane < TEAM_COLUMNS) & (column + lane < size) {
             put(sink, row, head * size + column + lane, q_unit * result);
+        }
+        if comptime![noted.is_some()] {
+            let outer = comptime![noted.unwrap()];
+            let entry = entry_at(span, row, comptime![outer.floats()].runtime());
+            if deferred & (lane < TEAM_COLUMNS) & (column + lane < size) {
+                let at = comptime![outer.updates_at()] + head * size + column + lane;
+                journal[entry + at] = own_update;
+            }
+            if deferred & (column == 0) {
+                #[unroll]
+                for i in 0..each {
+                    let key = comptime![i * lanes] + lane;
+                    if (key < size) & (head < spec.key_heads) {
+                        journal[entry + key_start + key] = k[i];
+                    }
+                }
+                if lane == 0 {
+                    journal[entry + comptime![outer.fades_at()] + head] = fade;
+                }
+            }
         }
     }
     #[unroll]
     for i in 0..comptime![TEAM_COLUMNS * each] {
         let (at, within) = placement(column, i, spec);
-        if within {
+        if within & !deferred {
             state[span.extract(3usize) as usize * slot + at] = held[i];
         }
     }

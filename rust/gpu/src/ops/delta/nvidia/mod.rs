@@ -15,6 +15,7 @@ mod stage;
 use cubecl::prelude::*;
 
 use super::chunked::RUN;
+use super::chunked::is_long;
 use super::stepwise::{DeltaInputs, DeltaSpec};
 use crate::ops::common::overlap::await_previous;
 use crate::ops::common::ptx::{in_any_lane, shared_address};
@@ -76,7 +77,7 @@ fn meet(#[comptime] spec: Spec) {
     gpu_asm!("bar.sync 1, {units};");
 }
 
-/// For those of the `spans` that have more than `short` tokens. The grid is [columns of a head, value heads,
+/// For those of the `spans` that are [long](is_long). The grid is [columns of a head, value heads,
 /// spans at a time], and slots are as `delta` has them. `fours` is the buffer of `inputs.qkv`, whose start is a multiple of 4.
 #[cube(launch_unchecked)]
 pub fn delta_mma(
@@ -96,10 +97,10 @@ pub fn delta_mma(
     // Most spans may be decoding ones, so the lanes look at 32 at once.
     for first in range_stepped(CUBE_POS_Z as usize, spans, 32 * apart) {
         let own = span_entry(table, min(first + UNIT_POS as usize % 32 * apart, spans - 1));
-        let end = select(in_any_lane(own.extract(1usize) > short), first + 32 * apart, first);
+        let end = select(in_any_lane(is_long(own, short)), first + 32 * apart, first);
         for number in range_stepped(first, min(end, spans), apart) {
             let span = span_entry(table, number);
-            if span.extract(1usize) > short {
+            if is_long(span, short) {
                 if (UNIT_POS as usize) < 32 * HOLDERS {
                     advance(span, state, memory, spec);
                 } else {

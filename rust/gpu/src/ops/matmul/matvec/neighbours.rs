@@ -129,7 +129,7 @@ impl<'a> Pass<'a> {
                 next.constant(1),
                 buffer(&model.table),
                 self.shape.entries(next.rows).1,
-                buffer(&model.recurrences[state]),
+                buffer(&model.recurrences.states[state]),
                 buffer(&model.values[next.node.out]),
                 Taps { start: x.start, width: x.width, taps, biased, activation },
             )
