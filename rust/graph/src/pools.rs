@@ -24,7 +24,7 @@ pub fn windowed_pages(limits: &Limits, window: Option<usize>) -> Need {
     Need { least, wanted: wanted.min(limits.pages).max(least) }
 }
 
-/// A running request holds one slot, and another while its draft is checked.
+/// A running request holds one slot, and another while a draft that is not deferred is checked.
 pub fn slots(limits: &Limits, recurrent: bool) -> Need {
     if recurrent {
         Need { least: 1, wanted: limits.sequences + SNAPSHOTS }
