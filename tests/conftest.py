@@ -21,7 +21,7 @@ SLOW = re.compile(
     r"|gpus_of_a_split|way_of_summing"
     r"|attention-(chunked-32|relative-32|sparse)"
     r"|other_weight_dtypes|(every_architecture|tiny_gemma4)\[.*F32|on_a_gpu.*eagle3"
-    r"|a_crowd_on_a_gpu|guesses_that_stay"
+    r"|a_crowd_on_a_gpu|guesses_that_stay|rounds_on_a_gpu.*\[(?!mtp-recurrent)"
     r"|accepted_guesses\[(delta-128|delta-48|scan\])|behind_a_wrong_guess\[qwen35"
     r"|slots_change_hands\[(?!experts-Q4_K)|whatever_the_cache_holds"
 )

@@ -50,6 +50,7 @@ NEVER_RECORDED = {
     "FollowChain",
     "Report",
     "Repack",
+    "CarryRows",
     "CopyCached",
     "CopyRows",
     "CopyTokens",

@@ -1,10 +1,12 @@
 use std::any::Any;
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Choice, Draw, Error, ExpertUses, Member, PAGE, Pool, Result, Rows, Sampled, Step, ValueId,
+    Choice, Draw, Error, ExpertUses, Guess, Member, PAGE, Pool, Result, Rows, Sampled, Step,
+    ValueId,
 };
 
 /// The most that a backend is ever asked for. It allocates for these at load.
@@ -85,14 +87,35 @@ pub struct Picked<'a> {
     pub rows: &'a [usize],
 }
 
-/// The tokens of one backend's draws, and perhaps rows of an output, still on its device for another
+/// The tokens of one backend's draws, and perhaps rows of its outputs, still on its device for another
 /// backend there.
 pub struct Loan {
     pub draws: usize,
-    /// Their number, and their width.
-    pub rows: Option<[usize; 2]>,
+    /// For each output that was picked from: the number of rows, and their width.
+    pub rows: Vec<[usize; 2]>,
     /// Only a backend of the lender's own type can read it.
     pub held: Box<dyn Any>,
+}
+
+/// A row that [`Backend::forward_from`] takes.
+#[derive(Clone, Debug)]
+pub enum Row {
+    Host(Arc<[f32]>),
+    /// Of an output of the backend's latest step.
+    Own {
+        output: usize,
+        row: usize,
+    },
+    /// Of the latest loan's `rows[picked]`. It stands for its position: where an input's row
+    /// [moves back](crate::Span::shift), an earlier one is taken.
+    Lent {
+        picked: usize,
+        row: usize,
+    },
+}
+
+fn takes_no_guesses() -> Error {
+    Error::Config("this backend does not accept guesses".into())
 }
 
 /// A graph made ready on one device. It is built, used and dropped on one thread. It trusts its
@@ -113,14 +136,9 @@ pub trait Backend {
         Ok(Box::new(|| Ok(rows)))
     }
 
-    /// As `forward`, but the first input is `picked`, which a GPU does not wait for. `inputs[0]` gives
-    /// only its size.
-    fn forward_from(&mut self, picked: Picked, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        let (all, mut inputs) = (self.read(picked.output)?, inputs.to_vec());
-        let width = inputs[0].len() / picked.rows.len();
-        inputs[0] =
-            picked.rows.iter().flat_map(|row| &all[row * width..][..width]).copied().collect();
-        self.forward(step, &inputs)
+    /// As `forward`, on rows that may be on the device. `given` stands for the step's embeddings.
+    fn forward_from(&mut self, _step: &Step, _inputs: &[Vec<Row>], _given: &[Row]) -> Result<()> {
+        Err(takes_no_guesses())
     }
 
     /// Waits until all that was queued has run.
@@ -132,21 +150,26 @@ pub trait Backend {
     /// first so many. The previous call's result must have been collected.
     fn sample(&mut self, draws: &[Draw]) -> Result<()>;
 
-    /// Waits for the latest `sample`, but not for a `forward` queued since.
+    /// As `sample`, but the draws are numbered from `first` on, and those before stay. So several
+    /// steps can draw, with one `collect` for them all.
+    fn guess(&mut self, _guesses: &[Guess], _first: usize) -> Result<()> {
+        Err(takes_no_guesses())
+    }
+
+    /// Waits for the latest draws, but not for a `forward` queued since.
     fn collect(&mut self) -> Result<Vec<Sampled>>;
 
-    /// The tokens of the latest `sample`, which is still to be collected, if they are on a device; and
-    /// any rows that are `picked`.
-    fn lend(&mut self, _picked: Option<Picked>) -> Result<Option<Loan>> {
+    /// The tokens of the draws that are still to be collected, if they are on a device; and the rows
+    /// that are `picked`.
+    fn lend(&mut self, _picked: &[Picked]) -> Result<Option<Loan>> {
         Ok(None)
     }
 
-    /// Has [`Token::Sampled`](crate::Token) stand for the lent tokens until the next `sample`, with
-    /// no wait for them. A draw that failed, or is not below `vocabulary`, stands for token 0. Lent
-    /// rows are the first input of the next `forward`, whose `inputs[0]` is then empty. False where it
-    /// cannot reach them.
-    fn borrow(&mut self, _loan: Loan, _vocabulary: usize) -> Result<bool> {
-        Ok(false)
+    /// Keeps a loan until the next, with no wait for it. Gives the number that its first token has as
+    /// a [`Token::Sampled`](crate::Token), which is `Limits::output_rows`; or none where it cannot
+    /// reach the loan. A draw that failed, or is not below `vocabulary`, stands for token 0.
+    fn borrow(&mut self, _loan: Loan, _vocabulary: usize) -> Result<Option<u32>> {
+        Ok(None)
     }
 
     /// Whether `forward` on sampled tokens returns before those are known, so that queueing a step
@@ -156,7 +179,7 @@ pub trait Backend {
     }
 
     /// Whether it takes spans that [follow](crate::Span::follows) guesses, with no wait for the draws
-    /// that check those.
+    /// that check those. It then has `forward_from` and `guess` too.
     fn accepts_guesses(&self) -> bool {
         false
     }

@@ -1,6 +1,8 @@
 //! The wrapper that every backend is used through. Kernels index by a step's pages, slots and
 //! tokens with no bounds of their own, so each call is checked here, once, before it reaches one.
 
+use std::ops::Range;
+
 use crate::check::{Verdict, equal, require};
 use crate::*;
 
@@ -18,17 +20,32 @@ struct Bounds {
     outputs: Vec<Value>,
 }
 
+/// The numbers that a [`Token::Sampled`] may have.
+#[derive(Default)]
+struct Draws {
+    own: usize,
+    lent: Range<usize>,
+}
+
+impl Draws {
+    /// Whether `first` and so many `more` after it were made.
+    fn has(&self, first: u32, more: usize) -> bool {
+        let (first, last) = (first as usize, first as usize + more);
+        last < self.own || (self.lent.start <= first && last < self.lent.end)
+    }
+}
+
 pub struct Checked {
     backend: Box<dyn Backend>,
     bounds: Bounds,
-    /// Of the latest `forward`, and of the latest `sample`.
+    /// Of the latest `forward`.
     tokens: usize,
     output_rows: usize,
-    draws: usize,
-    /// The floats of the next step's first input that it has borrowed.
-    lent: usize,
+    draws: Draws,
+    /// As [`Loan::rows`].
+    lent: Vec<[usize; 2]>,
     /// The output rows of the latest step's deferred spans, until they are kept.
-    deferred: Vec<std::ops::Range<usize>>,
+    deferred: Vec<Range<usize>>,
     /// Whether it has sums, and as yet no group to make them with.
     alone: bool,
 }
@@ -59,26 +76,23 @@ impl Checked {
             bounds,
             tokens: 0,
             output_rows: 0,
-            draws: 0,
-            lent: 0,
+            draws: Draws::default(),
+            lent: vec![],
             deferred: vec![],
             alone,
         })
     }
 
-    fn check(&self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        if self.alone {
-            return Err(refusal("a part of a split by row cannot run alone".into()));
-        }
-        self.bounds.step(step, self.draws).map_err(refusal)?;
-        self.bounds.inputs(step, inputs, self.lent).map_err(refusal)?;
-        self.bounds.deferred(step, self.backend.accepts_guesses()).map_err(refusal)?;
-        self.bounds.followed(step, self.backend.accepts_guesses()).map_err(refusal)
+    /// `given` is the number of the step's embeddings, and their width.
+    fn check(&self, step: &Step, given: [usize; 2]) -> Verdict {
+        require!(!self.alone, "a part of a split by row cannot run alone");
+        self.bounds.step(step, given, &self.draws)?;
+        self.bounds.deferred(step, self.backend.accepts_guesses())?;
+        self.bounds.followed(step, &self.draws, self.backend.accepts_guesses())
     }
 
     fn note(&mut self, step: &Step) {
         (self.tokens, self.output_rows) = (step.tokens.len(), step.count(Rows::Outputs));
-        self.lent = 0;
         self.deferred = step.deferred_spans().map(|(span, row, _)| row..row + span.len).collect();
     }
 
@@ -87,7 +101,7 @@ impl Checked {
         let found = self.deferred.iter().position(|rows| rows.start == *row);
         let rows = self.deferred.swap_remove(found.ok_or("a kept span was not deferred")?);
         require!(guesses.len() < rows.len(), "a kept span has too many guesses");
-        require!(rows.end <= self.draws, "a kept span has no draws");
+        require!(rows.end <= self.draws.own, "a kept span has no draws");
         Ok(())
     }
 
@@ -99,45 +113,87 @@ impl Checked {
         require!(*last < count, "too few rows to go on from");
         Ok(value.width)
     }
+
+    /// Gives its width. It may move back by `shift`.
+    fn row(&self, row: &Row, shift: usize) -> Verdict<usize> {
+        match *row {
+            Row::Host(ref floats) => Ok(floats.len()),
+            Row::Own { output, row } => self.picked(Picked { output, rows: &[row] }),
+            Row::Lent { picked, row } => {
+                let &[rows, width] = self.lent.get(picked).ok_or("no such rows were lent")?;
+                require!(
+                    (shift..rows).contains(&row),
+                    "row {row} was not lent, or those before it"
+                );
+                Ok(width)
+            }
+        }
+    }
+
+    fn check_from(&self, step: &Step, inputs: &[Vec<Row>], given: &[Row]) -> Verdict {
+        let width = self.bounds.given_width;
+        for row in given {
+            require!(self.row(row, 0)? >= width, "an embedding has fewer than {width} columns");
+        }
+        require!(step.embeddings.values.is_empty(), "embeddings are given in two ways");
+        self.check(step, [given.len(), width])?;
+        equal("the number of inputs", inputs.len(), self.bounds.inputs.len())?;
+        for ((_, value), rows) in self.bounds.inputs.iter().zip(inputs) {
+            equal("the number of an input's rows", rows.len(), step.count(value.rows))?;
+            for (row, (span, _)) in rows.iter().zip(step.places(value.rows)) {
+                let width = self.row(row, span.shift(span.follows.len(), value.rows))?;
+                equal("the width of an input's row", width, value.width)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_guesses(&self, guesses: &[Guess], first: usize) -> Verdict {
+        let room = self.bounds.limits.output_rows;
+        require!(first <= self.draws.own && first + guesses.len() <= room, "no room for guesses");
+        let plain = |it: &Guess| it.draw.given.is_none() && it.draw.logprobs.is_none();
+        require!(!guesses.is_empty() && guesses.iter().all(plain), "a guess is only a token");
+        self.bounds.draws(guesses.iter().map(|guess| &guess.draw), self.output_rows)
+    }
 }
 
 impl Bounds {
-    fn step(&self, step: &Step, draws: usize) -> Verdict {
+    fn step(&self, step: &Step, given: [usize; 2], draws: &Draws) -> Verdict {
         let limits = &self.limits;
         require!((1..=limits.sequences).contains(&step.spans.len()), "too many spans, or none");
         step.spans.iter().try_for_each(|span| self.span(span))?;
         equal("the number of tokens", step.tokens.len(), step.count(Rows::Tokens))?;
         require!(step.tokens.len() <= limits.tokens, "too many tokens");
         require!(step.count(Rows::Outputs) <= limits.output_rows, "too many output rows");
-        require!(step.embeddings.rows() <= limits.tokens, "too many embeddings");
-        step.tokens.iter().try_for_each(|&token| self.token(token, &step.embeddings, draws))
+        require!(given[0] <= limits.tokens, "too many embeddings");
+        step.tokens.iter().try_for_each(|&token| self.token(token, given, draws))
     }
 
-    fn inputs(&self, step: &Step, inputs: &[Vec<f32>], mut lent: usize) -> Verdict {
+    fn inputs(&self, step: &Step, inputs: &[Vec<f32>]) -> Verdict {
         equal("the number of inputs", inputs.len(), self.inputs.len())?;
-        require!(lent == 0 || inputs[0].is_empty(), "an input is both lent and given");
         for ((name, value), floats) in self.inputs.iter().zip(inputs) {
-            let found = floats.len() + std::mem::take(&mut lent);
-            let wanted = step.count(value.rows) * value.width;
+            let (found, wanted) = (floats.len(), step.count(value.rows) * value.width);
             require!(found == wanted, "the input `{name}` has {found} values, not {wanted}");
         }
         Ok(())
     }
 
-    /// However far a span is moved back, its positions and its draw must exist.
-    fn followed(&self, step: &Step, accepts_guesses: bool) -> Verdict {
-        let (mut first, mut guesses) = (0, 0);
-        for span in &step.spans {
-            let (token, back) = (step.tokens[first], span.follows.len());
-            (first, guesses) = (first + span.len, guesses + back);
-            if back > 0 {
-                require!(accepts_guesses, "this backend does not accept guesses");
-                let drawn = matches!(token, Token::Sampled(draw) if draw as usize >= back);
-                require!(drawn, "a span that follows guesses does not start after their draws");
-                let rotary = span.rotary.as_flattened().iter().map(|&at| at as usize);
-                let least = rotary.fold(span.position, usize::min);
-                require!(least >= back, "a span follows more guesses than it has positions");
+    /// However many guesses are taken back, a span's positions and its draws must exist.
+    fn followed(&self, step: &Step, draws: &Draws, accepts_guesses: bool) -> Verdict {
+        let mut guesses = 0;
+        for span in step.spans.iter().filter(|span| !span.follows.is_empty()) {
+            let back = span.follows.len();
+            require!(accepts_guesses, "this backend does not accept guesses");
+            require!(draws.has(span.check.draw, back), "a span follows guesses that have no draws");
+            let before = span.len - span.output_rows.max(1);
+            require!(span.check.rows <= before, "a span has too few rows after its guesses");
+            for rows in [Rows::Tokens, Rows::Outputs] {
+                let own = span.positions(rows);
+                let rotary = own.clone().flat_map(|at| span.rotary_at(at)).map(|at| at as usize);
+                let stays = rotary.chain(own).all(|at| at >= span.shift(back, rows));
+                require!(stays, "a span follows more guesses than it has positions");
             }
+            guesses += back;
         }
         require!(guesses <= self.limits.output_rows, "too many guesses");
         Ok(())
@@ -181,7 +237,7 @@ impl Bounds {
         Ok(())
     }
 
-    fn token(&self, token: Token, embeddings: &Embeddings, draws: usize) -> Verdict {
+    fn token(&self, token: Token, [rows, width]: [usize; 2], draws: &Draws) -> Verdict {
         // A later partition of a model sees the tokens, but embeds none.
         let size = self.vocabulary.unwrap_or(usize::MAX);
         match token {
@@ -189,21 +245,21 @@ impl Bounds {
                 require!((id as usize) < size, "token {id} is outside the vocabulary of {size}");
             }
             Token::Sampled(draw) => {
-                require!((draw as usize) < draws, "draw {draw} was never made");
+                require!(draws.has(draw, 0), "draw {draw} was never made");
                 require!(self.outputs[0].width <= size, "a draw may be outside the vocabulary");
             }
             Token::Given(row) => {
-                require!((row as usize) < embeddings.rows(), "there is no embedding {row}");
+                require!((row as usize) < rows, "there is no embedding {row}");
                 let takes = self.given_width > 0 || self.vocabulary.is_none();
                 require!(takes, "this graph takes no given embeddings");
-                let (width, wanted) = (embeddings.width, self.given_width);
+                let wanted = self.given_width;
                 require!(width >= wanted, "its embeddings have {width} columns, not {wanted}");
             }
         }
         Ok(())
     }
 
-    fn draws(&self, draws: &[Draw], rows: usize) -> Verdict {
+    fn draws<'a>(&self, draws: impl ExactSizeIterator<Item = &'a Draw>, rows: usize) -> Verdict {
         require!(draws.len() <= rows, "{} draws, but {rows} output rows", draws.len());
         let width = self.output(0)?.width;
         for draw in draws {
@@ -221,14 +277,6 @@ impl Bounds {
         require!(loan.draws <= self.limits.output_rows, "too many lent draws");
         let known = self.vocabulary.is_none_or(|size| vocabulary <= size);
         require!(known, "a lent draw may be outside the vocabulary");
-        loan.rows.map_or(Ok(()), |rows| self.carried(rows))
-    }
-
-    /// Rows for the first input.
-    fn carried(&self, [rows, width]: [usize; 2]) -> Verdict {
-        let (_, input) = self.inputs.first().ok_or("the graph has no input")?;
-        equal("the width of carried rows", width, input.width)?;
-        require!(rows <= self.limits.rows(input.rows), "too many carried rows");
         Ok(())
     }
 
@@ -243,7 +291,8 @@ fn refusal(why: String) -> Error {
 
 impl Backend for Checked {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        self.check(step, inputs)?;
+        self.check(step, [step.embeddings.rows(), step.embeddings.width]).map_err(refusal)?;
+        self.bounds.inputs(step, inputs).map_err(refusal)?;
         self.note(step);
         self.backend.forward(step, inputs)
     }
@@ -258,13 +307,10 @@ impl Backend for Checked {
         self.backend.read_later(output)
     }
 
-    fn forward_from(&mut self, picked: Picked, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        self.check(step, inputs)?;
-        let (rows, width) = (picked.rows.len(), self.picked(picked).map_err(refusal)?);
-        self.bounds.carried([rows, width]).map_err(refusal)?;
-        equal("the number of carried values", rows * width, inputs[0].len()).map_err(refusal)?;
+    fn forward_from(&mut self, step: &Step, inputs: &[Vec<Row>], given: &[Row]) -> Result<()> {
+        self.check_from(step, inputs, given).map_err(refusal)?;
         self.note(step);
-        self.backend.forward_from(picked, step, inputs)
+        self.backend.forward_from(step, inputs, given)
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -272,28 +318,34 @@ impl Backend for Checked {
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<()> {
-        self.bounds.draws(draws, self.output_rows).map_err(refusal)?;
-        self.draws = draws.len();
+        self.bounds.draws(draws.iter(), self.output_rows).map_err(refusal)?;
+        self.draws.own = draws.len();
         self.backend.sample(draws)
+    }
+
+    fn guess(&mut self, guesses: &[Guess], first: usize) -> Result<()> {
+        self.check_guesses(guesses, first).map_err(refusal)?;
+        self.draws.own = first + guesses.len();
+        self.backend.guess(guesses, first)
     }
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
         self.backend.collect()
     }
 
-    fn lend(&mut self, picked: Option<Picked>) -> Result<Option<Loan>> {
-        picked.map(|picked| self.picked(picked)).transpose().map_err(refusal)?;
+    fn lend(&mut self, picked: &[Picked]) -> Result<Option<Loan>> {
+        picked.iter().try_for_each(|&own| self.picked(own).map(drop)).map_err(refusal)?;
         self.backend.lend(picked)
     }
 
-    fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<bool> {
+    fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<Option<u32>> {
         self.bounds.borrowed(&loan, vocabulary).map_err(refusal)?;
-        let lent = (loan.draws, loan.rows.map_or(0, |[rows, width]| rows * width));
-        let reached = self.backend.borrow(loan, vocabulary)?;
-        if reached {
-            (self.draws, self.lent) = lent;
+        let (draws, rows) = (loan.draws, loan.rows.clone());
+        let first = self.backend.borrow(loan, vocabulary)?;
+        if let Some(first) = first {
+            (self.draws.lent, self.lent) = (first as usize..first as usize + draws, rows);
         }
-        Ok(reached)
+        Ok(first)
     }
 
     fn queues_ahead(&self) -> bool {

@@ -21,7 +21,9 @@ mod sharing;
 mod step;
 mod weight;
 
-pub use backend::{Backend, KernelTime, Later, Limits, Loan, Monitor, Picked, Piecewise, Stage};
+pub use backend::{
+    Backend, KernelTime, Later, Limits, Loan, Monitor, Picked, Piecewise, Row, Stage,
+};
 pub use checked::Checked;
 pub use error::{Error, Result};
 pub use expert_cache::{CACHED_ROWS, ExpertUses};
@@ -34,7 +36,7 @@ pub use journal::{Change, Kept, Outer};
 pub use needs::{Matrices, Needs, Scratch, State};
 pub use op::*;
 pub use routing::Choice;
-pub use sampling::{Draw, Sampled};
+pub use sampling::{Draw, Guess, Sampled};
 pub use sharing::Sharing;
-pub use step::{AXES, Embeddings, HISTORY, PAGE, Pool, Slots, Span, Step, Token};
+pub use step::{AXES, Check, Embeddings, HISTORY, PAGE, Pool, Slots, Span, Step, Token};
 pub use weight::{Band, Bytes, RowSelection, Weight};

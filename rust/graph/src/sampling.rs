@@ -39,6 +39,14 @@ pub struct Draw {
     pub logprobs: Option<usize>,
 }
 
+/// A proposer's draw, for a row whose position may be unknown yet. A key goes with a position.
+#[derive(Clone, Debug)]
+pub struct Guess {
+    pub draw: Draw,
+    /// What takes the place of its key, where its row has moved back by 1, by 2, and so on.
+    pub earlier_keys: Vec<[u32; 2]>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Adjustment {
     pub token: u32,

@@ -26,7 +26,7 @@ pub enum Pool {
 pub enum Token {
     Id(u32),
     /// What draw `n` of the latest [`Backend::sample`](crate::Backend::sample) chose, which the
-    /// host may not know yet.
+    /// host may not know yet. [Borrowed](crate::Backend::borrow) tokens have numbers too.
     Sampled(u32),
     /// Row `n` of [`Step::embeddings`], which [`Op::Given`](crate::Op) puts in a token's place.
     Given(u32),
@@ -85,16 +85,27 @@ pub struct Span {
     pub before: Vec<Option<u32>>,
     /// Whether its numbers must not depend on what a cache of experts holds.
     pub seeded: bool,
-    /// The guesses just before it, where the latest draws are still checking them. It is laid out as
-    /// if all were right: it starts with the draw after the last, and so many draws before that one
-    /// check them. The backend moves its positions and that token back by one for each guess from the
-    /// first wrong one on. Only for one that [`accepts_guesses`](crate::Backend::accepts_guesses).
+    /// Guesses of its sequence that draws are still checking. It is laid out as if all were right,
+    /// and the backend puts that right as [`Step::resolve`] does. Only for one that
+    /// [`accepts_guesses`](crate::Backend::accepts_guesses).
     #[serde(skip)]
     pub follows: Vec<u32>,
+    #[serde(skip)]
+    pub check: Check,
     /// Whether its rows reach its recurrent state only through [`keep`](crate::Backend::keep), since all
     /// but the first are guesses. Each is an output row. Likewise only for a backend that accepts guesses.
     #[serde(skip)]
     pub deferred: bool,
+}
+
+/// How a span stands to the guesses that it [follows](Span::follows).
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Check {
+    /// As in [`Token::Sampled`]: the draw that checks the first. The next ones check the others, and
+    /// one more gives the token after them all.
+    pub draw: u32,
+    /// The span's rows that come before that token's. None of them is an output row.
+    pub rows: usize,
 }
 
 /// Where a span's recurrent state is read and written. They may be one slot; if they are not,
@@ -114,6 +125,18 @@ impl Span {
             Rows::Tokens => self.position..end,
             Rows::Outputs => end - self.output_rows..end,
         }
+    }
+
+    /// How many of the guesses that it follows are taken back: all from the first wrong one on.
+    pub fn taken_back(&self, drawn: impl Fn(u32) -> Option<u32>) -> usize {
+        let checks = (self.check.draw..).zip(&self.follows);
+        self.follows.len() - checks.take_while(|&(draw, &guess)| drawn(draw) == Some(guess)).count()
+    }
+
+    /// With so many taken `back`: how far a row moves. Output rows move by all of them, and token
+    /// rows by those that the span has no rows to give up for.
+    pub fn shift(&self, back: usize, rows: Rows) -> usize {
+        if rows == Rows::Outputs { back } else { back.saturating_sub(self.check.rows) }
     }
 
     /// The rotary positions of its token at `position`.
@@ -144,6 +167,30 @@ impl Span {
 impl Step {
     pub fn count(&self, rows: Rows) -> usize {
         self.spans.iter().map(|span| span.positions(rows).len()).sum()
+    }
+
+    /// Puts in the tokens that were `drawn`. Where a span follows wrong guesses, it loses their rows,
+    /// its later rows move back, and the token after the guesses is the draw that took their place.
+    pub fn resolve(&mut self, drawn: impl Fn(u32) -> Option<u32>) {
+        let mut laid_out = std::mem::take(&mut self.tokens).into_iter();
+        for span in &mut self.spans {
+            let (back, Check { draw, rows }) = (span.taken_back(&drawn), span.check);
+            let shift = span.shift(back, Rows::Tokens);
+            let (after, lost) = (draw + span.follows.len() as u32, rows + shift - back..rows);
+            let own = laid_out.by_ref().take(span.len).enumerate();
+            let kept = own.filter(|(row, _)| !lost.contains(row)).map(|(_, token)| match token {
+                Token::Sampled(draw) => {
+                    let draw = if draw == after { draw - back as u32 } else { draw };
+                    Token::Id(drawn(draw).unwrap_or(0))
+                }
+                known => known,
+            });
+            self.tokens.extend(kept);
+            (span.position, span.len) = (span.position - shift, span.len - lost.len());
+            span.rotary.truncate(span.len);
+            span.rotary.as_flattened_mut().iter_mut().for_each(|at| *at -= shift as u32);
+            (span.follows, span.check) = Default::default();
+        }
     }
 
     /// Gives each span its own pages of the scratch memory that attention without a cache uses.

@@ -62,8 +62,8 @@ fn step(spans: Vec<SpanDescription>) -> Step {
         both_ways: span.both_ways,
         before: span.before,
         seeded: span.seeded,
-        follows: vec![],
         deferred: span.deferred,
+        ..Default::default()
     });
     Step { tokens, spans: spans.collect(), embeddings }
 }

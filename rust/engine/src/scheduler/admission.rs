@@ -148,7 +148,7 @@ impl Scheduler {
             match victim {
                 None => self.blocked = true,
                 // Its draw has to be known first, which may also free a place.
-                Some(_) if !self.in_flight.is_empty() => self.commit()?,
+                Some(_) if !self.in_flight.is_empty() => drop(self.commit()?),
                 Some(index) => self.preempt(index),
             }
         }

@@ -7,10 +7,11 @@ use crate::Finish;
 use crate::speculate::Lap;
 
 impl Scheduler {
-    /// Waits for the draws of the oldest step in flight, if there is one.
-    pub(super) fn commit(&mut self) -> Result<()> {
-        let Some(batch) = self.in_flight.pop_front() else { return Ok(()) };
+    /// Waits for the draws of the oldest step in flight, if there is one, and gives their tokens.
+    pub(super) fn commit(&mut self) -> Result<Vec<Option<u32>>> {
+        let Some(batch) = self.in_flight.pop_front() else { return Ok(vec![]) };
         let mut sampled = self.model.backend.collect()?;
+        let tokens = sampled.iter().map(|row| row.token).collect();
         self.check_files()?;
         let (time, before) = (self.flow.lap(batch.began), self.speculation.accepted);
         self.flow.record(batch.tokens, time);
@@ -35,7 +36,7 @@ impl Scheduler {
         if !self.finished.is_empty() {
             self.publish();
         }
-        Ok(())
+        Ok(tokens)
     }
 
     /// Takes each position's own draw for as long as the draft guessed the one before.

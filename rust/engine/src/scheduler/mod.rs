@@ -11,6 +11,7 @@ mod commit;
 mod draws;
 mod flow;
 mod queue;
+mod rehearsal;
 mod run;
 mod schedule;
 mod sequence;

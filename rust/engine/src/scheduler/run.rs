@@ -39,24 +39,21 @@ impl Scheduler {
     pub(super) fn run(&mut self, mut batch: Batch) -> Result<()> {
         let started = Instant::now();
         self.forward(&batch)?;
-        self.speculation.receive(&self.model, &mut self.running, &mut batch.step.tokens)?;
         // The step before, if the device ran ahead: this one's draws depend on its tokens.
         // In a pipeline they never do, and it waits here only if it has nothing to send.
         let staged = self.model.stages.is_some();
-        if !staged || batch.parts.is_empty() {
-            self.commit()?;
-        }
+        let drawn = if !staged || batch.parts.is_empty() { self.commit()? } else { vec![] };
+        let guesses = self.speculation.receive(&self.model, &mut self.running)?;
         if batch.parts.is_empty() {
             return Ok(());
         }
         let step = std::mem::take(&mut batch.step);
-        let ids: Vec<_> = batch.parts.iter().map(|part| part.id).collect();
-        self.speculation.observe(&mut self.model, step, &ids, &self.running)?;
+        let ids = batch.parts.iter().map(|part| self.index(part.id).map(|_| part.id)).collect();
+        self.speculation.observe(&mut self.model, step, ids, &drawn, &guesses)?;
         if staged || batch.parts.iter().any(|part| part.rows > 0) {
             self.burst.queued = None;
             self.read(&batch)?;
-            self.sample(batch)?;
-            self.speculation.start_early(&mut self.model, &mut self.memory, &mut self.running)
+            self.sample(batch)
         } else {
             self.burst.add(started, &mut *self.model.backend)
         }

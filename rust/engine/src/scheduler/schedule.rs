@@ -19,11 +19,16 @@ impl Scheduler {
             self.publish();
         }
         let mut batch = Batch::new();
-        if self.in_flight.is_empty() || self.speculation.drafts_ahead(&self.model) {
-            batch.lap.catches_up =
-                self.speculation.propose(&mut self.model, &mut self.memory, &mut self.running)?;
-        }
+        let (model, ahead) = (&mut self.model, !self.in_flight.is_empty());
+        batch.lap.catches_up =
+            self.speculation.propose(model, &mut self.memory, &mut self.running, ahead)?;
         self.fill(&mut batch);
+        if let Some(Batch { lap, .. }) = self.in_flight.back_mut().filter(|it| it.lap.plain)
+            && (batch.lap.drafted > 0 || batch.lap.catches_up)
+        {
+            // The host may read that step late, for having queued these drafts.
+            (lap.plain, lap.catches_up) = (false, true);
+        }
         batch.tokens = batch.step.tokens.len();
         // A GPU that has waited for the step before may have done so for the sake of drafts.
         let runs_ahead = self.model.backend.queues_ahead() && self.model.stages.is_none();

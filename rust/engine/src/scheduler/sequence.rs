@@ -1,12 +1,12 @@
 //! One request, as the scheduler holds it.
 
-use cuca_graph::{Draw, Error, HISTORY, Result, Rows, Sampled, Span, Step, Token};
+use cuca_graph::{Check, Draw, Error, Guess, HISTORY, Result, Rows, Sampled, Span, Step, Token};
 
 use crate::kv::{Growth, Scope, State, Tokens};
 use crate::media;
 use crate::request::Bounds;
 use crate::sampler::Sampler;
-use crate::speculate::{Acceptance, Coming};
+use crate::speculate::Acceptance;
 use crate::ticket::Outlet;
 use crate::{Client, Finish, Layout, Output, Request, Task, Vocabulary};
 
@@ -61,8 +61,8 @@ pub struct Sequence {
     pub keepable: Option<usize>,
     /// Guesses at the tokens after all those, for the step that is being made.
     pub draft: Vec<u32>,
-    /// The guesses at the draft's end that the proposer is still drawing.
-    pub coming: Option<Coming>,
+    /// While the proposer is still drawing those: the number of each one's draw.
+    pub coming: Vec<u32>,
     pub acceptance: Acceptance,
     /// The model's, which says where a chunk may end.
     layout: Layout,
@@ -112,7 +112,7 @@ impl Sequence {
             checking: vec![],
             keepable: None,
             draft: vec![],
-            coming: None,
+            coming: vec![],
             acceptance: Acceptance::default(),
             layout: bounds.layout,
         };
@@ -232,7 +232,7 @@ impl Sequence {
         let known = self.tokens.ids().iter().skip(span.position).map(|&id| Token::Id(id));
         let drawn = self.pending.map(|first| Token::Sampled(first + self.checking.len() as u32));
         let guesses = self.draft.iter().enumerate().map(|(place, &id)| {
-            self.coming.and_then(|coming| coming.draw(place)).map_or(Token::Id(id), Token::Sampled)
+            self.coming.get(place).map_or(Token::Id(id), |&draw| Token::Sampled(draw))
         });
         let tokens = known.chain(drawn).chain(guesses);
         let first = step.tokens.len();
@@ -249,6 +249,7 @@ impl Sequence {
         }
         span.before = self.before(span.position);
         span.follows = self.acceptable();
+        span.check = Check { draw: self.pending.unwrap_or(0), rows: 0 };
         span.seeded = !matches!(&self.purpose, Purpose::Generate(it) if !it.sampler.is_seeded());
         step.spans.push(self.with_rotary(span));
     }
@@ -273,16 +274,23 @@ impl Sequence {
         Span { rotary, ..span }
     }
 
-    /// For a proposer, after so many of its guesses.
-    pub fn guessing_draw(&self, guesses: usize) -> Draw {
-        let Purpose::Generate(generator) = &self.purpose else { return Draw::default() };
-        generator.sampler.plain_draw(self.len() + guesses)
+    /// A proposer's draw for the place that is so many `later` than the end of its draft.
+    pub fn guess(&self, later: usize) -> Guess {
+        let position = self.len() + self.draft.len() + later;
+        let at = |position| match &self.purpose {
+            Purpose::Generate(generator) => generator.sampler.plain_draw(position),
+            _ => Draw::default(),
+        };
+        let draw = at(position);
+        let greedy = draw.temperature == 0.0 && draw.chain.is_empty();
+        let moves = if greedy { 0 } else { self.checking.len() };
+        Guess { draw, earlier_keys: (1..=moves).map(|back| at(position - back).key).collect() }
     }
 
-    /// Lengthens its draft by `count` guesses, which the proposer's draws from `draw` on will give.
-    pub fn expect_guesses(&mut self, draw: usize, count: usize) {
-        self.coming = Some(Coming { place: self.draft.len(), draw });
-        self.draft.resize(self.draft.len() + count, 0);
+    /// Lengthens its draft by the guess that this draw of the proposer will give.
+    pub fn expect_guess(&mut self, draw: usize) {
+        self.coming.push(draw as u32);
+        self.draft.push(0);
     }
 
     /// At most one for each of its `rows` in a step; the other rows are never reached.

@@ -6,13 +6,13 @@
 
 use std::iter::repeat_n;
 
-use cuca_graph::{Backend, Embeddings, Pool, Result, Span, Step, Token};
+use cuca_graph::{Backend, Pool, Result, Rows, Span, Step, Token};
 
+use super::observed::Observed;
 use super::proposer::{Proposer, TRAINED_CHANCE, Wanted};
-use super::unwritten::{Observed, Run, Unwritten};
-use super::{HeadStart, Outlook};
+use super::unwritten::{Run, Unwritten, forward};
+use super::{Outlook, Round};
 use crate::Model;
-use crate::kv::Memory;
 use crate::scheduler::Sequence;
 
 pub struct Block {
@@ -33,35 +33,33 @@ impl Block {
         Self { backend, source, mask, size, observed: None, unwritten: Unwritten::default() }
     }
 
-    /// Waits for the hidden states of the observed step, and shares them out among its sequences.
+    /// Waits for the hidden states of the observed step.
     fn receive(&mut self) -> Result<()> {
-        let Some(mut observed) = self.observed.take() else { return Ok(()) };
-        let (hidden, tokens) = (observed.wait()?.concat(), observed.step.tokens.len());
-        if !self.unwritten.takes(tokens, observed.most) {
+        let Some(observed) = self.observed.take() else { return Ok(()) };
+        let (most, spans) = (observed.most, observed.wait()?.into_iter());
+        self.take_in(spans.filter(|seen| seen.written == 0).map(|seen| seen.run).collect(), most)
+    }
+
+    /// `runs` are spans of one step of the model, which has room for `most` tokens.
+    fn take_in(&mut self, runs: Vec<Run>, most: usize) -> Result<()> {
+        if !self.unwritten.takes(runs.iter().map(|run| run.span.len).sum(), most) {
             self.write()?;
         }
-        let mut unread = hidden.chunks_exact(hidden.len() / tokens);
-        for (span, sequence) in observed.step.spans.into_iter().zip(observed.ids) {
-            let rows = vec![unread.by_ref().take(span.len).collect::<Vec<_>>().concat()];
-            let tokens = vec![Token::Given(0); span.len];
-            let span = Span { output_rows: 0, both_ways: false, ..span };
-            self.unwritten.push(Run { sequence, span, tokens, rows });
+        for run in runs {
+            let tokens = vec![Token::Given(0); run.span.len];
+            let span = Span { output_rows: 0, both_ways: false, ..run.span };
+            self.unwritten.push(Run { span, tokens, ..run });
         }
         Ok(())
     }
 
     /// Queues all that it has received, with any blocks that follow it.
     fn write(&mut self) -> Result<()> {
-        let Some((mut step, mut rows)) = self.unwritten.take() else { return Ok(()) };
-        let mut given = 0;
-        for token in step.tokens.iter_mut().filter(|token| matches!(token, Token::Given(_))) {
-            *token = Token::Given(given as u32);
-            given += 1;
-        }
-        let values = rows.remove(0);
-        step.embeddings = Embeddings { width: values.len() / given.max(1), values };
+        let Some((mut step, rows)) = self.unwritten.take() else { return Ok(()) };
+        let given = step.tokens.iter_mut().filter(|token| matches!(token, Token::Given(_)));
+        given.zip(0..).for_each(|(token, row)| *token = Token::Given(row));
         step.spans.iter_mut().for_each(|span| span.windowed_pages.clone_from(&span.pages));
-        self.backend.forward(&step, &[])
+        forward(&mut *self.backend, step, &[], &rows[0])
     }
 }
 
@@ -74,52 +72,49 @@ impl Proposer for Block {
         Some(&mut *self.backend)
     }
 
+    fn foresight(&mut self, sequence: &Sequence, _: f64) -> f64 {
+        f64::from(self.observed.iter().any(|observed| observed.can_lend(sequence)))
+    }
+
     fn observes(&self) -> bool {
         true
     }
 
     fn observe(&mut self, model: &mut Model, step: Step, ids: Vec<Option<u64>>) -> Result<()> {
-        let observed = Observed::new(model, &[self.source], step, ids)?;
+        let observed = Observed::new(model, vec![(self.source, Rows::Tokens)], step, ids)?;
         self.receive()?;
         self.observed = Some(observed);
         if self.unwritten.is_due() { self.write() } else { Ok(()) }
     }
 
-    fn propose(
-        &mut self,
-        model: &mut Model,
-        memory: &mut Memory,
-        mut wanted: Vec<Wanted>,
-        _: Option<HeadStart>,
-    ) -> Result<bool> {
-        self.receive()?;
+    fn propose(&mut self, round: &mut Round, mut wanted: Vec<Wanted>) -> Result<bool> {
+        let most = round.model.limits.tokens;
+        round.reserve(self, &mut wanted)?;
+        if !round.ahead {
+            self.receive()?;
+        } else {
+            let observed = self.observed.as_mut().filter(|_| !wanted.is_empty());
+            let lent =
+                observed.map(|it| it.lend(round, &mut *self.backend, &wanted)).transpose()?;
+            let Some(runs) = lent.flatten() else { return Ok(false) };
+            self.take_in(runs, most)?;
+        }
         let behind = self.unwritten.is_behind();
-        wanted.retain_mut(|(sequence, count)| {
-            memory.reserve(&mut sequence.state, sequence.tokens.len() + *count, true).is_some()
-        });
-        for (pool, from, to) in memory.copies.drain(..) {
-            model.backend.copy_page(pool, from, to)?;
-            self.copy_page(pool, from, to)?;
-        }
-        let blocks = wanted.iter().map(|(_, count)| 1 + count).sum();
-        if !self.unwritten.takes(blocks, model.limits.tokens) {
+        if !self.unwritten.takes(wanted.iter().map(|(_, count)| 1 + count).sum(), most) {
             self.write()?;
         }
-        let mut draws = vec![];
-        for (sequence, count) in wanted {
-            let latest = sequence.tokens.len() - 1;
-            let ids = [sequence.tokens.ids()[latest]].into_iter().chain(repeat_n(self.mask, count));
+        for (sequence, count) in &wanted {
+            let masks = repeat_n(Token::Id(self.mask), *count);
+            let tokens = [round.latest(sequence)].into_iter().chain(masks).collect();
             // The given rows before it see the block too, but their K/V does not depend on that.
-            let span = sequence.state.span(latest, 1 + count);
-            let span = sequence.with_rotary(Span { output_rows: count, both_ways: true, ..span });
-            let (tokens, rows) = (ids.map(Token::Id).collect(), vec![vec![]]);
+            let span = sequence.state.span(sequence.len() - 1, 1 + count);
+            let span = sequence.with_rotary(Span { output_rows: *count, both_ways: true, ..span });
+            let (span, rows) = (round.follow(sequence, span, 0), vec![vec![]]);
             self.unwritten.push(Run { sequence: Some(sequence.id), span, tokens, rows });
-            sequence.expect_guesses(draws.len(), count);
-            draws.extend((0..count).map(|guessed| sequence.guessing_draw(guessed)));
         }
-        if !draws.is_empty() {
+        if !wanted.is_empty() {
             self.write()?;
-            self.backend.sample(&draws)?;
+            round.draw(&mut *self.backend, &mut wanted, |(_, count)| *count)?;
         }
         Ok(behind)
     }

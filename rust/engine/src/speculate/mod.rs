@@ -4,33 +4,31 @@
 //! Each position is drawn as it would have been anyway, and a guess counts only if it equals that
 //! draw. So no proposer can change the output, only the time that it takes.
 //!
-//! On a GPU the model's step is queued behind the proposer's last draws, and takes their tokens on
-//! the device. The host learns them while that step runs, in time to make its masks and penalties.
-//!
-//! Nor need the GPU be idle while the host reads a check. Either the next step is queued behind it,
-//! with a draft that goes on from the last ([`Proposer::drafts_ahead`]), or a [`HeadStart`] is.
+//! A GPU need not wait for the host at any point of that: the next [`Round`] of drafts and their
+//! check are queued behind a check that the host has not read. The host learns the new guesses while
+//! the model runs on them, in time to make its masks and penalties.
 
 mod block;
-mod head_start;
 mod model;
 mod mtp;
 mod ngram;
+mod observed;
 mod pace;
 mod proposer;
+mod round;
 mod unwritten;
 
-use cuca_graph::{Pool, Result, Step, Token};
+use cuca_graph::{Pool, Result, Step};
 
 pub use self::block::Block;
-use self::head_start::HeadStart;
 use self::model::DraftModel;
 pub use self::mtp::Mtp;
 #[cfg(test)]
 pub use self::ngram::Lookup;
 use self::ngram::Ngram;
 pub use self::pace::{Acceptance, Lap, Load, Outlook, Pace};
-pub use self::proposer::Coming;
-use self::proposer::{Proposer, guess};
+use self::proposer::Proposer;
+use self::round::{Round, guess};
 use crate::kv::Memory;
 use crate::scheduler::Sequence;
 use crate::{Model, Settings};
@@ -63,7 +61,10 @@ pub struct Speculation {
     settings: Settings,
     /// Whether the proposer has draws to collect.
     drawing: bool,
-    head_start: Option<HeadStart>,
+    /// The number that the first of those has for the model.
+    lent: u32,
+    /// Whether the proposer has turned out to be on another device than the model.
+    apart: bool,
     pub pace: Pace,
     pub drafted: u64,
     pub accepted: u64,
@@ -77,8 +78,20 @@ impl Speculation {
             Drafter::Mtp(mtp) => Box::new(mtp),
             Drafter::Block(block) => Box::new(block),
         };
-        let (head_start, pace) = Default::default();
-        Self { proposer, settings, drawing: false, head_start, pace, drafted: 0, accepted: 0 }
+        let ((drawing, lent, apart), pace) = (Default::default(), Pace::new(proposer.observes()));
+        Self { proposer, settings, drawing, lent, apart, pace, drafted: 0, accepted: 0 }
+    }
+
+    /// Goes on under other `settings`, with nothing counted or timed so far.
+    pub fn restart(&mut self, settings: Settings) {
+        (self.settings, self.drafted, self.accepted) = (settings, 0, 0);
+        self.pace = Pace::new(self.proposer.observes());
+    }
+
+    /// Whether a proposer with weights is to draft on the device of `model`.
+    pub fn stays_on_device(&mut self, model: &Model) -> bool {
+        let drafts = self.settings.draft_tokens > 0 && self.proposer.backend().is_some();
+        drafts && self.drafts_ahead(model)
     }
 
     /// What each of `running` should draft now. It is empty if none may.
@@ -87,8 +100,10 @@ impl Speculation {
         // Beside a prompt, a step's time would not tell what its drafts cost.
         let timed = || {
             let context = running.iter().map(Sequence::len).sum();
+            let checks = running.iter().map(|sequence| sequence.checking.len());
             running.iter().all(Sequence::decodes)
                 && self.pace.allows(Load { sequences: running.len(), context })
+                && self.pace.covers(running.len(), checks.clone().sum(), checks.fold(0, usize::max))
         };
         if draft_tokens == 0 || (adaptive_drafts && !timed()) {
             return vec![];
@@ -109,8 +124,8 @@ impl Speculation {
     }
 
     /// Whether drafts can be made, and checked, behind a step whose tokens are unknown.
-    pub fn drafts_ahead(&self, model: &Model) -> bool {
-        self.proposer.drafts_ahead() && model.backend.accepts_guesses()
+    pub fn drafts_ahead(&mut self, model: &Model) -> bool {
+        !self.apart && model.backend.accepts_guesses() && self.proposer.drafts_ahead(model)
     }
 
     /// Whether this step's tokens have to be known before the next is scheduled.
@@ -121,122 +136,93 @@ impl Speculation {
         if running.iter().any(|sequence| !sequence.checking.is_empty() && !goes_on(sequence)) {
             return true;
         }
-        // A draft that is made ahead is in vain, unless all the unknown tokens are as it expects.
+        // Near its end, a reply has room for more guesses if some of the last were wrong.
+        let most = self.settings.draft_tokens;
+        let ends = |it: &Sequence| !it.checking.is_empty() && it.len() + most >= it.max_len;
+        if !running.is_empty() && running.iter().all(ends) {
+            return true;
+        }
         let (mut drafts, mut in_vain) = (0.0, 0.0);
         for (outlook, sequence) in self.outlooks(running).into_iter().zip(running) {
             if outlook.most > 0 {
-                let foreseen = ahead && self.proposer.foresees(sequence);
                 drafts += 1.0;
                 in_vain +=
-                    1.0 - f64::from(foreseen) * outlook.chance.powi(sequence.unknown() as i32);
+                    1.0 - f64::from(ahead) * self.proposer.foresight(sequence, outlook.chance);
             }
         }
         in_vain > drafts * self.pace.most_in_vain(self.settings.adaptive_drafts)
     }
 
-    /// Call it when a step's draws are queued. It gives the proposer a [`HeadStart`], if all that are
-    /// likely to draft next have drafts in that step.
-    pub fn start_early(
-        &mut self,
-        model: &mut Model,
-        memory: &mut Memory,
-        running: &mut [Sequence],
-    ) -> Result<()> {
-        let checks = running.iter().any(|sequence| !sequence.checking.is_empty());
-        if !checks || !model.backend.queues_ahead() || self.proposer.backend().is_none() {
-            return Ok(());
-        }
-        let likely = self.outlooks(running).into_iter().zip(running).filter(|(it, _)| it.most > 0);
-        let mut checked: Vec<_> = likely.map(|(_, sequence)| sequence).collect();
-        if let Some(head_start) = HeadStart::of(&checked)
-            && self.proposer.start_early(model, memory, &mut checked)?
-        {
-            self.head_start = Some(head_start);
-        }
-        Ok(())
-    }
-
-    /// As [`Proposer::propose`], for those that gain by it and within the step's output rows.
+    /// As [`Proposer::propose`], for those that gain by it and within the step's output rows. If it is
+    /// `ahead`, a step of the model is in flight.
     pub fn propose(
         &mut self,
         model: &mut Model,
         memory: &mut Memory,
         running: &mut [Sequence],
+        ahead: bool,
     ) -> Result<bool> {
-        let head_start = self.head_start.take();
+        if ahead && !self.drafts_ahead(model) {
+            return Ok(false);
+        }
         let (mut spare, mut wanted) = (model.limits.output_rows - running.len(), vec![]);
         for (outlook, sequence) in self.outlooks(running).into_iter().zip(&mut *running) {
             let length = outlook.most.min(model.layout.rope_room(sequence.len())).min(spare);
-            spare -= length;
-            wanted.extend((length > 0).then_some((sequence, length)));
+            if length > 0 && (!ahead || self.proposer.foresight(sequence, outlook.chance) > 0.0) {
+                spare -= length;
+                wanted.push((sequence, length));
+            }
         }
         if wanted.is_empty() {
             return Ok(false);
         }
-        let head_start = head_start.filter(|head_start| head_start.serves(&wanted));
-        let catches_up = self.proposer.propose(model, memory, wanted, head_start)?;
-        self.drawing = running.iter().any(|sequence| sequence.coming.is_some());
-        if self.drawing && !self.lend_to(model)? {
-            self.receive(model, running, &mut [])?;
+        let mut round = Round::new(model, memory, ahead);
+        let catches_up = self.proposer.propose(&mut round, wanted)?;
+        (self.drawing, self.apart) = (round.drawn > 0, self.apart || round.apart);
+        if self.drawing && !self.lend_to(model, running)? {
+            self.receive(model, running)?;
         }
         Ok(catches_up)
     }
 
     /// Whether `model` can take the guesses that are coming with no wait for them.
-    fn lend_to(&mut self, model: &mut Model) -> Result<bool> {
+    fn lend_to(&mut self, model: &mut Model, running: &mut [Sequence]) -> Result<bool> {
         let lender = self.proposer.backend().filter(|_| model.backend.queues_ahead());
-        let loan = lender.map_or(Ok(None), |backend| backend.lend(None))?;
-        loan.map_or(Ok(false), |loan| model.backend.borrow(loan, model.vocabulary))
+        let loan = lender.map_or(Ok(None), |backend| backend.lend(&[]))?;
+        let first = loan.map_or(Ok(None), |loan| model.backend.borrow(loan, model.vocabulary))?;
+        self.lent = first.unwrap_or(0);
+        running.iter_mut().flat_map(|it| &mut it.coming).for_each(|draw| *draw += self.lent);
+        Ok(first.is_some())
     }
 
-    /// Waits for any guesses that are coming. It puts them in their drafts, and among the `tokens`
-    /// of the step that checks them.
-    pub fn receive(
-        &mut self,
-        model: &Model,
-        running: &mut [Sequence],
-        tokens: &mut [Token],
-    ) -> Result<()> {
+    /// Waits for any guesses that are coming, and puts them in their drafts. Gives them all.
+    pub fn receive(&mut self, model: &Model, running: &mut [Sequence]) -> Result<Vec<u32>> {
         let drawing = std::mem::take(&mut self.drawing);
-        let Some(backend) = self.proposer.backend().filter(|_| drawing) else { return Ok(()) };
+        let Some(backend) = self.proposer.backend().filter(|_| drawing) else { return Ok(vec![]) };
         let guesses: Vec<_> = backend.collect()?.iter().map(|it| guess(it, model)).collect();
-        for sequence in running {
-            let Some(Coming { place, draw }) = sequence.coming.take() else { continue };
-            let places = sequence.draft.iter_mut().skip(place);
-            places.zip(&guesses[draw..]).for_each(|(place, guess)| *place = *guess);
+        for Sequence { draft, coming, .. } in running {
+            let places = draft.iter_mut().zip(std::mem::take(coming));
+            places.for_each(|(place, draw)| *place = guesses[(draw - self.lent) as usize]);
         }
-        // No draw of the model's own is in flight when drafts are drawn.
-        for token in tokens {
-            if let Token::Sampled(draw) = *token {
-                *token = Token::Id(guesses[draw as usize]);
-            }
-        }
-        Ok(())
+        Ok(guesses)
     }
 
-    /// Shows the proposer a step that is queued, once the one before is committed. `ids` are those
-    /// of its spans' sequences.
+    /// Shows the proposer a step that is queued, now that the tokens which were `drawn` before it and
+    /// its `guesses` are known. `ids` are those of its spans' sequences that still run.
     pub fn observe(
         &mut self,
         model: &mut Model,
         mut step: Step,
-        ids: &[u64],
-        running: &[Sequence],
+        ids: Vec<Option<u64>>,
+        drawn: &[Option<u32>],
+        guesses: &[u32],
     ) -> Result<()> {
         if !self.proposer.observes() {
             return Ok(());
         }
-        let (mut live, mut end) = (vec![], 0);
-        for (span, id) in step.spans.iter().zip(ids) {
-            let found = running.binary_search_by_key(id, |sequence| sequence.id).ok();
-            end += span.len;
-            // Only a span's last token can have been unknown.
-            if let (Some(index), last @ Token::Sampled(_)) = (found, &mut step.tokens[end - 1]) {
-                *last = Token::Id(running[index].tokens.ids()[span.position + span.len - 1]);
-            }
-            live.push(found.map(|_| *id));
-        }
-        self.proposer.observe(model, step, live)
+        let lent = |draw: u32| guesses.get(draw.checked_sub(self.lent)? as usize).copied();
+        step.resolve(|draw| drawn.get(draw as usize).map_or_else(|| lent(draw), |own| *own));
+        self.proposer.observe(model, step, ids)
     }
 
     pub fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {
@@ -246,15 +232,14 @@ impl Speculation {
     /// As [`Proposer::forget`].
     pub fn forget(&mut self, sequence: &mut Sequence, cache: bool) {
         sequence.draft.clear();
-        sequence.coming = None;
-        self.head_start.iter_mut().for_each(|head_start| head_start.forget(sequence.id));
+        sequence.coming.clear();
         self.proposer.forget(sequence, cache);
     }
 
     /// A step has checked a draft of `sequence`.
     pub fn record(&mut self, sequence: &mut Sequence, drafted: usize, accepted: usize) {
         sequence.acceptance.record(sequence.tokens.len(), drafted, accepted);
-        self.proposer.settle(sequence);
+        self.proposer.settle(sequence, drafted - accepted);
         sequence.outlet.count_draft(drafted, accepted);
         self.drafted += drafted as u64;
         self.accepted += accepted as u64;

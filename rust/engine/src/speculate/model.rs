@@ -1,12 +1,12 @@
 //! A smaller model as the proposer. It has pools and a prefix cache of its own, under the same
-//! scopes as the model's, and only ever keeps confirmed tokens.
+//! scopes as the model's, and keeps nothing of its own drafts.
 
 use std::collections::HashMap;
 
 use cuca_graph::{Backend, Result, Span, Step, Token};
 
-use super::head_start::{HeadStart, Latest};
-use super::proposer::{Proposer, Wanted, guess};
+use super::Round;
+use super::proposer::{Proposer, Wanted};
 use crate::Model;
 use crate::kv::{Growth, Memory, State};
 use crate::scheduler::Sequence;
@@ -41,93 +41,85 @@ impl DraftModel {
         if step.spans.is_empty() { Ok(()) } else { self.model.backend.forward(step, &[]) }
     }
 
-    fn decode(
-        &mut self,
-        mut drafting: Vec<Wanted>,
-        mut latest: Latest,
-        main: &Model,
-    ) -> Result<()> {
-        let mut round = 0;
+    /// The latest step has an output row for each of `drafting`.
+    fn decode(&mut self, round: &mut Round, mut drafting: Vec<Wanted>) -> Result<()> {
+        let mut made = 0;
         while !drafting.is_empty() {
-            self.model.backend.sample(&latest.draws(&drafting, round))?;
-            let growth = Growth { len: 1, output_rows: 1, tentative: round == 0 };
-            round += 1;
-            let (mut step, mut goes_on) = (Step::default(), vec![]);
-            for ((sequence, count), &row) in drafting.iter().zip(&latest.rows) {
-                let state = self.states.entry(sequence.id).or_default();
+            let mut draws = round.draw(&mut *self.model.backend, &mut drafting, |_| 1)?..;
+            let growth = Growth { len: 1, output_rows: 1, tentative: made == 0 };
+            made += 1;
+            let (mut step, mut done) = (Step::default(), vec![]);
+            drafting.retain(|(sequence, count)| {
+                let (state, draw) = (self.states.entry(sequence.id).or_default(), draws.next());
                 // Its last guess is never fed back.
-                let fed = round < *count && round <= self.model.layout.rope_room(sequence.len());
-                let span = fed.then(|| self.memory.grow(state, growth, true)).flatten();
-                goes_on.push(span.is_some());
-                step.tokens.extend(span.is_some().then_some(Token::Sampled(row as u32)));
-                let own = span.map(|span| Span { before: sequence.before(span.position), ..span });
-                step.spans.extend(own);
-            }
-            if step.spans.is_empty() {
-                for ((sequence, _), row) in drafting.drain(..).zip(latest.rows) {
-                    sequence.expect_guesses(row, 1);
-                    self.settle(sequence);
-                }
-                break;
-            }
-            let going = drafting.iter().zip(&goes_on).filter(|(_, goes_on)| **goes_on);
-            self.forward(&step, going.map(|((sequence, _), _)| sequence.id), growth.tentative)?;
-            let sampled = self.model.backend.collect()?;
-            let mut results = latest.rows.into_iter().zip(goes_on);
-            drafting.retain_mut(|(sequence, _)| {
-                let (row, goes_on) = results.next().unwrap_or_default();
-                sequence.draft.push(guess(&sampled[row], main));
-                if !goes_on {
-                    self.settle(sequence);
-                }
-                goes_on
+                let fed = made < *count && made <= self.model.layout.rope_room(sequence.len());
+                let Some(span) = fed.then(|| self.memory.grow(state, growth, true)).flatten()
+                else {
+                    done.push((sequence.id, sequence.len()));
+                    return false;
+                };
+                let span = Span { before: sequence.before(span.position), ..span };
+                step.tokens.extend(draw.map(Token::Sampled));
+                step.spans.push(round.follow(sequence, span, 0));
+                true
             });
-            latest = Latest::in_order(drafting.len());
+            self.forward(&step, drafting.iter().map(|(it, _)| it.id), growth.tentative)?;
+            for (id, len) in done {
+                self.memory.settle(self.states.entry(id).or_default(), len);
+            }
         }
         Ok(())
+    }
+
+    /// Adds a span to `step` with the tokens of `sequence` that it has yet to see, or as many as fit.
+    fn catch_up(&mut self, round: &Round, sequence: &Sequence, step: &mut Step) -> Option<()> {
+        let Model { limits, layout, vocabulary, .. } = self.model;
+        let (tokens, whole) = (&sequence.tokens, sequence.len());
+        let state = self.states.entry(sequence.id).or_default();
+        let long_rope = layout.is_long(whole);
+        if state.len == 0 || state.long_rope != long_rope {
+            self.memory.release(std::mem::take(state));
+            *state = self.memory.find(tokens, tokens.len() - 1, long_rope).0;
+        }
+        if !layout.recurrent {
+            // A draft that was never checked has taken the token that it needs the logits of.
+            self.memory.settle(state, whole - 1);
+        }
+        self.memory.shed(state, 0);
+        let room = state.len + limits.tokens - step.tokens.len();
+        let end = if whole <= room { whole } else { room.min(tokens.len()) };
+        let (len, output_rows) = (end - state.len, usize::from(end == whole));
+        let growth = Some(Growth { len, output_rows, tentative: false }).filter(|_| len > 0)?;
+        let span = self.memory.grow(state, growth, true)?;
+        // Vocabularies may differ in their padding.
+        let known = |&id: &u32| Token::Id(if (id as usize) < vocabulary { id } else { 0 });
+        let ids = tokens.ids()[span.position..].iter().chain(&sequence.checking).map(known);
+        step.tokens.extend(ids.chain([round.latest(sequence)]).take(len));
+        let span = Span { before: sequence.before(span.position), ..span };
+        step.spans.push(if end == whole { round.follow(sequence, span, len - 1) } else { span });
+        Some(())
     }
 }
 
 impl Proposer for DraftModel {
     /// A sequence that it is far behind is brought a chunk nearer instead.
-    fn propose(
-        &mut self,
-        main: &mut Model,
-        _: &mut Memory,
-        mut wanted: Vec<Wanted>,
-        head_start: Option<HeadStart>,
-    ) -> Result<bool> {
-        let Model { limits, layout, vocabulary, .. } = self.model;
-        wanted.retain(|(sequence, count)| sequence.tokens.len() + count <= limits.context);
+    fn propose(&mut self, round: &mut Round, mut wanted: Vec<Wanted>) -> Result<bool> {
+        let Model { limits, vocabulary, .. } = self.model;
+        wanted.retain(|(sequence, count)| sequence.len() + count <= limits.context);
         wanted.truncate(limits.sequences.min(limits.output_rows));
-        if let Some(head_start) = head_start {
-            let latest = head_start.latest(&wanted);
-            return self.decode(wanted, latest, main).map(|()| false);
+        if round.ahead && !round.lend(&mut *self.model.backend, &[], vocabulary)? {
+            return Ok(false);
         }
         let (mut step, mut drafting, mut behind) = (Step::default(), vec![], false);
+        let mut spare = limits.output_rows;
         for (sequence, count) in wanted {
-            let (tokens, state) = (&sequence.tokens, self.states.entry(sequence.id).or_default());
-            let long_rope = layout.is_long(tokens.len());
-            if state.len == 0 || state.long_rope != long_rope {
-                self.memory.release(std::mem::take(state));
-                *state = self.memory.find(tokens, tokens.len() - 1, long_rope).0;
+            if spare > 0 && self.catch_up(round, sequence, &mut step).is_some() {
+                let Span { len, output_rows, .. } = step.spans[drafting.len()];
+                behind |= output_rows == 0 || len > self.longest + 1;
+                let count = spare.min(count * output_rows);
+                spare -= count;
+                drafting.push((sequence, count));
             }
-            if !layout.recurrent {
-                // A head start that is not used has taken the token that it needs the logits of.
-                self.memory.settle(state, tokens.len() - 1);
-            }
-            self.memory.shed(state, 0);
-            let end = tokens.len().min(state.len + limits.tokens - step.tokens.len());
-            let output_rows = usize::from(end == tokens.len());
-            let growth = Growth { len: end - state.len, output_rows, tentative: false };
-            let span = (growth.len > 0).then(|| self.memory.grow(state, growth, true));
-            let Some(span) = span.flatten() else { continue };
-            behind |= output_rows == 0 || span.len > self.longest + 1;
-            // Vocabularies may differ in their padding.
-            let known = |&id: &u32| if (id as usize) < vocabulary { id } else { 0 };
-            step.tokens.extend(tokens.ids()[state.len..end].iter().map(known).map(Token::Id));
-            step.spans.push(Span { before: sequence.before(span.position), ..span });
-            drafting.push((sequence, count * output_rows));
         }
         self.longest = drafting.iter().map(|(_, count)| *count).fold(self.longest, usize::max);
         self.forward(&step, drafting.iter().map(|(sequence, _)| sequence.id), false)?;
@@ -135,46 +127,20 @@ impl Proposer for DraftModel {
         if drafting.is_empty() {
             self.model.backend.wait()?;
         }
-        let latest = Latest::in_order(drafting.len());
-        self.decode(drafting, latest, main).map(|()| behind)
+        self.decode(round, drafting).map(|()| behind)
     }
 
-    /// Recurrent state could not go back to the first wrong guess.
-    fn start_early(
-        &mut self,
-        main: &mut Model,
-        _: &mut Memory,
-        checked: &mut [&mut Sequence],
-    ) -> Result<bool> {
-        let Model { limits, layout, vocabulary, .. } = self.model;
-        if layout.recurrent || checked.len() > limits.sequences {
-            return Ok(false);
-        }
-        let mut step = Step::default();
-        for sequence in &*checked {
-            let (whole, len) = (sequence.len(), sequence.unknown());
-            let state = self.states.entry(sequence.id).or_default();
-            let fits = whole <= limits.context && layout.is_long(whole) == state.long_rope;
-            self.memory.shed(state, 0);
-            let growth = Growth { len, output_rows: len, tentative: true };
-            let span =
-                (fits && state.len + len == whole).then(|| self.memory.grow(state, growth, true));
-            let Some(span) = span.flatten() else { return Ok(false) };
-            step.spans.push(span);
-            step.tokens.extend(HeadStart::tokens(sequence));
-        }
-        let loan = main.backend.lend(None)?.filter(|loan| loan.draws <= limits.output_rows);
-        let backend = &mut self.model.backend;
-        let loan = loan.filter(|_| backend.queues_ahead());
-        if !loan.map_or(Ok(false), |loan| backend.borrow(loan, vocabulary))? {
-            return Ok(false);
-        }
-        self.forward(&step, checked.iter().map(|sequence| sequence.id), true).map(|()| true)
+    fn drafts_ahead(&mut self, model: &Model) -> bool {
+        let has_room = self.model.limits.output_rows >= model.limits.output_rows;
+        has_room && self.model.backend.accepts_guesses()
     }
 
-    /// Takes back what it computed of a draft, or of the draws after a wrong guess.
-    fn settle(&mut self, sequence: &Sequence) {
-        self.memory.settle(self.states.entry(sequence.id).or_default(), sequence.tokens.len());
+    /// If it has run behind that check, its device has left out as many tokens.
+    fn settle(&mut self, sequence: &Sequence, back: usize) {
+        let state = self.states.entry(sequence.id).or_default();
+        if state.len > sequence.tokens.len() {
+            self.memory.settle(state, state.len - back);
+        }
     }
 
     fn backend(&mut self) -> Option<&mut dyn Backend> {
@@ -183,8 +149,10 @@ impl Proposer for DraftModel {
 
     fn forget(&mut self, sequence: &Sequence, cache: bool) {
         let Some(mut state) = self.states.remove(&sequence.id) else { return };
+        // Recurrent state cannot give up what it took in behind a check.
+        let spoilt = self.model.layout.recurrent && state.len > sequence.tokens.len();
         self.memory.settle(&mut state, sequence.tokens.len());
-        if cache {
+        if cache && !spoilt {
             self.memory.checkpoint(&sequence.tokens, &state);
         }
         self.memory.release(state);

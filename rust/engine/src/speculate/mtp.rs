@@ -2,27 +2,25 @@
 //! the model's own hidden states, and guesses one token a step.
 //!
 //! It runs on rows that the model outputs, and keeps its K/V under the model's page numbers. So it
-//! shares, copies and forgets prefixes with no pools of its own. Those rows are read behind the
-//! model's step, which need not wait for them. From one guess to the next, the token and the hidden
-//! state stay on the device.
+//! shares, copies and forgets prefixes with no pools of its own.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use cuca_graph::{Backend, Picked, Pool, Result, Rows, Span, Step, Token, Value};
+use cuca_graph::{Backend, Pool, Result, Row, Rows, Span, Step, Token, Value};
 
-use super::head_start::{HeadStart, Latest};
-use super::proposer::{Proposer, Wanted, guess};
-use super::unwritten::{Observed, Run, Unwritten, joined};
+use super::Round;
+use super::observed::{Observed, Seen};
+use super::proposer::{Proposer, Wanted};
+use super::unwritten::{Run, Unwritten, forward, joined};
 use crate::Model;
-use crate::kv::Memory;
 use crate::scheduler::Sequence;
 
 /// Among the proposer's outputs, after the logits: the hidden state for its next guess.
 const HIDDEN: usize = 1;
 
 /// By position, for a sequence's latest tokens: a row of each of the proposer's inputs.
-type HiddenStates = BTreeMap<usize, Vec<Vec<f32>>>;
+type HiddenStates = BTreeMap<usize, Vec<Row>>;
 
 pub struct Mtp {
     backend: Box<dyn Backend>,
@@ -35,8 +33,6 @@ pub struct Mtp {
     observed: Option<Observed>,
     hidden_states: HashMap<u64, HiddenStates>,
     unwritten: Unwritten,
-    /// Whether it has written anything since its latest head start, whose outputs are then gone.
-    has_written: bool,
 }
 
 impl Mtp {
@@ -44,16 +40,7 @@ impl Mtp {
     pub fn new(backend: Box<dyn Backend>, inputs: Vec<(Value, usize)>, shifted: bool) -> Self {
         let (inputs, sources) = inputs.into_iter().unzip();
         let (observed, hidden_states, unwritten) = Default::default();
-        Self {
-            backend,
-            inputs,
-            sources,
-            shifted,
-            observed,
-            hidden_states,
-            unwritten,
-            has_written: false,
-        }
+        Self { backend, inputs, sources, shifted, observed, hidden_states, unwritten }
     }
 
     /// Whether it makes K/V of its own, from each token and the hidden state before that token.
@@ -62,97 +49,112 @@ impl Mtp {
         self.inputs[0].rows == Rows::Tokens
     }
 
-    /// Waits for the outputs of the observed step, and shares them out among its sequences.
+    /// Waits for the outputs of the observed step.
     fn receive(&mut self) -> Result<()> {
-        let Some(mut observed) = self.observed.take() else { return Ok(()) };
-        let (given, Observed { step, ids, most, .. }) = (observed.wait()?, observed);
-        if !self.unwritten.takes(step.tokens.len(), most) {
+        let Some(observed) = self.observed.take() else { return Ok(()) };
+        let most = observed.most;
+        self.take_in(observed.wait()?, most)
+    }
+
+    /// Takes in the rows of `wanted` from the step that is in flight, and says whether it could.
+    fn borrow(&mut self, round: &mut Round, wanted: &[Wanted]) -> Result<bool> {
+        let observed = self.observed.as_mut().filter(|_| !wanted.is_empty());
+        let lent = observed.map(|it| it.lend(round, &mut *self.backend, wanted)).transpose()?;
+        let Some(runs) = lent.flatten() else { return Ok(false) };
+        let seen = runs.into_iter().zip(wanted).map(|(run, (sequence, _))| {
+            // It made the K/V of all that comes before a draft, to make that draft.
+            let guesses = sequence.checking.len();
+            let written = if guesses > 0 && self.runs_ahead() { run.span.len - guesses } else { 0 };
+            Seen { run, written }
+        });
+        self.take_in(seen.collect(), round.model.limits.tokens).map(|()| true)
+    }
+
+    /// `spans` are of one step of the model, which has room for `most` tokens.
+    fn take_in(&mut self, spans: Vec<Seen>, most: usize) -> Result<()> {
+        if !self.unwritten.takes(spans.iter().map(|it| it.run.span.len - it.written).sum(), most) {
             self.write()?;
         }
-        let mut unread: Vec<_> = given.iter().map(Vec::as_slice).collect();
-        let mut tokens = step.tokens.into_iter();
-        for (span, sequence) in step.spans.into_iter().zip(ids) {
-            let own = unread.iter_mut().zip(&self.inputs).map(|(unread, value)| {
-                let own;
-                (own, *unread) = unread.split_at(span.positions(value.rows).len() * value.width);
-                own
-            });
-            let own: Vec<_> = own.collect();
-            let tokens = tokens.by_ref().take(span.len).collect();
-            self.take_in(Run { sequence, span, tokens, rows: vec![] }, &own);
+        for Seen { mut run, written } in spans {
+            let before = self.remember(&run);
+            // After a cached prefix there is none, which costs one poor key.
+            let lost = usize::from(self.shifted && before.is_none());
+            if self.runs_ahead() {
+                let zeros = || Row::Host(vec![0.0; self.inputs[0].width].into());
+                run.rows[0].pop();
+                run.rows[0].insert(0, before.unwrap_or_else(zeros));
+            } else {
+                run.rows[0].clear();
+            }
+            run.span.output_rows = 0;
+            run.skip(written.max(lost));
+            if self.shifted {
+                run.shift_back();
+            }
+            if run.span.len > 0 {
+                self.unwritten.push(run);
+            }
         }
         Ok(())
     }
 
-    /// `outputs` are the model's rows for `run`, for each of the proposer's inputs.
-    fn take_in(&mut self, mut run: Run, outputs: &[&[f32]]) {
-        let (ahead, width, span) = (self.runs_ahead(), self.inputs[0].width, &mut run.span);
-        let mut gone = HiddenStates::new();
-        let states = run.sequence.map_or(&mut gone, |id| self.hidden_states.entry(id).or_default());
-        // A recurrent model goes back to this position if it rejects a guess.
+    /// Keeps those of the model's rows for `run` that a guess may go on from. Gives the hidden state
+    /// before it.
+    fn remember(&mut self, Run { sequence, span, rows, .. }: &Run) -> Option<Row> {
+        let count = span.output_rows.max(self.runs_ahead().into());
+        let states = self.hidden_states.entry((*sequence)?).or_default();
+        // A recurrent model may go back to this position if it rejects a guess.
         states.retain(|&position, _| position + 1 == span.position);
-        let follows = !states.is_empty();
-        // After a cached prefix there is none, which costs one poor key.
-        let before = states.values().next().map_or(vec![0.0; width], |rows| rows[0].clone());
-        for back in 1..=span.output_rows.max(ahead.into()) {
-            let row = |(rows, value): (&&[f32], &Value)| {
-                rows[rows.len() - back * value.width..][..value.width].to_vec()
-            };
-            let rows = outputs.iter().zip(&self.inputs).map(row).collect();
-            states.insert(span.position + span.len - back, rows);
+        let before = states.values().next().map(|rows| rows[0].clone());
+        for back in 1..=count {
+            let own = rows.iter().map(|rows| rows[rows.len() - back].clone());
+            states.insert(span.position + span.len - back, own.collect());
         }
-        span.output_rows = 0;
-        let hidden =
-            if ahead { [&before, &outputs[0][..(span.len - 1) * width]].concat() } else { vec![] };
-        run.rows = [hidden].into_iter().chain(outputs[1..].iter().map(|it| it.to_vec())).collect();
-        if self.shifted {
-            run.shift_back(follows);
-        }
-        if run.span.len > 0 {
-            self.unwritten.push(run);
-        }
+        before
     }
 
     /// Makes the K/V of all that it has received.
     fn write(&mut self) -> Result<()> {
         let Some((step, rows)) = self.unwritten.take() else { return Ok(()) };
-        self.has_written = true;
-        self.backend.forward(&step, &rows)
+        forward(&mut *self.backend, step, &rows, &[])
     }
 
-    /// What gives guess number `round` of `sequence`, from `token`.
-    fn guessing(&self, sequence: &Sequence, round: usize, token: Token) -> Run {
-        let known = sequence.tokens.len();
-        let own = known - 1 + round - usize::from(self.shifted);
-        let position = if self.runs_ahead() { own } else { known - 2 };
-        let span =
-            sequence.with_rotary(Span { output_rows: 1, ..sequence.state.span(position, 1) });
-        let rows = self.hidden_states[&sequence.id][&(known - 2)].clone();
-        Run { sequence: Some(sequence.id), span, tokens: vec![token], rows }
+    /// What gives the next guess of `sequence`, from `token`.
+    fn guessing(&self, round: &Round, sequence: &Sequence, token: Token) -> Run {
+        let whole = sequence.len();
+        let own = whole - 1 + sequence.draft.len() - usize::from(self.shifted);
+        let span = sequence.state.span(if self.runs_ahead() { own } else { whole - 2 }, 1);
+        let span = round.follow(sequence, sequence.with_rotary(Span { output_rows: 1, ..span }), 0);
+        let rows = self.hidden_states[&sequence.id][&(whole - 2)].iter().map(|it| vec![it.clone()]);
+        Run { sequence: Some(sequence.id), span, tokens: vec![token], rows: rows.collect() }
     }
 
     /// Queues the step that gives the first guess of each of `drafting`, and that also makes the
-    /// K/V of all that it has received. A step has room for `most` tokens.
-    fn guess_first(&mut self, drafting: &[Wanted], most: usize) -> Result<()> {
-        if !self.unwritten.takes(drafting.len(), most) {
+    /// K/V of all that it has received.
+    fn guess_first(&mut self, round: &Round, drafting: &[Wanted]) -> Result<()> {
+        if !self.unwritten.takes(drafting.len(), round.model.limits.tokens) {
             self.write()?;
         }
         for (sequence, _) in drafting {
-            let latest = Token::Id(sequence.tokens.ids()[sequence.tokens.len() - 1]);
-            self.unwritten.push(self.guessing(sequence, 0, latest));
+            self.unwritten.push(self.guessing(round, sequence, round.latest(sequence)));
         }
         self.write()
     }
 
-    /// Queues a later round, which goes on from these `rows` and draws of the one before.
-    fn guess_next(&mut self, drafting: &[Wanted], rows: &[usize], round: usize) -> Result<()> {
-        let run = |(&row, (sequence, _)): (&usize, &Wanted)| {
-            self.guessing(sequence, round, Token::Sampled(row as u32))
+    /// Queues a later step. It goes on from the first rows of the one before, and from their draws,
+    /// which are numbered from `first` on.
+    fn guess_next(&mut self, round: &Round, drafting: &[Wanted], first: u32) -> Result<()> {
+        let runs = drafting.iter().zip(first..);
+        let runs = runs.map(|((it, _), draw)| self.guessing(round, it, Token::Sampled(draw)));
+        let Some((step, mut inputs)) = joined(runs) else { return Ok(()) };
+        inputs[0] = if self.backend.accepts_guesses() {
+            (0..drafting.len()).map(|row| Row::Own { output: HIDDEN, row }).collect()
+        } else {
+            let floats = self.backend.read(HIDDEN)?;
+            let rows = floats.chunks_exact(self.inputs[0].width).take(drafting.len());
+            rows.map(|row| Row::Host(row.into())).collect()
         };
-        let Some((step, inputs)) = joined(rows.iter().zip(drafting).map(run)) else {
-            return Ok(());
-        };
-        self.backend.forward_from(Picked { output: HIDDEN, rows }, &step, &inputs)
+        forward(&mut *self.backend, step, &inputs, &[])
     }
 }
 
@@ -170,93 +172,41 @@ impl Proposer for Mtp {
         for token in step.tokens.iter_mut().filter(|token| !matches!(token, Token::Id(_))) {
             *token = Token::Id(0);
         }
-        let observed = Observed::new(model, &self.sources, step, ids)?;
+        let sources = self.sources.iter().zip(&self.inputs).map(|(&it, value)| (it, value.rows));
+        let observed = Observed::new(model, sources.collect(), step, ids)?;
         self.receive()?;
         self.observed = Some(observed);
         if self.unwritten.is_due() { self.write() } else { Ok(()) }
     }
 
-    fn propose(
-        &mut self,
-        model: &mut Model,
-        memory: &mut Memory,
-        mut wanted: Vec<Wanted>,
-        head_start: Option<HeadStart>,
-    ) -> Result<bool> {
-        self.receive()?;
-        let mut behind = self.unwritten.is_behind();
-        wanted.retain_mut(|(sequence, count)| {
-            let (known, states) = (sequence.tokens.len(), self.hidden_states.get(&sequence.id));
-            states.is_some_and(|states| states.contains_key(&(known - 2)))
-                && memory.reserve(&mut sequence.state, known + *count, true).is_some()
-        });
-        for (pool, from, to) in memory.copies.drain(..) {
-            model.backend.copy_page(pool, from, to)?;
-            self.copy_page(pool, from, to)?;
-        }
-        // The longest first, so that those who go on keep their rows.
-        wanted.sort_by_key(|(_, count)| Reverse(*count));
-        let Some(&(_, rounds)) = wanted.first() else { return Ok(behind) };
-        let mut latest = Latest::in_order(wanted.len());
-        if let Some(head_start) = head_start.filter(|_| !self.has_written) {
-            wanted.iter().for_each(|(sequence, _)| self.unwritten.skip(sequence.id));
-            (latest, behind) = (head_start.latest(&wanted), false);
-        } else {
-            self.guess_first(&wanted, model.limits.tokens)?;
-        }
-        for round in 0..rounds {
-            self.backend.sample(&latest.draws(&wanted, round))?;
-            let going = wanted.partition_point(|(_, count)| *count > round + 1);
-            if going > 0 {
-                self.guess_next(&wanted[..going], &latest.rows[..going], round + 1)?;
-                let sampled = self.backend.collect()?;
-                for ((sequence, _), &row) in wanted.iter_mut().zip(&latest.rows) {
-                    sequence.draft.push(guess(&sampled[row], model));
-                }
-                wanted.truncate(going);
-                latest = Latest::in_order(going);
-            }
-        }
-        for ((sequence, _), row) in wanted.into_iter().zip(latest.rows) {
-            sequence.expect_guesses(row, 1);
-        }
-        Ok(behind)
+    fn foresight(&mut self, sequence: &Sequence, _: f64) -> f64 {
+        f64::from(self.observed.iter().any(|observed| observed.can_lend(sequence)))
     }
 
-    /// Each draw of the model goes with the hidden state that it was drawn from. The K/V before those
-    /// was made for the drafts that are being checked.
-    fn start_early(
-        &mut self,
-        model: &mut Model,
-        memory: &mut Memory,
-        checked: &mut [&mut Sequence],
-    ) -> Result<bool> {
-        let Some(observed) = self.observed.as_ref().filter(|_| self.runs_ahead()) else {
-            return Ok(false);
-        };
-        let drawn_from: Vec<_> = observed.step.output_rows().collect();
-        let (mut step, mut rows) = (Step::default(), vec![]);
-        for sequence in checked {
-            let (whole, len) = (sequence.len(), sequence.unknown());
-            if memory.reserve(&mut sequence.state, whole, false).is_none() {
-                return Ok(false);
-            }
-            let span = sequence.state.span(whole - len - usize::from(self.shifted), len);
-            step.spans.push(sequence.with_rotary(Span { output_rows: len, ..span }));
-            step.tokens.extend(HeadStart::tokens(sequence));
-            rows.extend(
-                sequence.pending.iter().flat_map(|&first| &drawn_from[first as usize..][..len]),
-            );
+    fn propose(&mut self, round: &mut Round, mut wanted: Vec<Wanted>) -> Result<bool> {
+        if !round.ahead {
+            self.receive()?;
+            wanted.retain(|(sequence, _)| {
+                let states = self.hidden_states.get(&sequence.id);
+                states.is_some_and(|states| states.contains_key(&(sequence.len() - 2)))
+            });
         }
-        if !self.unwritten.takes(0, model.limits.tokens) {
-            self.write()?;
-        }
-        let loan = model.backend.lend(Some(Picked { output: self.sources[0], rows: &rows }))?;
-        if !loan.map_or(Ok(false), |loan| self.backend.borrow(loan, model.vocabulary))? {
+        round.reserve(self, &mut wanted)?;
+        if round.ahead && !self.borrow(round, &wanted)? {
             return Ok(false);
         }
-        self.has_written = false;
-        self.backend.forward(&step, &[vec![]]).map(|()| true)
+        let behind = self.unwritten.is_behind();
+        // The longest first, so that those who go on keep their rows.
+        wanted.sort_by_key(|(_, count)| Reverse(*count));
+        if !wanted.is_empty() {
+            self.guess_first(round, &wanted)?;
+        }
+        while !wanted.is_empty() {
+            let first = round.draw(&mut *self.backend, &mut wanted, |_| 1)?;
+            wanted.retain(|(sequence, count)| sequence.draft.len() < *count);
+            self.guess_next(round, &wanted, first)?;
+        }
+        Ok(behind)
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

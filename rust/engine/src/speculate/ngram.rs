@@ -5,9 +5,7 @@ use std::collections::HashMap;
 use cuca_graph::Result;
 
 use super::proposer::{Proposer, Wanted};
-use super::{HeadStart, Outlook};
-use crate::Model;
-use crate::kv::Memory;
+use super::{Outlook, Round};
 use crate::scheduler::Sequence;
 
 const GRAM: usize = 3;
@@ -18,31 +16,26 @@ const LONGEST: usize = 32;
 pub struct Ngram(HashMap<u64, Lookup>);
 
 impl Proposer for Ngram {
-    fn propose(
-        &mut self,
-        _: &mut Model,
-        _: &mut Memory,
-        wanted: Vec<Wanted>,
-        _: Option<HeadStart>,
-    ) -> Result<bool> {
+    fn propose(&mut self, _: &mut Round, wanted: Vec<Wanted>) -> Result<bool> {
         for (sequence, count) in wanted {
-            if self.foresees(sequence) {
-                let lookup = self.0.entry(sequence.id).or_default();
-                sequence.draft = lookup.draft(sequence.tokens.ids(), sequence.unknown(), count);
-            }
+            let lookup = self.0.entry(sequence.id).or_default();
+            sequence.draft = lookup.draft(sequence.tokens.ids(), sequence.unknown(), count);
         }
         Ok(false)
     }
 
-    fn drafts_ahead(&self) -> bool {
-        true
-    }
-
-    fn foresees(&mut self, Sequence { id, tokens, checking, .. }: &Sequence) -> bool {
-        let tokens = tokens.ids();
-        self.0.entry(*id).or_default().find(tokens).is_some_and(|(end, _)| {
-            tokens[end..].iter().cycle().zip(checking).all(|(then, guess)| then == guess)
-        })
+    /// It is in vain, unless all the unknown tokens are as it expects.
+    fn foresight(&mut self, sequence: &Sequence, chance: f64) -> f64 {
+        let tokens = sequence.tokens.ids();
+        let expected =
+            self.0.entry(sequence.id).or_default().find(tokens).is_some_and(|(end, _)| {
+                tokens[end..]
+                    .iter()
+                    .cycle()
+                    .zip(&sequence.checking)
+                    .all(|(then, guess)| then == guess)
+            });
+        f64::from(expected) * chance.powi(sequence.unknown() as i32)
     }
 
     /// Each token of a match past the first few is one that it would have guessed.

@@ -10,11 +10,11 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-/// The share of the time that trying drafts may cost. Following the model's steps takes a trained
-/// drafter about 1% more.
+/// The share of the time that trying drafts may cost. A proposer that has to follow the model's steps
+/// gets half, since that takes about 1% by itself.
 const ALLOWANCE: f64 = 0.01;
 /// In plain steps: the account at the start, and the most that it holds or that one step can lose.
-const FIRST_CREDIT: f64 = 2.0;
+const FIRST_CREDIT: f64 = 1.5;
 const MOST_CREDIT: f64 = 8.0;
 /// A guess that is less likely to be accepted is not worth its row.
 const LEAST_CHANCE: f64 = 0.15;
@@ -142,18 +142,19 @@ pub struct Pace {
     steps: usize,
     /// Steps since the latest draft.
     idle: usize,
+    allowance: f64,
     credit: f64,
     outlay: f64,
 }
 
-impl Default for Pace {
-    fn default() -> Self {
-        let (plain, load, costs) = Default::default();
-        Self { plain, load, age: 0, costs, steps: 0, idle: 0, credit: FIRST_CREDIT, outlay: 0.0 }
-    }
-}
-
 impl Pace {
+    /// For a proposer that `follows` each of the model's steps, or one that does not.
+    pub fn new(follows: bool) -> Self {
+        let (plain, load, age, costs, steps, idle) = Default::default();
+        let allowance = if follows { ALLOWANCE / 2.0 } else { ALLOWANCE };
+        Self { plain, load, age, costs, steps, idle, allowance, credit: FIRST_CREDIT, outlay: 0.0 }
+    }
+
     /// The median, if it is known for such a load.
     fn plain_seconds(&self, load: Load) -> Option<f64> {
         let &[a, b, c] = self.plain.as_slice() else { return None };
@@ -163,6 +164,11 @@ impl Pace {
     /// Whether any drafts may be made now.
     pub fn allows(&self, load: Load) -> bool {
         self.credit > 0.0 && self.age < STALE && self.plain_seconds(load).is_some()
+    }
+
+    /// Whether the account can bear it if the drafts that are being checked all fail.
+    pub fn covers(&self, sequences: usize, drafted: usize, longest: usize) -> bool {
+        drafted == 0 || self.credit > self.cost(sequences, drafted, longest) - 1.0
     }
 
     /// The share of drafts made ahead that may be in vain, before it is better to wait for the tokens
@@ -221,7 +227,7 @@ impl Pace {
         if self.idle == STOPPED {
             self.credit -= std::mem::take(&mut self.outlay);
         }
-        let (seconds, mut saved) = (lap.time.as_secs_f64().max(1e-9), ALLOWANCE);
+        let (seconds, mut saved) = (lap.time.as_secs_f64().max(1e-9), self.allowance);
         if lap.plain {
             if self.age >= STALE || !self.load.is_like(lap.load) {
                 self.plain.clear();

@@ -1,11 +1,10 @@
 //! What the kinds of proposer have in common.
 
-use cuca_graph::{Backend, Pool, Result, Sampled, Step};
+use cuca_graph::{Backend, Pool, Result, Step};
 
 use super::Outlook;
-use super::head_start::HeadStart;
+use super::round::Round;
 use crate::Model;
-use crate::kv::Memory;
 use crate::scheduler::Sequence;
 
 /// What a trained drafter's guess is taken to be worth, until some have been checked.
@@ -14,51 +13,14 @@ pub const TRAINED_CHANCE: f64 = 0.7;
 /// A sequence that may draft, and the most tokens that it may.
 pub type Wanted<'a> = (&'a mut Sequence, usize);
 
-/// From this place on, a draft's guesses are the proposer's latest draws from this one on.
-#[derive(Clone, Copy)]
-pub struct Coming {
-    pub place: usize,
-    pub draw: usize,
-}
-
-impl Coming {
-    /// The draw for a place in the draft, unless that guess is known.
-    pub fn draw(self, place: usize) -> Option<u32> {
-        Some((self.draw + place.checked_sub(self.place)?) as u32)
-    }
-}
-
-/// A draw's token as [`Backend::borrow`] has it. Vocabularies may differ in their padding.
-pub fn guess(sampled: &Sampled, model: &Model) -> u32 {
-    sampled.token.filter(|&token| (token as usize) < model.vocabulary).unwrap_or(0)
-}
-
 /// It keeps what it knows of a sequence under that sequence's id, until told to forget it.
 pub trait Proposer {
-    /// Fills the drafts. `model` and `memory` are the main model's. A `head_start` has a row for each
-    /// of `wanted`. True if it first had to read more of them than one step adds.
-    ///
-    /// One that draws leaves its last draws uncollected, for [`Sequence::expect_guesses`].
-    fn propose(
-        &mut self,
-        model: &mut Model,
-        memory: &mut Memory,
-        wanted: Vec<Wanted>,
-        head_start: Option<HeadStart>,
-    ) -> Result<bool>;
+    /// Fills the drafts, with [`Round::draw`] if it has weights. True if it first had to read more of
+    /// the sequences than one step adds.
+    fn propose(&mut self, round: &mut Round, wanted: Vec<Wanted>) -> Result<bool>;
 
-    /// Queues a [`HeadStart`] for sequences whose drafts `model` is checking, if it can.
-    fn start_early(
-        &mut self,
-        _model: &mut Model,
-        _memory: &mut Memory,
-        _checked: &mut [&mut Sequence],
-    ) -> Result<bool> {
-        Ok(false)
-    }
-
-    /// A draft of `sequence` has been checked, and its tokens are known.
-    fn settle(&mut self, _sequence: &Sequence) {}
+    /// A draft of `sequence` has been checked, and so many of its guesses were taken `back`.
+    fn settle(&mut self, _sequence: &Sequence, _back: usize) {}
 
     /// What it draws with.
     fn backend(&mut self) -> Option<&mut dyn Backend> {
@@ -71,14 +33,15 @@ pub trait Proposer {
         Outlook { chance: TRAINED_CHANCE, most }
     }
 
-    /// Whether it can be asked for drafts while a step is in flight.
-    fn drafts_ahead(&self) -> bool {
-        false
+    /// Whether it can be asked for drafts while a step of `model` is in flight.
+    fn drafts_ahead(&mut self, _model: &Model) -> bool {
+        self.backend().is_none_or(|backend| backend.accepts_guesses())
     }
 
-    /// If so: whether the guesses that are being checked for `sequence` are still what it expects.
-    fn foresees(&mut self, _sequence: &Sequence) -> bool {
-        false
+    /// If so: the chance that such a draft for `sequence` goes on from its true tokens, where each
+    /// guess has `chance`. With none, it is not asked.
+    fn foresight(&mut self, sequence: &Sequence, _chance: f64) -> f64 {
+        f64::from(sequence.pending.is_some())
     }
 
     /// Whether it has to see every step, with or without drafts.

@@ -1,68 +1,43 @@
 //! Tokens that the model has seen and a proposer has no K/V for yet. They collect, so that while
 //! nothing is drafted the proposer runs once for many of the model's steps.
 
-use cuca_graph::{Later, Result, Rows, Span, Step, Token};
-
-use crate::Model;
+use cuca_graph::{Backend, Check, Embeddings, Result, Row, Rows, Span, Step, Token};
 
 /// It is time to write at so many tokens for each sequence, or so many in all.
 const DUE_EACH: usize = 32;
 const DUE: usize = 256;
 /// The most tokens that a step with the longest draft gives a sequence.
-const ONE_STEP: usize = 17;
-
-/// A step of the model whose outputs are on their way.
-pub struct Observed {
-    pub step: Step,
-    /// Of its spans' sequences, for as long as those run.
-    pub ids: Vec<Option<u64>>,
-    outputs: Vec<Later>,
-    /// The most tokens that any step may have.
-    pub most: usize,
-}
-
-impl Observed {
-    /// `step` is the latest of `model`, and `sources` are the outputs to read.
-    pub fn new(
-        model: &mut Model,
-        sources: &[usize],
-        mut step: Step,
-        ids: Vec<Option<u64>>,
-    ) -> Result<Self> {
-        let outputs = sources.iter().map(|&output| model.backend.read_later(output));
-        let outputs = outputs.collect::<Result<_>>()?;
-        // A proposer has the model's hidden states for those rows.
-        step.embeddings = Default::default();
-        Ok(Self { step, ids, outputs, most: model.limits.tokens })
-    }
-
-    pub fn wait(&mut self) -> Result<Vec<Vec<f32>>> {
-        self.outputs.drain(..).map(|later| later()).collect()
-    }
-
-    pub fn forget(&mut self, id: u64) {
-        self.ids.iter_mut().for_each(|own| *own = own.filter(|&own| own != id));
-    }
-}
+pub const ONE_STEP: usize = 17;
 
 /// Consecutive tokens of one sequence.
+#[derive(Clone)]
 pub struct Run {
     /// `None` once that has stopped running.
     pub sequence: Option<u64>,
     pub span: Span,
     pub tokens: Vec<Token>,
-    /// For each of the proposer's inputs: [tokens, width], or nothing.
-    pub rows: Vec<Vec<f32>>,
+    /// For each of the proposer's inputs: a row for each token, for each output row, or none.
+    pub rows: Vec<Vec<Row>>,
 }
 
 impl Run {
-    /// Moves it one position back. Its first token is lost unless it `follows` a known hidden state.
-    pub fn shift_back(&mut self, follows: bool) {
-        let (span, lost) = (&mut self.span, usize::from(!follows));
-        self.rows.iter_mut().for_each(|rows| drop(rows.drain(..lost * rows.len() / span.len)));
-        self.tokens.drain(..lost);
-        (span.position, span.len) = (span.position + lost - 1, span.len - lost);
-        span.rotary = span.rotary.iter().skip(lost).map(|at| at.map(|it| it.max(1) - 1)).collect();
+    pub fn forget(&mut self, id: u64) {
+        self.sequence = self.sequence.filter(|&own| own != id);
+    }
+
+    /// Leaves out its first so many tokens.
+    pub fn skip(&mut self, count: usize) {
+        let span = &mut self.span;
+        self.rows.iter_mut().for_each(|rows| drop(rows.drain(..count.min(rows.len()))));
+        self.tokens.drain(..count);
+        span.rotary.drain(..count.min(span.rotary.len()));
+        (span.position, span.len) = (span.position + count, span.len - count);
+    }
+
+    /// Moves it one position back.
+    pub fn shift_back(&mut self) {
+        self.span.position -= 1;
+        self.span.rotary.as_flattened_mut().iter_mut().for_each(|at| *at = at.saturating_sub(1));
     }
 
     /// `later` takes the place of any tokens that it overlaps, which were guesses.
@@ -70,7 +45,7 @@ impl Run {
         let (old, new) = (&self.span, later.span);
         let kept = new.position.saturating_sub(old.position);
         for (rows, more) in self.rows.iter_mut().zip(later.rows) {
-            rows.truncate(kept * rows.len() / old.len);
+            rows.truncate(kept);
             rows.extend(more);
         }
         self.tokens.truncate(kept);
@@ -78,7 +53,8 @@ impl Run {
         let earlier = old.positions(Rows::Tokens).take(kept).map(|at| old.rotary_at(at));
         let rotary = earlier.chain(new.positions(Rows::Tokens).map(|at| new.rotary_at(at)));
         let (position, rotary) = (new.position - kept, rotary.collect());
-        self.span = Span { position, len: self.tokens.len(), rotary, ..new };
+        let check = Check { rows: self.tokens.len() - new.len, ..new.check };
+        self.span = Span { position, len: self.tokens.len(), rotary, check, ..new };
     }
 }
 
@@ -113,27 +89,22 @@ impl Unwritten {
         self.runs.iter().any(|run| run.span.len > ONE_STEP)
     }
 
-    /// The K/V for that sequence's tokens was made in another way.
-    pub fn skip(&mut self, id: u64) {
-        self.runs.retain(|run| run.sequence != Some(id));
-    }
-
     pub fn is_due(&self) -> bool {
         self.tokens() >= (DUE_EACH * self.runs.len()).min(DUE)
     }
 
     pub fn forget(&mut self, id: u64) {
-        self.runs.iter_mut().for_each(|run| run.sequence = run.sequence.filter(|&own| own != id));
+        self.runs.iter_mut().for_each(|run| run.forget(id));
     }
 
     /// All of it, as a step and that step's inputs.
-    pub fn take(&mut self) -> Option<(Step, Vec<Vec<f32>>)> {
+    pub fn take(&mut self) -> Option<(Step, Vec<Vec<Row>>)> {
         joined(self.runs.drain(..))
     }
 }
 
 /// As a step and that step's inputs, unless there are none.
-pub fn joined(mut runs: impl Iterator<Item = Run>) -> Option<(Step, Vec<Vec<f32>>)> {
+pub fn joined(mut runs: impl Iterator<Item = Run>) -> Option<(Step, Vec<Vec<Row>>)> {
     let Run { span, tokens, mut rows, .. } = runs.next()?;
     let mut step = Step { tokens, spans: vec![span], ..Step::default() };
     for run in runs {
@@ -142,4 +113,24 @@ pub fn joined(mut runs: impl Iterator<Item = Run>) -> Option<(Step, Vec<Vec<f32>
         rows.iter_mut().zip(run.rows).for_each(|(rows, more)| rows.extend(more));
     }
     Some((step, rows))
+}
+
+/// As [`Backend::forward_from`]. Where the backend lacks that, all rows must be the host's.
+pub fn forward(
+    backend: &mut dyn Backend,
+    mut step: Step,
+    inputs: &[Vec<Row>],
+    given: &[Row],
+) -> Result<()> {
+    if backend.accepts_guesses() {
+        return backend.forward_from(&step, inputs, given);
+    }
+    let floats = |rows: &[Row]| {
+        let rows =
+            rows.iter().map(|row| if let Row::Host(floats) = row { &floats[..] } else { &[] });
+        Vec::from_iter(rows).concat()
+    };
+    let values = floats(given);
+    step.embeddings = Embeddings { width: values.len() / given.len().max(1), values };
+    backend.forward(&step, &Vec::from_iter(inputs.iter().map(|rows| floats(rows))))
 }

@@ -1,7 +1,8 @@
 //! What is queued behind a check, before the host has read it.
 
-use super::fake::{FOLLOWED, LOANS, MOVED_BACK};
+use super::draws::{FOLLOWED, MOVED_BACK, READS, STALLS};
 use super::*;
+use crate::Grammars;
 
 /// Mostly one token, which no proposer is told.
 fn biased(bias: f32, seed: u64) -> Generation {
@@ -24,21 +25,69 @@ fn lookup_goes_on_behind_checks_that_are_likely_to_pass() {
     }
 }
 
+/// Each kind of proposer with weights, on each kind of model that can have it.
+fn with_weights() -> impl Iterator<Item = (Layout, Drafts)> {
+    LAYOUTS.into_iter().flat_map(|layout| {
+        let trained = [Drafts::Mtp(4), Drafts::Block(3)].into_iter();
+        let models = LAYOUTS.map(|own| Drafts::Model(4, own));
+        trained.take(1 + usize::from(layout.paged)).chain(models).map(move |it| (layout, it))
+    })
+}
+
+/// Three that no proposer foresees: with a bias, with penalties, and with a grammar.
+fn unforeseen() -> [Request; 3] {
+    let grammars = Grammars::new(&fake::Letters, fake::WIDTH, &[fake::END]).unwrap();
+    let mut all = [biased(1.0, 1), biased(0.0, 2), biased(0.0, 3)];
+    all[1].sampling.frequency_penalty = 0.05;
+    all[2].grammar = Some(grammars.compile("start: /[a-k]+/", &|| Ok(())).unwrap());
+    all[2].sampling.logit_bias.push((fake::END, -100.0));
+    all.map(|asked| generate(Random(asked.sampling.seed).tokens(20), asked))
+}
+
 #[test]
-fn a_head_start_gives_the_drafts_that_a_wait_would() {
-    let kinds = [(0, Drafts::Mtp(4)), (2, Drafts::Mtp(4)), (1, Drafts::Model(4, LAYOUTS[1]))];
-    for (layout, drafts) in kinds {
-        let [waiting, early] = [false, true].map(|ahead| {
-            let mut rig = Rig::new(LAYOUTS[layout], ROOMY, ahead, drafts);
-            let requests = [1, 2].map(|it| generate(Random(it).tokens(20), biased(1.0, it)));
-            let tickets = requests.map(|request| rig.submit(request));
-            rig.settle();
-            tickets.map(|ticket| ticket.take().drafts)
+fn rounds_that_are_queued_ahead_draft_what_a_wait_would() {
+    for ((layout, drafts), number) in with_weights().zip((0..3).cycle()) {
+        let [waiting, ahead] = [false, true].map(|ahead| {
+            // A proposer that cannot accept guesses makes the model wait.
+            let mut rig = Rig::new(layout, ROOMY, true, drafts);
+            rig.scheduler.speculation =
+                Rig::new(layout, ROOMY, ahead, drafts).scheduler.speculation;
+            rig.answer(unforeseen()[number].clone()).drafts
         });
-        assert_eq!(waiting, early);
-        // A draft model lends its guesses too.
-        let (drafted, accepted) = early[0];
-        let loans = LOANS.take() / if matches!(drafts, Drafts::Model(..)) { 2 } else { 1 };
-        assert!(accepted < drafted && 10 * loans > 9 * drafted / 4, "{loans} for {early:?}");
+        assert_eq!(waiting, ahead, "{layout:?}");
+        assert!((1..ahead.0).contains(&ahead.1), "{ahead:?}");
+    }
+}
+
+#[test]
+fn a_batch_with_masks_and_penalties_leaves_the_device_no_wait() {
+    for (layout, drafts) in with_weights() {
+        let mut rig = Rig::new(layout, Limits { output_rows: 32, ..ROOMY }, true, drafts);
+        let tickets = unforeseen().map(|request| rig.submit(request));
+        (0..3).for_each(|_| rig.step());
+        [&READS, &STALLS, &MOVED_BACK].iter().for_each(|count| count.set(0));
+        (0..40).for_each(|_| rig.step());
+        // The model's draws and the next guesses arrive behind the same queued step.
+        assert_eq!((READS.take(), STALLS.take()), (2 * 40, 0), "{layout:?}");
+        assert!(MOVED_BACK.take() > 40);
+        rig.settle();
+        for (ticket, request) in tickets.iter().zip(unforeseen()) {
+            assert_same(&ticket.take(), &expected(&request, &rig.scheduler.model));
+        }
+    }
+}
+
+#[test]
+fn a_rehearsal_leaves_no_trace() {
+    for (layout, drafts) in with_weights() {
+        let mut rig = Rig::new(layout, ROOMY, true, drafts);
+        FOLLOWED.set(0);
+        let settings = Settings { max_queue: None, draft_tokens: 3, adaptive_drafts: false };
+        rig.scheduler.rehearse(settings).unwrap();
+        rig.scheduler.publish();
+        let Stats { active, kv_tokens_used, drafted, .. } = rig.stats();
+        assert!(FOLLOWED.get() > 0 && rig.scheduler.is_idle());
+        assert_eq!((active, kv_tokens_used, drafted), (0, 0, 0));
+        assert_eq!(rig.run(&[0; 40], greedy(20)).cached_tokens, 0);
     }
 }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuca_graph::{
-    Backend, Draw, Limits, Loan, PAGE, Picked, Pool, Result, Sampled, Span, Step, Token,
+    Backend, Draw, Embeddings, Guess, Limits, Loan, PAGE, Picked, Pool, Result, Row, Sampled, Span,
+    Step, Token,
 };
 
+use super::draws::Draws;
 use super::{Drafts, LAYOUTS, ROOMY, Random, Rig, fake, generation};
 use crate::Block;
 
@@ -15,17 +17,19 @@ const SIZE: usize = 4;
 
 struct Oracle {
     limits: Limits,
+    ahead: bool,
     /// The full pool and the windowed one.
     pools: [Vec<u64>; 2],
     /// For each block: the cell before it, its first token, the variant, and its masks.
     blocks: Vec<(u64, u32, usize, usize)>,
-    drawn: Vec<Sampled>,
+    draws: Draws,
     steps: Arc<AtomicUsize>,
 }
 
-pub fn oracle(limits: Limits, steps: &Arc<AtomicUsize>) -> Block {
+pub fn oracle(limits: Limits, ahead: bool, steps: &Arc<AtomicUsize>) -> Block {
     let pools = [(); 2].map(|()| vec![1; limits.pages * PAGE]);
-    let oracle = Oracle { limits, pools, blocks: vec![], drawn: vec![], steps: steps.clone() };
+    let (draws, steps) = (Draws::new(limits.output_rows), steps.clone());
+    let oracle = Oracle { limits, ahead, pools, blocks: vec![], draws, steps };
     Block::new(Box::new(oracle), 1, MASK, SIZE)
 }
 
@@ -39,6 +43,19 @@ impl Oracle {
             if follows { cell } else { 1 }
         })
     }
+
+    fn drawn(&self, draws: &[Draw]) -> Vec<Sampled> {
+        let (mut draws, mut drawn) = (draws.iter(), vec![]);
+        for &(mut cell, mut token, variant, masks) in &self.blocks {
+            for draw in draws.by_ref().take(masks) {
+                cell = fake::next_cell(cell, token, variant);
+                let sampled = draw.run(&fake::logits(token, cell));
+                token = sampled.token.unwrap_or(0);
+                drawn.push(sampled);
+            }
+        }
+        drawn
+    }
 }
 
 impl Backend for Oracle {
@@ -48,10 +65,11 @@ impl Backend for Oracle {
         assert!(step.spans.len() <= self.limits.sequences);
         self.steps.fetch_add(1, Ordering::Relaxed);
         self.blocks.clear();
+        let step = self.draws.resolve(step);
         let mut tokens = step.tokens.iter();
         for span in &step.spans {
             assert!(span.output_rows < SIZE && span.position + span.len <= self.limits.context);
-            assert_eq!(span.both_ways, span.output_rows > 0);
+            assert_eq!((span.both_ways, span.deferred), (span.output_rows > 0, false));
             for (position, &token) in (span.position..).zip(tokens.by_ref().take(span.len)) {
                 let mut cell = 1;
                 if let Token::Given(row) = token {
@@ -69,30 +87,40 @@ impl Backend for Oracle {
         Ok(())
     }
 
+    fn forward_from(&mut self, step: &Step, _: &[Vec<Row>], given: &[Row]) -> Result<()> {
+        let values = given.iter().flat_map(|row| self.draws.row(row, 0, &[])).copied().collect();
+        let embeddings = Embeddings { width: fake::HIDDEN, values };
+        self.forward(&Step { embeddings, ..step.clone() }, &[])
+    }
+
     fn read(&mut self, _: usize) -> Result<Vec<f32>> {
         unreachable!("only its draws are read")
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<()> {
-        let mut draws = draws.iter();
-        self.drawn.clear();
-        for &(mut cell, mut token, variant, masks) in &self.blocks {
-            for draw in draws.by_ref().take(masks) {
-                cell = fake::next_cell(cell, token, variant);
-                let sampled = draw.run(&fake::logits(token, cell));
-                token = sampled.token.unwrap_or(0);
-                self.drawn.push(sampled);
-            }
-        }
+        self.draws.put(0, self.drawn(draws));
+        Ok(())
+    }
+
+    fn guess(&mut self, guesses: &[Guess], first: usize) -> Result<()> {
+        self.draws.put(first, self.drawn(&self.draws.placed(guesses)));
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
-        Ok(self.drawn.clone())
+        Ok(self.draws.collect())
     }
 
-    fn lend(&mut self, _: Option<Picked>) -> Result<Option<Loan>> {
-        Ok(fake::loan(&self.drawn, vec![]))
+    fn lend(&mut self, _: &[Picked]) -> Result<Option<Loan>> {
+        Ok(self.draws.lend(vec![]))
+    }
+
+    fn borrow(&mut self, loan: Loan, _: usize) -> Result<Option<u32>> {
+        Ok(self.draws.borrow(loan))
+    }
+
+    fn accepts_guesses(&self) -> bool {
+        self.ahead
     }
 
     fn copy_page(&mut self, pool: Pool, from: u32, to: u32) -> Result<()> {

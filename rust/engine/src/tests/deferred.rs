@@ -1,6 +1,7 @@
 //! Recurrent state on a device that accepts guesses itself.
 
-use super::fake::{CUT_SHORT, FOLLOWED, MOVED_BACK};
+use super::draws::{FOLLOWED, MOVED_BACK};
+use super::fake::CUT_SHORT;
 use super::*;
 use crate::Grammars;
 

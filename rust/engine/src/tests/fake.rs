@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuca_graph::{
-    Backend, Draw, Error, Kept, Limits, Loan, PAGE, Picked, Pool, Result, Sampled, Span, Step,
-    Token,
+    Backend, Draw, Error, Guess, Kept, Limits, Loan, PAGE, Picked, Pool, Result, Sampled, Span,
+    Step, Token,
 };
 
+use super::draws::Draws;
 use crate::{Layout, Model, Vocabulary};
 
 pub const WIDTH: usize = 16;
@@ -26,11 +27,7 @@ pub const FAULT: u32 = 17;
 pub const PANIC: u32 = 18;
 
 thread_local! {
-    /// On this thread: the spans that followed guesses, those of them that were moved back, and loans.
-    pub static FOLLOWED: Cell<usize> = const { Cell::new(0) };
-    pub static MOVED_BACK: Cell<usize> = const { Cell::new(0) };
-    pub static LOANS: Cell<usize> = const { Cell::new(0) };
-    /// The deferred spans that were kept only in part.
+    /// On this thread: the deferred spans that were kept only in part.
     pub static CUT_SHORT: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -116,8 +113,7 @@ pub struct Fake {
     rows: Vec<Vec<f32>>,
     /// The latest step's hidden states: of every token, and of the output rows.
     hidden: [Vec<f32>; 2],
-    drawn: Vec<Sampled>,
-    uncollected: bool,
+    draws: Draws,
     /// Tokens that have been through `forward`.
     work: Arc<AtomicUsize>,
 }
@@ -132,8 +128,7 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
         journal: HashMap::new(),
         rows: vec![],
         hidden: Default::default(),
-        drawn: vec![],
-        uncollected: false,
+        draws: Draws::new(limits.output_rows),
         work: work.clone(),
     };
     let layout = Layout { outputs: [Some((0, WIDTH)), None], media_width: 2, ..layout };
@@ -149,45 +144,12 @@ pub fn model(layout: Layout, limits: Limits, ahead: bool, work: &Arc<AtomicUsize
     }
 }
 
-/// What a loan holds: draws, and any hidden states.
-pub type Lent = (Vec<Sampled>, Vec<f32>);
-
-pub fn loan(drawn: &[Sampled], hidden: Vec<f32>) -> Option<Loan> {
-    let rows = (!hidden.is_empty()).then_some([hidden.len() / HIDDEN, HIDDEN]);
-    Some(Loan { draws: drawn.len(), rows, held: Box::new((drawn.to_vec(), hidden)) })
-}
-
 pub fn place(span: &Span, pool: usize, position: usize) -> usize {
     let table = span.table([Pool::Full, Pool::Windowed][pool]);
     table[position / PAGE] as usize * PAGE + position % PAGE
 }
 
 impl Fake {
-    /// `step`, with each span where the latest draws put it.
-    fn moved_back(&self, step: &Step) -> Step {
-        let (mut step, mut first) = (step.clone(), 0);
-        for span in &mut step.spans {
-            if let (Token::Sampled(draw), [_, ..]) = (&mut step.tokens[first], &span.follows[..]) {
-                assert!(self.accepts_guesses() && self.uncollected);
-                let checks =
-                    self.drawn[*draw as usize - span.follows.len()..].iter().zip(&span.follows);
-                let right =
-                    checks.take_while(|(drawn, guess)| drawn.token == Some(**guess)).count();
-                let back = span.follows.len() - right;
-                span.position -= back;
-                FOLLOWED.set(FOLLOWED.get() + 1);
-                MOVED_BACK.set(MOVED_BACK.get() + usize::from(back > 0));
-                span.rotary
-                    .as_flattened_mut()
-                    .iter_mut()
-                    .chain([draw])
-                    .for_each(|at| *at -= back as u32);
-            }
-            first += span.len;
-        }
-        step
-    }
-
     /// Each pool in use, with the first position that `span` reads in it.
     fn visible(&self, span: &Span) -> Vec<(usize, usize)> {
         let windowed = self.layout.window.map(|size| (1, (span.position + 1).saturating_sub(size)));
@@ -212,8 +174,10 @@ impl Fake {
 
 impl Backend for Fake {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        let (limits, step) = (self.limits, &self.moved_back(step));
-        assert!((1..=limits.tokens).contains(&step.tokens.len()));
+        assert!(self.accepts_guesses() || step.spans.iter().all(|span| span.follows.is_empty()));
+        let laid_out = step;
+        let (limits, step) = (self.limits, &self.draws.resolve(step));
+        assert!((1..=limits.tokens).contains(&laid_out.tokens.len()));
         assert!(
             step.spans.len() <= limits.sequences
                 && step.output_rows().count() <= limits.output_rows
@@ -263,7 +227,7 @@ impl Backend for Fake {
                     Token::Id(FAULT) => return Err(Error::Device("the device was lost".into())),
                     Token::Id(PANIC) => panic!("a kernel is broken"),
                     Token::Id(id) => id,
-                    Token::Sampled(row) => self.drawn[row as usize].token.unwrap_or(0),
+                    Token::Sampled(_) => unreachable!("it is resolved"),
                 };
                 let token = symbol(id, given(token), company, position, span.rotary_at(position));
                 cell = next_cell(cell, token, variant);
@@ -302,31 +266,32 @@ impl Backend for Fake {
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<()> {
-        assert!(!std::mem::replace(&mut self.uncollected, true));
         assert_eq!(draws.len(), self.rows.len());
-        self.drawn = draws.iter().zip(&self.rows).map(|(draw, row)| draw.run(row)).collect();
+        self.draws.put(0, draws.iter().zip(&self.rows).map(|(draw, row)| draw.run(row)));
+        Ok(())
+    }
+
+    fn guess(&mut self, guesses: &[Guess], first: usize) -> Result<()> {
+        let draws = self.draws.placed(guesses);
+        self.draws.put(first, draws.iter().zip(&self.rows).map(|(draw, row)| draw.run(row)));
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
-        assert!(std::mem::take(&mut self.uncollected));
-        Ok(self.drawn.clone())
+        Ok(self.draws.collect())
     }
 
-    fn lend(&mut self, picked: Option<Picked>) -> Result<Option<Loan>> {
-        assert!(self.uncollected);
-        LOANS.set(LOANS.get() + 1);
-        let rows = picked.into_iter().flat_map(|Picked { output, rows }| {
+    fn lend(&mut self, picked: &[Picked]) -> Result<Option<Loan>> {
+        let floats = |&Picked { output, rows }: &Picked| {
             let all = &self.hidden[output - 1];
-            rows.iter().flat_map(move |row| &all[row * HIDDEN..][..HIDDEN])
-        });
-        Ok(loan(&self.drawn, rows.copied().collect()))
+            rows.iter().flat_map(|row| &all[row * HIDDEN..][..HIDDEN]).copied().collect()
+        };
+        Ok(self.draws.lend(picked.iter().map(floats).collect()))
     }
 
-    fn borrow(&mut self, loan: Loan, _: usize) -> Result<bool> {
-        assert!(self.ahead && !self.uncollected && loan.draws <= self.limits.output_rows);
-        self.drawn = loan.held.downcast::<Lent>().unwrap().0;
-        Ok(true)
+    fn borrow(&mut self, loan: Loan, _: usize) -> Result<Option<u32>> {
+        assert!(self.ahead);
+        Ok(self.draws.borrow(loan))
     }
 
     /// Only a context of [`SLOW_CONTEXT`] makes it a slow device, which is slower still at depth.
@@ -346,10 +311,9 @@ impl Backend for Fake {
     }
 
     fn keep(&mut self, kept: &[Kept]) -> Result<()> {
-        assert!(self.uncollected);
         for Kept { row, guesses } in kept {
             let (to, cells) = self.journal.remove(row).unwrap();
-            let checks = self.drawn[*row..].iter().zip(guesses);
+            let checks = self.draws.uncollected()[*row..].iter().zip(guesses);
             let right = checks.take_while(|(drawn, guess)| drawn.token == Some(**guess)).count();
             CUT_SHORT.set(CUT_SHORT.get() + usize::from(right + 1 < cells.len()));
             self.slots[to as usize] = cells[right];

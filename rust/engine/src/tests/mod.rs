@@ -2,6 +2,7 @@ mod ahead;
 mod behaviour;
 mod block;
 mod deferred;
+mod draws;
 mod fairness;
 mod fake;
 mod media;
@@ -203,8 +204,10 @@ impl Rig {
         let (draft_tokens, drafter) = match drafts {
             Drafts::None => (0, Drafter::Ngram),
             Drafts::Lookup(count) => (count, Drafter::Ngram),
-            Drafts::Mtp(count) => (count, Drafter::Mtp(mtp::oracle(layout))),
-            Drafts::Block(count) => (count, Drafter::Block(block::oracle(limits, &drafter_work))),
+            Drafts::Mtp(count) => (count, Drafter::Mtp(mtp::oracle(layout, limits, ahead))),
+            Drafts::Block(count) => {
+                (count, Drafter::Block(block::oracle(limits, ahead, &drafter_work)))
+            }
             Drafts::Model(count, own) => {
                 (count, Drafter::Model(fake::model(own, limits, ahead, &drafter_work)))
             }

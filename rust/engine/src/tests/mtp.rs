@@ -1,34 +1,51 @@
 //! An MTP proposer that knows the fake model, and so is right whenever it is given the right rows.
 
-use cuca_graph::{Backend, Draw, Loan, Picked, Pool, Result, Rows, Sampled, Step, Token, Value};
+use cuca_graph::{
+    Backend, Draw, Guess, Limits, Loan, Picked, Pool, Result, Row, Rows, Sampled, Step, Token,
+    Value,
+};
 
+use super::draws::Draws;
 use super::{Drafts, LAYOUTS, ROOMY, Random, Rig, fake, generation};
 use crate::{Layout, Mtp};
 
 const WIDTH: usize = fake::HIDDEN;
 
-#[derive(Default)]
 struct Oracle {
-    runs_ahead: bool,
+    ahead: bool,
+    /// Of its first input. With output rows it is as Gemma's assistant, and has a second input.
+    rows: Rows,
+    shifted: bool,
     logits: Vec<Vec<f32>>,
     hidden: Vec<f32>,
-    drawn: Vec<Sampled>,
-    lent: Vec<f32>,
+    draws: Draws,
 }
 
-/// Of the kind that each sort of model really has.
-pub fn oracle(layout: Layout) -> Mtp {
+/// Of the kind that each sort of model really has: an MTP block, EAGLE-3, or an assistant.
+pub fn oracle(layout: Layout, limits: Limits, ahead: bool) -> Mtp {
     let runs_ahead = layout.recurrent || layout.window.is_none();
-    let (rows, source) = if runs_ahead { (Rows::Tokens, 1) } else { (Rows::Outputs, 2) };
-    let backend = Box::new(Oracle { runs_ahead, ..Oracle::default() });
-    Mtp::new(backend, vec![(Value { rows, width: WIDTH }, source)], false)
+    let (shifted, draws) = (runs_ahead && !layout.recurrent, Draws::new(limits.output_rows));
+    let all = [(Rows::Outputs, 2), (Rows::Tokens, 1)].into_iter().skip(runs_ahead.into());
+    let inputs: Vec<_> = all.map(|(rows, source)| (Value { rows, width: WIDTH }, source)).collect();
+    let (rows, logits, hidden) = (inputs[0].0.rows, vec![], vec![]);
+    Mtp::new(Box::new(Oracle { ahead, rows, shifted, logits, hidden, draws }), inputs, shifted)
+}
+
+impl Oracle {
+    fn drawn(&self, draws: &[Draw]) -> Vec<Sampled> {
+        draws.iter().zip(&self.logits).map(|(draw, row)| draw.run(row)).collect()
+    }
 }
 
 impl Backend for Oracle {
     fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        let rows = if self.runs_ahead { Rows::Tokens } else { Rows::Outputs };
-        let given = [std::mem::take(&mut self.lent), inputs[0].clone()].concat();
-        assert_eq!(given.len(), step.count(rows) * WIDTH);
+        let (step, rows) = (self.draws.resolve(step), self.rows);
+        assert_eq!(inputs[0].len(), step.count(rows) * WIDTH);
+        for keys in &inputs[1..] {
+            let positions = step.places(Rows::Tokens).map(|(_, at)| (at + 1) as f32);
+            assert!(keys.chunks(WIDTH).map(|row| row[8]).eq(positions), "{step:?}");
+        }
+        assert!(step.spans.iter().all(|span| !span.deferred));
         (self.logits, self.hidden) = (vec![], vec![]);
         let mut first = 0;
         let places = step.spans.iter().flat_map(|span| {
@@ -36,15 +53,14 @@ impl Backend for Oracle {
             first += span.len;
             span.positions(rows).map(move |at| (at, span, &tokens[at - span.position]))
         });
-        for ((position, span, token), row) in places.zip(given.chunks(WIDTH)) {
-            let (len, token) = match *token {
-                Token::Id(id) => (row[8] as usize, id),
-                Token::Sampled(draw) => (row[8] as usize, self.drawn[draw as usize].token.unwrap()),
-                Token::Given(_) => panic!("it takes no embeddings"),
+        for ((position, span, token), row) in places.zip(inputs[0].chunks(WIDTH)) {
+            let (len, &Token::Id(token)) = (row[8] as usize, token) else {
+                panic!("it takes no embeddings")
             };
             let guesses = span.positions(Rows::Outputs).contains(&position);
             let unknown = len == 0 && position == span.position && !guesses;
-            assert!(!self.runs_ahead || len == position || unknown, "{len} for {span:?}");
+            let placed = len == position + usize::from(self.shifted);
+            assert!(rows == Rows::Outputs || placed || unknown, "{len} for {span:?}");
             if guesses {
                 let before = u64::from_le_bytes(std::array::from_fn(|byte| row[byte] as u8));
                 let cell = fake::next_cell(before, token, fake::variant(0, span.long_rope));
@@ -55,26 +71,40 @@ impl Backend for Oracle {
         Ok(())
     }
 
+    fn forward_from(&mut self, step: &Step, inputs: &[Vec<Row>], _: &[Row]) -> Result<()> {
+        let inputs = inputs.iter().zip([self.rows, Rows::Tokens]);
+        let floats = inputs.map(|(rows, kind)| self.draws.input(step, kind, rows, &self.hidden));
+        self.forward(step, &Vec::from_iter(floats))
+    }
+
     fn read(&mut self, _: usize) -> Result<Vec<f32>> {
         Ok(self.hidden.clone())
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<()> {
-        self.drawn = draws.iter().zip(&self.logits).map(|(draw, row)| draw.run(row)).collect();
+        self.draws.put(0, self.drawn(draws));
+        Ok(())
+    }
+
+    fn guess(&mut self, guesses: &[Guess], first: usize) -> Result<()> {
+        self.draws.put(first, self.drawn(&self.draws.placed(guesses)));
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
-        Ok(self.drawn.clone())
+        Ok(self.draws.collect())
     }
 
-    fn lend(&mut self, _: Option<Picked>) -> Result<Option<Loan>> {
-        Ok(fake::loan(&self.drawn, vec![]))
+    fn lend(&mut self, _: &[Picked]) -> Result<Option<Loan>> {
+        Ok(self.draws.lend(vec![]))
     }
 
-    fn borrow(&mut self, loan: Loan, _: usize) -> Result<bool> {
-        (self.drawn, self.lent) = *loan.held.downcast::<fake::Lent>().unwrap();
-        Ok(true)
+    fn borrow(&mut self, loan: Loan, _: usize) -> Result<Option<u32>> {
+        Ok(self.draws.borrow(loan))
+    }
+
+    fn accepts_guesses(&self) -> bool {
+        self.ahead
     }
 
     fn copy_page(&mut self, _: Pool, _: u32, _: u32) -> Result<()> {
@@ -84,8 +114,8 @@ impl Backend for Oracle {
 
 #[test]
 fn an_mtp_proposer_is_given_the_rows_that_make_it_right() {
-    for layout in LAYOUTS {
-        let mut rig = Rig::new(layout, ROOMY, true, Drafts::Mtp(4));
+    for (layout, ahead) in LAYOUTS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let mut rig = Rig::new(layout, ROOMY, ahead, Drafts::Mtp(4));
         let prompt = Random(1).tokens(150);
         for (seed, len) in [(1, 100), (2, 150), (3, 150)] {
             rig.run(&prompt[..len], generation(60, 0.8, seed));

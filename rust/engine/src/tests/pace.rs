@@ -10,7 +10,7 @@ use crate::speculate::{Acceptance, Lap, Load, Outlook, Pace};
 /// 100, and a step with drafts of some length takes `cost` plain ones.
 fn simulate(sequences: usize, right: impl Fn(usize) -> usize, cost: fn(f64) -> f64) -> (f64, f64) {
     const STEPS: usize = 3000;
-    let (mut pace, mut random) = (Pace::default(), Random(0));
+    let (mut pace, mut random) = (Pace::new(false), Random(0));
     let mut all: Vec<_> = (0..sequences).map(|_| (Acceptance::default(), 0)).collect();
     let (load, mut time, mut drafted) = (Load { sequences, context: 0 }, 0.0, 0);
     for step in 0..STEPS {
@@ -64,7 +64,7 @@ fn the_length_follows_acceptance_and_cost() {
 #[test]
 fn catching_up_is_not_taken_for_the_cost_of_a_draft() {
     let length = |catches_up| {
-        let (mut pace, load) = (Pace::default(), Load { sequences: 1, context: 0 });
+        let (mut pace, load) = (Pace::new(false), Load { sequences: 1, context: 0 });
         let plain = Lap { time: Duration::from_millis(10), load, plain: true, ..Lap::default() };
         (0..3).for_each(|_| pace.record(plain));
         let slow = Lap { time: 3 * plain.time, plain: false, catches_up, ..plain };
@@ -78,7 +78,7 @@ fn catching_up_is_not_taken_for_the_cost_of_a_draft() {
 
 #[test]
 fn a_first_draft_that_is_slow_does_not_end_drafting() {
-    let (mut pace, load) = (Pace::default(), Load { sequences: 1, context: 0 });
+    let (mut pace, load) = (Pace::new(false), Load { sequences: 1, context: 0 });
     let plain = Lap { time: Duration::from_millis(10), load, plain: true, ..Lap::default() };
     (0..3).for_each(|_| pace.record(plain));
     let draft = Lap { plain: false, longest: 1, drafted: 1, ..plain };
@@ -96,7 +96,7 @@ fn a_first_draft_that_is_slow_does_not_end_drafting() {
 #[test]
 fn a_slow_proposer_is_found_out_cheaply_and_a_quick_one_is_kept() {
     let rate = |replies: usize, each: f64| {
-        let (mut pace, mut random, mut time) = (Pace::default(), Random(0), 0.0);
+        let (mut pace, mut random, mut time) = (Pace::new(false), Random(0), 0.0);
         let load = Load { sequences: 1, context: 0 };
         for _ in 0..replies {
             let (mut own, mut len, mut behind) = (Acceptance::default(), 0, 6.0);

@@ -205,7 +205,7 @@ fn every_request_gets_its_solo_result_and_nothing_leaks() {
     let [cached, drafted, accepted] =
         (0..seeds).map(|seed| scenario(seed, &grammar)).fold([0; 3], add);
     assert!(cached > 0 && accepted > 0 && drafted > accepted, "{cached} {drafted} {accepted}");
-    assert!(fake::MOVED_BACK.get() > 0 && fake::CUT_SHORT.get() > 0);
+    assert!(draws::MOVED_BACK.get() > 0 && fake::CUT_SHORT.get() > 0);
 }
 
 /// With one seed the tokens are equal, as above; this shows it for independent seeds.

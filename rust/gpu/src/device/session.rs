@@ -6,8 +6,8 @@ use cubecl::Device;
 use cubecl::prelude::Client;
 use cubecl_environment::stream::StreamId;
 use cuca_graph::{
-    Backend, Draw, Error, ExpertUses, KernelTime, Later, Loan, Member, Picked, Pool, Result,
-    Sampled, Step,
+    Backend, Draw, Error, ExpertUses, Guess, KernelTime, Later, Loan, Member, Picked, Pool, Result,
+    Row, Sampled, Step,
 };
 
 use crate::cubecl_ext::cache::{self, Cache};
@@ -99,8 +99,8 @@ impl Backend for Session {
         self.tenancy.run(|| self.backend.read_later(output))
     }
 
-    fn forward_from(&mut self, picked: Picked, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        self.tenancy.run(|| self.backend.forward_from(picked, step, inputs))
+    fn forward_from(&mut self, step: &Step, inputs: &[Vec<Row>], given: &[Row]) -> Result<()> {
+        self.tenancy.run(|| self.backend.forward_from(step, inputs, given))
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -111,15 +111,19 @@ impl Backend for Session {
         self.tenancy.run(|| self.backend.sample(draws))
     }
 
+    fn guess(&mut self, guesses: &[Guess], first: usize) -> Result<()> {
+        self.tenancy.run(|| self.backend.guess(guesses, first))
+    }
+
     fn collect(&mut self) -> Result<Vec<Sampled>> {
         self.tenancy.run(|| self.backend.collect())
     }
 
-    fn lend(&mut self, picked: Option<Picked>) -> Result<Option<Loan>> {
+    fn lend(&mut self, picked: &[Picked]) -> Result<Option<Loan>> {
         self.tenancy.run(|| self.backend.lend(picked))
     }
 
-    fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<bool> {
+    fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<Option<u32>> {
         self.tenancy.run(|| self.backend.borrow(loan, vocabulary))
     }
 

@@ -1,6 +1,7 @@
 //! The tuned backend: our own CubeCL kernels, replayed as graphs for decoding.
 
 pub mod capture;
+mod carry;
 pub mod openings;
 pub mod outputs;
 pub mod pace;
@@ -14,8 +15,8 @@ use std::borrow::Cow;
 
 use cubecl::prelude::Client;
 use cuca_graph::{
-    Backend, Draw, Error, Graph, Kept, KernelTime, Later, Limits, Loan, Member, Monitor, Op,
-    Picked, Pool, Result, Sampled, Step, Storage, Token,
+    Backend, Draw, Error, Graph, Guess, Kept, KernelTime, Later, Limits, Loan, Member, Monitor, Op,
+    Picked, Pool, Result, Row, Sampled, Step, Storage, Token,
 };
 
 use crate::Host;
@@ -28,10 +29,11 @@ use crate::exchange::Exchange;
 use crate::ops::journal::Deferred;
 use crate::ops::sample::accept::Checks;
 use crate::ops::sample::{Sampler, borrow, lend};
-use crate::ops::{Purpose, copy_quads};
+use crate::ops::{Columns, Purpose, copy_quads};
 use crate::weights::Uploader;
 use crate::weights::offload::{Hosting, Offload, Placement, own_state, placements};
 use capture::CapturedGraph;
+use carry::{Carry, Feed};
 use resident::Resident;
 use table::StepShape;
 
@@ -48,6 +50,8 @@ pub struct Tuned {
     deferred: Deferred,
     /// For the work that the latest draws depend on.
     receipt: Option<Receipt>,
+    /// The rows of the latest loan that it took.
+    lent: Vec<Columns>,
 }
 
 fn load_and_compile(
@@ -102,7 +106,9 @@ impl Tuned {
             .transpose()?;
         let mut sampler = Sampler::new(waiter);
         sampler.warm_up(&model)?;
-        outputs::warm_up(&model);
+        if !model.hardware.software && (model.given.1 > 0 || !model.graph.inputs.is_empty()) {
+            Carry::warm_up(&model);
+        }
         let whole_sequences = model.graph.whole_sequences();
         Ok(Self {
             exchange: None,
@@ -114,6 +120,7 @@ impl Tuned {
             latest: (empty, empty),
             deferred: Deferred::default(),
             receipt: None,
+            lent: vec![],
         })
     }
 
@@ -153,10 +160,17 @@ impl Tuned {
         }
         Ok(())
     }
-}
 
-impl Backend for Tuned {
-    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+    fn read_any_guesses(&mut self) -> Result<()> {
+        if !self.sampler.has_guessed() {
+            return Ok(());
+        }
+        self.receipt = self.model.receipts.as_ref().map(Receipts::request);
+        self.sampler.read_guesses(&self.model)
+    }
+
+    /// Queues a step. Those of its inputs and embeddings that are not written yet are in rows.
+    fn queue(&mut self, step: &Step, inputs: &[Vec<Row>], given: &[Row]) -> Result<()> {
         let mut step = Cow::Borrowed(step);
         if self.whole_sequences {
             step.to_mut().use_scratch_pages();
@@ -164,10 +178,7 @@ impl Backend for Tuned {
         let step = &*step;
         self.gather(step)?;
         let model = &self.model;
-        model.write_given(step);
-        for (port, rows) in model.graph.inputs.iter().zip(inputs) {
-            model.write_value(port.value, rows);
-        }
+        let feed = Feed { inputs, given, lent: &self.lent, ran: self.latest.1 };
         let own = StepShape::of(step);
         let holding = self.captured.iter().filter(|captured| captured.shape.holds(&own));
         let captured = holding.min_by_key(|captured| captured.shape.cascade != own.cascade);
@@ -176,8 +187,10 @@ impl Backend for Tuned {
         self.deferred = Deferred::of(step);
         let mut words = shape.encode(step);
         let checks = Checks::append(&mut words, shape, step);
+        let carries = feed.send(model, step, checks, &mut words);
         model.memory.write(&model.table, 0, words);
         checks.run(model);
+        carries.iter().for_each(|carry| carry.run(model));
         if let Some(exchange) = &mut self.exchange {
             // Only the main GPU of a split is ever read from.
             return exchange
@@ -197,6 +210,16 @@ impl Backend for Tuned {
             }
         }
     }
+}
+
+impl Backend for Tuned {
+    fn forward(&mut self, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
+        self.model.write_given(step);
+        for (port, rows) in self.model.graph.inputs.iter().zip(inputs) {
+            self.model.write_value(port.value, rows);
+        }
+        self.queue(step, &[], &[])
+    }
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
         self.check_receipts()?;
@@ -210,10 +233,8 @@ impl Backend for Tuned {
         Ok(outputs::read_later(&self.model, output, self.latest))
     }
 
-    fn forward_from(&mut self, picked: Picked, step: &Step, inputs: &[Vec<f32>]) -> Result<()> {
-        outputs::carry(&self.model, picked, self.latest.1);
-        // An input of no rows is not written.
-        self.forward(step, &[&[vec![]], &inputs[1..]].concat())
+    fn forward_from(&mut self, step: &Step, inputs: &[Vec<Row>], given: &[Row]) -> Result<()> {
+        self.queue(step, inputs, given)
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -226,18 +247,26 @@ impl Backend for Tuned {
         self.sampler.queue(&self.model, draws)
     }
 
+    fn guess(&mut self, guesses: &[Guess], first: usize) -> Result<()> {
+        self.sampler.guess(&self.model, guesses, first)
+    }
+
     fn collect(&mut self) -> Result<Vec<Sampled>> {
+        self.read_any_guesses()?;
         let sampled = self.sampler.results(&self.model)?.to_vec();
         self.receipt.take().map_or(Ok(()), Receipt::check).map(|()| sampled)
     }
 
-    fn lend(&mut self, picked: Option<Picked>) -> Result<Option<Loan>> {
-        let picked = picked.map(|picked| (picked, self.latest.1));
-        Ok(self.sampler.choosing().map(|draws| lend(&self.model, draws, picked)))
+    fn lend(&mut self, picked: &[Picked]) -> Result<Option<Loan>> {
+        self.read_any_guesses()?;
+        Ok(self.sampler.choosing().map(|draws| lend(&self.model, draws, picked, self.latest.1)))
     }
 
-    fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<bool> {
-        Ok(self.queues_ahead() && borrow(&self.model, loan, vocabulary))
+    fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<Option<u32>> {
+        let taken = self.queues_ahead().then(|| borrow(&self.model, loan, vocabulary));
+        let Some(rows) = taken.flatten() else { return Ok(None) };
+        self.lent = rows;
+        Ok(Some(self.model.limits.output_rows as u32))
     }
 
     fn queues_ahead(&self) -> bool {

@@ -1,7 +1,6 @@
-//! Uses of a step's outputs that do not wait for it: a read for later, and copies on the device.
+//! Uses of a step's outputs that do not wait for it: a read for later, and a copy on the device.
 
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 use cuca_graph::{Later, Picked};
 
 use super::resident::Resident;
@@ -11,7 +10,7 @@ use crate::cubecl_ext::waiting::block_on;
 use crate::device::memory::{failed, part, stride};
 use crate::ops::{ACROSS, Columns, buffer, grid, locate, units};
 
-fn output(model: &Resident, number: usize, ran: StepShape) -> Columns {
+pub fn output(model: &Resident, number: usize, ran: StepShape) -> Columns {
     locate(model, &ran, model.graph.whole(model.graph.outputs[number].value))
 }
 
@@ -51,59 +50,28 @@ fn copy_rows(
     }
 }
 
-/// Queues a copy of these `rows`, one launch for each run of them.
-///
-/// # Safety
-///
-/// `from` must have those rows, and `to` must be another buffer, with room for as many.
-unsafe fn copy(model: &Resident, from: &Columns, rows: &[usize], to: &Handle) {
-    let (to_stride, mut done) = (stride(from.width), 0);
-    for run in rows.chunk_by(|row, next| row + 1 == *next) {
-        // SAFETY: by this function's contract.
+/// Queues their copy to a new buffer, one launch for each run of them.
+pub fn copy_of(model: &Resident, picked: Picked, ran: StepShape) -> Columns {
+    let from = output(model, picked.output, ran);
+    let (width, stride, mut done) = (from.width, stride(from.width), 0);
+    let handle = model.memory.client.empty(4 * picked.rows.len() * stride);
+    for run in picked.rows.chunk_by(|row, next| row + 1 == *next) {
+        // SAFETY: `Checked` has seen that the output has those rows, and `handle` has room for them.
         unsafe {
             copy_rows::launch_unchecked(
                 &model.memory.client,
-                grid([from.width.div_ceil(ACROSS).max(1), run.len(), 1]),
+                grid([width.div_ceil(ACROSS), run.len(), 1]),
                 units(ACROSS),
                 buffer(&from.handle),
-                buffer(to),
+                buffer(&handle),
                 from.start + run[0] * from.stride,
                 from.stride,
-                done * to_stride,
-                to_stride,
-                from.width,
+                done * stride,
+                stride,
+                width,
             );
         }
         done += run.len();
     }
-}
-
-/// Queues a copy of these `rows` to the first input.
-pub fn fill_input(model: &Resident, from: &Columns, rows: &[usize]) {
-    // SAFETY: `Checked` has seen that both are of this width and have so many rows. An input shares
-    // its buffer with no other value.
-    unsafe { copy(model, from, rows, &model.values[model.graph.inputs[0].value]) }
-}
-
-/// Likewise, from an output of the latest step.
-pub fn carry(model: &Resident, picked: Picked, ran: StepShape) {
-    fill_input(model, &output(model, picked.output, ran), picked.rows);
-}
-
-/// Queues their copy to a new buffer.
-pub fn copy_of(model: &Resident, picked: Picked, ran: StepShape) -> Columns {
-    let from = output(model, picked.output, ran);
-    let (width, stride) = (from.width, stride(from.width));
-    let handle = model.memory.client.empty(4 * picked.rows.len() * stride);
-    // SAFETY: `Checked` has seen that the output has those rows.
-    unsafe { copy(model, &from, picked.rows, &handle) };
     Columns { handle, start: 0, width, stride }
-}
-
-/// Has that copy compiled, if the graph may need it.
-pub fn warm_up(model: &Resident) {
-    if !model.graph.inputs.is_empty() && model.graph.outputs.len() > 1 {
-        let nothing = Columns { handle: model.nothing.clone(), start: 0, width: 0, stride: 0 };
-        fill_input(model, &nothing, &[0]);
-    }
 }

@@ -85,7 +85,8 @@ pub struct Resident {
     pub table: Handle,
     /// The step's given embeddings, and the columns that each has here.
     pub given: (Handle, usize),
-    /// The latest draws' tokens.
+    /// Three parts, each with a word for an output row: the latest draws' tokens, those that are
+    /// borrowed, and how far each output row has moved back.
     pub sampled: Handle,
     /// Stands in for an operand that a kernel does not touch.
     pub nothing: Handle,
@@ -229,9 +230,9 @@ impl Resident {
         });
         let width = graph.given_width();
         Ok(Self {
-            table: memory.allocate(4 * table::most_words(&limits), "the page tables")?,
+            table: memory.allocate(4 * table::most_words(&graph, &limits), "the page tables")?,
             given: (memory.allocate(4 * limits.tokens * width, "given embeddings")?, width),
-            sampled: memory.holding(vec![0; limits.output_rows], "the sampled tokens")?,
+            sampled: memory.holding(vec![0; 3 * limits.output_rows], "the sampled tokens")?,
             nothing: memory.holding(vec![0; 64], "a placeholder")?,
             receipts: hardware.hides_aborts.then(|| Receipts::new(&memory)).transpose()?,
             picks: picks.collect(),

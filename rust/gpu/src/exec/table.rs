@@ -1,7 +1,8 @@
 //! A step as the kernels read it: see `ops::common::rows::Table`.
 
-use cuca_graph::{Limits, PAGE, Pool, Rows, Step, Token};
+use cuca_graph::{Graph, Limits, PAGE, Pool, Rows, Step, Token};
 
+use super::carry::CARRY_WORDS;
 use super::openings::{OPENINGS, openings};
 use crate::ops::common::rows::{
     BOTH_WAYS, DEFERRED, GIVEN, LATER, LONE, LONG_ROPE, NONE, OPENING, ROW_QUADS, SAMPLED,
@@ -116,11 +117,12 @@ impl StepShape {
     }
 }
 
-pub fn most_words(limits: &Limits) -> usize {
+pub fn most_words(graph: &Graph, limits: &Limits) -> usize {
     // Each token may be an output row too, and a span of its own.
     2 * (ROW_WORDS + 4) * limits.tokens
         + 4 * OPENINGS
         + CHECK_WORDS * limits.sequences
         + limits.output_rows
+        + (1 + CARRY_WORDS * (graph.inputs.len() + 1)) * limits.tokens
         + 2 * limits.sequences * limits.context.max(limits.tokens).div_ceil(PAGE)
 }

@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use cuca_graph::{COLDEST, Filter};
 
 use super::band::{ANY_RADIUS, BINS, Band, WHOLE, best_within, max_all, reach, survey};
-use super::kernels::{BARRED, DRAW_WORDS, Draw, Spec};
+use super::kernels::{BARRED, DRAW_WORDS, Draw, Spec, key_at};
 use crate::ops::common::Floats;
 use crate::ops::common::math::{from_ordinal, ordinal};
 use crate::ops::common::rows::NONE;
@@ -55,14 +55,15 @@ pub fn encode(chain: &[Filter], words: &mut Vec<u32>) {
 #[cube(launch_unchecked)]
 pub fn follow_chain(logits: &[Floats], draws: &[u32], sampled: &mut [u32], #[comptime] spec: Spec) {
     let (block, row) = (comptime![spec.block], CUBE_POS_Y as usize);
-    let (start, likeliest) = (draws[row * DRAW_WORDS + 7], sampled[row]);
+    let (place, key_at) = (draws[row * DRAW_WORDS + 8] as usize, key_at(draws, &*sampled, row));
+    let (start, likeliest) = (draws[row * DRAW_WORDS + 7], sampled[place]);
     if (start == NONE) | (likeliest == NONE) {
         terminate!();
     }
     let mut parts = Shared::<[f32]>::new_slice(comptime![block.teams()]);
     let mut tokens = Shared::<[u32]>::new_slice(comptime![block.teams()]);
     let bins = Shared::<[Atomic<u32>]>::new_slice(BINS);
-    let (key, other_key) = (draws[row * DRAW_WORDS + 4], draws[row * DRAW_WORDS + 5]);
+    let (key, other_key) = (draws[key_at], draws[key_at + 1]);
     let four = logits[row * comptime![spec.fours()] + likeliest as usize / 4];
     let mut ceiling = BARRED.runtime();
     #[unroll]
@@ -116,6 +117,6 @@ pub fn follow_chain(logits: &[Floats], draws: &[u32], sampled: &mut [u32], #[com
     let rank = select(own.score == winning, NONE - own.token, 0u32);
     let lowest = NONE - max_all::<u32>(rank, &mut tokens, block);
     if UNIT_POS == 0 {
-        sampled[row] = lowest;
+        sampled[place] = lowest;
     }
 }

@@ -18,8 +18,9 @@ pub const GROUPS: usize = 512;
 const RUNS: usize = 256;
 const CANDIDATES: usize = 1024;
 /// Words in a row's draw: temperature, top_k, top_p, ln(min_p), the key's two, where its mask
-/// starts, and where its chain does (each or [`NONE`]).
-pub const DRAW_WORDS: usize = 8;
+/// starts and where its chain does (each or [`NONE`]), its token's place in `sampled`, and where its
+/// earlier keys start (or [`NONE`]).
+pub const DRAW_WORDS: usize = 10;
 /// A token that is not allowed.
 pub const BARRED: f32 = f32::MIN;
 
@@ -182,6 +183,19 @@ fn rank(values: &[f32], ids: &[u32], count: usize, value: f32, id: u32) -> usize
     before
 }
 
+/// Where a row's key is among `draws`. Its earlier keys come after two words: the place in `sampled`
+/// that says how far the row has moved back, and their number.
+#[cube]
+pub fn key_at(draws: &[u32], sampled: &[u32], row: usize) -> usize {
+    let (mut at, earlier) = (row * DRAW_WORDS + 4, draws[row * DRAW_WORDS + 9]);
+    if earlier != NONE {
+        let start = earlier as usize;
+        let back = min(sampled[draws[start] as usize], draws[start + 1]) as usize;
+        at = select(back == 0, at, start + 2 * back);
+    }
+    at
+}
+
 /// One cube a row: writes its token, or [`NONE`].
 #[cube(launch_unchecked)]
 pub fn choose(
@@ -194,6 +208,7 @@ pub fn choose(
     let (block, groups) = comptime![(spec.block, spec.groups())];
     let (unit, row) = (UNIT_POS as usize, CUBE_POS_Y as usize);
     let temperature = f32::reinterpret(draws[row * DRAW_WORDS]);
+    let (own, key_at) = (draws[row * DRAW_WORDS + 8] as usize, key_at(draws, &*sampled, row));
     let top_k = select(temperature == 0.0f32, 1usize, draws[row * DRAW_WORDS + 1] as usize);
     let top_p =
         select(temperature == 0.0f32, 1.0f32, f32::reinterpret(draws[row * DRAW_WORDS + 2]));
@@ -215,15 +230,10 @@ pub fn choose(
     sync_cube();
     peak = cube_max::<f32>(peak, &mut parts, block);
     if (peak == f32::MAX) | (peak == BARRED) {
-        sampled[row] = NONE;
+        sampled[own] = NONE;
         terminate!();
     }
-    let draw = Draw {
-        temperature,
-        peak,
-        key: draws[row * DRAW_WORDS + 4],
-        other_key: draws[row * DRAW_WORDS + 5],
-    };
+    let draw = Draw { temperature, peak, key: draws[key_at], other_key: draws[key_at + 1] };
     for group in range_stepped(unit, groups, block.units) {
         let (own, mut before) = (peaks[group], 0usize.runtime());
         for eight in 0..comptime![groups.div_ceil(8)] {
@@ -343,6 +353,6 @@ pub fn choose(
     let lowest =
         NONE - cube_max::<u32>(select(best == winning, NONE - token, 0u32), &mut best_runs, block);
     if unit == 0 {
-        sampled[row] = lowest;
+        sampled[own] = lowest;
     }
 }

@@ -9,7 +9,7 @@ mod report;
 
 use cubecl::server::Handle;
 use cuca_graph::sampling::Adjustment;
-use cuca_graph::{Draw, Error, Filter, Result, Rows, Sampled};
+use cuca_graph::{Draw, Error, Filter, Guess, Result, Rows, Sampled, Step};
 
 use super::common::rows::NONE;
 use super::{buffer, grid, units};
@@ -18,6 +18,7 @@ use crate::cubecl_ext::waiting::block_on;
 use crate::device::Waiter;
 use crate::device::memory::{failed, part, stride};
 use crate::exec::resident::{Resident, Scratch};
+use crate::exec::table::StepShape;
 use kernels::{DRAW_WORDS, GROUPS, Spec};
 pub use loan::{borrow, lend};
 
@@ -31,14 +32,26 @@ struct Pending {
 pub struct Sampler {
     waiter: Option<Waiter>,
     pending: Option<Pending>,
+    /// Guesses that are queued, and whose read is not.
+    guessed: usize,
     /// The latest draws' results, once they have arrived.
     arrived: Vec<Sampled>,
 }
 
-/// The draws' words, then their masks and chains, then their adjustments; and where those start.
-fn encode(draws: &[Draw], stride: usize) -> (Vec<u32>, usize) {
-    let mut words = vec![0; draws.len() * DRAW_WORDS];
-    for (row, draw) in draws.iter().enumerate() {
+/// A draw, and any [`Guess::earlier_keys`].
+type Keyed<'a> = (&'a Draw, &'a [[u32; 2]]);
+
+/// The draws' words, then their earlier keys, masks and chains, then their adjustments; and where
+/// those start. They are numbered from `first` on.
+fn encode(model: &Resident, draws: &[Keyed], first: usize) -> (Vec<u32>, usize) {
+    let (mut words, stride) = (vec![0; draws.len() * DRAW_WORDS], stride(logits(model).1));
+    for (row, (draw, keys)) in draws.iter().enumerate() {
+        let mut keys_at = NONE;
+        if !keys.is_empty() {
+            keys_at = words.len() as u32;
+            words.extend([(accept::moves_at(model) + row) as u32, keys.len() as u32]);
+            words.extend(keys.as_flattened());
+        }
         let mask_at = draw.mask.as_ref().map_or(NONE, |_| words.len() as u32);
         words.extend(draw.mask.iter().flat_map(|mask| mask.iter()));
         let (mut temperature, mut chain_at) = (draw.temperature, NONE);
@@ -50,11 +63,13 @@ fn encode(draws: &[Draw], stride: usize) -> (Vec<u32>, usize) {
         let [temperature, top_p, min_p] =
             [temperature, draw.top_p, draw.min_p.ln().max(-1e30)].map(f32::to_bits);
         let ([key, other_key], top_k) = (draw.key, draw.top_k);
-        let own = [temperature, top_k, top_p, min_p, key, other_key, mask_at, chain_at];
+        let place = (first + row) as u32;
+        let own =
+            [temperature, top_k, top_p, min_p, key, other_key, mask_at, chain_at, place, keys_at];
         words[row * DRAW_WORDS..][..DRAW_WORDS].copy_from_slice(&own);
     }
     let adjustments_at = words.len();
-    for (row, draw) in draws.iter().enumerate() {
+    for (row, (draw, _)) in draws.iter().enumerate() {
         for change in &draw.adjustments {
             words.extend([
                 (row * stride) as u32 + change.token,
@@ -95,15 +110,15 @@ fn scan_runs(model: &Resident, source: &Handle, table: &Handle, rows: usize) -> 
     Ok(runs)
 }
 
-/// Queues the kernels that leave each draw's token in `model.sampled`.
-fn choose(model: &Resident, draws: &[Draw]) -> Result<()> {
+/// Queues the kernels that leave each draw's token in `model.sampled`, from `first` on.
+fn choose(model: &Resident, draws: &[Keyed], first: usize) -> Result<()> {
     let ((logits, vocabulary), client, rows) = (logits(model), &model.memory.client, draws.len());
-    let (words, adjustments_at) = encode(draws, stride(vocabulary));
+    let (words, adjustments_at) = encode(model, draws, first);
     let adjustments = (words.len() - adjustments_at) / 3;
     let table = model.scratch(Scratch::Draws, 4 * words.len().next_power_of_two())?;
     model.memory.write(&table, 0, words);
     let mut source = logits.clone();
-    if adjustments > 0 || draws.iter().any(|draw| draw.mask.is_some()) {
+    if adjustments > 0 || draws.iter().any(|(draw, _)| draw.mask.is_some()) {
         let bytes = 4 * rows * stride(vocabulary);
         source = model.scratch(Scratch::Adjusted, bytes.next_power_of_two())?;
         // SAFETY: both buffers hold these rows, and `Checked` has seen each mask and token id.
@@ -144,7 +159,7 @@ fn choose(model: &Resident, draws: &[Draw]) -> Result<()> {
             buffer(&model.sampled),
             spec,
         );
-        if draws.iter().any(|draw| !draw.chain.is_empty()) {
+        if draws.iter().any(|(draw, _)| !draw.chain.is_empty()) {
             chain::follow_chain::launch_unchecked(
                 client,
                 grid([1, rows, 1]),
@@ -193,7 +208,7 @@ fn is_read_whole(draw: &Draw) -> bool {
 
 impl Sampler {
     pub fn new(waiter: Option<Waiter>) -> Self {
-        Self { waiter, pending: None, arrived: vec![] }
+        Self { waiter, pending: None, guessed: 0, arrived: vec![] }
     }
 
     /// Meets every kernel that a draw can need, if the graph gives logits.
@@ -203,17 +218,16 @@ impl Sampler {
             let adjustments = vec![Adjustment { token: 0, penalty: 1.0, bias: 0.0 }];
             let (chain, logprobs) = (vec![Filter::TopK(1)], Some(0));
             self.queue(model, &[Draw { adjustments, chain, logprobs, ..Draw::default() }])?;
-            lend(model, 1, None);
+            lend(model, 1, &[], StepShape::of(&Step::default()));
             accept::Checks::default().launch(model);
             self.results(model)?;
         }
         Ok(())
     }
 
-    /// How many draws are under way, if the device chooses all their tokens.
+    /// How many draws are under way.
     pub fn choosing(&self) -> Option<usize> {
-        let draws = &self.pending.as_ref()?.draws;
-        draws.iter().all(|draw| draw.given.is_none()).then_some(draws.len())
+        self.pending.as_ref().map(|pending| pending.draws.len())
     }
 
     pub fn queue(&mut self, model: &Resident, draws: &[Draw]) -> Result<()> {
@@ -224,8 +238,29 @@ impl Sampler {
         // A given token needs no choice, if its report says whether the logits are finite.
         let chosen = through_last(draws, |it| it.given.is_none() || report::listed(it).is_none());
         if !chosen.is_empty() {
-            choose(model, chosen)?;
+            choose(model, &Vec::from_iter(chosen.iter().map(|draw| (draw, &[][..]))), 0)?;
         }
+        self.start_reading(model, draws)
+    }
+
+    pub fn guess(&mut self, model: &Resident, guesses: &[Guess], first: usize) -> Result<()> {
+        self.guessed = first + guesses.len();
+        let draws = guesses.iter().map(|guess| (&guess.draw, guess.earlier_keys.as_slice()));
+        choose(model, &Vec::from_iter(draws), first)
+    }
+
+    pub fn has_guessed(&self) -> bool {
+        self.guessed > 0
+    }
+
+    /// Queues the read of all guesses so far.
+    pub fn read_guesses(&mut self, model: &Resident) -> Result<()> {
+        let draws = vec![Draw::default(); std::mem::take(&mut self.guessed)];
+        self.arrived.clear();
+        self.start_reading(model, &draws)
+    }
+
+    fn start_reading(&mut self, model: &Resident, draws: &[Draw]) -> Result<()> {
         let mut wanted = vec![part(&model.sampled, 0, 4 * draws.len())];
         let (logits, vocabulary) = logits(model);
         let row_bytes = 4 * stride(vocabulary);
