@@ -78,7 +78,8 @@ impl Speculation {
             Drafter::Mtp(mtp) => Box::new(mtp),
             Drafter::Block(block) => Box::new(block),
         };
-        let ((drawing, lent, apart), pace) = (Default::default(), Pace::new(proposer.observes()));
+        let ((drawing, lent), pace) = (Default::default(), Pace::new(proposer.observes()));
+        let apart = std::env::var_os("CUCA_X_WAIT").is_some();
         Self { proposer, settings, drawing, lent, apart, pace, drafted: 0, accepted: 0 }
     }
 
