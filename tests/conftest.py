@@ -22,7 +22,7 @@ SLOW = re.compile(
     r"|attention-(chunked-32|relative-32|sparse)"
     r"|other_weight_dtypes|(every_architecture|tiny_gemma4)\[.*F32|on_a_gpu.*eagle3"
     r"|a_crowd_on_a_gpu|guesses_that_stay|rounds_on_a_gpu.*\[(?!mtp-recurrent)"
-    r"|accepted_guesses\[(delta-128|delta-48|scan\])|behind_a_wrong_guess\[qwen35"
+    r"|accepted_guesses\[(delta-128|delta-48|scan\])|behind_a_wrong_guess\[(?!llama)"
     r"|slots_change_hands\[(?!experts-Q4_K)|whatever_the_cache_holds"
 )
 

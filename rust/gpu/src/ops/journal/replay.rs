@@ -4,6 +4,8 @@
 use cubecl::prelude::*;
 use cuca_graph::Outer;
 
+use crate::ops::sample::accept::rejected;
+
 /// A span's record: the slots that it is read from and written to, its first entry, the number of
 /// rows to keep, its first draw, the word at which its guesses start, and their number.
 pub const KEPT_WORDS: usize = 7;
@@ -17,13 +19,9 @@ pub fn count_kept(kept: &mut [u32], sampled: &[u32], count: usize) {
     if number < count {
         let record = KEPT_WORDS * number;
         let (first_draw, guesses_at) = (kept[record + 4] as usize, kept[record + 5] as usize);
-        let mut accepted = 0usize.runtime();
-        for place in 0..kept[record + 6] as usize {
-            if accepted == place && sampled[first_draw + place] == kept[guesses_at + place] {
-                accepted += 1;
-            }
-        }
-        kept[record + 3] = accepted as u32 + 1;
+        let guesses = kept[record + 6] as usize;
+        let back = rejected(sampled, first_draw, &*kept, guesses_at, guesses);
+        kept[record + 3] = (1 + guesses - back) as u32;
     }
 }
 

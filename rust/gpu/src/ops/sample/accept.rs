@@ -39,6 +39,18 @@ pub struct Checks {
     longest: usize,
 }
 
+/// How many of the `count` guesses from word `at` on are wrong, or come after a wrong one. The draws
+/// from `draw` on check them.
+#[cube]
+pub fn rejected(sampled: &[u32], draw: usize, words: &[u32], at: usize, count: usize) -> usize {
+    let mut back = 0usize.runtime();
+    for place in 0..count {
+        let wrong = sampled[draw + place] != words[at + place];
+        back = max(back, select(wrong, count - place, 0usize));
+    }
+    back
+}
+
 #[cube]
 fn move_back(table: &mut [u32], entry: usize, by: u32) {
     table[entry + 1] -= by;
@@ -70,11 +82,7 @@ fn accept_guesses(
     if row >= tokens {
         terminate!();
     }
-    let mut back = 0usize.runtime();
-    for place in 0..guesses {
-        let wrong = sampled[draw + place] != table[guesses_at + place];
-        back = max(back, select(wrong, guesses - place, 0usize));
-    }
+    let back = rejected(&*sampled, draw, &*table, guesses_at, guesses);
     let lost = min(back, before);
     let entry = table[check + TOKENS_AT] as usize + ROW_WORDS * row;
     if row + lost >= tokens {
