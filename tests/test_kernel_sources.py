@@ -52,7 +52,6 @@ NEVER_RECORDED = {
     "Repack",
     "CarryRows",
     "CopyCached",
-    "CopyRows",
     "CopyTokens",
     "CopyWithin",
     "CountKept",

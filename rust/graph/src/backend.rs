@@ -80,18 +80,11 @@ pub struct KernelTime {
 /// Waits for the rows that [`Backend::read_later`] was asked for.
 pub type Later = Box<dyn FnOnce() -> Result<Vec<f32>>>;
 
-/// Some rows of one of the latest step's outputs, in the order that they are wanted.
-#[derive(Clone, Copy)]
-pub struct Picked<'a> {
-    pub output: usize,
-    pub rows: &'a [usize],
-}
-
-/// The tokens of one backend's draws, and perhaps rows of its outputs, still on its device for another
+/// The tokens of one backend's draws, and perhaps some of its outputs, still on its device for another
 /// backend there.
 pub struct Loan {
     pub draws: usize,
-    /// For each output that was picked from: the number of rows, and their width.
+    /// For each of the outputs: the number of its rows, and their width.
     pub rows: Vec<[usize; 2]>,
     /// Only a backend of the lender's own type can read it.
     pub held: Box<dyn Any>,
@@ -106,10 +99,10 @@ pub enum Row {
         output: usize,
         row: usize,
     },
-    /// Of the latest loan's `rows[picked]`. It stands for its position: where an input's row
+    /// Of one of the latest loan's outputs. It stands for its position: where an input's row
     /// [moves back](crate::Span::shift), an earlier one is taken.
     Lent {
-        picked: usize,
+        output: usize,
         row: usize,
     },
 }
@@ -159,9 +152,10 @@ pub trait Backend {
     /// Waits for the latest draws, but not for a `forward` queued since.
     fn collect(&mut self) -> Result<Vec<Sampled>>;
 
-    /// The tokens of the draws that are still to be collected, if they are on a device; and the rows
-    /// that are `picked`.
-    fn lend(&mut self, _picked: &[Picked]) -> Result<Option<Loan>> {
+    /// The tokens of the draws that are still to be collected, if they are on a device; and these
+    /// `outputs` of the latest step. Those are not copied, so before the next `forward` it must borrow
+    /// draws that were queued after their last use.
+    fn lend(&mut self, _outputs: &[usize]) -> Result<Option<Loan>> {
         Ok(None)
     }
 

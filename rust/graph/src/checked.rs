@@ -105,22 +105,18 @@ impl Checked {
         Ok(())
     }
 
-    /// Gives their width.
-    fn picked(&self, Picked { output, rows }: Picked) -> Verdict<usize> {
-        let value = self.bounds.output(output)?;
-        let count = if value.rows == Rows::Tokens { self.tokens } else { self.output_rows };
-        let last = rows.iter().max().ok_or("no rows are picked")?;
-        require!(*last < count, "too few rows to go on from");
-        Ok(value.width)
-    }
-
     /// Gives its width. It may move back by `shift`.
     fn row(&self, row: &Row, shift: usize) -> Verdict<usize> {
         match *row {
             Row::Host(ref floats) => Ok(floats.len()),
-            Row::Own { output, row } => self.picked(Picked { output, rows: &[row] }),
-            Row::Lent { picked, row } => {
-                let &[rows, width] = self.lent.get(picked).ok_or("no such rows were lent")?;
+            Row::Own { output, row } => {
+                let value = self.bounds.output(output)?;
+                let rows = if value.rows == Rows::Tokens { self.tokens } else { self.output_rows };
+                require!(row < rows, "too few rows to go on from");
+                Ok(value.width)
+            }
+            Row::Lent { output, row } => {
+                let &[rows, width] = self.lent.get(output).ok_or("no such rows were lent")?;
                 require!(
                     (shift..rows).contains(&row),
                     "row {row} was not lent, or those before it"
@@ -333,9 +329,9 @@ impl Backend for Checked {
         self.backend.collect()
     }
 
-    fn lend(&mut self, picked: &[Picked]) -> Result<Option<Loan>> {
-        picked.iter().try_for_each(|&own| self.picked(own).map(drop)).map_err(refusal)?;
-        self.backend.lend(picked)
+    fn lend(&mut self, outputs: &[usize]) -> Result<Option<Loan>> {
+        outputs.iter().try_for_each(|&it| self.bounds.output(it).map(drop)).map_err(refusal)?;
+        self.backend.lend(outputs)
     }
 
     fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<Option<u32>> {

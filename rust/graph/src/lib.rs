@@ -21,9 +21,7 @@ mod sharing;
 mod step;
 mod weight;
 
-pub use backend::{
-    Backend, KernelTime, Later, Limits, Loan, Monitor, Picked, Piecewise, Row, Stage,
-};
+pub use backend::{Backend, KernelTime, Later, Limits, Loan, Monitor, Piecewise, Row, Stage};
 pub use checked::Checked;
 pub use error::{Error, Result};
 pub use expert_cache::{CACHED_ROWS, ExpertUses};

@@ -73,7 +73,7 @@ impl Proposer for Block {
     }
 
     fn foresight(&mut self, sequence: &Sequence, _: f64) -> f64 {
-        f64::from(self.observed.iter().any(|observed| observed.can_lend(sequence)))
+        f64::from(self.observed.iter().any(|observed| observed.draws_for(sequence)))
     }
 
     fn observes(&self) -> bool {
@@ -93,7 +93,7 @@ impl Proposer for Block {
         if !round.ahead {
             self.receive()?;
         } else {
-            let observed = self.observed.as_mut().filter(|_| !wanted.is_empty());
+            let observed = self.observed.as_mut();
             let lent =
                 observed.map(|it| it.lend(round, &mut *self.backend, &wanted)).transpose()?;
             let Some(runs) = lent.flatten() else { return Ok(false) };

@@ -58,7 +58,7 @@ impl Mtp {
 
     /// Takes in the rows of `wanted` from the step that is in flight, and says whether it could.
     fn borrow(&mut self, round: &mut Round, wanted: &[Wanted]) -> Result<bool> {
-        let observed = self.observed.as_mut().filter(|_| !wanted.is_empty());
+        let observed = self.observed.as_mut();
         let lent = observed.map(|it| it.lend(round, &mut *self.backend, wanted)).transpose()?;
         let Some(runs) = lent.flatten() else { return Ok(false) };
         let seen = runs.into_iter().zip(wanted).map(|(run, (sequence, _))| {
@@ -180,7 +180,7 @@ impl Proposer for Mtp {
     }
 
     fn foresight(&mut self, sequence: &Sequence, _: f64) -> f64 {
-        f64::from(self.observed.iter().any(|observed| observed.can_lend(sequence)))
+        f64::from(self.observed.iter().any(|observed| observed.draws_for(sequence)))
     }
 
     fn propose(&mut self, round: &mut Round, mut wanted: Vec<Wanted>) -> Result<bool> {

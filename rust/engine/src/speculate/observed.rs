@@ -1,11 +1,11 @@
 //! The model's latest step, for a proposer that runs on its hidden states. Those are read behind the
 //! step, which need not wait for them. A round that is queued before they arrive has them lent.
 
-use cuca_graph::{Backend, Later, Picked, Result, Row, Rows, Span, Step};
+use cuca_graph::{Backend, Later, Result, Row, Rows, Span, Step};
 
 use super::Round;
 use super::proposer::Wanted;
-use super::unwritten::{ONE_STEP, Run};
+use super::unwritten::Run;
 use crate::Model;
 use crate::scheduler::Sequence;
 
@@ -46,10 +46,10 @@ impl Observed {
         Ok(Self { spans: spans.collect(), sources, outputs, most: model.limits.tokens })
     }
 
-    /// Whether it draws the next token of `sequence`. A prompt's rows would be too many.
-    pub fn can_lend(&self, sequence: &Sequence) -> bool {
-        let own = self.spans.iter().find(|seen| seen.run.sequence == Some(sequence.id));
-        sequence.pending.is_some() && own.is_some_and(|seen| seen.run.span.len <= ONE_STEP)
+    /// Whether it draws the next token of `sequence`.
+    pub fn draws_for(&self, sequence: &Sequence) -> bool {
+        let is_own = |seen: &Seen| seen.run.sequence == Some(sequence.id);
+        sequence.pending.is_some() && self.spans.iter().any(is_own)
     }
 
     /// Waits for its rows.
@@ -74,30 +74,24 @@ impl Observed {
         proposer: &mut dyn Backend,
         wanted: &[Wanted],
     ) -> Result<Option<Vec<Run>>> {
-        let is_wanted = |id| wanted.binary_search_by_key(&id, |(it, _)| it.id).is_ok();
-        let (mut runs, mut places) = (vec![], vec![]);
-        // For each source: the rows to lend, and the first row of the next span.
-        let mut picks = vec![(vec![], 0); self.sources.len()];
-        for (place, Seen { run, .. }) in self.spans.iter().enumerate() {
-            let mut own = run.sequence.is_some_and(is_wanted).then(|| run.clone());
-            for (picked, (rows, first)) in picks.iter_mut().enumerate() {
-                let count = run.span.positions(self.sources[picked].1).len();
-                if let Some(own) = &mut own {
-                    let lent = (rows.len()..).take(count).map(|row| Row::Lent { picked, row });
-                    own.rows.push(lent.collect());
-                    rows.extend(*first..*first + count);
-                }
-                *first += count;
-            }
-            places.extend(own.is_some().then_some(place));
-            runs.extend(own);
-        }
-        let picked = self.sources.iter().zip(&picks);
-        let picked = picked.map(|(&(output, _), (rows, _))| Picked { output, rows });
-        if !round.lend(proposer, &Vec::from_iter(picked), round.model.vocabulary)? {
+        let outputs: Vec<_> = self.sources.iter().map(|(output, _)| *output).collect();
+        if wanted.is_empty() || !round.lend(proposer, &outputs, round.model.vocabulary)? {
             return Ok(None);
         }
-        places.into_iter().for_each(|at| self.spans[at].written = self.spans[at].run.span.len);
+        let is_wanted = |id| wanted.binary_search_by_key(&id, |(it, _)| it.id).is_ok();
+        let (mut runs, mut ends) = (vec![], vec![0; outputs.len()]);
+        for Seen { run, written } in &mut self.spans {
+            let rows = self.sources.iter().enumerate().map(|(output, (_, kind))| {
+                let first = ends[output];
+                ends[output] += run.span.positions(*kind).len();
+                (first..ends[output]).map(|row| Row::Lent { output, row }).collect()
+            });
+            let rows = rows.collect();
+            if run.sequence.is_some_and(is_wanted) {
+                *written = run.span.len;
+                runs.push(Run { rows, ..run.clone() });
+            }
+        }
         Ok(Some(runs))
     }
 

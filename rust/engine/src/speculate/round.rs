@@ -6,7 +6,7 @@
 //!
 //! The round's own guesses collect on that device, and the model borrows them in turn.
 
-use cuca_graph::{Backend, Check, Picked, Result, Sampled, Span, Token};
+use cuca_graph::{Backend, Check, Result, Sampled, Span, Token};
 
 use super::proposer::{Proposer, Wanted};
 use crate::Model;
@@ -36,15 +36,15 @@ impl<'a> Round<'a> {
         Self { model, memory, ahead, lent: 0, apart: false, drawn: 0 }
     }
 
-    /// Hands the draws in flight, and the `picked` rows of their step, to a `proposer` that takes ids
+    /// Hands the draws in flight, and these `outputs` of their step, to a `proposer` that takes ids
     /// below `vocabulary`. If that fails, the round cannot go on.
     pub fn lend(
         &mut self,
         proposer: &mut dyn Backend,
-        picked: &[Picked],
+        outputs: &[usize],
         vocabulary: usize,
     ) -> Result<bool> {
-        let loan = self.model.backend.lend(picked)?;
+        let loan = self.model.backend.lend(outputs)?;
         let first = loan.map_or(Ok(None), |loan| proposer.borrow(loan, vocabulary))?;
         (self.lent, self.apart) = (first.unwrap_or(0), first.is_none());
         Ok(!self.apart)

@@ -7,7 +7,7 @@ use cuca_graph::{Backend, Check, Embeddings, Result, Row, Rows, Span, Step, Toke
 const DUE_EACH: usize = 32;
 const DUE: usize = 256;
 /// The most tokens that a step with the longest draft gives a sequence.
-pub const ONE_STEP: usize = 17;
+const ONE_STEP: usize = 17;
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone)]

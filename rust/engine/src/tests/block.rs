@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuca_graph::{
-    Backend, Draw, Embeddings, Guess, Limits, Loan, PAGE, Picked, Pool, Result, Row, Sampled, Span,
-    Step, Token,
+    Backend, Draw, Embeddings, Guess, Limits, Loan, PAGE, Pool, Result, Row, Sampled, Span, Step,
+    Token,
 };
 
 use super::draws::Draws;
@@ -111,7 +111,7 @@ impl Backend for Oracle {
         Ok(self.draws.collect())
     }
 
-    fn lend(&mut self, _: &[Picked]) -> Result<Option<Loan>> {
+    fn lend(&mut self, _: &[usize]) -> Result<Option<Loan>> {
         Ok(self.draws.lend(vec![]))
     }
 

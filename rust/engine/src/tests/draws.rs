@@ -63,7 +63,7 @@ impl Draws {
         match *row {
             Row::Host(ref floats) => floats,
             Row::Own { row, .. } => &own[row * HIDDEN..][..HIDDEN],
-            Row::Lent { picked, row } => &self.lent.1[picked][(row - shift) * HIDDEN..][..HIDDEN],
+            Row::Lent { output, row } => &self.lent.1[output][(row - shift) * HIDDEN..][..HIDDEN],
         }
     }
 

@@ -7,8 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuca_graph::{
-    Backend, Draw, Error, Guess, Kept, Limits, Loan, PAGE, Picked, Pool, Result, Sampled, Span,
-    Step, Token,
+    Backend, Draw, Error, Guess, Kept, Limits, Loan, PAGE, Pool, Result, Sampled, Span, Step, Token,
 };
 
 use super::draws::Draws;
@@ -281,12 +280,8 @@ impl Backend for Fake {
         Ok(self.draws.collect())
     }
 
-    fn lend(&mut self, picked: &[Picked]) -> Result<Option<Loan>> {
-        let floats = |&Picked { output, rows }: &Picked| {
-            let all = &self.hidden[output - 1];
-            rows.iter().flat_map(|row| &all[row * HIDDEN..][..HIDDEN]).copied().collect()
-        };
-        Ok(self.draws.lend(picked.iter().map(floats).collect()))
+    fn lend(&mut self, outputs: &[usize]) -> Result<Option<Loan>> {
+        Ok(self.draws.lend(outputs.iter().map(|output| self.hidden[output - 1].clone()).collect()))
     }
 
     fn borrow(&mut self, loan: Loan, _: usize) -> Result<Option<u32>> {

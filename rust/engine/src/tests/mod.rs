@@ -10,6 +10,7 @@ mod mtp;
 mod pace;
 mod prefixes;
 mod properties;
+mod refusals;
 mod stages;
 
 use std::sync::Arc;

@@ -1,8 +1,7 @@
 //! An MTP proposer that knows the fake model, and so is right whenever it is given the right rows.
 
 use cuca_graph::{
-    Backend, Draw, Guess, Limits, Loan, Picked, Pool, Result, Row, Rows, Sampled, Step, Token,
-    Value,
+    Backend, Draw, Guess, Limits, Loan, Pool, Result, Row, Rows, Sampled, Step, Token, Value,
 };
 
 use super::draws::Draws;
@@ -21,14 +20,23 @@ struct Oracle {
     draws: Draws,
 }
 
-/// Of the kind that each sort of model really has: an MTP block, EAGLE-3, or an assistant.
-pub fn oracle(layout: Layout, limits: Limits, ahead: bool) -> Mtp {
+/// Of the kind that each sort of model really has: an MTP block, EAGLE-3, or an assistant. Gives the
+/// rows of its first input, and whether it is shifted.
+fn kind(layout: Layout) -> (Rows, bool) {
     let runs_ahead = layout.recurrent || layout.window.is_none();
-    let (shifted, draws) = (runs_ahead && !layout.recurrent, Draws::new(limits.output_rows));
-    let all = [(Rows::Outputs, 2), (Rows::Tokens, 1)].into_iter().skip(runs_ahead.into());
-    let inputs: Vec<_> = all.map(|(rows, source)| (Value { rows, width: WIDTH }, source)).collect();
-    let (rows, logits, hidden) = (inputs[0].0.rows, vec![], vec![]);
-    Mtp::new(Box::new(Oracle { ahead, rows, shifted, logits, hidden, draws }), inputs, shifted)
+    (if runs_ahead { Rows::Tokens } else { Rows::Outputs }, runs_ahead && !layout.recurrent)
+}
+
+pub fn backend(layout: Layout, limits: Limits, ahead: bool) -> Box<dyn Backend> {
+    let ((rows, shifted), draws) = (kind(layout), Draws::new(limits.output_rows));
+    Box::new(Oracle { ahead, rows, shifted, logits: vec![], hidden: vec![], draws })
+}
+
+pub fn oracle(layout: Layout, limits: Limits, ahead: bool) -> Mtp {
+    let (first, shifted) = kind(layout);
+    let all = [(Rows::Outputs, 2), (Rows::Tokens, 1)].into_iter().skip_while(|it| it.0 != first);
+    let inputs = all.map(|(rows, source)| (Value { rows, width: WIDTH }, source));
+    Mtp::new(backend(layout, limits, ahead), inputs.collect(), shifted)
 }
 
 impl Oracle {
@@ -95,8 +103,8 @@ impl Backend for Oracle {
         Ok(self.draws.collect())
     }
 
-    fn lend(&mut self, _: &[Picked]) -> Result<Option<Loan>> {
-        Ok(self.draws.lend(vec![]))
+    fn lend(&mut self, outputs: &[usize]) -> Result<Option<Loan>> {
+        Ok(self.draws.lend(vec![self.hidden.clone(); outputs.len()]))
     }
 
     fn borrow(&mut self, loan: Loan, _: usize) -> Result<Option<u32>> {

@@ -6,8 +6,8 @@ use cubecl::Device;
 use cubecl::prelude::Client;
 use cubecl_environment::stream::StreamId;
 use cuca_graph::{
-    Backend, Draw, Error, ExpertUses, Guess, KernelTime, Later, Loan, Member, Picked, Pool, Result,
-    Row, Sampled, Step,
+    Backend, Draw, Error, ExpertUses, Guess, KernelTime, Later, Loan, Member, Pool, Result, Row,
+    Sampled, Step,
 };
 
 use crate::cubecl_ext::cache::{self, Cache};
@@ -119,8 +119,8 @@ impl Backend for Session {
         self.tenancy.run(|| self.backend.collect())
     }
 
-    fn lend(&mut self, picked: &[Picked]) -> Result<Option<Loan>> {
-        self.tenancy.run(|| self.backend.lend(picked))
+    fn lend(&mut self, outputs: &[usize]) -> Result<Option<Loan>> {
+        self.tenancy.run(|| self.backend.lend(outputs))
     }
 
     fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<Option<u32>> {

@@ -102,7 +102,7 @@ impl Feed<'_> {
                     continue;
                 }
                 Row::Own { output, row } => ((false, output), row, NONE),
-                Row::Lent { picked, row } => ((true, picked), row, shift_at),
+                Row::Lent { output, row } => ((true, output), row, shift_at),
             };
             entries.entry(source).or_default().extend([place as u32, row as u32, shift_at]);
         }

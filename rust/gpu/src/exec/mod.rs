@@ -16,7 +16,7 @@ use std::borrow::Cow;
 use cubecl::prelude::Client;
 use cuca_graph::{
     Backend, Draw, Error, Graph, Guess, Kept, KernelTime, Later, Limits, Loan, Member, Monitor, Op,
-    Picked, Pool, Result, Row, Sampled, Step, Storage, Token,
+    Pool, Result, Row, Sampled, Step, Storage, Token,
 };
 
 use crate::Host;
@@ -257,9 +257,9 @@ impl Backend for Tuned {
         self.receipt.take().map_or(Ok(()), Receipt::check).map(|()| sampled)
     }
 
-    fn lend(&mut self, picked: &[Picked]) -> Result<Option<Loan>> {
+    fn lend(&mut self, outputs: &[usize]) -> Result<Option<Loan>> {
         self.read_any_guesses()?;
-        Ok(self.sampler.choosing().map(|draws| lend(&self.model, draws, picked, self.latest.1)))
+        Ok(self.sampler.choosing().map(|draws| lend(&self.model, draws, outputs, self.latest)))
     }
 
     fn borrow(&mut self, loan: Loan, vocabulary: usize) -> Result<Option<u32>> {

@@ -6,9 +6,9 @@ use std::ops::Range;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use cubecl_common::device::ServiceId;
-use cuca_graph::{Loan, Picked};
+use cuca_graph::Loan;
 
-use crate::exec::outputs::copy_of;
+use crate::exec::outputs::output;
 use crate::exec::resident::Resident;
 use crate::exec::table::StepShape;
 use crate::ops::common::rows::NONE;
@@ -43,12 +43,18 @@ unsafe fn copy(client: &Client, [from, to]: [&Handle; 2], places: Range<usize>, 
 }
 
 /// The borrower has another stream. CubeCL makes that wait for the lender's only where it meets a
-/// buffer that is newer than its last such wait, so each loan has new ones. Rows are picked from a
-/// step that `ran` as that shape.
-pub fn lend(model: &Resident, draws: usize, picked: &[Picked], ran: StepShape) -> Loan {
-    let client = &model.memory.client;
-    let rows: Vec<_> = picked.iter().map(|&own| copy_of(model, own, ran)).collect();
-    let sizes = picked.iter().zip(&rows).map(|(own, copy)| [own.rows.len(), copy.width]).collect();
+/// buffer that is newer than its last such wait, so each loan's tokens have a new one, which the
+/// borrower meets first. The shapes are the latest step's own, and the one that it ran as.
+pub fn lend(
+    model: &Resident,
+    draws: usize,
+    outputs: &[usize],
+    (own, ran): (StepShape, StepShape),
+) -> Loan {
+    let (client, graph) = (&model.memory.client, &model.graph);
+    let rows = outputs.iter().map(|&number| output(model, number, ran)).collect();
+    let values = outputs.iter().map(|&number| graph.values[graph.outputs[number].value]);
+    let sizes = values.map(|value| [own.count(value.rows), value.width]).collect();
     let tokens = client.empty(4 * draws);
     // SAFETY: `sampled` has a word for each output row, and so for each draw.
     unsafe { copy(client, [&model.sampled, &tokens], 0..draws, NONE) };

@@ -218,7 +218,8 @@ impl Sampler {
             let adjustments = vec![Adjustment { token: 0, penalty: 1.0, bias: 0.0 }];
             let (chain, logprobs) = (vec![Filter::TopK(1)], Some(0));
             self.queue(model, &[Draw { adjustments, chain, logprobs, ..Draw::default() }])?;
-            lend(model, 1, &[], StepShape::of(&Step::default()));
+            let empty = StepShape::of(&Step::default());
+            lend(model, 1, &[], (empty, empty));
             accept::Checks::default().launch(model);
             self.results(model)?;
         }
