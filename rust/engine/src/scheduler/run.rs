@@ -49,7 +49,7 @@ impl Scheduler {
         }
         let step = std::mem::take(&mut batch.step);
         let ids = batch.parts.iter().map(|part| self.index(part.id).map(|_| part.id)).collect();
-        self.speculation.observe(&mut self.model, step, ids, &drawn, &guesses)?;
+        self.speculation.observe(&self.model, step, ids, &drawn, &guesses)?;
         if staged || batch.parts.iter().any(|part| part.rows > 0) {
             self.burst.queued = None;
             self.read(&batch)?;

@@ -36,8 +36,8 @@ impl Block {
     /// Waits for the hidden states of the observed step.
     fn receive(&mut self) -> Result<()> {
         let Some(observed) = self.observed.take() else { return Ok(()) };
-        let (most, spans) = (observed.most, observed.wait()?.into_iter());
-        self.take_in(spans.filter(|seen| seen.written == 0).map(|seen| seen.run).collect(), most)
+        let most = observed.most;
+        self.take_in(observed.wait()?, most)
     }
 
     /// `runs` are spans of one step of the model, which has room for `most` tokens.
@@ -72,18 +72,17 @@ impl Proposer for Block {
         Some(&mut *self.backend)
     }
 
-    fn foresight(&mut self, sequence: &Sequence, _: f64) -> f64 {
-        f64::from(self.observed.iter().any(|observed| observed.draws_for(sequence)))
+    fn observed(&mut self) -> Option<&mut Observed> {
+        self.observed.as_mut()
     }
 
     fn observes(&self) -> bool {
         true
     }
 
-    fn observe(&mut self, model: &mut Model, step: Step, ids: Vec<Option<u64>>) -> Result<()> {
-        let observed = Observed::new(model, vec![(self.source, Rows::Tokens)], step, ids)?;
+    fn observe(&mut self, model: &Model, step: Step, ids: Vec<Option<u64>>) -> Result<()> {
         self.receive()?;
-        self.observed = Some(observed);
+        self.observed = Some(Observed::new(model, &[(self.source, Rows::Tokens)], step, ids));
         if self.unwritten.is_due() { self.write() } else { Ok(()) }
     }
 
@@ -131,6 +130,5 @@ impl Proposer for Block {
 
     fn forget(&mut self, sequence: &Sequence, _: bool) {
         self.unwritten.forget(sequence.id);
-        self.observed.iter_mut().for_each(|observed| observed.forget(sequence.id));
     }
 }

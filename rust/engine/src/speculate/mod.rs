@@ -154,8 +154,8 @@ impl Speculation {
         in_vain > drafts * self.pace.most_in_vain(self.settings.adaptive_drafts)
     }
 
-    /// As [`Proposer::propose`], for those that gain by it and within the step's output rows. If it is
-    /// `ahead`, a step of the model is in flight.
+    /// As [`Proposer::propose`], for those that gain by it and within the step's output rows. Call it
+    /// before each step. If it is `ahead`, the one before is in flight.
     pub fn propose(
         &mut self,
         model: &mut Model,
@@ -163,9 +163,21 @@ impl Speculation {
         running: &mut [Sequence],
         ahead: bool,
     ) -> Result<bool> {
-        if ahead && !self.drafts_ahead(model) {
-            return Ok(false);
+        if !ahead {
+            self.proposer.read(model)?;
         }
+        let asks = !ahead || self.drafts_ahead(model);
+        let catches_up = asks && self.draft(model, memory, running, ahead)?;
+        self.proposer.read(model).map(|()| catches_up)
+    }
+
+    fn draft(
+        &mut self,
+        model: &mut Model,
+        memory: &mut Memory,
+        running: &mut [Sequence],
+        ahead: bool,
+    ) -> Result<bool> {
         let (mut spare, mut wanted) = (model.limits.output_rows - running.len(), vec![]);
         for (outlook, sequence) in self.outlooks(running).into_iter().zip(&mut *running) {
             let length = outlook.most.min(model.layout.rope_room(sequence.len())).min(spare);
@@ -212,7 +224,7 @@ impl Speculation {
     /// its `guesses` are known. `ids` are those of its spans' sequences that still run.
     pub fn observe(
         &mut self,
-        model: &mut Model,
+        model: &Model,
         mut step: Step,
         ids: Vec<Option<u64>>,
         drawn: &[Option<u32>],
@@ -234,6 +246,7 @@ impl Speculation {
     pub fn forget(&mut self, sequence: &mut Sequence, cache: bool) {
         sequence.draft.clear();
         sequence.coming.clear();
+        self.proposer.observed().into_iter().for_each(|observed| observed.forget(sequence.id));
         self.proposer.forget(sequence, cache);
     }
 

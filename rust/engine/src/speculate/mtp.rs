@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use cuca_graph::{Backend, Pool, Result, Row, Rows, Span, Step, Token, Value};
 
 use super::Round;
-use super::observed::{Observed, Seen};
+use super::observed::{Observed, Source};
 use super::proposer::{Proposer, Wanted};
 use super::unwritten::{Run, Unwritten, forward, joined};
 use crate::Model;
@@ -19,7 +19,8 @@ use crate::scheduler::Sequence;
 /// Among the proposer's outputs, after the logits: the hidden state for its next guess.
 const HIDDEN: usize = 1;
 
-/// By position, for a sequence's latest tokens: a row of each of the proposer's inputs.
+/// By position, for a sequence's latest tokens: a row of each of the proposer's inputs. One that was
+/// lent is gone once its round is queued.
 type HiddenStates = BTreeMap<usize, Vec<Row>>;
 
 pub struct Mtp {
@@ -27,7 +28,7 @@ pub struct Mtp {
     /// The model's hidden state, then any keys and values.
     inputs: Vec<Value>,
     /// Which of the model's outputs each of those is.
-    sources: Vec<usize>,
+    sources: Vec<Source>,
     /// Whether a token's K/V lies at the position before it, so that the first token has none.
     shifted: bool,
     observed: Option<Observed>,
@@ -38,7 +39,8 @@ pub struct Mtp {
 impl Mtp {
     /// `inputs` are those of its graph, each with the number of the model's output that fills it.
     pub fn new(backend: Box<dyn Backend>, inputs: Vec<(Value, usize)>, shifted: bool) -> Self {
-        let (inputs, sources) = inputs.into_iter().unzip();
+        let (inputs, sources) =
+            inputs.into_iter().map(|(it, output)| (it, (output, it.rows))).unzip();
         let (observed, hidden_states, unwritten) = Default::default();
         Self { backend, inputs, sources, shifted, observed, hidden_states, unwritten }
     }
@@ -61,24 +63,23 @@ impl Mtp {
         let observed = self.observed.as_mut();
         let lent = observed.map(|it| it.lend(round, &mut *self.backend, wanted)).transpose()?;
         let Some(runs) = lent.flatten() else { return Ok(false) };
-        let seen = runs.into_iter().zip(wanted).map(|(run, (sequence, _))| {
-            // It made the K/V of all that comes before a draft, to make that draft.
-            let guesses = sequence.checking.len();
-            let written = if guesses > 0 && self.runs_ahead() { run.span.len - guesses } else { 0 };
-            Seen { run, written }
-        });
-        self.take_in(seen.collect(), round.model.limits.tokens).map(|()| true)
+        self.take_in(runs, round.model.limits.tokens).map(|()| true)
     }
 
-    /// `spans` are of one step of the model, which has room for `most` tokens.
-    fn take_in(&mut self, spans: Vec<Seen>, most: usize) -> Result<()> {
-        if !self.unwritten.takes(spans.iter().map(|it| it.run.span.len - it.written).sum(), most) {
+    /// `runs` are spans of one step of the model, which has room for `most` tokens.
+    fn take_in(&mut self, runs: Vec<Run>, most: usize) -> Result<()> {
+        if !self.unwritten.takes(runs.iter().map(|run| run.span.len).sum(), most) {
             self.write()?;
         }
-        for Seen { mut run, written } in spans {
+        for mut run in runs {
             let before = self.remember(&run);
-            // After a cached prefix there is none, which costs one poor key.
-            let lost = usize::from(self.shifted && before.is_none());
+            let skips_first = match before {
+                // After a cached prefix. A row of zeros costs one poor key.
+                None => self.shifted,
+                // The round that had it lent has made the K/V of the token after it.
+                Some(Row::Lent { .. }) => self.runs_ahead(),
+                Some(_) => false,
+            };
             if self.runs_ahead() {
                 let zeros = || Row::Host(vec![0.0; self.inputs[0].width].into());
                 run.rows[0].pop();
@@ -87,7 +88,7 @@ impl Mtp {
                 run.rows[0].clear();
             }
             run.span.output_rows = 0;
-            run.skip(written.max(lost));
+            run.skip(skips_first.into());
             if self.shifted {
                 run.shift_back();
             }
@@ -167,20 +168,18 @@ impl Proposer for Mtp {
         true
     }
 
-    fn observe(&mut self, model: &mut Model, mut step: Step, ids: Vec<Option<u64>>) -> Result<()> {
+    fn observe(&mut self, model: &Model, mut step: Step, ids: Vec<Option<u64>>) -> Result<()> {
         // It takes no given embeddings.
         for token in step.tokens.iter_mut().filter(|token| !matches!(token, Token::Id(_))) {
             *token = Token::Id(0);
         }
-        let sources = self.sources.iter().zip(&self.inputs).map(|(&it, value)| (it, value.rows));
-        let observed = Observed::new(model, sources.collect(), step, ids)?;
         self.receive()?;
-        self.observed = Some(observed);
+        self.observed = Some(Observed::new(model, &self.sources, step, ids));
         if self.unwritten.is_due() { self.write() } else { Ok(()) }
     }
 
-    fn foresight(&mut self, sequence: &Sequence, _: f64) -> f64 {
-        f64::from(self.observed.iter().any(|observed| observed.draws_for(sequence)))
+    fn observed(&mut self) -> Option<&mut Observed> {
+        self.observed.as_mut()
     }
 
     fn propose(&mut self, round: &mut Round, mut wanted: Vec<Wanted>) -> Result<bool> {
@@ -188,7 +187,8 @@ impl Proposer for Mtp {
             self.receive()?;
             wanted.retain(|(sequence, _)| {
                 let states = self.hidden_states.get(&sequence.id);
-                states.is_some_and(|states| states.contains_key(&(sequence.len() - 2)))
+                let rows = states.and_then(|states| states.get(&(sequence.len() - 2)));
+                rows.is_some_and(|rows| matches!(rows[0], Row::Host(_)))
             });
         }
         round.reserve(self, &mut wanted)?;
@@ -218,7 +218,6 @@ impl Proposer for Mtp {
     fn forget(&mut self, sequence: &Sequence, _: bool) {
         self.hidden_states.remove(&sequence.id);
         self.unwritten.forget(sequence.id);
-        self.observed.iter_mut().for_each(|observed| observed.forget(sequence.id));
     }
 
     #[cfg(test)]

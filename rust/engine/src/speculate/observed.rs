@@ -1,5 +1,5 @@
-//! The model's latest step, for a proposer that runs on its hidden states. Those are read behind the
-//! step, which need not wait for them. A round that is queued before they arrive has them lent.
+//! The model's latest step, for a proposer that runs on its hidden states. A round that is queued
+//! behind the step has those lent. Any that are left are read, and no step waits for that.
 
 use cuca_graph::{Backend, Later, Result, Row, Rows, Span, Step};
 
@@ -7,95 +7,77 @@ use super::Round;
 use super::proposer::Wanted;
 use super::unwritten::Run;
 use crate::Model;
-use crate::scheduler::Sequence;
 
 /// One of the model's outputs, and the rows that it has.
 pub type Source = (usize, Rows);
 
-/// A span of the step. Its run's rows are those of each source.
-pub struct Seen {
-    pub run: Run,
-    /// How many of its first tokens the proposer has K/V for already.
-    pub written: usize,
-}
-
 pub struct Observed {
-    /// With no rows yet.
-    spans: Vec<Seen>,
-    sources: Vec<Source>,
-    outputs: Vec<Later>,
+    /// The spans that are not taken yet. Each has the rows of each source, as if they were lent.
+    runs: Vec<Run>,
+    /// Each source's output, and its number of rows.
+    outputs: Vec<(usize, usize)>,
+    reads: Vec<Later>,
     /// The most tokens that any step may have.
     pub most: usize,
 }
 
 impl Observed {
     /// `step` is the latest of `model`. `ids` are those of its spans' sequences that still run.
-    pub fn new(
-        model: &mut Model,
-        sources: Vec<Source>,
-        step: Step,
-        ids: Vec<Option<u64>>,
-    ) -> Result<Self> {
-        let outputs = sources.iter().map(|&(output, _)| model.backend.read_later(output));
-        let (outputs, mut tokens) = (outputs.collect::<Result<_>>()?, step.tokens.into_iter());
-        let spans = step.spans.into_iter().zip(ids).map(|(span, sequence)| {
-            let tokens = tokens.by_ref().take(span.len).collect();
-            let span = Span { deferred: false, ..span };
-            Seen { run: Run { sequence, span, tokens, rows: vec![] }, written: 0 }
+    pub fn new(model: &Model, sources: &[Source], step: Step, ids: Vec<Option<u64>>) -> Self {
+        let mut outputs: Vec<_> = sources.iter().map(|&(output, _)| (output, 0)).collect();
+        let mut tokens = step.tokens.into_iter();
+        let runs = step.spans.into_iter().zip(ids).map(|(span, sequence)| {
+            let rows = outputs.iter_mut().enumerate().map(|(output, (_, end))| {
+                let first = std::mem::replace(end, *end + span.positions(sources[output].1).len());
+                (first..*end).map(|row| Row::Lent { output, row }).collect()
+            });
+            let (rows, tokens) = (rows.collect(), tokens.by_ref().take(span.len).collect());
+            Run { sequence, span: Span { deferred: false, ..span }, tokens, rows }
         });
-        Ok(Self { spans: spans.collect(), sources, outputs, most: model.limits.tokens })
+        Self { runs: runs.collect(), outputs, reads: vec![], most: model.limits.tokens }
     }
 
-    /// Whether it draws the next token of `sequence`.
-    pub fn draws_for(&self, sequence: &Sequence) -> bool {
-        let is_own = |seen: &Seen| seen.run.sequence == Some(sequence.id);
-        sequence.pending.is_some() && self.spans.iter().any(is_own)
+    pub fn has(&self, id: u64) -> bool {
+        self.runs.iter().any(|run| run.sequence == Some(id))
     }
 
-    /// Waits for its rows.
-    pub fn wait(mut self) -> Result<Vec<Seen>> {
-        for (later, (_, kind)) in self.outputs.into_iter().zip(self.sources) {
-            let (floats, count) = (later()?, |seen: &Seen| seen.run.span.positions(kind).len());
-            let width = floats.len().checked_div(self.spans.iter().map(count).sum()).unwrap_or(1);
-            let mut rows = floats.chunks_exact(width).map(|row| Row::Host(row.into()));
-            for seen in &mut self.spans {
-                let own = rows.by_ref().take(count(seen)).collect();
-                seen.run.rows.push(own);
-            }
-        }
-        Ok(self.spans)
-    }
-
-    /// Gives the span of each of `wanted`, with rows that are lent to the `proposer`, if it can reach
-    /// them. Both are in the order of their ids. Those spans then count as written.
+    /// Takes out the spans of `wanted`, which are in the order of their ids, if the `proposer` can
+    /// borrow their rows.
     pub fn lend(
         &mut self,
         round: &mut Round,
         proposer: &mut dyn Backend,
         wanted: &[Wanted],
     ) -> Result<Option<Vec<Run>>> {
-        let outputs: Vec<_> = self.sources.iter().map(|(output, _)| *output).collect();
-        if wanted.is_empty() || !round.lend(proposer, &outputs, round.model.vocabulary)? {
-            return Ok(None);
-        }
+        let outputs: Vec<_> = self.outputs.iter().map(|(output, _)| *output).collect();
+        let lent = !wanted.is_empty() && round.lend(proposer, &outputs, round.model.vocabulary)?;
         let is_wanted = |id| wanted.binary_search_by_key(&id, |(it, _)| it.id).is_ok();
-        let (mut runs, mut ends) = (vec![], vec![0; outputs.len()]);
-        for Seen { run, written } in &mut self.spans {
-            let rows = self.sources.iter().enumerate().map(|(output, (_, kind))| {
-                let first = ends[output];
-                ends[output] += run.span.positions(*kind).len();
-                (first..ends[output]).map(|row| Row::Lent { output, row }).collect()
-            });
-            let rows = rows.collect();
-            if run.sequence.is_some_and(is_wanted) {
-                *written = run.span.len;
-                runs.push(Run { rows, ..run.clone() });
+        Ok(lent
+            .then(|| self.runs.extract_if(.., |it| it.sequence.is_some_and(is_wanted)).collect()))
+    }
+
+    /// Queues the read of what is left, once. It must come before the model's next step.
+    pub fn read(&mut self, model: &mut Model) -> Result<()> {
+        if self.reads.is_empty() && !self.runs.is_empty() {
+            let reads = self.outputs.iter().map(|&(output, _)| model.backend.read_later(output));
+            self.reads = reads.collect::<Result<_>>()?;
+        }
+        Ok(())
+    }
+
+    /// Waits for that read, and gives the spans with the host's rows.
+    pub fn wait(mut self) -> Result<Vec<Run>> {
+        let read = self.reads.into_iter().map(|later| later()).collect::<Result<Vec<_>>>()?;
+        for place in self.runs.iter_mut().flat_map(|run| run.rows.iter_mut().flatten()) {
+            if let Row::Lent { output, row } = *place {
+                let width = read[output].len() / self.outputs[output].1;
+                *place = Row::Host(read[output][row * width..][..width].into());
             }
         }
-        Ok(Some(runs))
+        Ok(self.runs)
     }
 
     pub fn forget(&mut self, id: u64) {
-        self.spans.iter_mut().for_each(|seen| seen.run.forget(id));
+        self.runs.iter_mut().for_each(|run| run.forget(id));
     }
 }

@@ -3,6 +3,7 @@
 use cuca_graph::{Backend, Pool, Result, Step};
 
 use super::Outlook;
+use super::observed::Observed;
 use super::round::Round;
 use crate::Model;
 use crate::scheduler::Sequence;
@@ -41,7 +42,8 @@ pub trait Proposer {
     /// If so: the chance that such a draft for `sequence` goes on from its true tokens, where each
     /// guess has `chance`. With none, it is not asked.
     fn foresight(&mut self, sequence: &Sequence, _chance: f64) -> f64 {
-        f64::from(sequence.pending.is_some())
+        let seen = self.observed().is_none_or(|observed| observed.has(sequence.id));
+        f64::from(seen && sequence.pending.is_some())
     }
 
     /// Whether it has to see every step, with or without drafts.
@@ -51,8 +53,18 @@ pub trait Proposer {
 
     /// Takes in the step that `model` has just queued. `ids` are those of its spans' sequences, of
     /// which some may have ended.
-    fn observe(&mut self, _model: &mut Model, _step: Step, _ids: Vec<Option<u64>>) -> Result<()> {
+    fn observe(&mut self, _model: &Model, _step: Step, _ids: Vec<Option<u64>>) -> Result<()> {
         Ok(())
+    }
+
+    /// That step, until it has all its rows.
+    fn observed(&mut self) -> Option<&mut Observed> {
+        None
+    }
+
+    /// As [`Observed::read`].
+    fn read(&mut self, model: &mut Model) -> Result<()> {
+        self.observed().map_or(Ok(()), |observed| observed.read(model))
     }
 
     /// The main model has copied one of its pages.

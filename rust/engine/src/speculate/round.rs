@@ -58,6 +58,7 @@ impl<'a> Round<'a> {
             self.memory.reserve(&mut sequence.state, len, true).is_some()
         });
         for (pool, from, to) in self.memory.copies.drain(..) {
+            proposer.read(self.model)?;
             self.model.backend.copy_page(pool, from, to)?;
             proposer.copy_page(pool, from, to)?;
         }

@@ -67,7 +67,7 @@ fn a_batch_with_masks_and_penalties_leaves_the_device_no_wait() {
         (0..3).for_each(|_| rig.step());
         [&READS, &STALLS, &MOVED_BACK].iter().for_each(|count| count.set(0));
         (0..40).for_each(|_| rig.step());
-        // The model's draws and the next guesses arrive behind the same queued step.
+        // The model's draws and the next guesses arrive behind the same queued step, and no rows do.
         assert_eq!((READS.take(), STALLS.take()), (2 * 40, 0), "{layout:?}");
         assert!(MOVED_BACK.take() > 40);
         rig.settle();

@@ -10,7 +10,7 @@ thread_local! {
     /// On this thread: the spans that followed guesses, and those of them that were moved back.
     pub static FOLLOWED: Cell<usize> = const { Cell::new(0) };
     pub static MOVED_BACK: Cell<usize> = const { Cell::new(0) };
-    /// The reads of draws, and those that came with no later step queued on any backend.
+    /// The reads of draws and outputs, and those of draws that came with no later step queued on any backend.
     pub static READS: Cell<usize> = const { Cell::new(0) };
     pub static STALLS: Cell<usize> = const { Cell::new(0) };
     static STEPS: Cell<usize> = const { Cell::new(0) };

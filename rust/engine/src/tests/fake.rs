@@ -10,7 +10,7 @@ use cuca_graph::{
     Backend, Draw, Error, Guess, Kept, Limits, Loan, PAGE, Pool, Result, Sampled, Span, Step, Token,
 };
 
-use super::draws::Draws;
+use super::draws::{Draws, READS};
 use crate::{Layout, Model, Vocabulary};
 
 pub const WIDTH: usize = 16;
@@ -261,6 +261,7 @@ impl Backend for Fake {
     }
 
     fn read(&mut self, output: usize) -> Result<Vec<f32>> {
+        READS.set(READS.get() + 1);
         Ok(if output == 0 { self.rows.concat() } else { self.hidden[output - 1].clone() })
     }
 
