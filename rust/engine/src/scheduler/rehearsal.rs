@@ -1,7 +1,7 @@
 //! A few rounds of drafting at the end of a load. The first of each kind on a GPU takes milliseconds
 //! more, for its buffers and events, which a first reply would pay for and take for their cost.
 
-use cuca_graph::{Filter, Result};
+use cuca_graph::Result;
 
 use super::{Scheduler, Sequence};
 use crate::ticket::connect;
@@ -17,20 +17,9 @@ impl Scheduler {
         if !self.speculation.stays_on_device(&self.model) {
             return Ok(());
         }
-        let sampling = Sampling {
-            filters: vec![Filter::Temperature(0.0)],
-            seed: 0,
-            seeded: false,
-            repetition_penalty: 1.0,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            repeat_last_n: None,
-            dry: None,
-            logit_bias: vec![],
-        };
         let task = Task::Generate(Generation {
             max_tokens: usize::MAX,
-            sampling,
+            sampling: Sampling::plain(0.0, 0),
             ends: vec![],
             stop: vec![],
             logprobs: None,
