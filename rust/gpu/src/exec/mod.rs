@@ -276,9 +276,7 @@ impl Backend for Tuned {
 
     fn accepts_guesses(&self) -> bool {
         // Only the main GPU of a split has the draws.
-        let redoes = !self.model.graph.recurrences.is_empty()
-            && std::env::var_os("CUCA_X_REDO").is_some_and(|it| it == "1");
-        self.queues_ahead() && self.exchange.is_none() && !redoes
+        self.queues_ahead() && self.exchange.is_none()
     }
 
     fn keep(&mut self, kept: &[Kept]) -> Result<()> {
