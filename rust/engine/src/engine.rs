@@ -218,9 +218,6 @@ fn work(
     let result = Error::catch(panicked, || {
         let loaded = load(&|stage, done, total| shared.report(stage, done, total))?;
         let scheduler = kept.insert(Scheduler::new(loaded, settings, shared.clone()));
-        if std::env::var_os("CUCA_X_COLD").is_none() {
-            scheduler.rehearse(settings)?;
-        }
         scheduler.check_files()?;
         shared.bounds.get_or_init(|| scheduler.model.bounds());
         scheduler.publish();

@@ -34,23 +34,6 @@ pub struct Sampling {
     pub logit_bias: Vec<(u32, f32)>,
 }
 
-impl Sampling {
-    /// At a temperature, with no other filter and no penalty.
-    pub(crate) fn plain(temperature: f32, seed: u64) -> Self {
-        Self {
-            filters: vec![Filter::Temperature(temperature)],
-            seed,
-            seeded: true,
-            repetition_penalty: 1.0,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            repeat_last_n: None,
-            dry: None,
-            logit_bias: vec![],
-        }
-    }
-}
-
 #[derive(Clone)]
 pub struct Generation {
     pub max_tokens: usize,

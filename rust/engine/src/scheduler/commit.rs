@@ -31,16 +31,6 @@ impl Scheduler {
         }
         if !batch.mixed {
             let accepted = (self.speculation.accepted - before) as usize;
-            static TRACED: std::sync::LazyLock<bool> =
-                std::sync::LazyLock::new(|| std::env::var_os("CUCA_X_LAPS").is_some());
-            static LAPS: std::sync::Mutex<Vec<String>> = std::sync::Mutex::new(vec![]);
-            if *TRACED {
-                let mut laps = crate::lock(&LAPS);
-                laps.push(format!("{}{}", time.as_micros(), "*".repeat(batch.lap.drafted)));
-                if laps.len() == 1000 {
-                    eprintln!("laps {}", laps[..420].join(" "));
-                }
-            }
             self.speculation.pace.record(Lap { time, accepted, ..batch.lap });
         }
         if !self.finished.is_empty() {

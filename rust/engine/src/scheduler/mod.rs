@@ -11,7 +11,6 @@ mod commit;
 mod draws;
 mod flow;
 mod queue;
-mod rehearsal;
 mod run;
 mod schedule;
 mod sequence;

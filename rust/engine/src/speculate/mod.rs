@@ -78,21 +78,8 @@ impl Speculation {
             Drafter::Mtp(mtp) => Box::new(mtp),
             Drafter::Block(block) => Box::new(block),
         };
-        let ((drawing, lent), pace) = (Default::default(), Pace::new(proposer.observes()));
-        let apart = std::env::var_os("CUCA_X_WAIT").is_some();
+        let ((drawing, lent, apart), pace) = (Default::default(), Pace::new(proposer.observes()));
         Self { proposer, settings, drawing, lent, apart, pace, drafted: 0, accepted: 0 }
-    }
-
-    /// Goes on under other `settings`, with nothing counted or timed so far.
-    pub fn restart(&mut self, settings: Settings) {
-        (self.settings, self.drafted, self.accepted) = (settings, 0, 0);
-        self.pace = Pace::new(self.proposer.observes());
-    }
-
-    /// Whether a proposer with weights is to draft on the device of `model`.
-    pub fn stays_on_device(&mut self, model: &Model) -> bool {
-        let drafts = self.settings.draft_tokens > 0 && self.proposer.backend().is_some();
-        drafts && self.drafts_ahead(model)
     }
 
     /// What each of `running` should draft now. It is empty if none may.

@@ -16,6 +16,8 @@ const ALLOWANCE: f64 = 0.01;
 /// In plain steps: the account at the start, and the most that it holds or that one step can lose.
 const FIRST_CREDIT: f64 = 1.5;
 const MOST_CREDIT: f64 = 8.0;
+/// What a proposer that follows needs beyond its outlay to start again: a first draft costs most.
+const RESTART: f64 = 0.5;
 /// A guess that is less likely to be accepted is not worth its row.
 const LEAST_CHANCE: f64 = 0.15;
 /// Steps after which plain ones are timed again, and drafts that were slow get another chance.
@@ -142,7 +144,8 @@ pub struct Pace {
     steps: usize,
     /// Steps since the latest draft.
     idle: usize,
-    allowance: f64,
+    /// Whether the proposer follows each of the model's steps.
+    follows: bool,
     credit: f64,
     outlay: f64,
 }
@@ -151,8 +154,7 @@ impl Pace {
     /// For a proposer that `follows` each of the model's steps, or one that does not.
     pub fn new(follows: bool) -> Self {
         let (plain, load, age, costs, steps, idle) = Default::default();
-        let allowance = if follows { ALLOWANCE / 2.0 } else { ALLOWANCE };
-        Self { plain, load, age, costs, steps, idle, allowance, credit: FIRST_CREDIT, outlay: 0.0 }
+        Self { plain, load, age, costs, steps, idle, follows, credit: FIRST_CREDIT, outlay: 0.0 }
     }
 
     /// The median, if it is known for such a load.
@@ -163,7 +165,8 @@ impl Pace {
 
     /// Whether any drafts may be made now.
     pub fn allows(&self, load: Load) -> bool {
-        self.credit > 0.0 && self.age < STALE && self.plain_seconds(load).is_some()
+        let least = if self.follows && self.idle > 0 { self.outlay + RESTART } else { 0.0 };
+        self.credit > least && self.age < STALE && self.plain_seconds(load).is_some()
     }
 
     /// Whether the account can bear it if the drafts that are being checked all fail.
@@ -184,15 +187,19 @@ impl Pace {
         alike.filter_map(|(kind, cost)| Some((*kind, cost.known()?)))
     }
 
-    /// A kind that is not known is taken to be cheap, so that it is tried: but no cheaper than a
-    /// smaller one.
+    /// A kind that is not known is taken to be cheap, so that it is tried: but it costs what a
+    /// smaller one does, and half of that one's rate for each further guess.
     fn cost(&self, sequences: usize, drafted: usize, longest: usize) -> f64 {
         let kind = kind(sequences, drafted, longest);
         self.costs.get(&kind).and_then(|cost| cost.known()).unwrap_or_else(|| {
             let hoped = 1.0 + 0.05 * (longest as f64 + drafted as f64 / sequences as f64);
             let smaller =
                 self.known(sequences).filter(|(it, _)| it[1] <= kind[1] && it[2] <= longest);
-            smaller.map(|(_, cost)| cost).fold(hoped, f64::max)
+            let nearest = smaller.max_by_key(|(it, _)| (it[2], it[1]));
+            nearest.map_or(hoped, |(it, cost)| {
+                let further = (longest - it[2]) as f64 / it[2] as f64;
+                hoped.max(cost + 0.5 * further * (cost - 1.0))
+            })
         })
     }
 
@@ -227,7 +234,10 @@ impl Pace {
         if self.idle == STOPPED {
             self.credit -= std::mem::take(&mut self.outlay);
         }
-        let (seconds, mut saved) = (lap.time.as_secs_f64().max(1e-9), self.allowance);
+        // An allowance that is not used does not pile up, or one reply might lose it all.
+        let allowance = if self.follows { ALLOWANCE / 2.0 } else { ALLOWANCE };
+        let mut saved = allowance.min(FIRST_CREDIT - self.credit).max(0.0);
+        let seconds = lap.time.as_secs_f64().max(1e-9);
         if lap.plain {
             if self.age >= STALE || !self.load.is_like(lap.load) {
                 self.plain.clear();

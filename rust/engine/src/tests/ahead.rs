@@ -76,18 +76,3 @@ fn a_batch_with_masks_and_penalties_leaves_the_device_no_wait() {
         }
     }
 }
-
-#[test]
-fn a_rehearsal_leaves_no_trace() {
-    for (layout, drafts) in with_weights() {
-        let mut rig = Rig::new(layout, ROOMY, true, drafts);
-        FOLLOWED.set(0);
-        let settings = Settings { max_queue: None, draft_tokens: 3, adaptive_drafts: false };
-        rig.scheduler.rehearse(settings).unwrap();
-        rig.scheduler.publish();
-        let Stats { active, kv_tokens_used, drafted, .. } = rig.stats();
-        assert!(FOLLOWED.get() > 0 && rig.scheduler.is_idle());
-        assert_eq!((active, kv_tokens_used, drafted), (0, 0, 0));
-        assert_eq!(rig.run(&[0; 40], greedy(20)).cached_tokens, 0);
-    }
-}

@@ -68,9 +68,20 @@ impl Random {
 }
 
 fn generation(max_tokens: usize, temperature: f32, seed: u64) -> Generation {
+    let sampling = Sampling {
+        filters: vec![Filter::Temperature(temperature)],
+        seed,
+        seeded: true,
+        repetition_penalty: 1.0,
+        presence_penalty: 0.0,
+        frequency_penalty: 0.0,
+        repeat_last_n: None,
+        dry: None,
+        logit_bias: vec![],
+    };
     Generation {
         max_tokens,
-        sampling: Sampling::plain(temperature, seed),
+        sampling,
         ends: vec![],
         stop: vec![],
         logprobs: Some(1),

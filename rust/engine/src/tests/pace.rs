@@ -46,6 +46,44 @@ fn drafts_never_cost_more_than_three_percent() {
     }
 }
 
+/// The rates of a load's first replies, where a guess is `right` so many times in 100. The times are
+/// like an MTP block's on a GPU, and each draft is chosen before the last is checked.
+fn replies_on_a_gpu(right: usize, seed: u64) -> [f64; 12] {
+    const FOLLOWING: f64 = 1.013;
+    let (mut pace, mut random) = (Pace::new(true), Random(seed << 32));
+    let load = Load { sequences: 1, context: 0 };
+    std::array::from_fn(|_| {
+        let mut len = 0;
+        let (mut own, mut checking, mut before, mut time) = (Acceptance::default(), 0, 0, 0.0);
+        while len < 192 {
+            let most = if pace.allows(load) && pace.covers(1, checking, checking) { 5 } else { 0 };
+            let mut outlooks = [Outlook { chance: own.chance(len, 0.7), most }];
+            pace.choose(&mut outlooks);
+            let drafted = std::mem::replace(&mut checking, outlooks[0].most);
+            let starts = drafted > 0 && before == 0;
+            let cost = 1.25 + 0.2 * drafted as f64 + 0.7 * f64::from(starts);
+            let taken = FOLLOWING * if drafted == 0 { 1.0 } else { cost };
+            (before, time) = (drafted, time + taken);
+            let accepted = (0..drafted).take_while(|_| random.below(100) < right).count();
+            len += 1 + accepted;
+            own.record(len, drafted, accepted);
+            let lap =
+                Lap { load, plain: drafted == 0, longest: drafted, drafted, ..Lap::default() };
+            pace.record(Lap { time: Duration::from_secs_f64(taken), accepted, ..lap });
+        }
+        len as f64 / time
+    })
+}
+
+#[test]
+fn on_a_gpu_no_reply_loses_three_percent_and_good_drafts_are_kept() {
+    let useless = replies_on_a_gpu(0, 0);
+    assert!(useless.iter().all(|&rate| rate > 0.97), "{useless:?}");
+    let mean = (0..20).flat_map(|seed| replies_on_a_gpu(80, seed)).sum::<f64>() / 240.0;
+    // Drafts of the best length would give 1.62.
+    assert!(mean > 1.45, "{mean}");
+}
+
 #[test]
 fn the_length_follows_acceptance_and_cost() {
     let cost = |k| 1.1 + 0.15 * k;
