@@ -420,8 +420,16 @@ fn code_pair(matrix: &Matrix, record: &Array<u32>, zero: u32, #[comptime] i: usi
         _ => (0x00ff_00ff, if plus.is_some() { 0x6400_6400 } else { 0x6480_6480 }, 1024.0),
     }];
     let origin = comptime![f16::from_f32(power - plus.unwrap_or(-128) as f32).to_bits() as u32];
-    Pair::reinterpret(masked(bits >> odd, zero, mask, flips))
-        - Pair::reinterpret(comptime![origin * 0x1_0001].runtime())
+    let device = cubecl::frontend::comptime::device_properties().comptime();
+    let raised = if comptime![
+        !nibbles && plus.is_some() && device.identity.fingerprint.starts_with("ptx")
+    ] {
+        // Whole bytes need no shift.
+        permute(bits, in_register(flips, 1u32), comptime![0x5250 + i as u32 % 2 * 0x0101].runtime())
+    } else {
+        masked(bits >> odd, zero, mask, flips)
+    };
+    Pair::reinterpret(raised) - Pair::reinterpret(comptime![origin * 0x1_0001].runtime())
 }
 
 /// The chunk as 16 words of two halves. Each four weights come in the order 0 2 1 3.
