@@ -23,6 +23,16 @@ from cuca.verify.operations.kit import (
 from cuca.verify.steps import Schedule
 
 
+# A few rows that start a sequence, or cross the end of a tile of keys or of a page, as a draft's do.
+CHECKS: Schedule = (
+    [(0, 61, 1)],
+    [(0, 6, 6)],
+    [(1, 7, 7)],
+    [(1, 7, 7), (0, 1, 1)],
+    [(0, 2, 2), (1, 4, 4), (2, 2, 2)],
+)
+
+
 def _select(kit: Kit, heads: int, size: int, block: int, budget: int) -> Value:
     """Whole numbers, so that scores are exact, and often tie."""
     q, k = kit.input((heads + 1) * size, 3, np.round).split([heads * size, size])
@@ -139,6 +149,9 @@ CASES: dict[str, Case] = {
     "attention-32-options": case(F16, attention, 6, 2, 32, window=70, extras=True),
     "attention-gains-last": case(F16, attention, 4, 2, 64, extras=True, before_gains=True),
     "attention-projected": Case(_projected, F16, (*MIXED, *[[(0, 8, 8), (1, 7, 7)]] * 2, *LONG)),
+    "attention-checks": Case(
+        partial(attention, heads=8, kv_heads=2, size=64, window=50, extras=True), F16, CHECKS
+    ),
     "attention-64": case(F16, attention, 9, 3, 64, "adjacent"),
     "attention-128": case(F16, attention, 8, 2, 128),
     "attention-80-plain": case(F16, attention, 3, 3, 80, None),

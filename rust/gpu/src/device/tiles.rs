@@ -88,7 +88,8 @@ pub struct AttentionTile {
     head: Option<usize>,
     pub planes: usize,
     pub keys: usize,
-    /// For `decode_mma`: only with a quantized cache and up to 8 queries, which take fewer registers.
+    /// For `decode_mma`: only with a quantized cache, which takes fewer registers. With over 8 planes, any
+    /// tile is only for up to 8 queries.
     #[serde(default)]
     pub light: bool,
     /// For `decode_mma`: only over a short context, with so many cubes for each core.

@@ -5,7 +5,7 @@ use cuca_graph::{Graph, Limits, PAGE, Pool, Rows, Step, Token};
 use super::carry::CARRY_WORDS;
 use super::openings::{OPENINGS, openings};
 use crate::ops::common::rows::{
-    BOTH_WAYS, DEFERRED, GIVEN, LATER, LONE, LONG_ROPE, NONE, OPENING, ROW_QUADS, SAMPLED,
+    BOTH_WAYS, DEFERRED, EARLIER, GIVEN, LATER, LONE, LONG_ROPE, NONE, OPENING, ROW_QUADS, SAMPLED,
 };
 use crate::ops::sample::accept::CHECK_WORDS;
 
@@ -92,7 +92,7 @@ impl StepShape {
                 words[4 * (spans_at + number)..][..4].copy_from_slice(&entry);
                 let shared = u32::from(positions.len() == 1) * LONE
                     + opening.map_or(0, |at| at as u32 + 1) * OPENING;
-                for position in positions {
+                for (earlier, position) in (0..).zip(positions) {
                     let token_row = first_token + position - span.position;
                     let what = match (rows, step.tokens[token_row]) {
                         (Rows::Outputs, _) => token_row as u32,
@@ -102,6 +102,7 @@ impl StepShape {
                     };
                     let [time, height, width] = span.rotary_at(position);
                     let flags = (span.position + span.len - 1 - position) as u32 * LATER
+                        + u32::min(earlier, LATER / EARLIER - 1) * EARLIER
                         + shared
                         + u32::from(span.both_ways) * BOTH_WAYS
                         + u32::from(span.long_rope) * LONG_ROPE;

@@ -32,6 +32,8 @@ const SHORT_KEYS: usize = 512;
 const TYPICAL_SPAN: usize = 8;
 /// The most keys and values that one cube reads sooner than a second kernel could merge splits.
 const SHORT_BYTES: usize = 256 << 10;
+/// Columns of a head beyond which `decode_mma` has too few planes for a short context.
+const WIDE_HEAD: usize = 128;
 /// Units of `attend` that a core has registers for, and heads whose sums a lane has.
 const CORE_UNITS: usize = 512;
 const LANE_HEADS: usize = 4;
@@ -156,8 +158,9 @@ impl Pass<'_> {
                 .or_else(|| self.flash_spec(general).map(Path::Flash))
                 .or_else(|| self.flash_lanes_spec(shape).map(Path::FlashLanes))
         });
-        // With more heads than cores, `decode_mma` is quicker, and leaves room for the next kernel to start.
-        let slight = self.is_short(&op, shape) && self.count * shape.heads() <= self.hardware.cores;
+        // For a few single rows with wide heads, a cube for each head is quicker.
+        let few = self.shape.longest == 1 && self.count * shape.heads() <= self.hardware.cores;
+        let slight = few && shape.padded() > WIDE_HEAD && self.is_short(&op, shape);
         let decode = decode.filter(|_| !slight).map(Path::Decode);
         (op, shape, decode.or(tiled.flatten()).unwrap_or(Path::Attend))
     }

@@ -4,7 +4,7 @@
 use cubecl::prelude::*;
 
 use super::heads::{SINKS, Shape};
-use crate::ops::common::math::LOWEST;
+use crate::ops::common::math::{LOWEST, reciprocal};
 use crate::ops::common::overlap::{admit_next, await_previous};
 use crate::ops::common::rows::{LONE, Sink, Table, put, row_flags, row_opening, span_entry};
 
@@ -95,7 +95,7 @@ pub fn deliver(
     let (peak, total, sum) = merged;
     if splits == 1 {
         let total = with_sink(total, peak, constants, number, shape);
-        put(sink, row, number * shape.value_size + column, sum / total);
+        put(sink, row, number * shape.value_size + column, sum * reciprocal(total));
     } else {
         let slot = split_slot(place, number, CUBE_POS_Y as usize, splits, shape);
         partial[slot + 2 + column] = sum;

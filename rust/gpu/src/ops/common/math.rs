@@ -65,11 +65,16 @@ fn at_most(x: f32, limit: f32) -> f32 {
     select(x > limit, limit, x)
 }
 
+/// Of a positive number. A division would compile to a call on CUDA.
+#[cube]
+pub fn reciprocal(x: f32) -> f32 {
+    let root = x.inverse_sqrt();
+    root * root
+}
+
 #[cube]
 pub fn sigmoid(x: f32) -> f32 {
-    // A division would compile to a call on CUDA.
-    let root = (1.0f32 + at_most(-x, 80.0f32).exp()).inverse_sqrt();
-    root * root
+    reciprocal(1.0f32 + at_most(-x, 80.0f32).exp())
 }
 
 #[cube]
@@ -80,8 +85,7 @@ pub fn softplus(x: f32) -> f32 {
 /// Φ is within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
 #[cube]
 fn exact_gelu(x: f32) -> f32 {
-    let root = (1.0f32 + 0.231_641_9f32 * x.abs()).inverse_sqrt();
-    let t = root * root;
+    let t = reciprocal(1.0f32 + 0.231_641_9f32 * x.abs());
     let high = (0.530_702_7f32 * t - 0.726_576f32) * t + 0.710_706_9f32;
     let series = (high * t - 0.142_248_37f32) * t + 0.127_414_8f32;
     let tail = (-at_most(0.5f32 * x * x, 80.0f32)).exp() * series * t;

@@ -77,13 +77,19 @@ pub fn worked_out(index: usize) -> usize {
 /// evicted them since the last step, and after [`await_previous`] every unit would wait for memory.
 #[cube]
 pub fn prefetch_constants<T: CubePrimitive>(constants: &[T], #[comptime] bytes: usize) {
+    prefetch::<T>(constants, UNIT_POS as usize, bytes);
+}
+
+/// Asks the L2 cache for piece number `piece`, of 64 bytes, unless that lies past the first `bytes`.
+#[cube]
+pub fn prefetch<T: CubePrimitive>(memory: &[T], piece: usize, #[comptime] bytes: usize) {
     let overlapping = overlaps();
     if comptime![overlapping && bytes > 0] {
-        let at = 64 * UNIT_POS as usize;
+        let at = 64 * piece;
         if at < bytes {
             gpu_asm!(
                 "{{ .reg .b64 line; mad.wide.u32 line, {at}, 1, {start}; prefetch.global.L2 [line]; }}",
-                at = in(_) at as u32, start = mem_in(_) constants.as_ptr(), options(explicit_mem),
+                at = in(_) at as u32, start = mem_in(_) memory.as_ptr(), options(explicit_mem),
             );
         }
     }

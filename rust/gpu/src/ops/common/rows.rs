@@ -115,12 +115,13 @@ pub const DEFERRED: u32 = 1 << 31;
 /// Quads that a row has in the table.
 pub const ROW_QUADS: usize = 2;
 /// A row's flags: its span's two switches, whether it is the span's only row, [`OPENING`] times
-/// what [`row_opening`] gives, and [`LATER`] times the span's rows after it.
+/// what [`row_opening`] gives, [`EARLIER`] times what [`rows_before`] gives, and [`LATER`] times the span's rows after it.
 pub const LONG_ROPE: u32 = 1;
 pub const BOTH_WAYS: u32 = 2;
 pub const LONE: u32 = 4;
 pub const OPENING: u32 = 8;
-pub const LATER: u32 = 64;
+pub const EARLIER: u32 = 64;
+pub const LATER: u32 = 512;
 
 /// The step, for the token rows or the output rows.
 ///
@@ -154,7 +155,13 @@ pub fn row_flags(table: &Table, row: usize) -> u32 {
 /// The number of the row's opening, from 1 on, or 0 where it shares none.
 #[cube]
 pub fn row_opening(table: &Table, row: usize) -> usize {
-    (row_flags(table, row) % LATER / OPENING) as usize
+    (row_flags(table, row) % EARLIER / OPENING) as usize
+}
+
+/// The span's rows before this one, up to 7.
+#[cube]
+pub fn rows_before(table: &Table, row: usize) -> usize {
+    (row_flags(table, row) % LATER / EARLIER) as usize
 }
 
 /// Of opening `number`, in a step of so many spans.

@@ -1,10 +1,12 @@
 //! Attention for up to 16 queries of a K/V head, at the speed of memory.
 //!
-//! Each of 8 or 16 planes takes tiles of 16 or 32 keys in turn, with a softmax of its own, so nothing waits on a
+//! Each of 2 to 16 planes takes tiles of 16 or 32 keys in turn, with a softmax of its own, so nothing waits on a
 //! barrier until the planes' sums meet at the end. Keys and values go from memory straight into the
 //! registers that the matrix instructions read: a product does not care in which order its columns
 //! come, so a lane takes 8 neighbouring ones in one load. The next tile loads while this one is
-//! multiplied: 64 KiB are on their way to each core. Prefetching further into the L2 cache gains nothing.
+//! multiplied: 64 KiB are on their way to each core. A few more are asked of the L2 cache while the kernel ahead runs.
+
+use std::f32::consts::LOG2_E;
 
 use cubecl::prelude::*;
 use cuca_graph::PAGE;
@@ -14,14 +16,17 @@ use crate::ops::attention::cache::{cache_row, quantized_row, store_halves, store
 use crate::ops::attention::heads::{
     Heads, KEY, QUERY, Reach, Shape, VALUE, first_visible, head, table_start,
 };
-use crate::ops::attention::splits::{Role, deliver, merge};
+use crate::ops::attention::splits::{Role, deliver};
 use crate::ops::common::Quad;
-use crate::ops::common::overlap::{await_previous, prefetch_constants};
-use crate::ops::common::ptx::{mma, quad_of, zeroed};
+use crate::ops::common::overlap::{await_previous, prefetch, prefetch_constants};
+use crate::ops::common::ptx::{exp2, mma, quad_of, zeroed};
 use crate::ops::common::rows::{
-    NONE, Sink, Table, opening_entry, row_entry, row_opening, span_entry,
+    NONE, Sink, Table, opening_entry, row_entry, row_opening, rows_before, span_entry,
 };
 use crate::weights::reader::pack;
+
+/// A plane's tiles after its first that it prefetches.
+const PREFETCHED: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
@@ -30,7 +35,7 @@ pub struct Spec {
     pub keys: usize,
     /// Queries in a cube.
     pub queries: usize,
-    /// Every row is a sequence of its own, and the grid counts rows, not spans.
+    /// Every row has cubes of its own, and the grid counts rows, not spans.
     pub single: bool,
 }
 
@@ -41,6 +46,13 @@ impl Spec {
 
     fn sides(&self) -> usize {
         self.queries.div_ceil(8)
+    }
+
+    /// At the end, each query's columns are dealt to so many planes, with so many for a lane.
+    fn shares(&self) -> (usize, usize) {
+        let columns = self.shape.size.div_ceil(32);
+        let each = columns.div_ceil((self.planes / self.queries).max(1));
+        (columns.div_ceil(each), each)
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -56,7 +68,7 @@ pub enum Writer {
     Unknown,
     /// The kernel ahead, for this kernel's rows. All before them can be loaded early.
     Ahead,
-    /// This kernel, which needs `Spec::single`.
+    /// This kernel, which needs `Spec::single`. A row's cubes store those of its span's earlier rows too.
     Own,
 }
 
@@ -144,6 +156,22 @@ fn load_tile(
                 tile[at] = eight;
             }
         }
+    }
+}
+
+/// Asks the L2 cache for the tile that starts at `row` of the cache, but for a quantized one's scales.
+#[cube]
+fn prefetch_tile(store: &[u32], row: usize, #[comptime] spec: Spec) {
+    let words = comptime![spec.shape.padded() / if spec.shape.quantized { 4 } else { 2 }];
+    let bytes = comptime![4 * words * spec.keys];
+    let first = if comptime![spec.shape.quantized] {
+        quantized_row(row, spec.shape).0
+    } else {
+        row * words
+    };
+    #[unroll]
+    for round in 0..comptime![bytes.div_ceil(32 * 64)] {
+        prefetch::<u32>(&store[first..], comptime![32 * round] + UNIT_POS as usize % 32, bytes);
     }
 }
 
@@ -277,7 +305,7 @@ fn fade_sums(softmax: &Softmax, sums: &mut Array<f32>, #[comptime] spec: Spec) {
     }
 }
 
-/// Leaves a plane's softmax in shared memory, as `splits::merge` wants it.
+/// Leaves a plane's softmax in shared memory: [query, plane, reference and total], and [query, plane, column].
 #[cube]
 fn publish(
     softmax: &Softmax,
@@ -306,6 +334,27 @@ fn publish(
             }
         }
     }
+}
+
+/// What each plane's sums weigh in those of a query whose states start at `first`, and its peak and total.
+#[cube]
+fn plane_weights(
+    states: &[f32],
+    first: usize,
+    #[comptime] planes: usize,
+) -> (Array<f32>, f32, f32) {
+    let (mut peak, mut total) = (states[2 * first], 0.0f32.runtime());
+    let mut weights = Array::<f32>::new(planes);
+    #[unroll]
+    for plane in 1..planes {
+        peak = max(peak, states[2 * (first + plane)]);
+    }
+    #[unroll]
+    for plane in 0..planes {
+        weights[plane] = exp2((states[2 * (first + plane)] - peak) * LOG2_E);
+        total = fma(weights[plane], states[2 * (first + plane) + 1], total);
+    }
+    (weights, peak, total)
 }
 
 /// The grid is [tiles of queries x K/V heads, splits, spans or rows]. With one split the result is
@@ -339,9 +388,14 @@ pub fn decode_mma(
     }
     let (kv_head, first_query) =
         (CUBE_POS_X as usize % shape.kv_heads, CUBE_POS_X as usize / shape.kv_heads * spec.queries);
-    let entry = row_entry(table, select(first_query < count, first_row, 0usize));
+    let listed = select(first_query < count, first_row, 0usize);
+    let writes = comptime![spec.single].runtime() & (writer == comptime![Writer::Own as u32]);
+    let (entry, earlier) =
+        (row_entry(table, listed), select(writes, rows_before(table, listed), 0));
     let idle = (first_query >= count) | (entry.extract(1usize) == NONE);
-    if idle | (writer == comptime![Writer::Unknown as u32]) {
+    // One cube's wait is enough to keep the kernels in order, and the others' cores go to the next.
+    let stays = CUBE_POS == 0;
+    if select(idle, stays, writer == comptime![Writer::Unknown as u32]) {
         await_previous();
     }
     if idle {
@@ -364,40 +418,64 @@ pub fn decode_mma(
     let leap = splits * comptime![spec.planes * spec.keys];
     let mut key_tile = Array::<Quad>::new(comptime![key_deal.rows * key_deal.loads]);
     let mut value_tile = Array::<Quad>::new(comptime![value_deal.rows * value_deal.loads]);
-    let first_page = table.words[pages + min(start, end - 1) / PAGE];
-    let older = start + spec.keys <= origin;
+    // The cube often starts late, so all pages are looked up at once.
+    let mut turn_pages = Array::<u32>::new(comptime![PREFETCHED + 1]);
+    #[unroll]
+    for turn in 0..comptime![PREFETCHED + 1] {
+        turn_pages[turn] = table.words[pages + min(start + turn * leap, end - 1) / PAGE];
+    }
+    let (first_page, mut page) = (turn_pages[0usize], turn_pages[1usize]);
+    let own_page = table.words[pages + origin / PAGE];
+    let page_before = table.words[pages + (origin - earlier) / PAGE];
+    let older = start + spec.keys + earlier <= origin;
     if older {
         load_tile(&*keys, first_page, kv_head, start, end, &mut key_tile, key_deal, spec);
         load_tile(&*values, first_page, kv_head, start, end, &mut value_tile, value_deal, spec);
     }
-    let mut page = table.words[pages + min(start + leap, end - 1) / PAGE];
-    let own_row = cache_row(table.words[pages + origin / PAGE], kv_head, origin, shape);
+    #[unroll]
+    for turn in 1..comptime![PREFETCHED + 1] {
+        let first = min(start + turn * leap, (end - 1) / spec.keys * spec.keys);
+        let row = cache_row(turn_pages[turn], kv_head, first, shape);
+        prefetch_tile(&*keys, row, spec);
+        prefetch_tile(&*values, row, spec);
+    }
+    // The cube that reads the last tile stores the new keys and values, and then reads them back.
+    let stored =
+        select(writes & ((origin / spec.keys - low_tile) % splits == split), earlier + 1, 0);
     await_previous();
 
-    // The cube that reads the last tile stores the new key and value, and then reads them back.
-    let stores = (writer == comptime![Writer::Own as u32])
-        & ((origin / spec.keys - low_tile) % splits == split);
+    if comptime![!spec.single] {
+        if !older & (start < end) {
+            load_tile(&*keys, first_page, kv_head, start, end, &mut key_tile, key_deal, spec);
+            load_tile(&*values, first_page, kv_head, start, end, &mut value_tile, value_deal, spec);
+        }
+    }
     let mut queries =
         Shared::<[u32]>::new_aligned_slice(comptime![spec.queries * padded / 2], 16usize);
-    for job in range_stepped(unit / 32, comptime![spec.queries + 2], spec.planes) {
+    for job in range_stepped(unit / 32, spec.queries + stored, spec.planes) {
         if job < spec.queries {
             let query = first_query + min(job, own_queries - 1);
             let (token, number) =
                 (query / shape.group, kv_head * shape.group + query % shape.group);
             let own = head(heads, first_row + token, number, origin + token, QUERY, shape, 32usize);
             store_halves(&own, &mut queries, job, shape, 32usize);
-        } else if stores & (job == spec.queries) {
-            let own = head(heads, first_row, kv_head, origin, KEY, shape, 32usize);
-            store_row(&own, keys, own_row, shape, 32usize);
-        } else if stores {
-            let own = head(heads, first_row, kv_head, origin, VALUE, shape, 32usize);
-            store_row(&own, values, own_row, shape, 32usize);
+        } else if spec.single {
+            let back = job - spec.queries;
+            let (row, position) = (first_row - back, origin - back);
+            let value = head(heads, row, kv_head, position, VALUE, shape, 32usize);
+            let key = head(heads, row, kv_head, position, KEY, shape, 32usize);
+            let its_page = select(back <= origin % PAGE, own_page, page_before);
+            let at = cache_row(its_page, kv_head, position, shape);
+            store_row(&key, keys, at, shape, 32usize);
+            store_row(&value, values, at, shape, 32usize);
         }
     }
     sync_cube();
-    if !older & (start < end) {
-        load_tile(&*keys, first_page, kv_head, start, end, &mut key_tile, key_deal, spec);
-        load_tile(&*values, first_page, kv_head, start, end, &mut value_tile, value_deal, spec);
+    if spec.single {
+        if !older & (start < end) {
+            load_tile(&*keys, first_page, kv_head, start, end, &mut key_tile, key_deal, spec);
+            load_tile(&*values, first_page, kv_head, start, end, &mut value_tile, value_deal, spec);
+        }
     }
 
     let (sides, last_query) = (comptime![spec.sides()], first_query + own_queries);
@@ -424,26 +502,25 @@ pub fn decode_mma(
     let mut shared_sums = Shared::<[f32]>::new_aligned_slice(comptime![slots * padded], 16usize);
     publish(&softmax, &sums, &mut states, &mut shared_sums, spec);
     sync_cube();
-    for own in range_stepped(unit / 32, own_queries, spec.planes) {
+    let (shares, each) = comptime![spec.shares()];
+    for job in range_stepped(unit / 32, own_queries * shares, spec.planes) {
+        let (own, first_column) = (job / shares, job % shares * comptime![32 * each] + unit % 32);
         let query = first_query + own;
         let (row, number) =
             (first_row + query / shape.group, kv_head * shape.group + query % shape.group);
         let place = select(lone, CUBE_POS_Z as usize, row);
-        // With no store between them, a lane's columns share the planes' weights.
-        let (mut peak, mut total) = (0.0f32.runtime(), 0.0f32.runtime());
-        let mut merged = Array::<f32>::new(comptime![shape.size.div_ceil(32)]);
+        let (weights, peak, total) = plane_weights(&states, own * spec.planes, spec.planes);
+        let mut merged = zeroed(each);
         #[unroll]
-        for i in 0..comptime![shape.size.div_ceil(32)] {
-            let column = min(comptime![32 * i] + unit % 32, comptime![shape.size - 1]);
-            let (own_peak, own_total, sum) =
-                merge(&states, &shared_sums, own * spec.planes, column, spec.planes, padded);
-            peak = own_peak;
-            total = own_total;
-            merged[i] = sum;
+        for i in 0..comptime![each * spec.planes] {
+            let (at, plane) = comptime![(i % each, i / each)];
+            let column = min(first_column + comptime![32 * at], comptime![shape.size - 1]);
+            let sum = shared_sums[(own * spec.planes + plane) * padded + column];
+            merged[at] = fma(weights[plane], sum, merged[at]);
         }
         #[unroll]
-        for i in 0..comptime![shape.size.div_ceil(32)] {
-            let column = comptime![32 * i] + unit % 32;
+        for i in 0..each {
+            let column = first_column + comptime![32 * i];
             if column < shape.size {
                 deliver(
                     (peak, total, merged[i]),

@@ -44,7 +44,9 @@ impl Pass<'_> {
         if !suits || shape.mask != Mask::Causal || rows > TYPICAL_SPAN {
             return None;
         }
-        let single = rows == 1;
+        // Over a short context a few rows are sooner done apart, each reading all of it.
+        let idle = self.count * shape.kv_heads <= self.hardware.cores;
+        let single = rows == 1 || (idle && self.is_short(op, shape));
         let most = if shape.padded() / 2 <= LANE_SUMS { 16 } else { 8 };
         let queries = if single { shape.group.div_ceil(shape.group.div_ceil(most)) } else { most };
         // Over a short context a cube mostly starts and ends, so small ones should share a core.
@@ -52,7 +54,7 @@ impl Pass<'_> {
         let crowded = single && self.seen(op) <= SHORT_KEYS;
         let crowd = if crowded { cubes.div_ceil(self.hardware.cores) } else { 0 };
         for_head(&self.hardware.tiles.decode_mma, shape.padded())
-            .filter(|tile| !tile.light || (shape.quantized && queries <= 8))
+            .filter(|tile| (tile.planes <= 8 || queries <= 8) && (shape.quantized || !tile.light))
             .filter(|tile| tile.crowd <= crowd)
             .map(|&AttentionTile { planes, keys, .. }| decode_mma::Spec {
                 shape,
@@ -90,9 +92,9 @@ impl Pass<'_> {
         (role, partial, splits): (Role, &Handle, usize),
         out: &Target,
     ) {
-        let writer = match (role, op.write, self.shape.longest) {
-            (Role::All, Some(_), 1) => Writer::Own,
-            (Role::All, Some(_), _) => Writer::Ahead,
+        let writer = match (role, op.write, spec.single) {
+            (Role::All, Some(_), true) => Writer::Own,
+            (Role::All, Some(_), false) => Writer::Ahead,
             _ => Writer::Unknown,
         };
         let [keys, values] = &self.model.caches[&op.cache];
@@ -123,7 +125,7 @@ impl Pass<'_> {
         if let Some(wide) = self.prefill_spec(shape_of(&self.model.graph, op)).filter(|_| shared) {
             return self.cascade(op, spec, wide, out);
         }
-        if op.write.is_some() && self.shape.longest > 1 {
+        if op.write.is_some() && !spec.single {
             self.place_heads(op, shape, None);
         }
         let cubes =
