@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from cuca.graph import Value, ops
 from cuca.graph.ops import Epilogue, Projection
 from cuca.verify.operations.kit import (
@@ -67,6 +69,17 @@ def chain(kit: Kit, rows: int, cols: int) -> Value:
     return emit(product, rows, Epilogue(residual=x))
 
 
+def _normed(kit: Kit, gain: bool) -> Value:
+    """For a few rows, the first product writes the second's input. Rows are 1e-5 to 1e11 in size."""
+
+    def spread(rows: Any) -> Any:
+        return rows * 10.0 ** (4 * np.arange(len(rows), dtype=np.float32)[:, None] % 17 - 5)
+
+    x = matmul(kit, [("F16", 384)], 128, shape=spread)
+    weights = (kit.weight("F16", 40, 384), kit.weight("BF16", 40, 384))
+    return emit(ops.Matmul(x, weights[: 1 + gain], kit.norm(384, gain)), 40 * (1 + gain))
+
+
 def _selection(kit: Kit) -> Value:
     first, second = Projection(kit.weight("Q4_K", 120, 256)).halves(3)
     return emit(ops.Matmul(kit.input(256), (second.weight, first.weight)), 120)
@@ -98,6 +111,8 @@ CASES: dict[str, Case] = {
     "matmul-odd": case(F16, matmul, [("F32", 61)], 90, extras=True, offset=3),
     "matmul-deep": case(INT8, matmul, [("Q6_K", 40)], 14336),
     "matmul-chain": case(INT8, chain, 96, 4096),
+    "matmul-normed": case(BF16, _normed, True),
+    "matmul-normed-plain": case(F16, _normed, False),
     "matmul-picked": case(INT8, matmul, [("Q8_0", 4099)], 64, extras=True, output_rows=True),
     "matmul-selection": Case(_selection, INT8),
     "matmul-huge-Q4_K": case(INT8, matmul, [("Q4_K", 75)], 768, shape=huge),

@@ -33,6 +33,9 @@ pub enum Scratch {
     /// The same, where an attention node writes them. Its scales are all 1.
     Handed,
     Ones,
+    /// The same, where the product before writes them: see `matmul::nvidia::normed`.
+    Rungs,
+    Squares,
     /// A product's input, where it had to be copied to be aligned.
     Aligned,
     /// Gate and up side by side.

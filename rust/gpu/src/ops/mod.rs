@@ -238,6 +238,10 @@ impl<'a> Pass<'a> {
         together.then(|| self.at(index)).filter(|other| other.count == self.count)
     }
 
+    fn previous(&self) -> Option<Self> {
+        self.beside(self.index.checked_sub(1)?)
+    }
+
     fn target(&self) -> Target {
         let columns = self.columns(self.model.graph.whole(self.node.out));
         Target { columns, epilogue: self.node.epilogue, handed: None }

@@ -14,7 +14,7 @@ use cubecl::prelude::*;
 use super::batch::{Batch, expert_of, own_steps};
 use super::dp4a_small_batch::rounded_at;
 use super::matvec::stream::base;
-use super::nvidia::{share_tokens, write_out};
+use super::nvidia::epilogue::{share_tokens, write_out};
 use super::rounded::{self, groups, has_shifts};
 use crate::cubecl_ext::dots::dp4a;
 use crate::ops::common::math::Join;
@@ -362,7 +362,6 @@ pub fn gemm_int8(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime] sp
         CUBE_POS_X as usize * spec.tokens,
         spec.tokens,
         comptime![spec.units()],
-        true,
     );
     let mut sums = Sequence::<Array<f32>>::new();
     sums.push(zeroed(comptime![spec.tokens / 2]));

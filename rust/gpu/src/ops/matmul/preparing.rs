@@ -24,7 +24,7 @@ impl Pass<'_> {
         reader: Tiled,
         early: bool,
     ) -> Result<Prepared> {
-        let before = self.index.checked_sub(1).and_then(|index| self.beside(index));
+        let before = self.previous();
         if let Some(handed) = before.map_or(Ok(None), |before| before.handed_over())? {
             return Ok(handed);
         }

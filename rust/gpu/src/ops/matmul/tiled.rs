@@ -60,8 +60,13 @@ impl Pass<'_> {
     ) -> Result<()> {
         let cut = Cut::new(self.hardware, product, order, rows);
         let leads = self.model.nodes[self.index].streamed.is_empty();
-        let Prepared { halves, scales, places, row_quads, .. } =
-            self.prepare(product, x, order, rows, cut.reader(), leads && order.is_none())?;
+        let (read, written) = (self.normed_by_previous()?, self.normed_for_next()?);
+        let Prepared { halves, scales, places, row_quads, .. } = match &read {
+            Some(normed) => normed.input.clone(),
+            None => {
+                self.prepare(product, x, order, rows, cut.reader(), leads && order.is_none())?
+            }
+        };
         let (sides, span, splits) = (1 + usize::from(gate.is_some()), cut.span, cut.splits);
         let parts = (splits > 1).then(|| cut.room(self)).transpose()?;
         let (own_gate, own_out) =
@@ -160,12 +165,17 @@ impl Pass<'_> {
                         gemm_int8::Spec { gate, ..spec },
                     ),
                     Tiled::MmaSmallBatch(spec) => {
+                        let (mut from, mut to) = (SequenceArg::new(), SequenceArg::new());
+                        read.iter().for_each(|normed| from.push(normed.reader()));
+                        written.iter().for_each(|normed| to.push(normed.writer()));
                         mma_small_batch::mma_small_batch::launch_unchecked(
                             self.client,
                             grid,
                             units(spec.units()),
                             parts,
+                            from,
                             sink,
+                            to,
                             mma_small_batch::Spec { ring, gate, ..spec },
                         )
                     }

@@ -6,7 +6,8 @@
 
 use cubecl::prelude::*;
 
-use super::{load_rows, multiply, share_tokens, unpack_rows, write_out};
+use super::epilogue::{share_tokens, write_out};
+use super::{load_rows, multiply, unpack_rows};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
 use crate::ops::common::overlap::await_previous;
@@ -81,7 +82,6 @@ pub fn mma_pipelined(matrix: &Matrix, batch: &Batch, sink: &mut Sink, #[comptime
         CUBE_POS_X as usize * spec.tokens,
         spec.tokens,
         comptime![spec.units()],
-        true,
     );
     let mut sums = zeroed(comptime![spec.tokens / 2]);
 

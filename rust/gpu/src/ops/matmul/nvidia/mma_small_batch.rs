@@ -7,9 +7,9 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    begin, end_lead, load_rows, multiply, ring, share_tokens, unpack_rows, unpack_words, write_out,
-};
+use super::epilogue::{lane_rows, load_operands, own_token, store_token};
+use super::normed::{self, Reader, USUAL_RUNG, Writer};
+use super::{begin, end_lead, load_rows, multiply, ring, unpack_rows, unpack_words};
 use crate::ops::common::math::Join;
 use crate::ops::common::ptx::{plane_number, shared_address, zeroed};
 use crate::ops::common::rows::{NONE, Sink};
@@ -120,13 +120,75 @@ fn run_of(all: &Array<u32>, #[comptime] run: usize, #[comptime] words: usize) ->
     own
 }
 
+/// Adds up what a team's planes left for rows `16 * pair..`, from four number `at` on, and stores the results.
+/// `scales` are those of the lane's tokens.
+#[cube]
+fn finish_pair(
+    part: &Part,
+    expert: usize,
+    pair: usize,
+    memory: &Shared<[Floats]>,
+    at: usize,
+    scales: &Array<f32>,
+    sink: &mut Sink,
+    to: &mut Sequence<Writer>,
+    #[comptime] spec: Spec,
+) {
+    let (batch, tokens) = (&part.batch, comptime![spec.tokens / 4]);
+    let rows = lane_rows(&part.matrix, batch, expert, pair, spec.gate);
+    let mut targets = Array::<u32>::new(tokens);
+    #[unroll]
+    for own in 0..tokens {
+        targets[own] = destination(batch, CUBE_POS_Y as usize * spec.tokens + own_token(own));
+    }
+    let operands = load_operands(batch, &*sink, &rows, &targets, tokens);
+    let mut gains = Sequence::<Array<f32>>::new();
+    #[unroll]
+    for i in 0..to.len() {
+        gains.push(normed::load_gains(&to[i], pair));
+    }
+    let mut totals = Array::<f32>::new(comptime![4 * spec.eights()]);
+    #[unroll]
+    for eight in 0..comptime![spec.eights()] {
+        let mut four = memory[at + comptime![32 * eight]];
+        #[unroll]
+        for other in 1..spec.planes {
+            four += memory[at + comptime![32 * eight + other * spec.plane_fours()]];
+        }
+        #[unroll]
+        for j in 0..4usize {
+            totals[comptime![4 * eight + j]] = four.extract(j);
+        }
+    }
+    #[unroll]
+    for own in 0..tokens {
+        let values = store_token(
+            batch,
+            &rows,
+            &operands,
+            &totals,
+            targets[own],
+            scales[own],
+            sink,
+            own,
+            own,
+        );
+        #[unroll]
+        for i in 0..to.len() {
+            normed::write(to.index_mut(i), pair, own_token(own), &values, &gains[i]);
+        }
+    }
+}
+
 /// One cube's work. `memory` has a run of fours for each plane.
 #[cube]
 fn multiply_part(
     part: &Part,
     cube: usize,
     memory: &mut Shared<[Floats]>,
+    from: &Sequence<Reader>,
     sink: &mut Sink,
+    to: &mut Sequence<Writer>,
     #[comptime] spec: Spec,
 ) {
     let (matrix, batch) = (&part.matrix, &part.batch);
@@ -167,9 +229,30 @@ fn multiply_part(
         starts[eight] =
             select(absent, place, own) * batch.row_quads + select(absent, lane % 4, lane);
     }
+    let (readers, rung_quads) = (from.len(), TOKENS * batch.row_quads);
+    if comptime![readers > 0] {
+        starts[0usize] += USUAL_RUNG * rung_quads;
+    }
     let mut inputs = Array::<Quad>::new(comptime![4 * eights]);
     load_inputs(batch, &starts, first, &mut inputs, spec);
-    let tokens = share_tokens(batch, place, spec.tokens, comptime![spec.units()], false);
+    let mut token_scales = Array::<f32>::new(comptime![2 * eights]);
+    #[unroll]
+    for own in 0..comptime![2 * eights] {
+        token_scales[own] = 1.0f32;
+    }
+    if comptime![readers > 0] {
+        let squares = normed::row_squares(&from[0usize], comptime![spec.units()]);
+        let (rung, scale) = normed::rung_and_scale(&from[0usize], squares);
+        #[unroll]
+        for own in 0..2usize {
+            token_scales[own] = plane_shuffle(scale, own_token(own) as u32);
+        }
+        let own_rung = plane_shuffle(rung as u32, lane as u32 / 4) as usize;
+        if (own_rung != USUAL_RUNG) & (lane / 4 < batch.count) {
+            starts[0usize] += (own_rung - USUAL_RUNG) * rung_quads;
+            load_inputs(batch, &starts, first, &mut inputs, spec);
+        }
+    }
     let mut sums = zeroed(comptime![4 * spec.pairs * eights]);
 
     let leap = comptime![ring.slots.max(1) * spec.planes];
@@ -178,7 +261,11 @@ fn multiply_part(
         let mut scales = Array::<Vector<f32, Const<2>>>::new(eights);
         #[unroll]
         for eight in 0..eights {
-            scales[eight] = load_scales(batch, place + comptime![TOKENS * eight], steps, step);
+            scales[eight] = if comptime![readers > 0] {
+                Vector::new(1.0f32)
+            } else {
+                load_scales(batch, place + comptime![TOKENS * eight], steps, step)
+            };
         }
         if comptime![ring.slots > 0] {
             let slot = ring::slot_of(turn, ring);
@@ -234,38 +321,44 @@ fn multiply_part(
         memory[plane * fours + comptime![32 * i] + lane] = four;
     }
     sync_cube();
-    for pair in range_stepped(first, spec.pairs, spec.planes) {
-        let mut totals = Array::<f32>::new(comptime![4 * eights]);
-        #[unroll]
-        for eight in 0..eights {
-            let at = team * comptime![spec.planes * fours] + 32 * (pair * eights + eight) + lane;
-            let mut four = memory[at];
-            #[unroll]
-            for other in 1..spec.planes {
-                four += memory[at + comptime![other * fours]];
-            }
-            #[unroll]
-            for j in 0..4usize {
-                totals[comptime![4 * eight + j]] = four.extract(j);
-            }
+    #[unroll]
+    for round in 0..comptime![spec.pairs.div_ceil(spec.planes)] {
+        let pair = first + comptime![round * spec.planes];
+        if pair < spec.pairs {
+            let at = team * comptime![spec.planes * fours] + comptime![32 * eights] * pair + lane;
+            finish_pair(
+                part,
+                expert,
+                first_pair + pair,
+                &*memory,
+                at,
+                &token_scales,
+                sink,
+                to,
+                spec,
+            );
         }
-        let pair = first_pair + pair;
-        write_out(matrix, batch, expert, pair, &totals, &tokens, sink, spec.tokens, spec.gate);
     }
     end_lead(batch, Lead::Whole);
 }
 
 /// The grid is [tiles of rows, tiles of tokens], so that the cubes that run together read neighbouring weights.
-/// A team has at most as many planes as a row has steps.
+/// A team has at most as many planes as a row has steps. `from` and `to` have an entry where the input or the result is `normed`'s.
 #[cube(launch_unchecked)]
-pub fn mma_small_batch(parts: Sequence<Part>, sink: &mut Sink, #[comptime] spec: Spec) {
+pub fn mma_small_batch(
+    parts: Sequence<Part>,
+    from: Sequence<Reader>,
+    sink: &mut Sink,
+    to: &mut Sequence<Writer>,
+    #[comptime] spec: Spec,
+) {
     let mut memory =
         Shared::<[Floats]>::new_slice(comptime![spec.units() / 32 * spec.plane_fours()]);
     #[unroll]
     for i in 0..parts.len() {
         let (cube, own) = cube_within(&parts[i], CUBE_POS_X as usize, parts.len());
         if own {
-            multiply_part(&parts[i], cube, &mut memory, sink, spec);
+            multiply_part(&parts[i], cube, &mut memory, &from, sink, to, spec);
         }
     }
 }

@@ -5,8 +5,10 @@
 //! pass through shared memory; `prepare` has ordered the input's columns to match. Of every 8
 //! tokens the lane then holds the sums for `2c` and `2c + 1`.
 
+pub mod epilogue;
 pub mod mma_pipelined;
 pub mod mma_small_batch;
+pub mod normed;
 pub mod plan;
 pub mod prepare_steps;
 pub mod ring;
@@ -15,14 +17,11 @@ pub mod wgmma;
 
 use cubecl::prelude::*;
 
-use super::batch::{Batch, destination, own_bias, weight_chunk};
+use super::batch::{Batch, weight_chunk};
 use super::tiled::Lead;
 use crate::ops::common::Quad;
-use crate::ops::common::math::{Join, join};
 use crate::ops::common::overlap::{await_previous, run_beside_previous};
-use crate::ops::common::ptx::{mma, quad_of, store_if, zeroed};
-use crate::ops::common::rows::{NONE, Sink, factor_of, finished, read};
-use crate::weights::layout::TILE;
+use crate::ops::common::ptx::{mma, quad_of};
 use crate::weights::reader::{self, Matrix};
 
 /// A kernel's start, for a tile of tokens. As `batch::expert_of`, but a cube without work ends here. The order is two kernels
@@ -148,119 +147,4 @@ fn multiply(
             (input.extract(comptime![2 * slice]), input.extract(comptime![2 * slice + 1]));
         mma(left, low, high, sums, at);
     }
-}
-
-/// Where each of a cube's tokens goes, and its scale.
-#[derive(CubeType)]
-pub struct Tokens {
-    targets: Shared<[u32]>,
-    scales: Shared<[f32]>,
-}
-
-/// From place `first` on. They can be read after the next barrier. Unless `scaled`, the sums have had their scales already.
-#[cube]
-pub fn share_tokens(
-    batch: &Batch,
-    first: usize,
-    #[comptime] count: usize,
-    #[comptime] units: usize,
-    #[comptime] scaled: bool,
-) -> Tokens {
-    let mut tokens = Tokens {
-        targets: Shared::<[u32]>::new_slice(count),
-        scales: Shared::<[f32]>::new_slice(count),
-    };
-    #[unroll]
-    for round in 0..comptime![count.div_ceil(units)] {
-        let token = comptime![round * units] + UNIT_POS as usize;
-        if token < count {
-            let place = first + token;
-            let scale = if scaled { batch.scales[place] } else { 1.0f32.runtime() };
-            tokens.targets[token] = destination(batch, place);
-            tokens.scales[token] = scale;
-        }
-    }
-    tokens
-}
-
-/// Finishes a plane's sums for rows `16 * pair..` and `count` tokens.
-#[cube]
-pub fn write_out(
-    matrix: &Matrix,
-    batch: &Batch,
-    expert: usize,
-    pair: usize,
-    sums: &Array<f32>,
-    tokens: &Tokens,
-    sink: &mut Sink,
-    #[comptime] count: usize,
-    #[comptime] gate: Option<Join>,
-) {
-    let unit = UNIT_POS as usize;
-    let results = comptime![if gate.is_some() { 1usize } else { 2usize }];
-    let output = pair * comptime![results * TILE] + unit % 32 / 4;
-    let (mut biases, mut factors) = (Array::<f32>::new(2usize), Array::<f32>::new(2usize));
-    #[unroll]
-    for side in 0..2usize {
-        let tile = expert * batch.tiles + min(2 * pair + side, batch.tiles - 1);
-        biases[side] = own_bias(matrix, tile * TILE + unit % 32 / 4);
-        factors[side] = reader::row_factor(matrix, tile * TILE + unit % 32 / 4);
-    }
-    // A column past the end is read as the last, and not stored.
-    let mut columns = Array::<usize>::new(results);
-    #[unroll]
-    for side in 0..results {
-        columns[side] = batch.column + min(output + comptime![side * TILE], batch.outputs - 1);
-    }
-    let together = comptime![(count / 4).min(16)];
-    #[unroll]
-    for round in 0..comptime![count / 4 / together] {
-        let mut targets = Array::<u32>::new(together);
-        #[unroll]
-        for i in 0..together {
-            targets[i] = tokens.targets[own_token(comptime![round * together + i])];
-        }
-        // All loads come first, so that their latencies overlap.
-        let mut residuals = zeroed(comptime![together * results]);
-        if sink.residual.stride != 0 {
-            #[unroll]
-            for i in 0..comptime![together * results] {
-                let row = readable(targets[comptime![i / results]]);
-                residuals[i] = read(&sink.residual, row, columns[comptime![i % results]]);
-            }
-        }
-        let mut multipliers = Array::<f32>::new(comptime![together * results]);
-        #[unroll]
-        for i in 0..comptime![together * results] {
-            let row = readable(targets[comptime![i / results]]);
-            multipliers[i] = factor_of(&*sink, row, columns[comptime![i % results]]);
-        }
-        #[unroll]
-        for i in 0..comptime![together * results] {
-            let (own, side) = comptime![(round * together + i / results, i % results)];
-            let (target, at) = (targets[comptime![i / results]], comptime![own / 2 * 4 + own % 2]);
-            let scale = tokens.scales[own_token(own)];
-            let mut value =
-                fma(sums[comptime![at + 2 * side]] * factors[side], scale, biases[side]);
-            if comptime![gate.is_some()] {
-                let up = fma(sums[comptime![at + 2]] * factors[1usize], scale, biases[1usize]);
-                value = join(value, up, comptime![gate.unwrap()]);
-            }
-            let value = finished(&*sink, value, multipliers[i], residuals[i]);
-            let place = target as usize * sink.stride + sink.start + batch.column + output;
-            let real = (target != NONE) & (output + comptime![side * TILE] < batch.outputs);
-            store_if(real, &mut sink.values[place..], comptime![side * TILE], value);
-        }
-    }
-}
-
-/// The place in the tile of the lane's token number `own`.
-#[cube]
-fn own_token(#[comptime] own: usize) -> usize {
-    comptime![own / 2 * 8 + own % 2] + UNIT_POS as usize % 4 * 2
-}
-
-#[cube]
-fn readable(target: u32) -> usize {
-    select(target == NONE, 0usize, target as usize)
 }

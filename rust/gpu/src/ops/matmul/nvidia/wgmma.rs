@@ -10,7 +10,8 @@
 
 use cubecl::prelude::*;
 
-use super::{begin, end_lead, load_rows, ring, share_tokens, unpack_part, write_out};
+use super::epilogue::{share_tokens, write_out};
+use super::{begin, end_lead, load_rows, ring, unpack_part};
 use crate::ops::common::Quad;
 use crate::ops::common::math::Join;
 use crate::ops::common::ptx::{read_named, register_list, shared_address};
@@ -229,7 +230,6 @@ fn multiply_part(part: &Part, cube: usize, stages: u32, sink: &mut Sink, #[compt
         CUBE_POS_X as usize * spec.tokens,
         spec.tokens,
         comptime![spec.units()],
-        true,
     );
     let zeros = comptime![(0..count).map(|i| format!("mov.f32 sum{i}, 0.0;")).collect::<String>()];
     gpu_asm!("{zeros}", options(nomem));
