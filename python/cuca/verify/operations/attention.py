@@ -22,8 +22,7 @@ from cuca.verify.operations.kit import (
 )
 from cuca.verify.steps import Schedule
 
-
-# A few rows that start a sequence, or cross the end of a tile of keys or of a page, as a draft's do.
+# A few rows that start a sequence, or cross the end of a page or of a tile of keys.
 CHECKS: Schedule = (
     [(0, 61, 1)],
     [(0, 6, 6)],

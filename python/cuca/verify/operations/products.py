@@ -70,7 +70,7 @@ def chain(kit: Kit, rows: int, cols: int) -> Value:
 
 
 def _normed(kit: Kit, gain: bool) -> Value:
-    """For a few rows, the first product writes the second's input. Rows are 1e-5 to 1e11 in size."""
+    """For a few rows, the first product writes the next input. Rows are 1e-5 to 1e11 in size."""
 
     def spread(rows: Any) -> Any:
         return rows * 10.0 ** (4 * np.arange(len(rows), dtype=np.float32)[:, None] % 17 - 5)
